@@ -1,0 +1,131 @@
+"""Every private PyTorch name that the package uses, with the reason.
+
+Written against torch 2.13. None of these imports loads Dynamo or SymPy.
+"""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from types import CodeType
+from typing import Any, Protocol, TypeVar, cast
+
+import torch
+
+# Frame strategies live in the C extension, so setting one does not import Dynamo (2.7+).
+from torch._C._dynamo.eval_frame import _FrameAction, _FrameExecStrategy, set_code_exec_strategy
+
+# The types of `torch.ops.aten.add.Tensor` and `torch.ops.aten.add` have no public name (2.0+).
+from torch._ops import OpOverload as _OpOverload
+from torch._ops import OpOverloadPacket as _OpOverloadPacket
+
+# The two functions that PyTorch's file format names for a wrapper subclass. They honour
+# `map_location`, and `weights_only=True` allows them (2.4+).
+from torch._tensor import _rebuild_from_type_v2 as rebuild_with_state
+from torch._utils import _rebuild_wrapper_subclass as rebuild_shell
+
+__all__ = [
+    "DISABLED_TORCH_FUNCTION",
+    "Operator",
+    "OperatorPacket",
+    "assign_shell",
+    "core_decompositions",
+    "is_composite",
+    "make_shell",
+    "rebuild_shell",
+    "rebuild_with_state",
+    "run_composite",
+    "schema_of",
+    "set_geometry",
+    "share_storage",
+    "skip_code",
+]
+
+Operator = _OpOverload
+OperatorPacket = _OpOverloadPacket
+Size = Sequence[int | torch.SymInt]
+
+_TensorT = TypeVar("_TensorT", bound=torch.Tensor)
+
+
+class _MakeShell(Protocol):
+    def __call__(
+        self,
+        cls: type[_TensorT],
+        size: Size,
+        strides: Size | None = None,
+        storage_offset: int | torch.SymInt | None = None,
+        *,
+        dtype: torch.dtype | None = None,
+        layout: torch.layout = ...,
+        device: torch.device | str | None = None,
+        requires_grad: bool = False,
+    ) -> _TensorT: ...
+
+
+# The only way to make a tensor that has metadata and no data (2.0+).
+make_shell = cast(_MakeShell, torch.Tensor._make_wrapper_subclass)
+
+# PyTorch recognises this very object, and then skips `__torch_function__` in C++ (2.0+).
+DISABLED_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
+
+# Makes one shell a storage alias of another and leaves its geometry alone. The compiler reads
+# aliasing from storages (2.2+).
+share_storage: Callable[[torch.Tensor, torch.Tensor], None] = torch._functionalize_unsafe_set
+
+_SKIP_WITH_CALLEES = _FrameExecStrategy(_FrameAction.SKIP, _FrameAction.SKIP)
+_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+_META_ONLY = torch._C.DispatchKeySet(torch._C.DispatchKey.Meta)
+_SET_STORAGE = torch.ops.aten.set_.source_Storage_storage_offset
+
+
+def skip_code(code: CodeType) -> None:
+    """Tell Dynamo never to start compiling at `code`, or at anything that it calls."""
+    set_code_exec_strategy(code, _SKIP_WITH_CALLEES)
+
+
+def schema_of(op: Operator) -> torch.FunctionSchema:
+    """The operator's signature, the only source of its alias annotations (2.0+)."""
+    return op._schema
+
+
+def is_composite(op: Operator) -> bool:
+    """Whether autograd replaces `op` by other operators before a subclass sees it (2.0+)."""
+    name = op.name()
+    has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
+    return (
+        torch._C._dispatch_has_kernel(name)
+        and has_kernel(name, _COMPOSITE)
+        and not has_kernel(name, torch._C.DispatchKey.CPU)
+        and not has_kernel(name, torch._C.DispatchKey.CompositeExplicitAutograd)
+    )
+
+
+def run_composite(op: Operator, /, *args: Any, **kwargs: Any) -> Any:
+    """Run the kernel that autograd would have run; `op.decompose` prefers Python's (2.1+)."""
+    return op._op_dk(_COMPOSITE, *args, **kwargs)
+
+
+@functools.cache
+def core_decompositions() -> Mapping[Any, Callable[..., Any]]:
+    """Decompositions into core ATen. The public table loads all of `torch.export` (2.6+)."""
+    return torch._decomp._core_aten_decompositions_post_autograd()
+
+
+def assign_shell(wrapper: torch.Tensor, source: torch.Tensor) -> None:
+    """PyTorch's own `.data =`, which copies the outer metadata and no Python attribute."""
+    # Its type check is an operator, which would otherwise be sent to the subclass (2.0+).
+    with torch._C._DisableTorchDispatch():
+        cast(Any, torch._C.TensorBase).data.__set__(wrapper, source)
+
+
+def set_geometry(
+    wrapper: torch.Tensor, size: Size, stride: Size, storage_offset: int | torch.SymInt = 0
+) -> None:
+    """Change a wrapper's outer size, strides and offset in place, without dispatching.
+
+    The wrapper may grow. Its inner tensors, its autograd history and its version stay as they
+    are. This is what `t_()`, `resize_()` and `out=` need once the inner tensors have changed.
+    """
+    # The meta kernel of `set_` is the one that grows a storage without touching its memory.
+    with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
+        storage = wrapper.untyped_storage()
+        _SET_STORAGE.redispatch(_META_ONLY, wrapper, storage, storage_offset, size, stride)
