@@ -1,0 +1,128 @@
+"""Checks and defaults for the arguments of collectives. Sizes may be symbolic."""
+
+import operator
+from collections.abc import Sequence
+
+import torch
+
+SIGNED = (torch.int8, torch.int16, torch.int32, torch.int64)
+UNSIGNED = (torch.uint8, torch.uint16, torch.uint32, torch.uint64)
+_EXACT = (torch.bool, *SIGNED, *UNSIGNED)
+_REAL = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+_COMPLEX = (torch.complex32, torch.complex64, torch.complex128)
+
+# Each reduction, the dtypes that it takes, and the way out for the others.
+_CAST = "Cast the tensor to float32 first."
+_REDUCTIONS = {
+    "sum": (_EXACT + _REAL + _COMPLEX, _CAST),
+    "avg": (_REAL + _COMPLEX, 'Cast the tensor to float32 first, or use "sum" and divide.'),
+    "product": (_EXACT + _REAL + _COMPLEX, _CAST),
+    "min": (_EXACT + _REAL, "Reduce a real tensor of 16 bits or more, or an integer one."),
+    "max": (_EXACT + _REAL, "Reduce a real tensor of 16 bits or more, or an integer one."),
+    "band": (_EXACT, "View the tensor as integers first."),
+    "bor": (_EXACT, "View the tensor as integers first."),
+    "bxor": (_EXACT, "View the tensor as integers first."),
+}
+
+
+def checked_reduction(name: str, dtype: torch.dtype) -> str:
+    """Return the reduction's name in lower case."""
+    reduction = name.lower() if isinstance(name, str) else None
+    if reduction not in _REDUCTIONS or reduction is None:
+        raise ValueError(f"{name!r} is not a reduction. Pass one of {list(_REDUCTIONS)}.")
+    dtypes, way_out = _REDUCTIONS[reduction]
+    if dtype not in dtypes:
+        raise TypeError(f'The reduction "{reduction}" is not defined for {dtype}. {way_out}')
+    return reduction
+
+
+def checked_source(src: int, group_size: int) -> int:
+    """Return the group rank that a broadcast starts from."""
+    if not 0 <= operator.index(src) < group_size:
+        raise ValueError(
+            f"src={src} is out of range for a group of {group_size}. Pass the source's "
+            f"position in the group, from 0 to {group_size - 1}, not its global rank."
+        )
+    return operator.index(src)
+
+
+def gather_layout(
+    shape: Sequence[int], dim: int, sizes: Sequence[int] | None, group_size: int
+) -> tuple[int, tuple[int, ...]]:
+    """Return the dimension of a gather, counted from the front, and every rank's length."""
+    dim = _checked_dim("gather_dim", dim, shape)
+    if sizes is None:
+        return dim, (shape[dim],) * group_size
+    return dim, _checked_sizes("sizes", sizes, group_size)
+
+
+def scatter_layout(
+    shape: Sequence[int], dim: int, sizes: Sequence[int] | None, group_size: int
+) -> tuple[int, tuple[int, ...]]:
+    """Return the dimension of a reduce-scatter and every rank's length; by default, `chunk`'s."""
+    dim = _checked_dim("scatter_dim", dim, shape)
+    length = shape[dim]
+    if sizes is not None:
+        return dim, _checked_split("sizes", sizes, group_size, length)
+    chunk = (length + group_size - 1) // group_size
+    ends = [torch.sym_min(rank * chunk, length) for rank in range(group_size)] + [length]
+    return dim, tuple(ends[rank + 1] - ends[rank] for rank in range(group_size))
+
+
+def exchange_layout(
+    shape: Sequence[int],
+    received: Sequence[int] | None,
+    sent: Sequence[int] | None,
+    group_size: int,
+) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """Return how many rows an all-to-all receives from each rank, and how many it sends."""
+    rows = shape[_checked_dim("dimension", 0, shape)]
+    if not (sent and received) and rows % group_size != 0:
+        raise ValueError(
+            f"{rows} rows do not split evenly over {group_size} ranks. "
+            "Pass output_split_sizes and input_split_sizes."
+        )
+    even = (rows // group_size,) * group_size
+    return (
+        _checked_sizes("output_split_sizes", received, group_size) if received else even,
+        _checked_split("input_split_sizes", sent, group_size, rows) if sent else even,
+    )
+
+
+def with_length(shape: Sequence[int], dim: int, length: int) -> tuple[int, ...]:
+    """Return the shape with another length along one dimension."""
+    return (*shape[:dim], length, *shape[dim + 1 :])
+
+
+def _checked_dim(name: str, dim: int, shape: Sequence[int]) -> int:
+    ndim = len(shape)
+    if ndim == 0:
+        raise IndexError(
+            "A 0-dimensional tensor cannot be split over ranks. Give it a dimension with "
+            "unsqueeze(0), or use all_reduce."
+        )
+    if not -ndim <= operator.index(dim) < ndim:
+        raise IndexError(
+            f"{name}={dim} is out of range for a tensor of shape {list(shape)}. "
+            f"Pass a dimension from {-ndim} to {ndim - 1}."
+        )
+    return operator.index(dim) % ndim
+
+
+def _checked_sizes(name: str, sizes: Sequence[int], group_size: int) -> tuple[int, ...]:
+    if len(sizes) != group_size or any(size < 0 for size in sizes):
+        raise ValueError(
+            f"{name}={list(sizes)} does not fit a group of {group_size}. "
+            "Pass one length, zero or more, for each rank."
+        )
+    return tuple(size if isinstance(size, torch.SymInt) else operator.index(size) for size in sizes)
+
+
+def _checked_split(name: str, sizes: Sequence[int], group_size: int, total: int) -> tuple[int, ...]:
+    checked = _checked_sizes(name, sizes, group_size)
+    if sum(checked) != total:
+        raise ValueError(
+            f"{name}={list(checked)} adds up to {sum(checked)}, but the dimension to split has "
+            f"length {total}. Pass sizes that add up to {total}."
+        )
+    return checked

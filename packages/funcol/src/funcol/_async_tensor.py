@@ -1,0 +1,113 @@
+"""The result of a legacy collective, which waits for its values when they are first needed."""
+
+import copy
+from collections.abc import Callable
+from typing import Any, cast, final
+
+import torch
+from torch import Tensor
+
+from funcol._in_flight import complete, is_complete
+from subclass_core import WrapperTensor
+
+aten = torch.ops.aten
+
+
+@final
+class AsyncCollectiveTensor(WrapperTensor, fallback="unwrap"):
+    """A collective's result that may still be on its way.
+
+    Views of it do not wait. Every other use does, and operators return plain tensors.
+    """
+
+    elem: Tensor
+
+    @property
+    def completed(self) -> bool:
+        """Whether the result has been waited for."""
+        return is_complete(self.elem)
+
+    def wait(self) -> Tensor:
+        """Wait, and return a plain tensor that shares this one's memory and autograd history."""
+        if self.requires_grad:
+            return cast(Tensor, _Unwrap.apply(self))
+        return self.unwrap()
+
+    def unwrap(self) -> Tensor:
+        return complete(self.elem)
+
+    # PyTorch does all of the following without an operator, so the fallback never sees them.
+
+    def tolist(self) -> Any:
+        return self.unwrap().tolist()
+
+    def numpy(self, *, force: bool = False) -> Any:
+        return self.wait().numpy(force=force)
+
+    def data_ptr(self) -> int:
+        return self.unwrap().data_ptr()
+
+    def __dlpack__(self, **options: Any) -> Any:
+        return self.wait().__dlpack__(**options)
+
+    def __tensor_flatten__(self) -> tuple[list[str], Any]:
+        self.unwrap()
+        return super().__tensor_flatten__()
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.unwrap().detach().requires_grad_(self.requires_grad).__reduce_ex__(protocol)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        return copy.deepcopy(self.wait(), memo)
+
+    def __format__(self, spec: str) -> str:
+        return format(self.unwrap(), spec) if self.ndim == 0 else super().__format__(spec)
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"AsyncCollectiveTensor({self.wait()!r})"
+
+
+@AsyncCollectiveTensor.implements(
+    *(aten.alias.default, aten.detach.default, aten.as_strided.default, aten.expand.default),
+    *(aten.view.default, aten._unsafe_view.default, aten.squeeze, aten.unsqueeze.default),
+    *(aten.t.default, aten.transpose.int, aten.permute.default, aten.diagonal.default),
+    *(aten.select.int, aten.slice.Tensor, aten.unfold.default),
+    *(aten.split.Tensor, aten.split_with_sizes.default, aten.unbind.int),
+)
+def _view(op: Callable[..., Any], tensor: AsyncCollectiveTensor, *args: Any, **kwargs: Any) -> Any:
+    views = op(tensor.elem, *args, **kwargs)
+    if isinstance(views, Tensor):
+        return AsyncCollectiveTensor(views)
+    return [AsyncCollectiveTensor(view) for view in views]
+
+
+class _Wrap(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor) -> Tensor:
+        return AsyncCollectiveTensor(tensor.detach())
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:  # type: ignore[override]
+        return grad
+
+
+class _Unwrap(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: AsyncCollectiveTensor) -> Tensor:
+        return tensor.unwrap().detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:  # type: ignore[override]
+        return grad
+
+
+def wrap(result: Tensor) -> Tensor:
+    """Guard a result in flight against being read early."""
+    if result.requires_grad:
+        return cast(Tensor, _Wrap.apply(result))
+    return AsyncCollectiveTensor(result)
+
+
+def wait_tensor(tensor: Tensor) -> Tensor:
+    """Return a collective's result, complete, as a plain tensor; or any other tensor as it is."""
+    return tensor.wait() if type(tensor) is AsyncCollectiveTensor else complete(tensor)

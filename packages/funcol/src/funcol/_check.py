@@ -1,0 +1,57 @@
+"""The call check: whether the ranks' calls fit together, and what to say when they do not."""
+
+import os
+import sys
+from collections.abc import Iterable, Sequence
+from types import FrameType
+
+import torch
+
+from funcol._calls import WORD, Call
+from funcol._errors import CollectiveMismatchError
+
+# Ranks exchange reports of one size, because they have just failed to agree on any other.
+REPORT_BYTES = 1024
+
+# Frames of these packages lie between the user's line and a collective.
+_LIBRARIES = frozenset({"funcol", "dtensor", "subclass_core", "proxy_trace", "torch"})
+
+
+def calls_agree(digests: Iterable[int], balances: Iterable[int]) -> bool:
+    return len(set(digests)) == 1 and sum(balances) % WORD == 0
+
+
+def report(call: Call, frame: FrameType | None = None) -> str:
+    """Describe a call and the user's line that made it, in this thread or below `frame`."""
+    frame = frame or sys._getframe()
+    while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] in _LIBRARIES:
+        frame = frame.f_back
+    return f"{call}    {os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}"
+
+
+def encode_report(call: Call) -> torch.Tensor:
+    data = report(call).encode(errors="replace")[:REPORT_BYTES].ljust(REPORT_BYTES)
+    return torch.frombuffer(bytearray(data), dtype=torch.uint8)
+
+
+def decode_reports(data: torch.Tensor) -> list[str]:
+    rows = data.view(-1, REPORT_BYTES).tolist()
+    return [bytes(row).decode(errors="replace").rstrip() for row in rows]
+
+
+def mismatch_error(
+    number: int, ranks: Sequence[int], reports: Sequence[str]
+) -> CollectiveMismatchError:
+    lines = [f"collective {number} of group {list(ranks)} differs between ranks."]
+    lines += [f"  rank {rank}: {text}" for rank, text in zip(ranks, reports, strict=True)]
+    lines.append("Every rank must call the same collectives in the same order.")
+    return CollectiveMismatchError("\n".join(lines))
+
+
+def refuse_fault(call: Call) -> None:
+    """Raise for a call that is wrong on its own, where no check will tell the other ranks."""
+    if call.fault:
+        raise CollectiveMismatchError(
+            f"This rank's call contradicts itself.\n  {report(call)}\n"
+            "Pass sizes that match the tensors of all ranks."
+        )

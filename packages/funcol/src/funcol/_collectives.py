@@ -1,0 +1,149 @@
+"""The public collectives.
+
+Each has two paths. A plain eager call goes straight to its group. Any other call becomes an
+operator, with its defaults filled in, so that autograd, modes and compilers see it.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from funcol import _calls, _in_flight
+from funcol._arguments import (
+    checked_reduction,
+    checked_source,
+    exchange_layout,
+    gather_layout,
+    scatter_layout,
+)
+from funcol._async_tensor import AsyncCollectiveTensor, wait_tensor, wrap
+from funcol._backend import current_backend
+from funcol._context import find_group
+from funcol._groups import Group, GroupLike, Request
+from funcol._observers import can_skip_dispatcher, is_observed
+from funcol._operators import operators, run_and_wait
+from funcol._torch import forward_ad_active
+
+
+def all_reduce(self: Tensor, reduceOp: str, group: GroupLike, tag: str = "") -> Tensor:
+    """Reduce the ranks' tensors elementwise. Every rank gets the result, with the same bits.
+
+    `reduceOp` is "sum", "avg", "product", "min", "max", "band", "bor" or "bxor". `group` is a list
+    of global ranks, a process group, its name, a 1-D mesh or `(mesh, dim)`. Lists of the same ranks
+    with different `tag`s are independent groups.
+    """
+    found = find_group(group, tag)
+    if can_skip_dispatcher(self):
+        return _run(found, (_calls.all_reduce, reduceOp), self)
+    reduction = checked_reduction(reduceOp, _checked_tensor(self).dtype)
+    return _dispatch("all_reduce", self, reduction, found.name)
+
+
+def all_gather_tensor(
+    self: Tensor,
+    gather_dim: int,
+    group: GroupLike,
+    tag: str = "",
+    *,
+    sizes: Sequence[int] | None = None,
+) -> Tensor:
+    """Concatenate the ranks' tensors along `gather_dim`, in group order.
+
+    `sizes` is every rank's length along that dimension; by default they are equal.
+    0-dimensional tensors are gathered into a vector.
+    """
+    found = find_group(group, tag)
+    if _checked_tensor(self).ndim == 0:
+        self = self.unsqueeze(0)
+    if can_skip_dispatcher(self):
+        return _run(found, (_calls.all_gather, gather_dim, _frozen(sizes)), self)
+    dim, sizes = gather_layout(self.shape, gather_dim, sizes, found.size)
+    return _dispatch("all_gather_into_tensor", self, dim, list(sizes), found.name)
+
+
+def reduce_scatter_tensor(
+    self: Tensor,
+    reduceOp: str,
+    scatter_dim: int,
+    group: GroupLike,
+    tag: str = "",
+    *,
+    sizes: Sequence[int] | None = None,
+) -> Tensor:
+    """Reduce the ranks' tensors, and give each rank its piece along `scatter_dim`.
+
+    `sizes` is every rank's length along that dimension; by default those of `torch.chunk`, and
+    zero for the ranks that it leaves out.
+    """
+    found = find_group(group, tag)
+    if can_skip_dispatcher(self):
+        return _run(found, (_calls.reduce_scatter, reduceOp, scatter_dim, _frozen(sizes)), self)
+    reduction = checked_reduction(reduceOp, _checked_tensor(self).dtype)
+    dim, sizes = scatter_layout(self.shape, scatter_dim, sizes, found.size)
+    return _dispatch(
+        "reduce_scatter_tensor", self, reduction, dim, list(sizes), sizes[found.rank], found.name
+    )
+
+
+def all_to_all_single(
+    self: Tensor,
+    output_split_sizes: Sequence[int] | None,
+    input_split_sizes: Sequence[int] | None,
+    group: GroupLike,
+    tag: str = "",
+) -> Tensor:
+    """Send the `i`th block of rows to group rank `i`, and concatenate the blocks that arrive.
+
+    The split sizes count the rows received from each rank, and sent to each. `None` stands for an
+    even split of the input's rows.
+    """
+    found = find_group(group, tag)
+    received, sent = _frozen(output_split_sizes), _frozen(input_split_sizes)
+    if can_skip_dispatcher(self):
+        return _run(found, (_calls.all_to_all, received, sent), self)
+    received, sent = exchange_layout(_checked_tensor(self).shape, received, sent, found.size)
+    return _dispatch("all_to_all_single", self, list(received), list(sent), found.name)
+
+
+def broadcast(self: Tensor, src: int, group: GroupLike, tag: str = "") -> Tensor:
+    """Give every rank the tensor of group rank `src`. The others pass one of its shape and dtype."""
+    found = find_group(group, tag)
+    if can_skip_dispatcher(self):
+        return _run(found, (_calls.broadcast, src), self)
+    source = checked_source(src, found.size)
+    return _dispatch("broadcast", _checked_tensor(self), source, found.name)
+
+
+def _run(group: Group, request: Request, tensor: Tensor) -> Tensor:
+    if current_backend() == "native":
+        return group.run(request, tensor)
+    return wrap(_in_flight.start(group, request, tensor.detach()))
+
+
+def _dispatch(name: str, tensor: Tensor, *arguments: Any) -> Tensor:
+    backend = current_backend()
+    if forward_ad_active() and forward_ad.unpack_dual(tensor).tangent is not None:
+        raise NotImplementedError(
+            f"{name} has no forward-mode derivative. Use reverse mode, or call it on the primal "
+            "and on the tangent separately."
+        )
+    if isinstance(tensor, AsyncCollectiveTensor):
+        tensor = wait_tensor(tensor)
+    if is_observed(tensor):
+        return run_and_wait(backend, name, tensor, *arguments)
+    result = operators[backend][name](tensor, *arguments)
+    return result if backend == "native" else wrap(result)
+
+
+def _checked_tensor(tensor: Tensor) -> Tensor:
+    if not isinstance(tensor, Tensor):
+        raise TypeError(
+            f"A collective takes a tensor, not {type(tensor).__name__}. Wrap it in torch.tensor()."
+        )
+    return tensor
+
+
+def _frozen(sizes: Sequence[int] | None) -> tuple[int, ...] | None:
+    return None if sizes is None else tuple(sizes)

@@ -1,0 +1,101 @@
+"""Which rank this thread is: a simulated one if it has been told so, else the process's."""
+
+import os
+import threading
+import weakref
+from typing import final
+
+import torch.distributed as dist
+
+from funcol._errors import NotInitializedError
+from funcol._groups import Group, GroupLike, World
+from funcol._process_world import ProcessWorld
+from funcol._torch import process_groups
+
+
+@final
+class _ThreadContext(threading.local):
+    world: World | None = None
+
+
+thread = _ThreadContext()
+
+# The process's world, and the default process group that it was made for.
+_process: tuple[World, weakref.ref[dist.ProcessGroup]] | None = None
+_joining = threading.RLock()
+
+
+def current_world() -> World:
+    world = thread.world
+    if world is not None:
+        return world
+    process = _process
+    if process is not None and process[1]() is process_groups.default_pg:
+        return process[0]
+    return _join()
+
+
+def is_initialized() -> bool:
+    """Tell whether this thread is a rank, simulated or of a default process group."""
+    return thread.world is not None or dist.is_initialized()
+
+
+def get_rank() -> int:
+    """Return the global rank of the caller."""
+    return current_world().rank
+
+
+def get_world_size() -> int:
+    """Return the number of ranks in the caller's job."""
+    return current_world().size
+
+
+def process_group(group: GroupLike, tag: str = "") -> dist.ProcessGroup:
+    """Return a `torch.distributed` process group with the ranks of `group`, in the same order.
+
+    The first call for a list of ranks makes it, so all its members must call; no other rank need.
+    """
+    found = find_group(group, tag)
+    return found.world.process_group(found)
+
+
+def find_group(group: GroupLike, tag: str = "") -> Group:
+    world = current_world()
+    if not tag:
+        try:
+            return world.groups[tuple(group) if type(group) is list else group]
+        except (KeyError, TypeError):
+            pass
+    return world.find(group, tag)
+
+
+def leave_world(_: object = None) -> None:
+    """Drop all that was set up for the default process group."""
+    global _process
+    process, _process = _process, None
+    if process is not None:
+        process[0].close()
+
+
+def _join() -> World:
+    global _process
+    with _joining:
+        default = process_groups.default_pg
+        if _process is not None and _process[1]() is default:
+            return _process[0]
+        leave_world()
+        if default is None:
+            raise NotInitializedError(
+                "There is no process group, so this thread is not a rank. Start the ranks with "
+                "funcol.spawn(fn, world_size); or with torchrun, and call "
+                "torch.distributed.init_process_group() in each; or try them all in this process "
+                "with funcol.simulate(fn, world_size)."
+            )
+        world = ProcessWorld(default)
+        _process = (world, weakref.ref(default, leave_world))
+        return world
+
+
+# A forked child, such as a data loader's worker, must not write to its parent's segments.
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=leave_world)

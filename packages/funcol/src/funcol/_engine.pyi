@@ -1,0 +1,28 @@
+"""The compiled engine. `engine/binding.cpp` has the documentation."""
+
+from collections.abc import Callable
+from mmap import mmap
+from typing import TypeVar, final
+
+_Context = TypeVar("_Context")
+
+def instruction_sets() -> list[str]: ...
+def segment_bytes(group_size: int, /) -> int: ...
+
+@final
+class Channel:
+    def __new__(
+        cls, memory: mmap, rank: int, group_size: int, instruction_set: str, crowded: bool, /
+    ) -> Channel: ...
+    def run(
+        self,
+        plan: bytes,
+        source: int,
+        target: int,
+        watch: Callable[[_Context, float], None],
+        context: _Context,
+        /,
+    ) -> bool: ...
+    def late(self) -> list[int]: ...
+    def count(self) -> int: ...
+    def broken(self) -> bool: ...

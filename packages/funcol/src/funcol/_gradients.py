@@ -1,0 +1,89 @@
+"""Autograd formulas. A gradient is that of the sum of all ranks' losses.
+
+Each formula is made of differentiable operators, and makes the same collectives on every rank.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from funcol._context import find_group
+
+_LINEAR = ("sum", "avg")
+
+
+def save_arguments(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    ctx.arguments = inputs[1:]
+
+
+def save_reduction(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    ctx.arguments = inputs[1:]
+    if inputs[1] not in _LINEAR:
+        ctx.save_for_backward(inputs[0])
+
+
+# A formula gets `run(operator_name, *arguments)`, which calls an operator of the forward call's
+# back end and waits; then the context, the result's gradient and the forward call's arguments.
+Run = Callable[..., Tensor]
+
+
+def all_reduce(run: Run, ctx: Any, grad: Tensor, reduction: str, group: str) -> Tensor:
+    return _through_reduction(run, ctx, run("all_reduce", grad, "sum", group), reduction, group)
+
+
+def all_gather_into_tensor(
+    run: Run, ctx: Any, grad: Tensor, dim: int, sizes: list[int], group: str
+) -> Tensor:
+    length = sizes[find_group(group).rank]
+    return run("reduce_scatter_tensor", grad, "sum", dim, sizes, length, group)
+
+
+def reduce_scatter_tensor(
+    run: Run,
+    ctx: Any,
+    grad: Tensor,
+    reduction: str,
+    dim: int,
+    sizes: list[int],
+    length: int,
+    group: str,
+) -> Tensor:
+    whole = run("all_gather_into_tensor", grad, dim, sizes, group)
+    return _through_reduction(run, ctx, whole, reduction, group)
+
+
+def all_to_all_single(
+    run: Run, ctx: Any, grad: Tensor, received: list[int], sent: list[int], group: str
+) -> Tensor:
+    return run("all_to_all_single", grad, sent, received, group)
+
+
+def broadcast(run: Run, ctx: Any, grad: Tensor, src: int, group: str) -> Tensor:
+    total = run("all_reduce", grad, "sum", group)
+    # Fresh zeros would cut this rank out of the collectives of a second backward pass.
+    return total.masked_fill(grad.new_full((), find_group(group).rank != src, dtype=torch.bool), 0)
+
+
+def wait_tensor(run: Run, ctx: Any, grad: Tensor) -> Tensor:
+    return grad
+
+
+def _through_reduction(run: Run, ctx: Any, grad: Tensor, reduction: str, name: str) -> Tensor:
+    """Turn the gradient of the reduced tensor into that of this rank's part."""
+    if reduction == "sum":
+        return grad
+    group = find_group(name)
+    if reduction == "avg":
+        return grad / group.size
+    (own,) = ctx.saved_tensors
+    if reduction == "product":
+        # Dividing the product by this rank's factor would fail at a zero.
+        parts = run("all_gather_into_tensor", own.unsqueeze(0), 0, [1] * group.size, name)
+        others = torch.cat([parts[: group.rank], parts[group.rank + 1 :]])
+        return grad * others.prod(0).conj()
+    # Ranks that tie share the gradient equally, as the elements of `amax` do.
+    own = own.detach()
+    holds = own == run("all_reduce", own, reduction, name)
+    return grad * holds / run("all_reduce", holds.to(torch.int32), "sum", name)

@@ -1,0 +1,37 @@
+"""Whether anything needs to see a collective as an operator."""
+
+from torch import Tensor, is_grad_enabled
+from torch.compiler import is_dynamo_compiling
+from torch.nn import Parameter
+
+from funcol._torch import (
+    count_dispatch_modes,
+    forward_ad_active,
+    function_mode_enabled,
+    is_functional_tensor,
+    jit_tracing,
+    transforms_active,
+)
+
+
+def is_observed(tensor: Tensor) -> bool:
+    """Tell whether a compiler, a mode, a transform or the tensor's class is listening."""
+    return bool(
+        is_dynamo_compiling()
+        or (type(tensor) is not Tensor and type(tensor) is not Parameter)
+        or count_dispatch_modes()
+        or function_mode_enabled()
+        or transforms_active()
+        or is_functional_tensor(tensor)
+        or jit_tracing()
+    )
+
+
+def can_skip_dispatcher(tensor: Tensor) -> bool:
+    """Tell whether the tensor's memory holds its values, and nobody needs to see the call."""
+    return (
+        not is_observed(tensor)
+        and tensor.is_cpu
+        and not (tensor.requires_grad and is_grad_enabled())
+        and not (tensor.is_conj() or tensor.is_neg() or forward_ad_active())
+    )

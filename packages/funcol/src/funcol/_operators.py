@@ -1,0 +1,146 @@
+"""The operators of `torch.ops.funcol_native` and `torch.ops.funcol_legacy`.
+
+A result's shape follows from the arguments alone, so a fake kernel needs no process group. A legacy
+result must go through `wait_tensor` before it is read. A native one need not, but traced graphs
+hold the wait under both back ends, so that they have one form.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from funcol import _calls, _gradients, _in_flight
+from funcol._arguments import with_length
+from funcol._backend import Backend
+from funcol._context import find_group
+from funcol._errors import CollectiveMismatchError
+from funcol._groups import Group, Request
+from funcol._observers import is_observed
+
+
+class _Operator(NamedTuple):
+    schema: str
+    # From the group and the arguments between the tensor and the group's name, to a request.
+    request: Callable[..., Request] | None
+    # From the input's shape and those same arguments, to the result's shape.
+    shape: Callable[..., Any]
+    gradient: Callable[..., Tensor]
+    save: Callable[..., None] = _gradients.save_arguments
+
+
+def _scatter_request(
+    group: Group, reduction: str, dim: int, sizes: list[int], length: int
+) -> Request:
+    if len(sizes) == group.size and sizes[group.rank] != length:
+        raise CollectiveMismatchError(
+            f"reduce_scatter_tensor expects {length} of sizes={sizes}, but this rank's share is "
+            f"{sizes[group.rank]}. If this graph was made on another rank, make one for each."
+        )
+    return _calls.reduce_scatter, reduction, dim, tuple(sizes)
+
+
+_OPERATORS = {
+    "all_reduce": _Operator(
+        "(Tensor input, str reduce_op, str group_name) -> Tensor",
+        lambda group, reduction: (_calls.all_reduce, reduction),
+        lambda shape, reduction: shape,
+        _gradients.all_reduce,
+        _gradients.save_reduction,
+    ),
+    "all_gather_into_tensor": _Operator(
+        "(Tensor input, int dim, SymInt[] sizes, str group_name) -> Tensor",
+        lambda group, dim, sizes: (_calls.all_gather, dim, tuple(sizes)),
+        lambda shape, dim, sizes: with_length(shape, dim % len(shape), sum(sizes)),
+        _gradients.all_gather_into_tensor,
+    ),
+    "reduce_scatter_tensor": _Operator(
+        "(Tensor input, str reduce_op, int dim, SymInt[] sizes, SymInt length, str group_name)"
+        " -> Tensor",
+        _scatter_request,
+        lambda shape, reduction, dim, sizes, length: with_length(shape, dim % len(shape), length),
+        _gradients.reduce_scatter_tensor,
+        _gradients.save_reduction,
+    ),
+    "all_to_all_single": _Operator(
+        "(Tensor input, SymInt[] output_split_sizes, SymInt[] input_split_sizes, str group_name)"
+        " -> Tensor",
+        lambda group, received, sent: (_calls.all_to_all, tuple(received), tuple(sent)),
+        lambda shape, received, sent: with_length(shape, 0, sum(received)),
+        _gradients.all_to_all_single,
+    ),
+    "broadcast": _Operator(
+        "(Tensor input, int src, str group_name) -> Tensor",
+        lambda group, src: (_calls.broadcast, src),
+        lambda shape, src: shape,
+        _gradients.broadcast,
+    ),
+    "wait_tensor": _Operator(
+        "(Tensor input) -> Tensor", None, lambda shape: shape, _gradients.wait_tensor
+    ),
+}
+
+
+def run_and_wait(backend: Backend, name: str, *arguments: Any) -> Tensor:
+    """Call an operator and its wait, as a graph should hold them."""
+    return operators[backend]["wait_tensor"](operators[backend][name](*arguments))
+
+
+def _kernel(backend: Backend, operator: _Operator, tensor: Tensor, *arguments: Any) -> Tensor:
+    tensor = _in_flight.complete(tensor)
+    if operator.request is None:
+        # An operator may not return its input: compilers reuse buffers on the schema's word.
+        return tensor.clone(memory_format=torch.contiguous_format)
+    group = find_group(arguments[-1])
+    request = operator.request(group, *arguments[:-1])
+    if backend == "native":
+        return group.run(request, tensor)
+    return _in_flight.start(group, request, tensor)
+
+
+def _fake_kernel(operator: _Operator, tensor: Tensor, *arguments: Any) -> Tensor:
+    return tensor.new_empty(operator.shape(tensor.shape, *arguments[:-1]))
+
+
+def _backward(backend: Backend, operator: _Operator, ctx: Any, grad: Tensor) -> tuple[Any, ...]:
+    def run(name: str, tensor: Tensor, *arguments: Any) -> Tensor:
+        if is_observed(tensor):
+            return run_and_wait(backend, name, tensor, *arguments)
+        return _in_flight.complete(operators[backend][name](tensor, *arguments))
+
+    return operator.gradient(run, ctx, grad, *ctx.arguments), *(None for _ in ctx.arguments)
+
+
+def _register(backend: Backend, library: torch.library.Library) -> dict[str, Callable[..., Tensor]]:
+    # `torch.library.custom_op` would import Dynamo at the first call.
+    for name, operator in _OPERATORS.items():
+        qualified = f"{library.ns}::{name}"
+        library.define(name + operator.schema, tags=(torch.Tag.pt2_compliant_tag,))
+        library.impl(
+            name, functools.partial(_kernel, backend, operator), "CompositeExplicitAutograd"
+        )
+        torch.library.register_fake(
+            qualified, functools.partial(_fake_kernel, operator), lib=library
+        )
+        torch.library.register_autograd(
+            qualified,
+            functools.partial(_backward, backend, operator),
+            setup_context=operator.save,
+            lib=library,
+        )
+    namespace = getattr(torch.ops, library.ns)
+    overloads = {name: getattr(namespace, name).default for name in _OPERATORS}
+    for overload in overloads.values():
+        # The other ranks need this one's call even where its own result is unused.
+        torch.fx.node.has_side_effect(overload)
+    return overloads
+
+
+# Operators last as long as their library does.
+_LIBRARIES: dict[Backend, torch.library.Library] = {
+    "native": torch.library.Library("funcol_native", "DEF"),
+    "legacy": torch.library.Library("funcol_legacy", "DEF"),
+}
+operators = {backend: _register(backend, library) for backend, library in _LIBRARIES.items()}

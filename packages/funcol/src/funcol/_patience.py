@@ -1,0 +1,45 @@
+"""What happens while a rank waits for others: a warning, then an error."""
+
+import warnings
+from collections.abc import Sequence
+from typing import final
+
+from funcol._errors import CollectiveTimeoutError, CollectiveWarning, PeerLostError
+
+_WARN_AFTER_SECONDS = 60.0
+
+
+def name_ranks(ranks: Sequence[int]) -> str:
+    return " and ".join(f"rank {rank}" for rank in ranks)
+
+
+def peer_lost_error(lost: Sequence[int], activity: str) -> PeerLostError:
+    return PeerLostError(
+        f"{name_ranks(lost)} ended or left the group before finishing {activity}. Look for an "
+        "earlier error there, and make sure that every rank calls the same collectives."
+    )
+
+
+@final
+class Patience:
+    """The deadline of one group's waits."""
+
+    def __init__(self, timeout: float) -> None:
+        self.timeout = timeout
+        self._warned_about = ""
+
+    def check(self, waited: float, late: Sequence[int], activity: str) -> None:
+        """Raise if the wait is past the timeout. Warn, once for each activity, if it is long."""
+        if waited >= self.timeout:
+            raise CollectiveTimeoutError(
+                f"{name_ranks(late)} did not reach {activity} within {self.timeout:g} s. Make sure "
+                "that every rank calls the same collectives in the same order. If it is only slow, "
+                "raise the process group's timeout or set FUNCOL_TIMEOUT."
+            )
+        if waited >= min(_WARN_AFTER_SECONDS, self.timeout / 2) and activity != self._warned_about:
+            self._warned_about = activity
+            warnings.warn(
+                f"Still waiting, after {waited:.1f} s, for {name_ranks(late)} to reach {activity}.",
+                CollectiveWarning,
+                stacklevel=2,
+            )

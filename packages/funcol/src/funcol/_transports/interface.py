@@ -1,0 +1,31 @@
+"""What every transport offers."""
+
+import abc
+from collections.abc import Callable
+
+from torch import Tensor
+
+from funcol._calls import Call
+
+# Waits for a collective that has been started, and returns its result.
+Finish = Callable[[], Tensor]
+
+
+class Transport(abc.ABC):
+    """One rank's connection to one group.
+
+    Inputs are plain contiguous tensors, and have been read when a method returns. Results are
+    fresh and contiguous.
+    """
+
+    @abc.abstractmethod
+    def run(self, call: Call, tensor: Tensor) -> Tensor:
+        """Carry out a collective."""
+
+    def start(self, call: Call, tensor: Tensor) -> Finish:
+        """Begin a collective. A transport that cannot work in the background does it all now."""
+        result = self.run(call, tensor)
+        return lambda: result
+
+    def close(self) -> None:  # noqa: B027 (most transports own nothing)
+        """Leave the group, so that no peer waits for this rank."""

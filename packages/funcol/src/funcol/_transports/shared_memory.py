@@ -1,0 +1,89 @@
+"""Collectives between the processes of one host, through the compiled engine."""
+
+import os
+from typing import final
+
+import torch
+from torch import Tensor
+
+from funcol import _calls
+from funcol._calls import Call, Operand
+from funcol._check import REPORT_BYTES, decode_reports, encode_report, mismatch_error
+from funcol._errors import CollectiveError
+from funcol._extension import engine, instruction_set
+from funcol._patience import peer_lost_error
+from funcol._rendezvous import Rendezvous
+from funcol._transports.interface import Transport
+from funcol._transports.plan import encode
+from funcol._transports.segment import share_segment
+
+
+@final
+class SharedMemoryTransport(Transport):
+    def __init__(self, meeting: Rendezvous) -> None:
+        size, instructions = len(meeting.ranks), instruction_set()
+        self._ranks = meeting.ranks
+        self._patience = meeting.patience
+        self._segment = share_segment(meeting, engine.segment_bytes(size))
+        cores = set().union(*meeting.exchange(sorted(os.sched_getaffinity(0))))
+        crowded = max(size, int(os.environ.get("LOCAL_WORLD_SIZE", 0))) > len(cores)
+        self._channel = engine.Channel(
+            self._segment.memory, meeting.rank, size, instructions, crowded
+        )
+        self._gather_reports = encode(
+            _calls.all_gather(Operand(torch.uint8, (REPORT_BYTES,), meeting.rank, size), 0, None)
+        )
+        # Gathers of reports, which the engine counts but the user did not make.
+        self._asides = 0
+
+    def run(self, call: Call, tensor: Tensor) -> Tensor:
+        if not call.plan:
+            call.plan = encode(call)
+        if call.result_shape is call.operand.shape:
+            result = torch.empty_like(tensor)
+        else:
+            result = tensor.new_empty(call.result_shape)
+        try:
+            if self._channel.run(
+                call.plan, tensor.data_ptr(), result.data_ptr(), self._watch, call
+            ):
+                return result
+            raise self._mismatch(call)
+        except ConnectionAbortedError:
+            raise CollectiveError(
+                f"Group {list(self._ranks)} cannot run {call}: an earlier collective was cut "
+                "short, so its ranks are out of step. Destroy the default process group and make "
+                "it again, or restart the job."
+            ) from None
+        except BaseException:
+            if self._channel.broken():
+                self.close()
+            raise
+
+    def close(self) -> None:
+        self._segment.leave()
+
+    def _number(self) -> int:
+        return self._channel.count() - self._asides
+
+    def _watch(self, call: Call, waited: float) -> None:
+        """Raise if a wait should end. The engine asks many times a second while it sleeps."""
+        absent = [peer for peer in self._channel.late() if not self._segment.is_present(peer)]
+        # Asked again: a peer may have arrived, finished and ended since the first answer.
+        late = self._channel.late()
+        activity = f"collective {self._number()} of group {list(self._ranks)}, {call}"
+        if lost := [self._ranks[peer] for peer in absent if peer in late]:
+            raise peer_lost_error(lost, activity)
+        if late:
+            self._patience.check(waited, [self._ranks[peer] for peer in late], f"{activity},")
+
+    def _mismatch(self, call: Call) -> CollectiveError:
+        # Every rank saw the mismatch at the same step, so they are in step to compare notes.
+        number = self._number()
+        own = encode_report(call)
+        reports = own.new_zeros(len(self._ranks), REPORT_BYTES)
+        self._asides += 1
+        self._channel.run(
+            self._gather_reports, own.data_ptr(), reports.data_ptr(), self._watch, call
+        )
+        return mismatch_error(number, self._ranks, decode_reports(reports))
