@@ -33,10 +33,10 @@ class WrapperTensor(torch.Tensor):
 
     Example:
         >>> class Tagged(WrapperTensor, fallback="rewrap"):
-        ...     inner: torch.Tensor
+        ...     elem: torch.Tensor
         ...     tag: str = "none"
         >>> Tagged(torch.ones(2), "metres") * 2
-        Tagged(inner=tensor([2., 2.]), tag='metres')
+        Tagged(elem=tensor([2., 2.]), tag='metres')
 
     Raises:
         SubclassError: A field hides an attribute of `torch.Tensor`, the fallback is unknown, or
@@ -80,7 +80,7 @@ class WrapperTensor(torch.Tensor):
         if first is None:
             raise SubclassError(
                 f"{cls.__name__} got no inner tensor. Declare a field such as "
-                "`inner: torch.Tensor`, and pass a tensor for it."
+                "`elem: torch.Tensor`, and pass a tensor for it."
             )
         if size is None:
             size, stride = first.size(), first.stride() if stride is None else stride
