@@ -1,0 +1,38 @@
+"""The package's exception, and finding the user's line to name in it."""
+
+import sys
+import traceback
+from types import FrameType
+
+_LIBRARIES = frozenset({"torch", "proxy_trace", "subclass_core", "contextlib"})
+
+
+class TraceError(RuntimeError):
+    """A function cannot be traced faithfully, or a call breaks what its trace assumed."""
+
+
+def user_stack() -> traceback.StackSummary:
+    """The user's frames within the innermost trace, outermost first."""
+    frames = []
+    frame: FrameType | None = sys._getframe()
+    while frame is not None:
+        module = frame.f_globals.get("__name__", "")
+        if module == "proxy_trace._make_fx":
+            break
+        if module.partition(".")[0] not in _LIBRARIES:
+            frames.append((frame, frame.f_lineno))
+        frame = frame.f_back
+    return traceback.StackSummary.extract(reversed(frames))
+
+
+def user_line() -> str:
+    """Where the traced function is now, as `file:line (source)`."""
+    stack = user_stack()
+    if not stack:
+        return "PyTorch's own code"
+    frame = stack[-1]
+    return f"{frame.filename}:{frame.lineno}" + (f" ({frame.line})" if frame.line else "")
+
+
+def refusal(cause: str, way_out: str) -> TraceError:
+    return TraceError(f"{cause}\n  at {user_line()}\n{way_out}")

@@ -1,0 +1,102 @@
+"""Makes differentiating a replay give the function's gradients, or an error."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch.fx import Graph, Node
+
+from proxy_trace._errors import TraceError, user_line
+from proxy_trace._operators import traits_of
+from proxy_trace._torch import Operator, in_backward, in_custom_function, redispatches
+
+aten = torch.ops.aten
+
+
+@dataclass
+class GradientLog:
+    """What autograd was doing while each operator was recorded."""
+
+    untracked: set[Node] = field(default_factory=set)
+    """The calls made with gradients off."""
+    lost: str | None = None
+    """The first thing whose gradient the recorded operators may not reproduce."""
+    grads_read: set[int] = field(default_factory=set)
+    """The ids of the tensors whose `.grad` the function looked at."""
+
+    def note(self, node: Node) -> None:
+        if not torch.is_grad_enabled():
+            self.untracked.add(node)
+            if in_custom_function():
+                self.lose("a custom autograd.Function")
+        elif in_backward():
+            # Autograd reattaches saved results to its graph without an operator.
+            self.lose("a backward pass that is itself differentiable")
+
+    def lose(self, what: str) -> None:
+        if self.lost is None:
+            self.lost = f"{what} at {user_line()}"
+
+
+def detach_untracked(graph: Graph, untracked: set[Node]) -> None:
+    """Detach what enters a `no_grad` region, which keeps the graph free of global state."""
+    if not untracked:
+        return
+    without_history: set[Node] = set()
+    detached: dict[Node, Node] = {}
+    for node in list(graph.nodes):
+        target = node.target
+        if not isinstance(target, Operator):
+            if node.op == "call_function" and without_history.issuperset(node.all_input_nodes):
+                without_history.add(node)
+            continue
+        # A detached alias would take the new shape, and the tensor itself would not.
+        reshapes = torch.Tag.inplace_view in target.tags
+        if node in untracked and not reshapes and target is not aten.detach.default:
+            for source in node.all_input_nodes:
+                if source in without_history or not _is_differentiable(source.meta.get("val")):
+                    continue
+                if source not in detached:
+                    with graph.inserting_before(node):
+                        detached[source] = graph.create_node(
+                            "call_function", aten.detach.default, (source,), name="detach"
+                        )
+                    detached[source].meta.update(source.meta)
+                node.replace_input_with(source, detached[source])
+        if node in untracked and not reshapes:
+            without_history.add(node)
+        elif traits_of(target).written:
+            # The write may give any alias a history, or another shape.
+            without_history.clear()
+            detached.clear()
+
+
+def refuse_backward(outputs: list[Any], sources: Sequence[torch.Tensor], lost: str) -> list[Any]:
+    """`outputs`, with a backward pass that raises on its way to `sources` or to any leaf."""
+    # A plain output may be a constant of the graph, whose history must stay as it is.
+    fresh = [out if redispatches(type(out)) else out.detach() for out in outputs]
+    anchor = torch.empty(0, requires_grad=True)
+    return list(_RefuseBackward.apply(fresh, lost, anchor, *sources))
+
+
+class _RefuseBackward(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, outputs: list[Any], lost: str, *sources: torch.Tensor) -> tuple[Any, ...]:
+        ctx.lost = lost
+        ctx.set_materialize_grads(False)
+        return tuple(outputs)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: torch.Tensor) -> Any:
+        raise TraceError(
+            f"This graph cannot be differentiated: it holds only the operators of {ctx.lost}.\n"
+            "Call torch.autograd.grad inside the traced function, so that its backward pass is "
+            "recorded too."
+        )
+
+
+def _is_differentiable(value: object) -> bool:
+    return isinstance(value, torch.Tensor) and (
+        value.dtype.is_floating_point or value.dtype.is_complex
+    )

@@ -1,0 +1,130 @@
+"""Watches the tensor methods that reach data or autograd without going through an operator."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from proxy_trace._builder import GraphBuilder
+from proxy_trace._checks import check_value
+from proxy_trace._errors import TraceError, refusal, user_line
+from proxy_trace._gradients import GradientLog
+from proxy_trace._operators import tensors_in
+from proxy_trace._torch import call_past_function_mode, hidden_from_function_modes, redispatches
+from subclass_core import skip_dynamo
+
+_Tensor: Any = torch.Tensor
+
+_EXPORTS = {
+    _Tensor.numpy: "numpy()",
+    _Tensor.__array__: "Conversion to an array",
+    _Tensor.__dlpack__: "DLPack export",
+    _Tensor.apply_: "apply_()",
+    _Tensor.map_: "map_()",
+    _Tensor.map2_: "map2_()",
+}
+_CONVERSIONS = {_Tensor.__float__, _Tensor.__int__, _Tensor.__index__, _Tensor.__complex__}
+_FROM_LISTS = {torch.tensor, torch.as_tensor, torch.asarray, _Tensor.new_tensor, _Tensor.new}
+_INDEXING = {_Tensor.__getitem__, _Tensor.__setitem__}
+_PRINTING = {_Tensor.__repr__, _Tensor.__format__}
+_BACKWARD = {_Tensor.backward, torch.autograd.backward, torch.autograd.grad}
+_GET_GRAD, _SET_DATA = _Tensor.grad.__get__, _Tensor.data.__set__
+_WATCHED = {_Tensor.tolist, _Tensor.register_hook, _GET_GRAD, _SET_DATA}.union(
+    _EXPORTS, _CONVERSIONS, _FROM_LISTS, _INDEXING, _PRINTING, _BACKWARD
+)
+
+
+def data_read(what: str) -> TraceError:
+    return refusal(
+        f"{what} turns a tensor's data into a Python value, which the graph would keep.",
+        "Keep it in a tensor (torch.where in place of a branch), or pass "
+        "_error_on_data_dependent_ops=False to have each replay check the value.",
+    )
+
+
+class ReadWatcher(TorchFunctionMode):
+    """Refuses or guards each way for data to leave the tensors that the recorder cannot see."""
+
+    def __init__(self, builder: GraphBuilder, log: GradientLog, *, guard_reads: bool) -> None:
+        super().__init__()
+        self._builder = builder
+        self._log = log
+        self.guard_reads = guard_reads
+        self.printing = False
+
+    @skip_dynamo
+    def __torch_function__(
+        self,
+        func: Callable[..., Any],
+        types: Sequence[type],
+        args: Sequence[Any] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
+        kwargs = kwargs or {}
+        if func not in _WATCHED or self.printing:
+            return func(*args, **kwargs)
+        if func in _BACKWARD and call_past_function_mode is not None:
+            # Hooks and custom backward functions are the user's code too.
+            with self:
+                return call_past_function_mode(func, types, args, kwargs)
+        if func in _PRINTING:
+            self.printing = True
+            try:
+                return func(*args, **kwargs)
+            finally:
+                self.printing = False
+        with hidden_from_function_modes():
+            self._inspect(func, args, kwargs)
+        return func(*args, **kwargs)
+
+    def _inspect(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+        if func in _INDEXING:
+            # A list at the top may be read as a tuple of indices, which operators handle.
+            if isinstance(index := args[1], tuple):
+                self._refuse_lists(index)
+            elif isinstance(index, list):
+                self._refuse_lists([[t for t in tensors_in(index) if t.dim() == 0]])
+        elif func in _FROM_LISTS:
+            self._refuse_lists([*args, *kwargs.values()])
+        elif func is _Tensor.tolist:
+            self._read_list(args[0])
+        elif func in _CONVERSIONS:
+            # PyTorch's constructors call these with dispatch turned off.
+            if not self.guard_reads and self._varies(args[0]):
+                raise data_read(f"{func.__name__.strip('_')}()")
+            self._read_list(args[0])
+        elif func in _EXPORTS:
+            raise refusal(
+                f"{_EXPORTS[func]} hands a tensor's memory to code that the graph cannot follow.",
+                "Use tensor operators, or register that code as an operator with torch.library.",
+            )
+        elif func is _Tensor.register_hook:
+            self._log.lose("a tensor with a backward hook")
+        elif func == _GET_GRAD:
+            self._log.grads_read.add(id(args[0]))
+        elif func == _SET_DATA:
+            raise refusal(
+                "Assigning to `.data` is not an operator, so a replay would skip it.",
+                "Write the values with `.data.copy_(...)`.",
+            )
+
+    def _varies(self, tensor: torch.Tensor) -> bool:
+        # A wrapper has no data of its own: the read of its inner tensor is what counts.
+        return not redispatches(type(tensor)) and self._builder.varies(tensor)
+
+    def _read_list(self, tensor: torch.Tensor) -> None:
+        if not self._varies(tensor):
+            return
+        if not self.guard_reads:
+            raise data_read("tolist()")
+        values = self._builder.graph.call_method("tolist", (self._builder.node_of(tensor),))
+        self._builder.call(check_value, (values, tensor.tolist(), user_line()))
+
+    def _refuse_lists(self, values: Sequence[Any]) -> None:
+        lists = [value for value in values if isinstance(value, list | tuple)]
+        if any(redispatches(type(t)) or self._varies(t) for t in tensors_in(lists)):
+            raise refusal(
+                "A list of tensors is read as Python numbers here, which the graph would keep.",
+                "Combine the tensors with torch.stack.",
+            )

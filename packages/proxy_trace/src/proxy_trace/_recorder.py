@@ -1,0 +1,184 @@
+"""The dispatch mode that runs each operator and adds it to the graph."""
+
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from proxy_trace._builder import GraphBuilder
+from proxy_trace._checks import check_shape, check_value
+from proxy_trace._errors import refusal, user_line
+from proxy_trace._gradients import GradientLog
+from proxy_trace._operators import Traits, shape_follows_data, tensors_in, traits_of
+from proxy_trace._reads import ReadWatcher, data_read
+from proxy_trace._torch import (
+    Operator,
+    TorchDispatchMode,
+    hidden_from_dispatch,
+    hidden_from_function_modes,
+    redispatches,
+    run_composite,
+)
+from proxy_trace._wrappers import take_apart
+from subclass_core import skip_dynamo
+
+aten = torch.ops.aten
+
+Decompositions = Mapping[Any, Callable[..., Any]]
+
+
+class Recorder(TorchDispatchMode):
+    """Records operators on plain tensors, after subclasses and decompositions have had them."""
+
+    # So that they arrive here, and get our error.
+    supports_higher_order_operators = True
+
+    def __init__(
+        self,
+        builder: GraphBuilder,
+        log: GradientLog,
+        watcher: ReadWatcher,
+        decompositions: Decompositions,
+    ) -> None:
+        super().__init__()
+        self._builder = builder
+        self._log = log
+        self._watcher = watcher
+        self._decompositions = decompositions
+        self._decomposing: set[Operator] = set()
+        self.addresses_storage = False
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        # PyTorch's way of skipping wraps every call; `skip_dynamo` costs nothing.
+        return False
+
+    @skip_dynamo
+    def __torch_dispatch__(
+        self,
+        func: Any,
+        types: Sequence[type],
+        args: tuple[Any, ...] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
+        kwargs = kwargs or {}
+        if not isinstance(func, Operator):
+            raise refusal(
+                f"{func} holds functions of its own, which the tracer cannot record.",
+                "Write it with tensor operators, such as torch.where.",
+            )
+        if self._watcher.printing:
+            return func(*args, **kwargs)
+        if types and (subclasses := [cls for cls in types if redispatches(cls)]):
+            return self._redispatch(func, subclasses, args, kwargs)
+        if func in self._decompositions and func not in self._decomposing:
+            result = self._decompose(func, args, kwargs)
+            if result is not NotImplemented:
+                return result
+        traits = traits_of(func)
+        if traits.composite:
+            # These arrive where autograd is off: inside a subclass, or in inference mode.
+            with self:
+                return run_composite(func, *args, **kwargs)
+        with hidden_from_function_modes():
+            if traits.query:
+                return func(*args, **kwargs)
+            if func is aten.lift_fresh.default:
+                return self._record_literal(args[0])
+            return self._record(func, traits, args, kwargs)
+
+    def _redispatch(
+        self, op: Operator, types: list[type], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
+        """Give the operator to the subclasses, with both modes on again for what they run."""
+        tensors = tensors_in([args, list(kwargs.values())])
+        for cls in types:
+            self._log.lose(f"the subclass {cls.__name__}")
+            wrapper: Any = next((t for t in tensors if type(t) is cls), cls)
+            recorded = len(self._builder.graph.nodes)
+            with self, self._watcher:
+                result = wrapper.__torch_dispatch__(op, tuple(types), args, kwargs)
+            if result is NotImplemented:
+                continue
+            if len(self._builder.graph.nodes) == recorded and tensors_in(result):
+                take_apart(wrapper)  # Refuses a subclass that computes out of our sight.
+            return result
+        return NotImplemented
+
+    def _decompose(self, op: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        self._decomposing.add(op)  # A decomposition may call the operator that it replaces.
+        try:
+            with self, self._watcher:
+                return self._decompositions[op](*args, **kwargs)
+        finally:
+            self._decomposing.remove(op)
+
+    def _record_literal(self, tensor: torch.Tensor) -> torch.Tensor:
+        """`torch.tensor(...)`: each replay gets a new copy, which it is free to write to."""
+        with hidden_from_dispatch():
+            snapshot = tensor.clone()
+        source = self._builder.attribute("tensor", snapshot)
+        node = self._builder.call(aten.lift_fresh_copy.default, (source,))
+        result: torch.Tensor = aten.lift_fresh.default(tensor)
+        self._builder.bind(result, node, varies=False)
+        return result
+
+    def _record(
+        self, op: Operator, traits: Traits, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
+        builder = self._builder
+        node_args = tuple(map(builder.argument, args))
+        node_kwargs = {name: builder.argument(value) for name, value in kwargs.items()}
+        inputs = tensors_in([args, list(kwargs.values())])
+        varies = not traits.repeatable or any(map(builder.varies, inputs))
+        result = op(*args, **kwargs)
+        if not varies and isinstance(result, int | float | complex):
+            return result
+
+        node = builder.call(op, node_args, node_kwargs)
+        self._log.note(node)
+        self.addresses_storage |= traits.addresses_storage
+        written = traits.written_tensors(args, kwargs) if traits.written else []
+        # With gradients off the write goes to a detached alias, and the tensor keeps its history.
+        unmoved = written if not torch.is_grad_enabled() else []
+        self._bind(op, result, node, varies, unmoved)
+        if varies:
+            for tensor in written:
+                builder.mark_varying(tensor)
+            if traits.dynamic_shape and shape_follows_data(op, args):
+                for tensor in tensors_in(result):
+                    shape = list(tensor.shape)
+                    builder.call(check_shape, (builder.node_of(tensor), shape, user_line()))
+        return result
+
+    def _bind(
+        self, op: Operator, value: Any, node: Node, varies: bool, unmoved: list[torch.Tensor]
+    ) -> None:
+        """Attach one result, or each part of one, to the node that yields it."""
+        builder = self._builder
+        if isinstance(value, torch.Tensor):
+            if unmoved and any(value is tensor for tensor in unmoved):
+                node.meta["val"] = builder.describe(value)
+            else:
+                builder.bind(value, node, varies=varies)
+        elif isinstance(value, list | tuple):
+            parts = []
+            for index, item in enumerate(value):
+                part = builder.call(operator.getitem, (node, index))
+                self._bind(op, item, part, varies, unmoved)
+                parts.append(part.meta["val"])
+            node.meta["val"] = type(value)(parts)
+        elif value is None or isinstance(value, int | float | complex | str):
+            node.meta["val"] = value
+            if value is not None and traits_of(op).reads_data:
+                if not self._watcher.guard_reads:
+                    is_item = op is aten._local_scalar_dense.default
+                    raise data_read("item(), or a branch on a tensor," if is_item else str(op))
+                builder.call(check_value, (node, value, user_line()))
+        else:
+            raise refusal(
+                f"{op} returns a {type(value).__name__}, whose use the graph cannot follow.",
+                "Use an operator that returns tensors, such as a functional collective.",
+            )

@@ -1,0 +1,98 @@
+"""Takes a wrapper subclass apart into its inner tensors, and puts one together again."""
+
+import copyreg
+from collections.abc import Sequence
+from dataclasses import dataclass
+from types import ModuleType
+from typing import Any
+
+import torch
+
+from proxy_trace._errors import TraceError
+from proxy_trace._torch import pytree
+from subclass_core import make_shell
+
+_PARAMETER_MARK = "_is_param"
+
+
+@dataclass(frozen=True)
+class Shell:
+    """All of a wrapper but its inner tensors."""
+
+    cls: Any
+    names: tuple[str, ...]
+    metadata: Any
+    size: tuple[int, ...]
+    stride: tuple[int, ...]
+    storage_offset: int
+    dtype: torch.dtype
+    device: torch.device
+
+    def fill(self, inner: Sequence[torch.Tensor]) -> torch.Tensor:
+        wrapper: torch.Tensor
+        if _flattens(self.cls):
+            tensors = dict(zip(self.names, inner, strict=True))
+            size = torch.Size(self.size)
+            wrapper = self.cls.__tensor_unflatten__(tensors, self.metadata, size, self.stride)
+            return wrapper
+        structure, leaves = self.metadata
+        remaining = iter(inner)
+        leaves = [next(remaining) if leaf is torch.Tensor else leaf for leaf in leaves]
+        geometry = (self.size, self.stride, self.storage_offset)
+        wrapper = make_shell(self.cls, *geometry, dtype=self.dtype, device=self.device)
+        for name, value in pytree.tree_unflatten(leaves, structure).items():
+            setattr(wrapper, name, value)
+        return wrapper
+
+
+def take_apart(wrapper: Any) -> tuple[Shell, list[torch.Tensor]]:
+    """Use the flatten protocol, or else look for tensors among the wrapper's attributes."""
+    cls = type(wrapper)
+    if _flattens(cls):
+        names, metadata = wrapper.__tensor_flatten__()
+        inner = [getattr(wrapper, name) for name in names]
+    else:
+        attributes = dict(sorted(attributes_of(wrapper).items()))
+        attributes.pop(_PARAMETER_MARK, None)
+        leaves, structure = pytree.tree_flatten(attributes)
+        inner = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
+        names = [f"inner{index}" for index in range(len(inner))]
+        others = [torch.Tensor if isinstance(leaf, torch.Tensor) else leaf for leaf in leaves]
+        metadata = (structure, others)
+        if not inner or holds_tensor(others):
+            raise TraceError(
+                f"The tracer cannot find the data of a {cls.__name__}, so the graph would keep "
+                "the example's. Hold it in attributes that are tensors, or containers of them, "
+                "as a subclass of subclass_core.WrapperTensor does."
+            )
+    geometry = (tuple(wrapper.size()), wrapper.stride(), wrapper.storage_offset())
+    return Shell(cls, tuple(names), metadata, *geometry, wrapper.dtype, wrapper.device), inner
+
+
+def attributes_of(value: object) -> dict[str, Any]:
+    """An object's own attributes, those in slots too."""
+    slots = copyreg._slotnames(type(value))  # type: ignore[attr-defined]
+    in_slots = {name: getattr(value, name) for name in slots if hasattr(value, name)}
+    return {**getattr(value, "__dict__", {}), **in_slots}
+
+
+def holds_tensor(root: object) -> bool:
+    """Whether a tensor can be reached from `root` through containers and attributes."""
+    pending, seen = [root], set()
+    while pending:
+        value = pending.pop()
+        if isinstance(value, torch.Tensor):
+            return True
+        if id(value) in seen or isinstance(value, type | ModuleType):
+            continue
+        seen.add(id(value))
+        if isinstance(value, dict):
+            pending += value.values()
+        elif isinstance(value, list | tuple | set | frozenset):
+            pending += value
+        pending += attributes_of(value).values()
+    return False
+
+
+def _flattens(cls: type) -> bool:
+    return hasattr(cls, "__tensor_flatten__") and hasattr(cls, "__tensor_unflatten__")
