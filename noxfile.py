@@ -1,0 +1,110 @@
+"""The project's tasks. Plain `nox` runs lint, types and tests."""
+
+import re
+import shutil
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import nox
+
+nox.needs_version = ">=2025.2.9"
+nox.options.default_venv_backend = "venv"
+
+ROOT = Path(__file__).parent.resolve()
+PACKAGES = ("subclass_core", "proxy_trace", "funcol", "dtensor")
+SETTINGS = nox.project.load_toml(ROOT / "pyproject.toml")
+
+_wheels: dict[str, Path] = {}
+
+
+@nox.session(default=False)
+def quickstart(session: nox.Session) -> None:
+    """Generate text with a sharded model. Arguments after `--` go to the example."""
+    link_torch(session)
+    session.install("-q", *local_requirements(session, "dtensor", "transformers"))
+    session.run("python", "docs/examples/generate.py", *session.posargs)
+
+
+@nox.session
+def lint(session: nox.Session) -> None:
+    """Check the style, the formatting and the layers."""
+    session.install("-q", *group("lint"))
+    session.run("ruff", "check", ".")
+    session.run("ruff", "format", "--check", ".")
+    session.run("pytest", "-q", ".ci")
+    session.run("python", ".ci/check_layers.py")
+
+
+@nox.session
+def types(session: nox.Session) -> None:
+    """Check the types of the packages' source."""
+    link_torch(session)
+    session.install("-q", *group("types"))
+    session.run("mypy")
+
+
+@nox.session
+@nox.parametrize("package", PACKAGES, ids=PACKAGES)
+def tests(session: nox.Session, package: str) -> None:
+    """Test one installed package beside what it declares. Arguments after `--` go to pytest."""
+    link_torch(session)
+    extras = ["test"] if "test" in project(package).get("optional-dependencies", {}) else []
+    session.install("-q", *group("test"), *local_requirements(session, package, *extras))
+    session.run("pytest", "-c", "pyproject.toml", f"packages/{package}/tests", *session.posargs)
+
+
+def group(name: str) -> tuple[str, ...]:
+    return nox.project.dependency_groups(SETTINGS, name)
+
+
+def project(package: str) -> dict[str, Any]:
+    return nox.project.load_toml(ROOT / "packages" / package / "pyproject.toml")["project"]
+
+
+def link_torch(session: nox.Session) -> None:
+    """Put the pinned torch on the session's path, before anything can ask for another.
+
+    Every package declares torch, and it takes longer to install than all the rest, so the
+    environments share one copy. Its scripts are not on PATH: `python -m torch.distributed.run`
+    stands for `torchrun`.
+    """
+    pins = group("torch")
+    name = re.sub(r"[^\w.]+", "-", "-".join([*pins, sys.implementation.cache_tag]))
+    shared = (session.cache_dir / name).resolve()
+    if not shared.exists():
+        # Renamed once complete, so that an interrupted install is never taken for a whole one.
+        with tempfile.TemporaryDirectory(dir=session.cache_dir) as scratch:
+            target = Path(scratch, name)
+            session.run("python", "-m", "pip", "install", "-q", "--target", target, *pins)
+            target.rename(shared)
+    (site_packages,) = Path(session.virtualenv.location).glob("[Ll]ib/**/site-packages")
+    (site_packages / "shared-torch.pth").write_text(f"{shared}\n")
+
+
+def local_requirements(session: nox.Session, package: str, *extras: str) -> list[str]:
+    """`package` and the siblings that it needs, as files, so that no index is asked for them."""
+    own = f"{wheel(session, package)}" + (f"[{','.join(extras)}]" if extras else "")
+    return [own, *(str(wheel(session, sibling)) for sibling in sorted(siblings(package, *extras)))]
+
+
+def siblings(package: str, *extras: str) -> set[str]:
+    declared = project(package)
+    requirements = [*declared["dependencies"]]
+    for extra in extras:
+        requirements += declared["optional-dependencies"][extra]
+    matches = [re.match(r"shardwise[-_]([\w-]+)", requirement) for requirement in requirements]
+    direct = {match[1].replace("-", "_") for match in matches if match} - {package}
+    return direct.union(*map(siblings, direct))
+
+
+def wheel(session: nox.Session, package: str) -> Path:
+    """Build `package` once in a run of nox, since funcol's engine takes a while to compile."""
+    if package not in _wheels:
+        folder = session.cache_dir / "wheels" / package
+        shutil.rmtree(folder, ignore_errors=True)
+        source = ROOT / "packages" / package
+        session.run("python", "-m", "pip", "wheel", "-q", "--no-deps", "-w", folder, source)
+        (_wheels[package],) = folder.resolve().glob("*.whl")
+    return _wheels[package]
