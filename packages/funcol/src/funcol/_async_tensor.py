@@ -30,7 +30,7 @@ class AsyncCollectiveTensor(WrapperTensor, fallback="unwrap"):
     def wait(self) -> Tensor:
         """Wait, and return a plain tensor that shares this one's memory and autograd history."""
         if self.requires_grad:
-            return cast(Tensor, _Unwrap.apply(self))
+            return cast(Tensor, _Unwrap.apply(self))  # type: ignore[no-untyped-call]
         return self.unwrap()
 
     def unwrap(self) -> Tensor:
@@ -61,7 +61,7 @@ class AsyncCollectiveTensor(WrapperTensor, fallback="unwrap"):
         return copy.deepcopy(self.wait(), memo)
 
     def __format__(self, spec: str) -> str:
-        return format(self.unwrap(), spec) if self.ndim == 0 else super().__format__(spec)
+        return format(self.unwrap(), spec) if self.ndim == 0 else object.__format__(self, spec)
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"AsyncCollectiveTensor({self.wait()!r})"
@@ -87,7 +87,7 @@ class _Wrap(torch.autograd.Function):
         return AsyncCollectiveTensor(tensor.detach())
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Tensor:  # type: ignore[override]
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
         return grad
 
 
@@ -97,14 +97,14 @@ class _Unwrap(torch.autograd.Function):
         return tensor.unwrap().detach()
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Tensor:  # type: ignore[override]
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
         return grad
 
 
 def wrap(result: Tensor) -> Tensor:
     """Guard a result in flight against being read early."""
     if result.requires_grad:
-        return cast(Tensor, _Wrap.apply(result))
+        return cast(Tensor, _Wrap.apply(result))  # type: ignore[no-untyped-call]
     return AsyncCollectiveTensor(result)
 
 

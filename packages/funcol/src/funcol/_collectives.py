@@ -108,7 +108,7 @@ def all_to_all_single(
 
 
 def broadcast(self: Tensor, src: int, group: GroupLike, tag: str = "") -> Tensor:
-    """Give every rank the tensor of group rank `src`. The others pass one of its shape and dtype."""
+    """Give every rank the tensor of group rank `src`. All pass the same shape and dtype."""
     found = find_group(group, tag)
     if can_skip_dispatcher(self):
         return _run(found, (_calls.broadcast, src), self)

@@ -85,5 +85,5 @@ def _through_reduction(run: Run, ctx: Any, grad: Tensor, reduction: str, name: s
         return grad * others.prod(0).conj()
     # Ranks that tie share the gradient equally, as the elements of `amax` do.
     own = own.detach()
-    holds = own == run("all_reduce", own, reduction, name)
+    holds: Tensor = own == run("all_reduce", own, reduction, name)
     return grad * holds / run("all_reduce", holds.to(torch.int32), "sum", name)

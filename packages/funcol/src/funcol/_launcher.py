@@ -25,7 +25,7 @@ import torch.distributed as dist
 from funcol._backend import Backend, switch
 from funcol._context import leave_world
 from funcol._rendezvous import departure_key
-from funcol._torch import default_store
+from funcol._torch import FileStore, default_store
 
 # Set while a rank imports the user's modules, where another `spawn` would recurse for ever.
 LOADING = "FUNCOL_SPAWN_LOADING"
@@ -127,7 +127,7 @@ def _run(folder: Path, job: Job, rank: int) -> None:
     os.environ.update(dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE"), str(job.world_size)))
     torch.set_num_threads(job.threads)
     switch.chosen = job.backend
-    store = dist.FileStore(str(folder / "store"), -1)
+    store = FileStore(str(folder / "store"), -1)
     dist.init_process_group("gloo", store=store, rank=rank, world_size=job.world_size)
     # The function may destroy the process group.
     shared = default_store()

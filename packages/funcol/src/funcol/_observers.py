@@ -9,6 +9,7 @@ from funcol._torch import (
     forward_ad_active,
     function_mode_enabled,
     is_functional_tensor,
+    is_zero_tensor,
     jit_tracing,
     transforms_active,
 )
@@ -33,5 +34,7 @@ def can_skip_dispatcher(tensor: Tensor) -> bool:
         not is_observed(tensor)
         and tensor.is_cpu
         and not (tensor.requires_grad and is_grad_enabled())
-        and not (tensor.is_conj() or tensor.is_neg() or forward_ad_active())
+        and not (
+            tensor.is_conj() or tensor.is_neg() or is_zero_tensor(tensor) or forward_ad_active()
+        )
     )

@@ -4,9 +4,8 @@ import json
 import time
 from typing import Any, final
 
-import torch.distributed as dist
-
 from funcol._patience import Patience, peer_lost_error
+from funcol._torch import Store
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.0002, 0.02
 
@@ -21,7 +20,7 @@ class Rendezvous:
     """One meeting of a group's members. No other rank takes part, and no other group matters."""
 
     def __init__(
-        self, store: dist.Store, name: str, ranks: tuple[int, ...], rank: int, patience: Patience
+        self, store: Store, name: str, ranks: tuple[int, ...], rank: int, patience: Patience
     ) -> None:
         self.ranks = ranks
         self.rank = rank

@@ -192,8 +192,8 @@ class _Simulation(Generic[T]):
             reports = [rank.report() for rank in members]
             number = self._counts[group.name]
             outcomes = [mismatch_error(number, group.ranks, reports) for _ in members]
-        for rank, outcome in zip(members, outcomes, strict=True):
-            rank.wake(outcome)
+        for index, rank in enumerate(members):
+            rank.wake(outcomes[index])
 
     def _next(self, current: _Rank) -> _Rank | None:
         """Return the next rank that can run, or None when all have finished."""

@@ -7,6 +7,11 @@ from typing import Any, cast
 
 import torch
 import torch.distributed as dist
+
+# `torch.distributed` has the two classes too, but hides them from type checkers.
+from torch._C._distributed_c10d import FileStore as FileStore
+from torch._C._distributed_c10d import Store as Store
+from torch._C._distributed_c10d import _resolve_process_group
 from torch.autograd import forward_ad
 from torch.distributed import distributed_c10d as c10d
 
@@ -14,17 +19,17 @@ from torch.distributed import distributed_c10d as c10d
 count_dispatch_modes = torch._C._len_torch_dispatch_stack
 function_mode_enabled = torch._C._is_torch_function_mode_enabled
 transforms_active = torch._C._are_functorch_transforms_active
-is_functional_tensor = torch._is_functional_tensor  # type: ignore[attr-defined]
+is_functional_tensor = torch._is_functional_tensor
 jit_tracing = torch._C._is_tracing
+
+# Autograd makes zeros that have no memory behind them. The dispatcher fills them in.
+is_zero_tensor = torch.Tensor._is_zerotensor
 
 # `dist.group.WORLD` reads this record through two properties, on the path of every operator.
 process_groups = c10d._world
 
 # Asking a sparse or a transformed tensor for its storage raises.
 has_storage = torch._C._has_storage
-
-# The type of an operator has no public name.
-OpOverload = torch._ops.OpOverload
 
 
 @contextlib.contextmanager
@@ -39,7 +44,7 @@ def forward_ad_active() -> bool:
     return forward_ad._current_level >= 0
 
 
-def default_store() -> dist.Store:
+def default_store() -> Store:
     """Return the store given to `init_process_group`, the one place that all ranks can reach."""
     return c10d._get_default_store()
 
@@ -47,7 +52,7 @@ def default_store() -> dist.Store:
 def find_process_group(name: str) -> dist.ProcessGroup | None:
     """Look a process group up by name, as operators must: they cannot take the object."""
     try:
-        return c10d._resolve_process_group(cast(Any, name))
+        return _resolve_process_group(cast(Any, name))
     except (RuntimeError, ValueError):
         return None
 
@@ -74,8 +79,9 @@ def new_process_group(
     `dist.new_group` sorts the ranks, and names the group after those made before it, so that
     members with different histories never meet.
     """
+    backend, store = dist.get_backend(), default_store()
     group, _ = c10d._new_process_group_helper(
-        len(ranks), rank, list(ranks), dist.get_backend(), default_store(), name, timeout=timeout
+        len(ranks), rank, list(ranks), backend, store, cast(Any, name), timeout=timeout
     )
     process_groups.pg_group_ranks[group] = {member: index for index, member in enumerate(ranks)}
     return cast(dist.ProcessGroup, group)

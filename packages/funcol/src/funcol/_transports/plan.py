@@ -33,6 +33,7 @@ def encode(call: Call) -> bytes:
     nothing = (0,) * group_size
     if call.kind in (Kind.ALL_REDUCE, Kind.BROADCAST):
         rows, unit = 1, math.prod(shape) * dtype.itemsize
+        # The whole tensor is one piece of the target.
         sent, received = nothing, tuple(int(rank == call.source) for rank in range(group_size))
     else:
         rows, unit = math.prod(shape[: call.dim]), math.prod(shape[call.dim + 1 :]) * dtype.itemsize
@@ -44,7 +45,6 @@ def encode(call: Call) -> bytes:
         _ALGORITHMS[call.kind],
         _ELEMENTS.index(dtype) if call.reduction else 0,
         _REDUCTIONS.index(call.reduction) if call.reduction else 0,
-        dtype.itemsize,
         call.digest,
         call.balance,
         rows,

@@ -1,0 +1,138 @@
+#include "channel.h"
+
+#include <linux/futex.h>
+#include <sched.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <climits>
+#include <ctime>
+
+namespace funcol {
+namespace {
+
+using namespace std::chrono_literals;
+
+constexpr std::size_t kPage = 4096;
+
+// A chunk, the peer's copy of it and the result then fit the second-level cache together.
+constexpr std::size_t kBufferBytes = 256 * 1024;
+
+// A wait spins, then offers its core to others, then sleeps. Waking costs tens of microseconds,
+// which is too much for ranks that are only a little uneven.
+constexpr auto kSpinFor = 50us;
+constexpr auto kYieldFor = 2ms;
+constexpr auto kYieldWhenCrowdedFor = 200us;
+constexpr auto kWatchEvery = 50ms;
+constexpr int kSpinsBetweenClockReads = 32;
+
+void relax() {
+#if defined(__x86_64__) || defined(__i386__)
+  __builtin_ia32_pause();
+#elif defined(__aarch64__)
+  __asm__ __volatile__("yield");
+#endif
+}
+
+// Not the private operations: the word is shared between processes.
+void futex(std::atomic<std::uint32_t>& word, int operation, std::uint32_t value,
+           const timespec* timeout) {
+  syscall(SYS_futex, &word, operation, value, timeout, nullptr, 0);
+}
+
+}  // namespace
+
+std::size_t Channel::flag_bytes(int size) {
+  return (2 * size * sizeof(Flag) + kPage - 1) / kPage * kPage;
+}
+
+// Some collectives divide a buffer into a lane for each rank.
+std::size_t Channel::capacity_for(int size) { return std::max(kBufferBytes, size * kPage); }
+
+std::size_t Channel::segment_bytes(int size) {
+  return flag_bytes(size) + 2 * size * capacity_for(size);
+}
+
+Channel::Channel(void* segment, int rank, int size, bool crowded)
+    : rank_(rank),
+      size_(size),
+      crowded_(crowded),
+      capacity_(capacity_for(size)),
+      flags_(static_cast<Flag*>(segment)),
+      buffers_(static_cast<std::byte*>(segment) + flag_bytes(size)) {}
+
+Status Channel::step(const Description& own, Watcher& watcher) {
+  ++step_;
+  Flag& mine = flag(rank_);
+  mine.description = own;
+  // Release would do for the data. Sequential consistency, here and in `sleep_on`, also ensures
+  // that either this rank sees a sleeper or the sleeper sees the new step.
+  mine.step.store(step_, std::memory_order_seq_cst);
+  if (mine.sleepers.load(std::memory_order_seq_cst) != 0) {
+    futex(mine.step, FUTEX_WAKE, INT_MAX, nullptr);
+  }
+  if (!wait_for_peers(watcher)) return Status::kAbandoned;
+
+  bool same = true;
+  std::uint64_t balance = 0;
+  longest_ = 0;
+  for (int rank = 0; rank < size_; ++rank) {
+    const Description& theirs = flag(rank).description;
+    same &= theirs.digest == own.digest;
+    balance += theirs.balance;
+    longest_ = std::max<std::size_t>(longest_, theirs.longest);
+  }
+  return same && balance == 0 ? Status::kOk : Status::kMismatch;
+}
+
+std::vector<int> Channel::late() const {
+  std::vector<int> ranks;
+  for (int rank = 0; rank < size_; ++rank) {
+    if (!arrived(rank)) ranks.push_back(rank);
+  }
+  return ranks;
+}
+
+bool Channel::wait_for_peers(Watcher& watcher) {
+  int awaited = 0;
+  const auto all_arrived = [&] {
+    while (awaited < size_ && arrived(awaited)) ++awaited;
+    return awaited == size_;
+  };
+  if (all_arrived()) return true;
+
+  const auto start = Clock::now();
+  const auto waited = [start] { return Clock::now() - start; };
+  while (!crowded_ && waited() < kSpinFor) {
+    for (int spin = 0; spin < kSpinsBetweenClockReads; ++spin) {
+      relax();
+      if (all_arrived()) return true;
+    }
+  }
+  while (waited() < (crowded_ ? kYieldWhenCrowdedFor : kYieldFor)) {
+    sched_yield();
+    if (all_arrived()) return true;
+  }
+  while (true) {
+    const int slept_on = awaited;
+    sleep_on(slept_on);
+    if (all_arrived()) return true;
+    // With no progress, the sleep ended by its timeout or by a signal.
+    if (awaited == slept_on &&
+        !watcher.keep_waiting(std::chrono::duration<double>(waited()).count())) {
+      return false;
+    }
+  }
+}
+
+void Channel::sleep_on(int rank) {
+  constexpr timespec timeout{0, std::chrono::nanoseconds(kWatchEvery).count()};
+  Flag& theirs = flag(rank);
+  theirs.sleepers.fetch_add(1, std::memory_order_seq_cst);
+  const std::uint32_t seen = theirs.step.load(std::memory_order_seq_cst);
+  if (seen != step_) futex(theirs.step, FUTEX_WAIT, seen, &timeout);
+  theirs.sleepers.fetch_sub(1, std::memory_order_relaxed);
+}
+
+}  // namespace funcol
