@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from subclass_core._fieldwise import shell_like
 from subclass_core._torch import Operator, schema_of, share_storage
 
 
@@ -30,6 +31,9 @@ class Aliasing:
     """The argument that its results are views of."""
     returned: tuple[Argument | None, ...]
     """For each result, the written argument that it is, if any."""
+
+
+NO_ALIASING = Aliasing((), None, ())
 
 
 @functools.cache
@@ -59,15 +63,27 @@ def tensors_in(value: Any) -> list[torch.Tensor]:
     return [item for item in items if isinstance(item, torch.Tensor)]
 
 
+def _as_view_of(base: torch.Tensor, view: Any) -> Any:
+    if type(view) is not type(base):
+        return view
+    # A view is an inference tensor exactly when its base is; a new shell follows the mode.
+    if view.is_inference() != base.is_inference():
+        with torch.inference_mode(base.is_inference()):
+            view = shell_like(type(view), view, vars(view))
+    share_storage(view, base)
+    return view
+
+
 def correct_aliases(
     aliasing: Aliasing, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any
 ) -> Any:
     """Make views share their base's storage, and in-place operators return their argument."""
     if aliasing.viewed is not None:
         base = aliasing.viewed.of(args, kwargs)
-        for view in tensors_in(result):
-            if type(view) is type(base):
-                share_storage(view, base)
+        if isinstance(result, list | tuple):
+            result = type(result)(_as_view_of(base, view) for view in result)
+        else:
+            result = _as_view_of(base, result)
     if not aliasing.written:
         return result
     returned = aliasing.returned

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import torch
 
 from subclass_core._errors import SubclassError
-from subclass_core._torch import Operator, make_shell
+from subclass_core._torch import Operator, copy_lazy_signs, make_shell
 
 if TYPE_CHECKING:
     from subclass_core._wrapper import WrapperTensor
@@ -25,6 +25,7 @@ def shell_like(cls: type[_Wrapper], like: torch.Tensor, fields: dict[str, Any]) 
     shell = make_shell(
         cls, like.size(), like.stride(), like.storage_offset(), dtype=like.dtype, device=like.device
     )
+    copy_lazy_signs(shell, like)
     vars(shell).update(fields)
     return shell
 
@@ -58,6 +59,13 @@ def _alias(op: Operator, wrapper: WrapperTensor) -> WrapperTensor:
     tensors, metadata = wrapper._fields.split(wrapper)
     aliases = {name: op(tensor) for name, tensor in tensors.items()}
     return shell_like(type(wrapper), wrapper, aliases | metadata)
+
+
+def can_cast_fields(wrapper: WrapperTensor, dtype: torch.dtype | None) -> bool:
+    """Whether casting the inner tensors casts the value. Truncating a scale does not."""
+    if dtype is None or dtype == wrapper.dtype:
+        return True
+    return dtype.is_floating_point and wrapper.dtype.is_floating_point
 
 
 def _copy(op: Operator, wrapper: WrapperTensor, **options: Any) -> WrapperTensor:

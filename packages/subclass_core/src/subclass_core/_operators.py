@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 import torch
 
-from subclass_core._aliasing import Aliasing, aliasing_of
+from subclass_core._aliasing import NO_ALIASING, Aliasing, aliasing_of
 from subclass_core._errors import SubclassError
 from subclass_core._fallback import become_view, how_to_register, run_unwrapped
-from subclass_core._fieldwise import FIELDWISE, can_copy_fields, copy_fields
+from subclass_core._fieldwise import FIELDWISE, can_cast_fields, can_copy_fields, copy_fields
 from subclass_core._torch import (
     Operator,
     OperatorPacket,
@@ -56,7 +56,9 @@ class OperatorTable(dict[Operator, tuple[Handler, Aliasing]]):
             stale += cls.__subclasses__()
 
     def __missing__(self, op: Operator) -> tuple[Handler, Aliasing]:
-        self[op] = entry = (self._choose(op), aliasing_of(op))
+        handler = self._choose(op)
+        # The operators that a composite runs are corrected one by one, and `reshape` may copy.
+        self[op] = entry = (handler, NO_ALIASING if handler is run_composite else aliasing_of(op))
         return entry
 
     def _choose(self, op: Operator) -> Handler:
@@ -64,6 +66,8 @@ class OperatorTable(dict[Operator, tuple[Handler, Aliasing]]):
             table = vars(base).get("_operators")
             if isinstance(table, OperatorTable) and op in table._registered:
                 return table._registered[op]
+        if op is aten._to_copy.default:
+            return partial(_convert, self._fallback(op))
         if op in FIELDWISE:
             return FIELDWISE[op]
         if op in _VIEW_OF:
@@ -105,6 +109,11 @@ def overloads_of(target: object) -> list[Operator]:
             "handler would never run. Register those operators; fallback='raise' names each one."
         )
     return ops
+
+
+def _convert(fallback: Handler, op: Operator, wrapper: WrapperTensor, **options: Any) -> Any:
+    handler = FIELDWISE[op] if can_cast_fields(wrapper, options.get("dtype")) else fallback
+    return handler(op, wrapper, **options)
 
 
 def _copy_into(fallback: Handler, op: Operator, target: Any, source: Any, *rest: Any) -> Any:

@@ -22,7 +22,11 @@ def pickled(wrapper: WrapperTensor) -> tuple[Any, ...]:
     cls = type(wrapper)
     geometry = (tuple(wrapper.size()), wrapper.stride(), wrapper.storage_offset())
     shell = (cls, wrapper.dtype, *geometry, wrapper.layout, wrapper.device, wrapper.requires_grad)
-    return rebuild_with_state, (rebuild_shell, cls, shell, _attributes(wrapper))
+    state = _attributes(wrapper)
+    # The file format has no place for a shell's conjugate and negative marks.
+    for name in wrapper._fields.split(wrapper)[0]:
+        state[name] = state[name].resolve_conj().resolve_neg()
+    return rebuild_with_state, (rebuild_shell, cls, shell, state)
 
 
 def deep_copy(wrapper: _Wrapper, memo: dict[int, Any]) -> _Wrapper:

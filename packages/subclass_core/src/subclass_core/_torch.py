@@ -27,6 +27,7 @@ __all__ = [
     "Operator",
     "OperatorPacket",
     "assign_shell",
+    "copy_lazy_signs",
     "core_decompositions",
     "is_composite",
     "make_shell",
@@ -80,6 +81,18 @@ _SET_STORAGE = torch.ops.aten.set_.source_Storage_storage_offset
 def skip_code(code: CodeType) -> None:
     """Tell Dynamo never to start compiling at `code`, or at anything that it calls."""
     set_code_exec_strategy(code, _SKIP_WITH_CALLEES)
+
+
+def copy_lazy_signs(shell: torch.Tensor, source: torch.Tensor) -> None:
+    """Mark `shell` as a conjugate or negative view if `source` is one (2.0+).
+
+    PyTorch resolves these marks before an operator reaches a subclass and ignores them from then
+    on, so a mark on the inner tensor alone would be lost.
+    """
+    if source.is_conj():
+        torch._C._set_conj(shell, True)
+    if source.is_neg():
+        torch._C._set_neg(shell, True)
 
 
 def schema_of(op: Operator) -> torch.FunctionSchema:

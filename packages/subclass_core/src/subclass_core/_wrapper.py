@@ -12,7 +12,7 @@ from subclass_core._errors import SubclassError
 from subclass_core._fields import Fields
 from subclass_core._fieldwise import shell_like
 from subclass_core._operators import Fallback, Handler, OperatorTable, overloads_of
-from subclass_core._torch import DISABLED_TORCH_FUNCTION, Operator, make_shell
+from subclass_core._torch import DISABLED_TORCH_FUNCTION, Operator, copy_lazy_signs, make_shell
 
 _Handler = TypeVar("_Handler", bound=Handler)
 
@@ -88,11 +88,12 @@ class WrapperTensor(torch.Tensor):
             cls,
             size,
             stride,
-            first.storage_offset(),
+            None if stride is None else first.storage_offset(),
             dtype=dtype or first.dtype,
             device=first.device,
             requires_grad=requires_grad,
         )
+        copy_lazy_signs(wrapper, first)
         vars(wrapper).update(fields)
         return wrapper
 
@@ -147,6 +148,10 @@ class WrapperTensor(torch.Tensor):
         fields[self._only_inner("rewrap(self, tensor)")] = tensor
         return shell_like(cls, tensor, fields)
 
+    def tolist(self) -> Any:
+        """The elements of `unwrap()`. PyTorch reads them without an operator."""
+        return self.unwrap().tolist()
+
     def _only_inner(self, method: str) -> str:
         tensors = self._fields.split(self)[0]
         if len(tensors) == 1:
@@ -190,6 +195,7 @@ class WrapperTensor(torch.Tensor):
         wrapper = make_shell(
             cls, outer_size, outer_stride, first.storage_offset(), dtype=dtype, device=first.device
         )
+        copy_lazy_signs(wrapper, first)
         vars(wrapper).update(fields, **inner_tensors)
         return wrapper
 

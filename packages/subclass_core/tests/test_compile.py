@@ -1,0 +1,73 @@
+"""Wrappers under torch.compile."""
+
+import subprocess
+import sys
+
+import pytest
+import torch
+from wrappers import Tagged, assert_same, nested
+
+from subclass_core import SubclassError, skip_dynamo
+
+
+@pytest.fixture(autouse=True)
+def _fresh_compiler():
+    torch.compiler.reset()
+
+
+@pytest.mark.parametrize("wrap", [Tagged, nested])
+def test_a_compiled_function_gives_the_plain_values_and_gradients(wrap):
+    def function(x):
+        return (x @ x.t()).sin()[1:]
+
+    x = torch.randn(3, 4, requires_grad=True)
+    wrapper = wrap(x.detach().clone()).requires_grad_()
+    result = torch.compile(function, backend="aot_eager", fullgraph=True)(wrapper)
+    assert_same(result, function(x))
+    result.backward(wrap(torch.ones(2, 3)))
+    function(x).sum().backward()
+    assert_same(wrapper.grad, x.grad)
+
+
+def graphs_compiled_under(function):
+    """How many graphs Dynamo makes of the callees of a function that it does not trace."""
+    graphs = []
+
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return graph
+
+    untraced = torch.compiler.disable(function, recursive=False)
+    x = torch.randn(3)
+    assert_same(torch.compile(lambda x: untraced(x), backend=backend)(x), x.cos() * 2)
+    return len(graphs)
+
+
+def test_dynamo_compiles_no_entry_point():
+    assert graphs_compiled_under(lambda x: Tagged(x).cos() * 2) == 0
+
+
+@pytest.mark.parametrize(("decorate", "graphs"), [(lambda fn: fn, 1), (skip_dynamo, 0)])
+def test_skip_dynamo_keeps_a_frame_from_the_compiler(decorate, graphs):
+    @decorate
+    def callee(x):
+        return x.cos() * 2
+
+    assert graphs_compiled_under(lambda x: callee(x)) == graphs
+
+
+def test_skip_dynamo_refuses_a_built_in():
+    with pytest.raises(SubclassError, match="needs a Python function"):
+        skip_dynamo(torch.add)
+
+
+def test_eager_use_does_not_import_dynamo():
+    code = (
+        "import sys, torch, subclass_core\n"
+        "class Tagged(subclass_core.WrapperTensor, fallback='rewrap'):\n"
+        "    elem: torch.Tensor\n"
+        "(Tagged(torch.ones(2, 2)).t_() + 1)[0].clone()\n"
+        "print('torch._dynamo' in sys.modules)"
+    )
+    result = subprocess.run([sys.executable, "-c", code], capture_output=True, check=True)
+    assert result.stdout.strip() == b"False"

@@ -1,0 +1,140 @@
+"""Operators on wrappers give what they give on plain tensors."""
+
+import pytest
+import torch
+from torch.nn import functional
+from wrappers import Box, Halved, Tagged, assert_same, nested, plain, quantized
+
+from subclass_core import SubclassError, WrapperTensor
+
+aten = torch.ops.aten
+
+FUNCTIONS = {
+    "arithmetic": lambda x: 2 * x - x.cos() / 3,
+    "plain operand": lambda x: torch.arange(6.0) + x,
+    "matmul": lambda x: x @ x.T,
+    "linear": lambda x: functional.linear(x, x, x[:, 0]),
+    "reduction": lambda x: x.mean(0, keepdim=True),
+    "two results": lambda x: tuple(x.max(1)),
+    "list argument": lambda x: torch.cat([x, torch.ones(1, 6), x]),
+    "list result": lambda x: x.split([1, 3]),
+    "indices": lambda x: x[[0, 2], 1:],
+    "mask": lambda x: x[x > 0],
+    "cast": lambda x: x.double() + 1,
+    "copying reshape": lambda x: x.t().reshape(-1),
+    "bit cast": lambda x: x.view(torch.int32),
+    "number": lambda x: x.sum().item(),
+    "list of numbers": lambda x: x.tolist(),
+    "factory": lambda x: torch.zeros_like(x) + x.new_ones(6),
+    "layer norm": lambda x: functional.layer_norm(x, [6]),
+    "foreach": lambda x: torch._foreach_add([x, x * 2], 1),
+    "conjugate": lambda x: torch.complex(x, x + 1).conj() * 2,
+    "conjugate twice": lambda x: torch.complex(x, x + 1).conj().conj() * 2,
+    "conjugate detached": lambda x: torch.complex(x, x + 1).conj().detach() * 2,
+    "conjugate copied": lambda x: torch.complex(x, x + 1).conj().clone() * 2,
+    "conjugate matmul": lambda x: torch.complex(x, x + 1).mH @ torch.complex(x, -x),
+    "negative view": lambda x: torch.complex(x, x + 1).conj().imag + 1,
+}
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
+@pytest.mark.parametrize("wrap", [Tagged, Box, nested])
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_results_equal_plain_tensors(name, wrap, mode):
+    x = torch.randn(4, 6)
+    wrapper = wrap(x.clone())
+    with mode():
+        assert_same(FUNCTIONS[name](wrapper), FUNCTIONS[name](x))
+
+
+@pytest.mark.parametrize("wrap", [Tagged, Box, nested])
+@pytest.mark.parametrize(
+    "name", ["arithmetic", "linear", "indices", "mask", "cast", "layer norm", "conjugate matmul"]
+)
+def test_gradients_equal_plain_tensors(name, wrap):
+    x = torch.randn(4, 6)
+    wrapper = wrap(x.clone())
+    for leaf in (x, wrapper):
+        FUNCTIONS[name](leaf.requires_grad_()).abs().sum().backward()
+    assert_same(wrapper.grad, x.grad)
+
+
+def test_the_fallback_decides_the_type_of_results():
+    x = torch.ones(2)
+    assert type(Box(x) + 1) is torch.Tensor
+    assert type(Box(x)[:1]) is Box
+    assert (x + Tagged(x, "first") + Tagged(x, "second")).tag == "first"
+    result = nested(x).cos()
+    assert (result.tag, result.elem.tag) == ("outer", "inner")
+
+
+def test_two_classes_in_one_call():
+    x = torch.randn(3)
+    assert_same(Tagged(x) * Halved(x), x * x * 2)
+    assert_same(Box(x) - Tagged(x * 2), -x)
+
+
+@pytest.mark.parametrize("shift", [None, torch.ones(3)])
+def test_a_computed_value_with_an_optional_field(shift):
+    expected = torch.arange(6.0).view(2, 3) / 2 + (shift is not None)
+    assert_same(quantized(shift=shift) @ torch.eye(3), expected)
+
+
+def test_a_registered_operator_wins_in_the_class_and_its_children():
+    class Parent(WrapperTensor, fallback="unwrap"):
+        elem: torch.Tensor
+
+    class Child(Parent):
+        pass
+
+    x = torch.ones(2)
+    assert_same(Child(x) + 1, x + 1)  # Fills the table that registering must then empty.
+
+    @Parent.implements(aten.add)
+    def subtract(op, left, right):
+        return left.elem - right
+
+    assert_same(Child(x) + 1, x - 1)
+
+    @Child.implements(aten.add.Tensor)
+    def multiply(op, left, right):
+        return left.elem * right
+
+    assert_same(Child(x) + 3, x * 3)
+    assert_same(Parent(x) + 3, x - 3)
+
+
+def test_decompose_reaches_the_registered_operators():
+    class Core(WrapperTensor, fallback="decompose"):
+        elem: torch.Tensor
+
+    @Core.implements(aten.mul, aten.div, aten.add, aten.neg, aten.exp, aten.sigmoid)
+    def pointwise(op, *args, **kwargs):
+        return Core(op(*plain(args), **kwargs))
+
+    x = torch.randn(5)
+    torch.testing.assert_close(functional.silu(Core(x)).elem, functional.silu(x))
+    with pytest.raises(SubclassError, match=r"aten\.cos\.default, which has no decomposition"):
+        Core(x).cos()
+
+
+def test_by_default_the_error_shows_how_to_add_the_operator():
+    class Strict(WrapperTensor):
+        elem: torch.Tensor
+
+    with pytest.raises(SubclassError, match=r"@Strict.implements\(torch.ops.aten.cos.default\)"):
+        Strict(torch.ones(2)).cos()
+
+
+@pytest.mark.parametrize(
+    ("ops", "message"),
+    [
+        ((), "at least one operator"),
+        ((torch.add,), "takes operators"),
+        ((aten.linear,), "would never run"),
+        ((aten.matmul.default,), "would never run"),
+    ],
+)
+def test_registering_what_would_never_run_is_refused(ops, message):
+    with pytest.raises(SubclassError, match=message):
+        Box.implements(*ops)
