@@ -63,7 +63,7 @@ def tensors_in(value: Any) -> list[torch.Tensor]:
     return [item for item in items if isinstance(item, torch.Tensor)]
 
 
-def _as_view_of(base: torch.Tensor, view: Any) -> Any:
+def _as_view_of(base: Any, view: Any) -> Any:
     if type(view) is not type(base):
         return view
     # A view is an inference tensor exactly when its base is; a new shell follows the mode.
