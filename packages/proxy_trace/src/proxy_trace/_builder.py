@@ -130,6 +130,11 @@ class GraphBuilder:
         memory = self._memory_of(tensor)
         return memory is None or memory.varies
 
+    def is_external(self, tensor: torch.Tensor) -> bool:
+        """Whether `tensor` views a constant of the graph."""
+        memory = self._memory_of(tensor)
+        return memory is not None and memory.external
+
     def mark_varying(self, tensor: torch.Tensor) -> None:
         if (memory := self._memory_of(tensor)) is not None:
             memory.varies = True

@@ -6,10 +6,12 @@ from typing import Any
 
 import torch
 
+from proxy_trace._errors import TraceError
+from proxy_trace._grad_fields import GradFields
 from proxy_trace._gradients import refuse_backward
 from proxy_trace._signature import CallForm
-from proxy_trace._specs import Spec, mismatch
-from proxy_trace._torch import pytree
+from proxy_trace._specs import Spec
+from proxy_trace._torch import pytree, version_of
 
 
 @dataclass(frozen=True)
@@ -32,9 +34,9 @@ class Convention:
 
     form: CallForm
     inputs: tuple[Spec, ...]
-    grads: dict[int, Spec | None]
-    """For each leaf whose `.grad` the function used: its spec, or None if there was none."""
-    requires_grad: tuple[bool, ...]
+    grads: GradFields
+    tracked: tuple[bool, ...]
+    """For each leaf, whether autograd followed it through the trace."""
     outputs: tuple[Output, ...]
     structure: pytree.TreeSpec
     grad_enabled: bool
@@ -43,42 +45,36 @@ class Convention:
 
     def call(
         self,
+        module: torch.nn.Module,
         run: Callable[..., Any],
-        constants: Callable[[], Iterator[torch.Tensor]],
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
         check: bool,
     ) -> Any:
         leaves = self.form.leaves(args, kwargs, check)
-        flat = self._flatten(leaves, check)
-        differentiable = self.grad_enabled and torch.is_grad_enabled()
-        with torch.set_grad_enabled(differentiable and self.lost_gradient is None):
-            result = run(*flat)
+        flat: list[Any] = []
+        for path, spec, leaf in zip(self.form.paths, self.inputs, leaves, strict=True):
+            spec.flatten(path, leaf, flat, check)
+        self.grads.flatten(self.form.paths, leaves, flat, check)
+        if check:
+            self.grads.check_constants(module)
+
+        lost = self.lost_gradient if torch.is_grad_enabled() else None
+        result = run(*flat) if lost is None else _run_untracked(run, flat, lost)
         values = iter(result if isinstance(result, list | tuple) else (result,))
         outputs = [output.build(values, leaves) for output in self.outputs]
-        if differentiable and self.lost_gradient is not None:
-            self._refuse_backward(outputs, leaves, list(constants()), self.lost_gradient)
+        self.grads.assign(module, leaves, values)
+        if lost is not None:
+            self._refuse_backward(outputs, leaves, [*module.parameters(), *module.buffers()], lost)
         return pytree.tree_unflatten(outputs, self.structure)
-
-    def _flatten(self, leaves: list[Any], check: bool) -> list[Any]:
-        flat: list[Any] = []
-        paths = self.form.paths
-        for path, spec, leaf in zip(paths, self.inputs, leaves, strict=True):
-            spec.flatten(path, leaf, flat, check)
-        for index, grad_spec in self.grads.items():
-            path, grad = f"{paths[index]}.grad", grad_of(leaves[index])
-            if grad_spec is not None:
-                grad_spec.flatten(path, grad, flat, check)
-            elif check and grad is not None:
-                raise mismatch(path, "type", "None", type(grad).__name__)
-        return flat
 
     def _refuse_backward(
         self, outputs: list[Any], leaves: list[Any], constants: Sequence[torch.Tensor], lost: str
     ) -> None:
-        # Where an input needs a gradient that its example did not, any output may depend on it.
-        wanted = zip(requires_grad_of(leaves), self.requires_grad, strict=True)
+        # Any output may depend on a tensor that autograd did not follow through the trace.
+        wanted = zip(requires_grad_of(leaves), self.tracked, strict=True)
         unknown = any(now and not then for now, then in wanted)
+        unknown |= not self.grad_enabled and any(requires_grad_of(constants))
         chosen = [
             index
             for index, output in enumerate(self.outputs)
@@ -93,9 +89,18 @@ class Convention:
                 outputs[index] = tensor
 
 
+def _run_untracked(run: Callable[..., Any], flat: list[Any], lost: str) -> Any:
+    interior = [value for value in flat if isinstance(value, torch.Tensor) and not value.is_leaf]
+    versions = list(map(version_of, interior))
+    with torch.no_grad():
+        result = run(*flat)
+    if versions != list(map(version_of, interior)):
+        raise TraceError(
+            "The graph wrote to an argument that has an autograd history, and cannot extend that "
+            f"history: it holds only the operators of {lost}.\nPass a detached tensor."
+        )
+    return result
+
+
 def requires_grad_of(leaves: Sequence[Any]) -> tuple[bool, ...]:
     return tuple(isinstance(leaf, torch.Tensor) and leaf.requires_grad for leaf in leaves)
-
-
-def grad_of(leaf: Any) -> torch.Tensor | None:
-    return leaf.grad if isinstance(leaf, torch.Tensor) and leaf.is_leaf else None

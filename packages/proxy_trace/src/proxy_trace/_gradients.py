@@ -24,6 +24,13 @@ class GradientLog:
     """The first thing whose gradient the recorded operators may not reproduce."""
     grads_read: set[int] = field(default_factory=set)
     """The ids of the tensors whose `.grad` the function looked at."""
+    first_grads: dict[int, tuple[torch.Tensor, torch.Tensor | None]] = field(default_factory=dict)
+    """By id, each leaf that requires grad, and its `.grad` when the function first reached it."""
+
+    def meet(self, tensors: Sequence[torch.Tensor]) -> None:
+        for tensor in tensors:
+            if tensor.requires_grad and tensor.is_leaf and id(tensor) not in self.first_grads:
+                self.first_grads[id(tensor)] = (tensor, tensor.grad)
 
     def note(self, node: Node) -> None:
         if not torch.is_grad_enabled():
@@ -37,6 +44,10 @@ class GradientLog:
     def lose(self, what: str) -> None:
         if self.lost is None:
             self.lost = f"{what} at {user_line()}"
+
+
+def grad_of(leaf: Any) -> torch.Tensor | None:
+    return leaf.grad if isinstance(leaf, torch.Tensor) and leaf.is_leaf else None
 
 
 def detach_untracked(graph: Graph, untracked: set[Node]) -> None:
@@ -77,7 +88,7 @@ def refuse_backward(outputs: list[Any], sources: Sequence[torch.Tensor], lost: s
     # A plain output may be a constant of the graph, whose history must stay as it is.
     fresh = [out if redispatches(type(out)) else out.detach() for out in outputs]
     anchor = torch.empty(0, requires_grad=True)
-    return list(_RefuseBackward.apply(fresh, lost, anchor, *sources))
+    return list(_RefuseBackward.apply(fresh, lost, anchor, *sources))  # type: ignore[no-untyped-call]
 
 
 class _RefuseBackward(torch.autograd.Function):

@@ -11,6 +11,7 @@ from torch.fx import Node
 from proxy_trace._builder import GraphBuilder
 from proxy_trace._checks import same_value
 from proxy_trace._errors import TraceError
+from proxy_trace._objects import Snapshot
 from proxy_trace._specs import flat_values
 from proxy_trace._torch import redispatches
 from proxy_trace._wrappers import take_apart
@@ -25,6 +26,7 @@ class Input:
     stand_in: Any
     nodes: list[Node]
     _state: list[Any]
+    _snapshot: Snapshot | None
 
     @staticmethod
     def of(builder: GraphBuilder, path: str, example: Any) -> "Input":
@@ -39,10 +41,17 @@ class Input:
             stand_in = example
         name = re.sub(r"\W+", "_", path).strip("_")
         nodes = [builder.placeholder(f"{name}_1", value) for value in flat_values(stand_in)]
-        return Input(path, example, stand_in, nodes, _wrapper_state(stand_in))
+        snapshot = None if isinstance(example, torch.Tensor) else Snapshot.of(example)
+        return Input(path, example, stand_in, nodes, _wrapper_state(stand_in), snapshot)
 
     def check_unchanged(self) -> None:
         """Writes to a wrapper's inner tensors are operators; replacing its fields is not."""
+        if self._snapshot is not None and not self._snapshot.describes(self.example):
+            raise TraceError(
+                f"The function changed the attributes of `{self.path}`, a "
+                f"{type(self.example).__name__}, which a replay would not do. Write to its tensors "
+                "in place, or return the new values."
+            )
         if not self._state:
             return
         (shell, *inner), (old_shell, *old_inner) = _wrapper_state(self.stand_in), self._state
@@ -86,7 +95,8 @@ def _with_autograd_state(stand_in: torch.Tensor, example: torch.Tensor) -> torch
             return torch.nn.Parameter(stand_in)
         return stand_in.requires_grad_()
     with torch.enable_grad():
-        result: torch.Tensor = _Interior.apply([stand_in], torch.empty(0, requires_grad=True))
+        anchor = torch.empty(0, requires_grad=True)
+        result: torch.Tensor = _Interior.apply([stand_in], anchor)  # type: ignore[no-untyped-call]
     return result
 
 

@@ -9,17 +9,18 @@ from typing import Any
 import torch
 
 from proxy_trace._builder import GraphBuilder
-from proxy_trace._convention import Convention, Output, grad_of, requires_grad_of
-from proxy_trace._errors import TraceError
+from proxy_trace._convention import Convention, Output, requires_grad_of
+from proxy_trace._errors import TraceError, refusal
+from proxy_trace._grad_fields import GradTracker
 from proxy_trace._gradients import GradientLog, detach_untracked
 from proxy_trace._inputs import Input
 from proxy_trace._module import TracedModule
+from proxy_trace._objects import tensors_within
 from proxy_trace._reads import ReadWatcher
 from proxy_trace._recorder import Decompositions, Recorder
 from proxy_trace._signature import CallForm
 from proxy_trace._specs import flat_values, spec_of
-from proxy_trace._torch import pytree, redispatches
-from proxy_trace._wrappers import holds_tensor
+from proxy_trace._torch import active_modes, pytree, redispatches
 
 
 @dataclass(frozen=True)
@@ -100,6 +101,11 @@ def make_fx(
 def _trace(
     fn: Callable[..., Any], options: _Options, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> TracedModule:
+    if any(isinstance(mode, Recorder) for mode in active_modes()):
+        raise refusal(
+            "make_fx was called inside another trace.",
+            "Trace the inner function first. Its graph can then be called inside the outer one.",
+        )
     builder = GraphBuilder(record_stack_traces=options.record_stack_traces)
     log = GradientLog()
     watcher = ReadWatcher(builder, log, guard_reads=options.guard_reads)
@@ -108,7 +114,7 @@ def _trace(
     form = CallForm.of(fn, args, kwargs)
     examples = form.leaves(args, kwargs, check=False)
     inputs = [Input.of(builder, *pair) for pair in zip(form.paths, examples, strict=True)]
-    grads = _attach_grads(builder, inputs)
+    grads = GradTracker(builder, log, inputs)
     stand_ins = [leaf.stand_in for leaf in inputs]
     args, kwargs = form.with_leaves(args, kwargs, stand_ins)
     grad_enabled = torch.is_grad_enabled()
@@ -123,53 +129,32 @@ def _trace(
     for leaf in inputs:
         leaf.check_unchanged()
     outputs = tuple(_output(leaf, stand_ins) for leaf in results)
+    assigned = grads.assigned()
+    flat_results += [flat_values(grad) for grad in assigned.values() if grad is not None]
     nodes = tuple(builder.node_of(tensor) for flat in flat_results for tensor in flat)
     builder.graph.output(nodes[0] if structure.is_leaf() and len(nodes) == 1 else nodes)
 
+    if not grad_enabled:
+        log.lost = "a function that was traced with gradients off"
     if any(redispatches(type(leaf)) for leaf in (*examples, *results)):
         log.lost = log.lost or "a function that takes or returns a subclass"
-    if grad_enabled and log.lost is None:
+    if log.lost is None:
         detach_untracked(builder.graph, log.untracked)
 
     describe = functools.partial(spec_of, pin_offset=recorder.addresses_storage)
-    used_grads = _keep_used_grads(builder, log, inputs, grads)
+    grad_fields = grads.finish(assigned, describe)
     module = TracedModule(builder.attributes, builder.graph)
     module._convention = Convention(
         form=form,
         inputs=tuple(describe(example) for example in examples),
-        grads={i: None if grad is None else describe(grad) for i, grad in used_grads.items()},
-        requires_grad=requires_grad_of(examples),
+        grads=grad_fields,
+        tracked=tuple(grad_enabled and wanted for wanted in requires_grad_of(examples)),
         outputs=outputs,
         structure=structure,
         grad_enabled=grad_enabled,
         lost_gradient=log.lost,
     )
     return module
-
-
-def _attach_grads(builder: GraphBuilder, inputs: list[Input]) -> dict[int, Input]:
-    """An argument's `.grad` is an input too: an optimizer reads it, and a backward adds to it."""
-    grads = {}
-    for index, leaf in enumerate(inputs):
-        if (grad := grad_of(leaf.example)) is not None:
-            grads[index] = Input.of(builder, f"{leaf.path}.grad", grad)
-            leaf.stand_in.grad = grads[index].stand_in
-    return grads
-
-
-def _keep_used_grads(
-    builder: GraphBuilder, log: GradientLog, inputs: list[Input], grads: dict[int, Input]
-) -> dict[int, torch.Tensor | None]:
-    """Erase the placeholders of the other gradients, and return the examples of the used ones."""
-    used = {}
-    for index, leaf in enumerate(inputs):
-        nodes = grads[index].nodes if index in grads else []
-        if id(leaf.stand_in) in log.grads_read or any(node.users for node in nodes):
-            used[index] = grads[index].example if nodes else None
-        else:
-            for node in nodes:
-                builder.graph.erase_node(node)
-    return used
 
 
 def _check_containers(
@@ -190,7 +175,7 @@ def _output(leaf: Any, stand_ins: list[Any]) -> Output:
     argument = next((index for index, given in enumerate(stand_ins) if given is leaf), None)
     if isinstance(leaf, torch.Tensor):
         return Output(spec_of(leaf), argument, requires_grad=leaf.requires_grad)
-    if argument is None and holds_tensor(leaf):
+    if argument is None and tensors_within(leaf):
         raise TraceError(
             f"The function returns a {type(leaf).__name__} that holds tensors, so a replay would "
             "return the example's. Return the tensors, or register the type as a pytree node."

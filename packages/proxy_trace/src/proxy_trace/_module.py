@@ -1,11 +1,8 @@
 """The graph module that `make_fx` returns."""
 
 import copy
-import itertools
-from collections.abc import Iterator
 from typing import Any, cast
 
-import torch
 from torch.fx import GraphModule
 
 from proxy_trace._convention import Convention
@@ -26,11 +23,7 @@ class TracedModule(GraphModule):
     _convention: Convention
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        run = super().__call__
-        return self._convention.call(run, self._constants, args, kwargs, self.check_inputs)
-
-    def _constants(self) -> Iterator[torch.Tensor]:
-        return itertools.chain(self.parameters(), self.buffers())
+        return self._convention.call(self, super().__call__, args, kwargs, self.check_inputs)
 
     # GraphModule copies and pickles only what its graph refers to.
 

@@ -29,8 +29,8 @@ _FROM_LISTS = {torch.tensor, torch.as_tensor, torch.asarray, _Tensor.new_tensor,
 _INDEXING = {_Tensor.__getitem__, _Tensor.__setitem__}
 _PRINTING = {_Tensor.__repr__, _Tensor.__format__}
 _BACKWARD = {_Tensor.backward, torch.autograd.backward, torch.autograd.grad}
-_GET_GRAD, _SET_DATA = _Tensor.grad.__get__, _Tensor.data.__set__
-_WATCHED = {_Tensor.tolist, _Tensor.register_hook, _GET_GRAD, _SET_DATA}.union(
+_GET_GRAD, _SET_GRAD, _SET_DATA = _Tensor.grad.__get__, _Tensor.grad.__set__, _Tensor.data.__set__
+_WATCHED = {_Tensor.tolist, _Tensor.register_hook, _GET_GRAD, _SET_GRAD, _SET_DATA}.union(
     _EXPORTS, _CONVERSIONS, _FROM_LISTS, _INDEXING, _PRINTING, _BACKWARD
 )
 
@@ -103,6 +103,8 @@ class ReadWatcher(TorchFunctionMode):
             self._log.lose("a tensor with a backward hook")
         elif func == _GET_GRAD:
             self._log.grads_read.add(id(args[0]))
+        elif func == _SET_GRAD:
+            self._log.meet(args[:1])
         elif func == _SET_DATA:
             raise refusal(
                 "Assigning to `.data` is not an operator, so a replay would skip it.",

@@ -42,7 +42,7 @@ class Recorder(TorchDispatchMode):
         watcher: ReadWatcher,
         decompositions: Decompositions,
     ) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._builder = builder
         self._log = log
         self._watcher = watcher
@@ -94,6 +94,8 @@ class Recorder(TorchDispatchMode):
     ) -> Any:
         """Give the operator to the subclasses, with both modes on again for what they run."""
         tensors = tensors_in([args, list(kwargs.values())])
+        with hidden_from_function_modes():
+            self._log.meet(tensors)
         for cls in types:
             self._log.lose(f"the subclass {cls.__name__}")
             wrapper: Any = next((t for t in tensors if type(t) is cls), cls)
@@ -132,6 +134,7 @@ class Recorder(TorchDispatchMode):
         node_args = tuple(map(builder.argument, args))
         node_kwargs = {name: builder.argument(value) for name, value in kwargs.items()}
         inputs = tensors_in([args, list(kwargs.values())])
+        self._log.meet(inputs)
         varies = not traits.repeatable or any(map(builder.varies, inputs))
         result = op(*args, **kwargs)
         if not varies and isinstance(result, int | float | complex):

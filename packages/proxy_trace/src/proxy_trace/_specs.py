@@ -11,6 +11,7 @@ import torch
 
 from proxy_trace._checks import same_value
 from proxy_trace._errors import TraceError
+from proxy_trace._objects import Snapshot
 from proxy_trace._torch import redispatches
 from proxy_trace._wrappers import Shell, take_apart
 
@@ -27,10 +28,17 @@ class ValueSpec:
     """A Python value, which the function may have used in any way."""
 
     value: Any
+    snapshot: Snapshot
 
     def flatten(self, name: str, value: Any, flat: list[Any], check: bool) -> None:
-        if check and not same_value(value, self.value):
-            raise mismatch(name, "the value", _brief(self.value), _brief(value))
+        if check:
+            if type(value) is type(self.value) and not self.snapshot.describes(value):
+                raise TraceError(
+                    f"`{name}` holds other tensors or numbers than when the function was traced. "
+                    "Trace again, or pass them as arguments of their own."
+                )
+            if not same_value(value, self.value):
+                raise mismatch(name, "the value", _brief(self.value), _brief(value))
         flat.append(value)
 
     def build(self, flat: Iterator[Any]) -> Any:
@@ -85,7 +93,7 @@ Spec: TypeAlias = ValueSpec | TensorSpec | WrapperSpec
 def spec_of(value: Any, *, pin_offset: bool = False) -> Spec:
     """Describe `value`. Its storage offset matters only to operators that address storage."""
     if not isinstance(value, torch.Tensor):
-        return ValueSpec(value)
+        return ValueSpec(value, Snapshot.of(value))
     properties = _properties(value)
     if not pin_offset:
         properties.pop("storage offset", None)
@@ -108,6 +116,7 @@ def _properties(tensor: torch.Tensor) -> dict[str, Any]:
         "dtype": tensor.dtype,
         "device": tensor.device,
         "layout": tensor.layout,
+        "conjugate and negative bits": (tensor.is_conj(), tensor.is_neg()),
     }
     if tensor.layout == torch.strided:
         # Whether `reshape` or `contiguous` copies was decided by the strides. That of a

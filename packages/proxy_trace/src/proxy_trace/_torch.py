@@ -19,12 +19,14 @@ from torch.utils import _pytree as pytree
 
 # The hook below autograd, where every call is an ATen operator (2.0+).
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import _get_current_dispatch_mode_stack as active_modes
 
 __all__ = [
     "FakeTensor",
     "FakeTensorMode",
     "Operator",
     "TorchDispatchMode",
+    "active_modes",
     "call_past_function_mode",
     "hidden_from_dispatch",
     "hidden_from_function_modes",
@@ -36,6 +38,7 @@ __all__ = [
     "run_composite",
     "schema_of",
     "storage_of",
+    "version_of",
 ]
 
 # Guards that keep the tracer's own bookkeeping from being seen by any mode (2.0+).
@@ -83,6 +86,11 @@ def redispatches(cls: type) -> bool:
 def storage_of(tensor: torch.Tensor) -> torch.UntypedStorage | None:
     """The tensor's storage. Sparse tensors and those of `torch.func` have none (2.0+)."""
     return tensor.untyped_storage() if torch._C._has_storage(tensor) else None
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    """A count of the writes to the tensor and its views (2.0+)."""
+    return tensor._version
 
 
 def in_backward() -> bool:

@@ -1,14 +1,13 @@
 """Takes a wrapper subclass apart into its inner tensors, and puts one together again."""
 
-import copyreg
 from collections.abc import Sequence
 from dataclasses import dataclass
-from types import ModuleType
-from typing import Any
+from typing import Any, cast
 
 import torch
 
 from proxy_trace._errors import TraceError
+from proxy_trace._objects import attributes_of, tensors_within
 from proxy_trace._torch import pytree
 from subclass_core import make_shell
 
@@ -29,17 +28,18 @@ class Shell:
     device: torch.device
 
     def fill(self, inner: Sequence[torch.Tensor]) -> torch.Tensor:
-        wrapper: torch.Tensor
         if _flattens(self.cls):
             tensors = dict(zip(self.names, inner, strict=True))
             size = torch.Size(self.size)
-            wrapper = self.cls.__tensor_unflatten__(tensors, self.metadata, size, self.stride)
-            return wrapper
+            unflatten = self.cls.__tensor_unflatten__
+            return cast(torch.Tensor, unflatten(tensors, self.metadata, size, self.stride))
         structure, leaves = self.metadata
         remaining = iter(inner)
         leaves = [next(remaining) if leaf is torch.Tensor else leaf for leaf in leaves]
         geometry = (self.size, self.stride, self.storage_offset)
-        wrapper = make_shell(self.cls, *geometry, dtype=self.dtype, device=self.device)
+        wrapper: torch.Tensor = make_shell(
+            self.cls, *geometry, dtype=self.dtype, device=self.device
+        )
         for name, value in pytree.tree_unflatten(leaves, structure).items():
             setattr(wrapper, name, value)
         return wrapper
@@ -59,7 +59,7 @@ def take_apart(wrapper: Any) -> tuple[Shell, list[torch.Tensor]]:
         names = [f"inner{index}" for index in range(len(inner))]
         others = [torch.Tensor if isinstance(leaf, torch.Tensor) else leaf for leaf in leaves]
         metadata = (structure, others)
-        if not inner or holds_tensor(others):
+        if not inner or tensors_within(others):
             raise TraceError(
                 f"The tracer cannot find the data of a {cls.__name__}, so the graph would keep "
                 "the example's. Hold it in attributes that are tensors, or containers of them, "
@@ -67,31 +67,6 @@ def take_apart(wrapper: Any) -> tuple[Shell, list[torch.Tensor]]:
             )
     geometry = (tuple(wrapper.size()), wrapper.stride(), wrapper.storage_offset())
     return Shell(cls, tuple(names), metadata, *geometry, wrapper.dtype, wrapper.device), inner
-
-
-def attributes_of(value: object) -> dict[str, Any]:
-    """An object's own attributes, those in slots too."""
-    slots = copyreg._slotnames(type(value))  # type: ignore[attr-defined]
-    in_slots = {name: getattr(value, name) for name in slots if hasattr(value, name)}
-    return {**getattr(value, "__dict__", {}), **in_slots}
-
-
-def holds_tensor(root: object) -> bool:
-    """Whether a tensor can be reached from `root` through containers and attributes."""
-    pending, seen = [root], set()
-    while pending:
-        value = pending.pop()
-        if isinstance(value, torch.Tensor):
-            return True
-        if id(value) in seen or isinstance(value, type | ModuleType):
-            continue
-        seen.add(id(value))
-        if isinstance(value, dict):
-            pending += value.values()
-        elif isinstance(value, list | tuple | set | frozenset):
-            pending += value
-        pending += attributes_of(value).values()
-    return False
 
 
 def _flattens(cls: type) -> bool:

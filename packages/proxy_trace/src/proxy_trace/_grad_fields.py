@@ -1,0 +1,122 @@
+"""The `.grad` of arguments and constants, which a function reads and sets without an operator.
+
+A gradient that the function uses is one more input of the graph, and one that it sets is one
+more output.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from proxy_trace._builder import GraphBuilder
+from proxy_trace._errors import TraceError
+from proxy_trace._gradients import GradientLog, grad_of
+from proxy_trace._inputs import Input
+from proxy_trace._specs import Spec, flat_values, mismatch, spec_of
+from proxy_trace._torch import redispatches
+
+Owner = int | str
+"""The position of a leaf among the arguments, or the name of a constant in the module."""
+
+
+@dataclass(frozen=True)
+class GradFields:
+    """What a call must find in each `.grad`, and what it leaves there. None stands for none."""
+
+    of_arguments: dict[int, Spec | None]
+    of_constants: dict[str, str | None]
+    """The constant that must be the gradient of another."""
+    assigned: dict[Owner, Spec | None]
+
+    def flatten(
+        self, paths: tuple[str, ...], leaves: list[Any], flat: list[Any], check: bool
+    ) -> None:
+        for index, spec in self.of_arguments.items():
+            path, grad = f"{paths[index]}.grad", grad_of(leaves[index])
+            if spec is not None:
+                spec.flatten(path, grad, flat, check)
+            elif check and grad is not None:
+                raise mismatch(path, "type", "None", type(grad).__name__)
+
+    def check_constants(self, module: torch.nn.Module) -> None:
+        for name, expected in self.of_constants.items():
+            tensor = getattr(module, name)
+            if tensor.grad is not (None if expected is None else getattr(module, expected)):
+                raise TraceError(
+                    f"The function closes over a {list(tensor.shape)} tensor whose `.grad` "
+                    f"was {'another tensor' if expected else 'None'} when the trace began. Restore "
+                    "that before each call, or pass the tensor as an argument. If the function "
+                    "calls zero_grad() itself, run it once before tracing."
+                )
+
+    def assign(self, module: torch.nn.Module, leaves: list[Any], values: Iterator[Any]) -> None:
+        for owner, spec in self.assigned.items():
+            tensor = leaves[owner] if isinstance(owner, int) else getattr(module, owner)
+            tensor.grad = None if spec is None else _without_history(spec.build(values))
+
+
+class GradTracker:
+    """Follows the `.grad` fields through one trace."""
+
+    def __init__(self, builder: GraphBuilder, log: GradientLog, inputs: list[Input]) -> None:
+        self._builder, self._log, self._inputs = builder, log, inputs
+        self._given: dict[int, Input] = {}
+        for index, leaf in enumerate(inputs):
+            if (grad := grad_of(leaf.example)) is not None:
+                self._given[index] = Input.of(builder, f"{leaf.path}.grad", grad)
+                leaf.stand_in.grad = self._given[index].stand_in
+
+    def assigned(self) -> dict[Owner, torch.Tensor | None]:
+        """The gradients that the function has replaced."""
+        found: dict[Owner, torch.Tensor | None] = {}
+        for index, leaf in enumerate(self._inputs):
+            given = self._given[index].stand_in if index in self._given else None
+            if grad_of(leaf.stand_in) is not given:
+                found[index] = grad_of(leaf.stand_in)
+        names = self._constant_names()
+        for key, (tensor, first) in self._log.first_grads.items():
+            if tensor.grad is first:
+                continue
+            if key in names:
+                found[names[key]] = tensor.grad
+            elif redispatches(type(tensor)) and self._builder.is_external(flat_values(tensor)[0]):
+                raise TraceError(
+                    f"The function sets the `.grad` of a {type(tensor).__name__} that it closes "
+                    "over, which a replay would not do. Pass that tensor as an argument, or "
+                    "return the result of torch.autograd.grad."
+                )
+        return found
+
+    def finish(
+        self, assigned: dict[Owner, torch.Tensor | None], describe: Callable[[Any], Spec]
+    ) -> GradFields:
+        """Erase the placeholders of unused gradients. Call it once the graph has its output."""
+        of_arguments: dict[int, Spec | None] = {}
+        for index, leaf in enumerate(self._inputs):
+            nodes = self._given[index].nodes if index in self._given else []
+            touched = index in assigned or id(leaf.stand_in) in self._log.grads_read
+            if touched or any(node.users for node in nodes):
+                of_arguments[index] = describe(self._given[index].example) if nodes else None
+            else:
+                for node in nodes:
+                    self._builder.graph.erase_node(node)
+        names = self._constant_names()
+        of_constants: dict[str, str | None] = {}
+        for key, (_, first) in self._log.first_grads.items():
+            if key not in names:
+                continue
+            if first is None and (names[key] in assigned or key in self._log.grads_read):
+                of_constants[names[key]] = None
+            elif id(first) in names:
+                of_constants[names[key]] = names[id(first)]
+        specs = {owner: None if grad is None else spec_of(grad) for owner, grad in assigned.items()}
+        return GradFields(of_arguments, of_constants, specs)
+
+    def _constant_names(self) -> dict[int, str]:
+        return {id(value): name for name, value in self._builder.attributes.items()}
+
+
+def _without_history(grad: torch.Tensor) -> torch.Tensor:
+    return grad.detach() if grad.requires_grad else grad

@@ -1,0 +1,103 @@
+"""No graph keeps a value that the function read from its example."""
+
+import copy
+
+import pytest
+import torch
+from replay import assert_replays, operators
+
+from proxy_trace import TraceError, make_fx
+
+
+def read_after_a_write(x):
+    buffer = torch.zeros(3)
+    buffer[1:].copy_(x[:2])
+    return x * buffer.sum().item()
+
+
+READS = {
+    "item": lambda x: x * x.sum().item(),
+    "branch": lambda x: x + 1 if x.sum() > 0 else x - 1,
+    "tolist": lambda x: x * x.tolist()[0],
+    "float": lambda x: x * float(x[0]),
+    "slice bound": lambda x: x[: x[0].long()],
+    "size": lambda x: torch.ones(x[0].long().abs()),
+    "equal": lambda x: x * torch.equal(x, x.abs()),
+    "contains": lambda x: x * (1 in x),
+    "scalar argument": lambda x: torch.full((3,), x[0]),
+    "after a write": read_after_a_write,
+}
+
+
+@pytest.mark.parametrize("name", READS)
+def test_a_read_is_refused_and_its_line_named(name):
+    with pytest.raises(TraceError, match=r"test_data_reads\.py:\d+ \(.*\bx\b"):
+        make_fx(READS[name])(torch.ones(3))
+
+
+@pytest.mark.parametrize("name", READS)
+def test_on_request_a_replay_checks_the_read(name):
+    module = make_fx(READS[name], _error_on_data_dependent_ops=False)(torch.ones(3))
+    module.graph.eliminate_dead_code()
+    module.recompile()
+    torch.testing.assert_close(module(torch.ones(3)), READS[name](torch.ones(3)))
+    with pytest.raises(TraceError, match="The trace assumed"):
+        module(torch.full((3,), -2.0))
+
+
+def assign_data(x):
+    x.data = x * 2
+
+
+@pytest.mark.parametrize(
+    ("function", "message"),
+    [
+        (lambda x: x.numpy(), r"numpy\(\)"),
+        (lambda x: torch.from_dlpack(x), "DLPack"),
+        (lambda x: x.apply_(abs), r"apply_\(\)"),
+        (lambda x: torch.tensor([x[0], x[1]]), "torch.stack"),
+        (lambda x: torch.Tensor([x[0], x[1]]), "Python value"),
+        (lambda x: x[[x.argmax(), x.argmin()], ...], "torch.stack"),
+        (lambda x: x * torch.rand(()).item(), "Python value"),
+        (lambda x: copy.deepcopy(x), "storage"),
+        (assign_data, r"\.data"),
+    ],
+)
+def test_other_ways_out_of_the_graph_are_refused(function, message):
+    with pytest.raises(TraceError, match=message):
+        make_fx(function)(torch.ones(3))
+
+
+def test_a_tensor_from_outside_may_change_so_reading_it_is_refused():
+    outside = torch.ones(())
+    with pytest.raises(TraceError, match="Python value"):
+        make_fx(lambda x: x * outside.item())(torch.ones(3))
+
+
+def test_a_length_that_depends_on_data_is_checked():
+    def function(x):
+        positive = x[x > 0]
+        return positive.sum() / len(positive)
+
+    module = make_fx(function)(torch.tensor([1.0, -1, 1]))
+    assert module(torch.tensor([-1.0, 2, 4])) == 3
+    with pytest.raises(TraceError, match=r"was \[2\] when traced, but is \[3\]"):
+        module(torch.ones(3))
+
+
+def test_printing_is_allowed_and_leaves_no_node(capsys):
+    def function(x):
+        print(x, f"{x[0]:.1f}")
+        return x + 1
+
+    assert operators(assert_replays(function, torch.ones(2))) == ["select", "add"]
+    assert capsys.readouterr().out.startswith("tensor([1., 1.]) 1.0\n")
+
+
+@pytest.mark.parametrize(
+    ("function", "error"), [(READS["item"], TraceError), (lambda x: x.view(7), RuntimeError)]
+)
+def test_a_failed_trace_leaves_no_mode_active(function, error):
+    with pytest.raises(error):
+        make_fx(function)(torch.ones(3))
+    assert torch._C._len_torch_dispatch_stack() == torch._C._len_torch_function_stack() == 0
