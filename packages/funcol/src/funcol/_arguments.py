@@ -38,12 +38,23 @@ def checked_reduction(name: str, dtype: torch.dtype) -> str:
 
 def checked_source(src: int, group_size: int) -> int:
     """Return the group rank that a broadcast starts from."""
-    if not 0 <= operator.index(src) < group_size:
+    src = _checked_integer("src", src)
+    if not 0 <= src < group_size:
         raise ValueError(
             f"src={src} is out of range for a group of {group_size}. Pass the source's "
             f"position in the group, from 0 to {group_size - 1}, not its global rank."
         )
-    return operator.index(src)
+    return src
+
+
+def checked_lengths(sizes: Sequence[int]) -> tuple[int, ...]:
+    """Return the sizes as a tuple of integers. Symbolic ones stay symbolic."""
+    try:
+        return tuple([n if isinstance(n, torch.SymInt) else operator.index(n) for n in sizes])
+    except TypeError:
+        raise TypeError(
+            f"{sizes!r} is not a list of sizes. Pass one integer for each rank."
+        ) from None
 
 
 def gather_layout(
@@ -77,6 +88,7 @@ def exchange_layout(
 ) -> tuple[tuple[int, ...], tuple[int, ...]]:
     """Return how many rows an all-to-all receives from each rank, and how many it sends."""
     rows = shape[_checked_dim("dimension", 0, shape)]
+    received, sent = (() if sizes is None else checked_lengths(sizes) for sizes in (received, sent))
     if not (sent and received) and rows % group_size != 0:
         raise ValueError(
             f"{rows} rows do not split evenly over {group_size} ranks. "
@@ -95,27 +107,35 @@ def with_length(shape: Sequence[int], dim: int, length: int) -> tuple[int, ...]:
 
 
 def _checked_dim(name: str, dim: int, shape: Sequence[int]) -> int:
-    ndim = len(shape)
+    dim, ndim = _checked_integer(name, dim), len(shape)
     if ndim == 0:
         raise IndexError(
             "A 0-dimensional tensor cannot be split over ranks. Give it a dimension with "
             "unsqueeze(0), or use all_reduce."
         )
-    if not -ndim <= operator.index(dim) < ndim:
+    if not -ndim <= dim < ndim:
         raise IndexError(
             f"{name}={dim} is out of range for a tensor of shape {list(shape)}. "
             f"Pass a dimension from {-ndim} to {ndim - 1}."
         )
-    return operator.index(dim) % ndim
+    return dim % ndim
+
+
+def _checked_integer(name: str, value: int) -> int:
+    try:
+        return operator.index(value)
+    except TypeError:
+        raise TypeError(f"{name}={value!r} is not an integer. Pass an int.") from None
 
 
 def _checked_sizes(name: str, sizes: Sequence[int], group_size: int) -> tuple[int, ...]:
+    sizes = checked_lengths(sizes)
     if len(sizes) != group_size or any(size < 0 for size in sizes):
         raise ValueError(
             f"{name}={list(sizes)} does not fit a group of {group_size}. "
             "Pass one length, zero or more, for each rank."
         )
-    return tuple(size if isinstance(size, torch.SymInt) else operator.index(size) for size in sizes)
+    return sizes
 
 
 def _checked_split(name: str, sizes: Sequence[int], group_size: int, total: int) -> tuple[int, ...]:

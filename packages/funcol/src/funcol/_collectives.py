@@ -2,6 +2,9 @@
 
 Each has two paths. A plain eager call goes straight to its group. Any other call becomes an
 operator, with its defaults filled in, so that autograd, modes and compilers see it.
+
+The first path caches its checks by argument, so it takes only strings and integers: anything else
+may be unhashable, or change after it has been cached.
 """
 
 from collections.abc import Sequence
@@ -12,6 +15,7 @@ from torch.autograd import forward_ad
 
 from funcol import _calls, _in_flight
 from funcol._arguments import (
+    checked_lengths,
     checked_reduction,
     checked_source,
     exchange_layout,
@@ -35,7 +39,7 @@ def all_reduce(self: Tensor, reduceOp: str, group: GroupLike, tag: str = "") -> 
     with different `tag`s are independent groups.
     """
     found = find_group(group, tag)
-    if can_skip_dispatcher(self):
+    if can_skip_dispatcher(self) and type(reduceOp) is str:
         return _run(found, (_calls.all_reduce, reduceOp), self)
     reduction = checked_reduction(reduceOp, _checked_tensor(self).dtype)
     return _dispatch("all_reduce", self, reduction, found.name)
@@ -57,7 +61,7 @@ def all_gather_tensor(
     found = find_group(group, tag)
     if _checked_tensor(self).ndim == 0:
         self = self.unsqueeze(0)
-    if can_skip_dispatcher(self):
+    if can_skip_dispatcher(self) and type(gather_dim) is int:
         return _run(found, (_calls.all_gather, gather_dim, _frozen(sizes)), self)
     dim, sizes = gather_layout(self.shape, gather_dim, sizes, found.size)
     return _dispatch("all_gather_into_tensor", self, dim, list(sizes), found.name)
@@ -78,7 +82,7 @@ def reduce_scatter_tensor(
     zero for the ranks that it leaves out.
     """
     found = find_group(group, tag)
-    if can_skip_dispatcher(self):
+    if can_skip_dispatcher(self) and type(reduceOp) is str and type(scatter_dim) is int:
         return _run(found, (_calls.reduce_scatter, reduceOp, scatter_dim, _frozen(sizes)), self)
     reduction = checked_reduction(reduceOp, _checked_tensor(self).dtype)
     dim, sizes = scatter_layout(self.shape, scatter_dim, sizes, found.size)
@@ -100,9 +104,9 @@ def all_to_all_single(
     even split of the input's rows.
     """
     found = find_group(group, tag)
-    received, sent = _frozen(output_split_sizes), _frozen(input_split_sizes)
+    received, sent = output_split_sizes, input_split_sizes
     if can_skip_dispatcher(self):
-        return _run(found, (_calls.all_to_all, received, sent), self)
+        return _run(found, (_calls.all_to_all, _frozen(received), _frozen(sent)), self)
     received, sent = exchange_layout(_checked_tensor(self).shape, received, sent, found.size)
     return _dispatch("all_to_all_single", self, list(received), list(sent), found.name)
 
@@ -110,7 +114,7 @@ def all_to_all_single(
 def broadcast(self: Tensor, src: int, group: GroupLike, tag: str = "") -> Tensor:
     """Give every rank the tensor of group rank `src`. All pass the same shape and dtype."""
     found = find_group(group, tag)
-    if can_skip_dispatcher(self):
+    if can_skip_dispatcher(self) and type(src) is int:
         return _run(found, (_calls.broadcast, src), self)
     source = checked_source(src, found.size)
     return _dispatch("broadcast", _checked_tensor(self), source, found.name)
@@ -146,4 +150,4 @@ def _checked_tensor(tensor: Tensor) -> Tensor:
 
 
 def _frozen(sizes: Sequence[int] | None) -> tuple[int, ...] | None:
-    return None if sizes is None else tuple(sizes)
+    return None if sizes is None else checked_lengths(sizes)

@@ -57,6 +57,8 @@ def spawn(
         raise CollectiveError("funcol.spawn needs a POSIX system. Start the ranks with torchrun.")
     if threads < 1:
         raise ValueError(f"threads={threads} is not a number of threads. Pass 1 or more.")
+    if timeout is not None and timeout <= 0:
+        raise ValueError(f"timeout={timeout} leaves no time. Pass seconds, or None for no limit.")
     payload = _serialize(fn, args)
     job = Job(world_size, threads, switch.chosen, _main_module(payload), payload)
     with tempfile.TemporaryDirectory(prefix="funcol-") as name:
