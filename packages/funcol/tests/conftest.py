@@ -1,0 +1,56 @@
+"""Fixtures that run a function on every rank: `run(world_size, fn, *args)` returns the results."""
+
+import functools
+import os
+
+import pytest
+from hypothesis import HealthCheck, settings
+from resident_ranks import ResidentRanks
+
+import funcol
+
+settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=HealthCheck
+)
+settings.load_profile("seeded")
+
+# These tests choose the back end themselves.
+for name in ("TORCH_DISABLE_NATIVE_FUNCOL", "_USE_NATIVE_C10D_FUNCTIONAL"):
+    os.environ.pop(name, None)
+
+
+@pytest.fixture(scope="session")
+def run_on():
+    jobs = {}
+
+    def run(backend, size, fn, *args):
+        if backend == "simulated":
+            return funcol.simulate(fn, size, args=args)
+        if size not in jobs or jobs[size].closed:
+            jobs[size] = ResidentRanks(size)
+        return jobs[size].run(backend, fn, *args)
+
+    yield run
+    for job in jobs.values():
+        if not job.closed:
+            job.close()
+
+
+@pytest.fixture(scope="session", params=["native", "legacy", "simulated"])
+def run(request, run_on):
+    return functools.partial(run_on, request.param)
+
+
+@pytest.fixture(scope="session", params=["native", "legacy"])
+def run_processes(request, run_on):
+    return functools.partial(run_on, request.param)
+
+
+@pytest.fixture(scope="session")
+def run_native(run_on):
+    return functools.partial(run_on, "native")
+
+
+@pytest.fixture(scope="session")
+def run_legacy(run_on):
+    return functools.partial(run_on, "legacy")

@@ -1,0 +1,72 @@
+"""What `simulate` adds to the collectives: turns, private state and deadlocks."""
+
+import threading
+
+import pytest
+import torch
+
+import funcol
+
+
+def barrier(group=(0, 1)):
+    funcol.wait_tensor(funcol.all_reduce(torch.zeros(()), "sum", group))
+
+
+def test_each_rank_has_its_own_generator_and_the_callers_is_kept():
+    def draw():
+        first = torch.rand(2)
+        barrier()
+        return [*first.tolist(), *torch.rand(2).tolist()]
+
+    torch.manual_seed(0)
+    results = funcol.simulate(draw, 2)
+    assert results == [torch.rand(4).tolist()] * 2
+
+
+def test_each_rank_has_its_own_back_end():
+    def choose():
+        if funcol.get_rank() == 0:
+            funcol.use_backend("legacy")
+        barrier()
+        return funcol.native_funcol_enabled()
+
+    assert funcol.simulate(choose, 2) == [False, True]
+    assert funcol.native_funcol_enabled()
+
+
+def test_a_ranks_exception_is_raised_and_no_thread_is_left():
+    def fail():
+        if funcol.get_rank() == 1:
+            raise KeyError("the cause")
+        barrier()
+
+    before = set(threading.enumerate())
+    with pytest.raises(KeyError, match="simulated rank 1 of 2"):
+        funcol.simulate(fail, 2)
+    assert set(threading.enumerate()) <= before
+    assert not funcol.is_initialized()
+
+
+def test_a_rank_that_returns_early_is_named():
+    with pytest.raises(funcol.PeerLostError, match="rank 1 ended"):
+        funcol.simulate(lambda: funcol.get_rank() or barrier(), 2)
+
+
+def test_a_deadlock_between_groups_is_an_error():
+    def circle():
+        barrier((funcol.get_rank(), (funcol.get_rank() + 1) % 3))
+
+    with pytest.raises(funcol.CollectiveMismatchError, match=r"rank 2 in group \[2, 0\]"):
+        funcol.simulate(circle, 3)
+
+
+def test_many_ranks():
+    def total():
+        return funcol.all_reduce(torch.tensor(funcol.get_rank()), "sum", range(64)).item()
+
+    assert funcol.simulate(total, 64) == [sum(range(64))] * 64
+
+
+def test_there_is_no_process_group():
+    with pytest.raises(funcol.CollectiveError, match=r"funcol\.spawn"):
+        funcol.simulate(lambda: funcol.process_group((0, 1)), 2)
