@@ -1,0 +1,73 @@
+"""Decoding on 2 ranks: ours, PyTorch's tensor parallelism over gloo, and one process.
+
+Each round decodes the same tokens once with each, in turn. The cache grows with every token, and
+each round goes on to new lengths, so the time to plan for new shapes is included.
+"""
+
+import argparse
+import statistics
+import time
+
+import blocks
+import torch
+import torch.distributed as dist
+import torch.distributed.tensor.parallel as theirs
+from torch.distributed.device_mesh import init_device_mesh as their_mesh
+
+import dtensor
+import dtensor.parallel as ours
+import funcol
+
+RANKS, PROMPT = 2, 32
+
+
+def sharded(library, mesh):
+    plan = blocks.plan(library.ColwiseParallel, library.RowwiseParallel)
+    return library.parallelize_module(blocks.build(), mesh, plan)
+
+
+@torch.no_grad()
+def measure(rounds, tokens):
+    torch.set_num_threads(1)
+    models = {
+        "ours": sharded(ours, dtensor.init_device_mesh("cpu", (RANKS,))),
+        "PyTorch": sharded(theirs, their_mesh("cpu", (RANKS,))),
+    }
+    if dist.get_rank() == 0:
+        models["one process"] = blocks.build()
+    prompt = torch.randn(1, PROMPT, blocks.WIDTH, generator=torch.Generator().manual_seed(1))
+    caches = {name: model(prompt)[1] for name, model in models.items()}
+    times = {name: [] for name in models}
+    for number in range(rounds + 1):
+        outputs = {}
+        for name, model in models.items():
+            if name != "one process":
+                dist.barrier()
+            start = time.perf_counter()
+            for index in range(tokens):
+                output, caches[name] = model(prompt[:, index % PROMPT, None], caches[name])
+            outputs[name] = output + 0  # This waits for PyTorch's last collective.
+            if number > 0:  # The first round warms up.
+                times[name].append((time.perf_counter() - start) / tokens)
+        for output in outputs.values():
+            torch.testing.assert_close(output, outputs["ours"], atol=1e-4, rtol=1e-4)
+    return times
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=12)
+    parser.add_argument("--tokens", type=int, default=8, help="tokens in a round")
+    options = parser.parse_args()
+    times = funcol.spawn(measure, RANKS, args=(options.rounds, options.tokens))[0]
+    for name, seconds in times.items():
+        line = f"{name:12} {statistics.median(seconds) * 1e3:6.1f} ms a token"
+        if name != "ours":
+            ratios = [peer / own for peer, own in zip(seconds, times["ours"], strict=True)]
+            low, middle, high = statistics.quantiles(ratios, n=4)
+            line += f"; ours is {middle:.2f} times as fast (quartiles {low:.2f} to {high:.2f})"
+        print(line)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,60 @@
+"""Sharding a tensor that the ranks hold whole."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dtensor._errors import ShardingError
+from dtensor._layout.checks import checked_layout
+from dtensor._layout.mesh import as_mesh
+from dtensor._layout.placement import Placement
+from dtensor._runtime import boundary
+from dtensor._runtime.replicas import broadcast_values
+from dtensor._tensor import DTensor
+
+
+def distribute_tensor(
+    tensor: Tensor,
+    device_mesh: Any = None,
+    placements: Sequence[Placement] | None = None,
+    *,
+    src_data_rank: int | None = 0,
+    order: Sequence[int | str] | None = None,
+) -> DTensor:
+    """A DTensor with the values of `tensor`, in memory of its own.
+
+    A leaf gives a new leaf, as a parameter needs. Any other tensor gets the result's gradient.
+
+    Args:
+        tensor: The whole tensor. Every rank passes one of this shape and dtype.
+        device_mesh: The ranks; by default the mesh of an enclosing `with mesh:`.
+        placements: How the result lies along each mesh dimension; by default replicated.
+        src_data_rank: The position in the mesh, in row-major order, of the rank whose values are
+            used. With None each rank cuts its part from its own tensor, and nothing is sent.
+        order: As for `DTensor.from_local`.
+
+    Raises:
+        ShardingError: The placements do not fit the mesh or the shape, or `src_data_rank` is not
+            in the mesh.
+    """
+    if isinstance(tensor, DTensor):
+        return tensor.redistribute(device_mesh, placements, order=order)
+    mesh = as_mesh(device_mesh)
+    if src_data_rank is not None and src_data_rank not in range(mesh.size()):
+        raise ShardingError(
+            f"src_data_rank is {src_data_rank!r}, but {mesh} has {mesh.size()} ranks. Give a "
+            "position in it, or None to use each rank's own values."
+        )
+    with torch.set_grad_enabled(torch.is_grad_enabled() and not getattr(tensor, "is_leaf", True)):
+        whole = DTensor.from_local(tensor, mesh)
+        target = checked_layout(whole._layout, mesh, placements, order)
+        if src_data_rank is not None and mesh.get_coordinate() is not None:
+            whole = DTensor.from_local(
+                broadcast_values(whole.to_local(), src_data_rank, mesh.ranks), mesh
+            )
+        result: DTensor = boundary.redistribute_as(whole, target, whole.dtype)
+    if tensor.is_leaf and tensor.requires_grad:
+        result.requires_grad_()
+    return result

@@ -1,0 +1,13 @@
+"""The package's error and warning."""
+
+
+class ShardingError(RuntimeError, ValueError):
+    """A mesh, placement, plan or rule is unusable, or strict mode refused communication.
+
+    It is raised from metadata that all ranks share, so every rank raises it. It has both bases
+    because programs written for PyTorch's DTensor catch one or the other.
+    """
+
+
+class GatherWarning(UserWarning):
+    """An operator with no sharding rule gathered a large tensor on every rank."""

@@ -1,0 +1,1 @@
+"""Which rank holds which element: pure functions of metadata, with no communication."""

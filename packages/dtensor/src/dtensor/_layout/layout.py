@@ -1,0 +1,252 @@
+"""Everything that all ranks know about a DTensor."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+from weakref import WeakValueDictionary
+
+import torch
+
+from dtensor._layout import split
+from dtensor._layout.mesh import Coordinate, DeviceMesh
+from dtensor._layout.placement import REPLICATE, Partial, Placement, Shard
+from dtensor._layout.strides import contiguous_strides, dense_strides
+
+Splits = tuple[tuple[int, Shard], ...]
+"""(mesh dimension, split) pairs, outermost first."""
+
+_interned: WeakValueDictionary[tuple[Any, ...], Layout] = WeakValueDictionary()
+
+
+class Layout:
+    """A global tensor's metadata, and where its elements lie on a mesh.
+
+    Layouts are canonical and interned, so `is` compares them and a cache key costs no hashing.
+    `order` lists the mesh dimensions so that an outer split comes before the inner splits of the
+    same tensor dimension. An inner split counts the elements that the outer one left.
+    """
+
+    __slots__ = (
+        "__weakref__",
+        "dtype",
+        "is_replicated",
+        "mesh",
+        "offset",
+        "order",
+        "placements",
+        "shape",
+        "splits",
+        "stride",
+    )
+
+    mesh: DeviceMesh
+    placements: tuple[Placement, ...]
+    order: tuple[int, ...]
+    shape: tuple[int, ...]
+    stride: tuple[int, ...]
+    offset: int
+    dtype: torch.dtype
+    splits: Splits
+    is_replicated: bool
+
+    @staticmethod
+    def of(
+        mesh: DeviceMesh,
+        placements: Sequence[Placement],
+        shape: Sequence[int],
+        dtype: torch.dtype,
+        *,
+        stride: Sequence[int] | None = None,
+        offset: int = 0,
+        order: Sequence[int] | None = None,
+    ) -> Layout:
+        """The layout with these fields, which must fit each other (see `checks`)."""
+        shape = tuple(shape)
+        stride = contiguous_strides(shape) if stride is None else tuple(stride)
+        placements, order, splits = _canonical(mesh, placements, shape, order)
+        key = (mesh, placements, order, shape, stride, offset, dtype)
+        try:
+            layout = _interned.get(key)
+            if layout is not None:
+                return layout
+            layout = Layout()
+        except TypeError:
+            layout = SymbolicLayout()
+        layout.mesh, layout.placements, layout.order = mesh, placements, order
+        layout.shape, layout.stride, layout.offset, layout.dtype = shape, stride, offset, dtype
+        layout.splits = splits
+        layout.is_replicated = all(placement.is_replicate() for placement in placements)
+        return _interned.setdefault(key, layout) if type(layout) is Layout else layout
+
+    @staticmethod
+    def like(
+        tensor: torch.Tensor,
+        mesh: DeviceMesh,
+        placements: Sequence[Placement] | None = None,
+        order: Sequence[int] | None = None,
+    ) -> Layout:
+        """The layout of a global tensor with the metadata of `tensor`; by default replicated."""
+        return Layout.of(
+            mesh,
+            (REPLICATE,) * mesh.ndim if placements is None else placements,
+            tensor.shape,
+            tensor.dtype,
+            stride=tensor.stride(),
+            offset=tensor.storage_offset(),  # type: ignore[arg-type]
+            order=order,
+        )
+
+    def placed(
+        self,
+        placements: Sequence[Placement],
+        order: Sequence[int] | None = None,
+        mesh: DeviceMesh | None = None,
+    ) -> Layout:
+        """The same global tensor, lying differently."""
+        return Layout.of(
+            mesh or self.mesh,
+            placements,
+            self.shape,
+            self.dtype,
+            stride=self.stride,
+            offset=self.offset,
+            order=order,
+        )
+
+    def replicated(self, mesh: DeviceMesh | None = None) -> Layout:
+        """The same global tensor, whole on every rank."""
+        return self.placed((REPLICATE,) * (mesh or self.mesh).ndim, mesh=mesh)
+
+    def reduced(self) -> Layout:
+        """The same global tensor, with no reduction pending."""
+        placements = [REPLICATE if isinstance(p, Partial) else p for p in self.placements]
+        return self.placed(placements, self.order)
+
+    def dense(self, dtype: torch.dtype | None = None) -> Layout:
+        """The layout of a copy: the same order in memory, with no gap or overlap."""
+        return Layout.of(
+            self.mesh,
+            self.placements,
+            self.shape,
+            dtype or self.dtype,
+            stride=dense_strides(self.shape, self.stride),
+            order=self.order,
+        )
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    def splits_of(self, dim: int) -> Splits:
+        """The splits of tensor dimension `dim`, outermost first."""
+        return tuple(pair for pair in self.splits if pair[1].dim == dim)
+
+    def local_shape(self, coordinate: Coordinate) -> tuple[int, ...]:
+        """The shape of what the rank at `coordinate` holds."""
+        shape = list(self.shape)
+        for mesh_dim, shard in self.splits:
+            ways, index = self.mesh.shape[mesh_dim], coordinate[mesh_dim]
+            shape[shard.dim] = split.local_length(shard, shape[shard.dim], ways, index)
+        return tuple(shape)
+
+    def positions(self, dim: int, coordinate: Coordinate) -> split.Runs:
+        """The global positions along `dim` that the rank at `coordinate` holds, in local order."""
+        held: split.Runs = ((0, self.shape[dim]),)
+        for mesh_dim, shard in self.splits_of(dim):
+            ways, index = self.mesh.shape[mesh_dim], coordinate[mesh_dim]
+            held = split.compose(held, split.runs(shard, split.total(held), ways, index))
+        return held
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        fields = (self.shape, self.dtype, self.stride, self.offset, self.order)
+        return rebuild_layout, (self.mesh, [_spelled(p) for p in self.placements], *fields)
+
+    def __repr__(self) -> str:
+        dtype = str(self.dtype).removeprefix("torch.")
+        order = "" if self.order == tuple(range(self.mesh.ndim)) else f" in order {self.order}"
+        return f"{dtype}{list(self.shape)} as {', '.join(map(str, self.placements))}{order}"
+
+
+class SymbolicLayout(Layout):
+    """A layout with a symbolic size. It cannot be hashed, which keeps it out of every cache."""
+
+    __slots__ = ()
+    __hash__ = None  # type: ignore[assignment]
+
+
+def canonical_splits(
+    splits: Iterable[tuple[int, Shard]], shape: Sequence[int], mesh_shape: Sequence[int]
+) -> Splits:
+    """`splits`, each in its one spelling for the lengths that the outer splits leave it."""
+    done: list[tuple[int, Shard]] = []
+    for mesh_dim, shard in splits:
+        if not shard.is_plain:
+            lengths = lengths_left(done, shard.dim, shape[shard.dim], mesh_shape)
+            first, *others = [split.canonical(shard, n, mesh_shape[mesh_dim]) for n in lengths]
+            if all(other == first for other in others):
+                shard = first
+        done.append((mesh_dim, shard))
+    return tuple(done)
+
+
+def lengths_left(
+    splits: Iterable[tuple[int, Shard]], dim: int, length: int, mesh_shape: Sequence[int]
+) -> list[int]:
+    """The distinct local lengths that `splits` leave of dimension `dim`, the longest first."""
+    lengths = [length]
+    for mesh_dim, shard in splits:
+        if shard.dim == dim:
+            ways = mesh_shape[mesh_dim]
+            found = [split.local_length(shard, n, ways, i) for n in lengths for i in range(ways)]
+            lengths = [n for i, n in enumerate(found) if n not in found[:i]]
+    return lengths
+
+
+def _canonical(
+    mesh: DeviceMesh,
+    placements: Sequence[Placement],
+    shape: tuple[int, ...],
+    order: Sequence[int] | None,
+) -> tuple[tuple[Placement, ...], tuple[int, ...], Splits]:
+    natural = range(mesh.ndim)
+    given = [(m, p) for m in order or natural if isinstance(p := placements[m], Shard)]
+    splits = canonical_splits(given, shape, mesh.shape)
+    result, ordered = list(placements), list(natural)
+    for mesh_dim, shard in splits:
+        result[mesh_dim] = shard
+    if order is not None and len(splits) > 1:
+        # Only the order among the splits of one tensor dimension means anything.
+        for dim in {shard.dim for _, shard in splits}:
+            nested = [m for m, shard in splits if shard.dim == dim]
+            for slot, mesh_dim in zip(sorted(nested), nested, strict=True):
+                ordered[slot] = mesh_dim
+        splits = tuple((m, p) for m in ordered if isinstance(p := result[m], Shard))
+    return tuple(result), tuple(ordered), splits
+
+
+def _spelled(placement: Placement) -> Any:
+    if isinstance(placement, Shard):
+        return placement.dim, placement.unit, placement.period
+    return placement.reduce_op if isinstance(placement, Partial) else None
+
+
+def rebuild_layout(
+    mesh: DeviceMesh,
+    spelled: list[Any],
+    shape: tuple[int, ...],
+    dtype: torch.dtype,
+    stride: tuple[int, ...],
+    offset: int,
+    order: tuple[int, ...],
+) -> Layout:
+    """A layout from plain data. Saved tensors name this function, so its arguments are fixed."""
+    placements = [
+        REPLICATE
+        if entry is None
+        else Partial(entry)
+        if isinstance(entry, str)
+        else Shard(entry[0], unit=entry[1], period=entry[2])
+        for entry in spelled
+    ]
+    return Layout.of(mesh, placements, shape, dtype, stride=stride, offset=offset, order=order)

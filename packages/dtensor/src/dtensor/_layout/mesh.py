@@ -1,0 +1,308 @@
+"""A grid of ranks. It is a plain value: groups are looked up when they are used."""
+
+from __future__ import annotations
+
+import math
+import os
+import threading
+from collections.abc import Iterable, Sequence
+from typing import Any, Self, final
+
+import torch
+import torch.distributed as dist
+
+import funcol
+from dtensor._errors import ShardingError
+from dtensor._torch import root_of_torch_mesh
+
+Coordinate = tuple[int, ...]
+
+
+class _Entered(threading.local):
+    meshes: tuple[DeviceMesh, ...] = ()
+
+
+_entered = _Entered()
+
+
+@final
+class DeviceMesh:
+    """Ranks arranged in a grid, whose dimensions may have names.
+
+    Args:
+        device_type: Where local tensors live, such as "cpu" or "cuda".
+        mesh: Nested lists, or an integer tensor, of distinct global ranks.
+        mesh_dim_names: One distinct name for each dimension.
+
+    Inside `with mesh:`, functions whose `device_mesh` is left out use this mesh.
+
+    Raises:
+        ShardingError: The ranks or names are malformed, or a rank does not exist.
+        funcol.CollectiveError: There is no process group.
+    """
+
+    __slots__ = (
+        "_coordinates",
+        "_key",
+        "device_type",
+        "mesh_dim_names",
+        "origin",
+        "ranks",
+        "shape",
+    )
+
+    device_type: str
+    ranks: tuple[int, ...]
+    """The global ranks, in row-major order."""
+    shape: tuple[int, ...]
+    mesh_dim_names: tuple[str, ...] | None
+    origin: tuple[DeviceMesh, tuple[int, ...]] | None
+    """For a sub-mesh: the mesh that it was cut from, and its dimensions there."""
+    _key: tuple[int, tuple[Any, ...]]
+    _coordinates: dict[int, Coordinate]
+
+    def __init__(
+        self, device_type: str, mesh: Any, *, mesh_dim_names: Sequence[str] | None = None
+    ) -> None:
+        ranks, shape = _flatten(mesh)
+        names = _checked_names(mesh_dim_names, len(shape))
+        _check_device_type(device_type)
+        _join_launcher(device_type)
+        world_size = funcol.get_world_size()
+        if len(set(ranks)) != len(ranks) or not all(0 <= rank < world_size for rank in ranks):
+            raise ShardingError(
+                f"A mesh of shape {list(shape)} names the ranks {list(ranks)}, but the job has "
+                f"ranks 0 to {world_size - 1}. Name each at most once, or start more processes."
+            )
+        self._fill(device_type, ranks, shape, names, None)
+
+    def _fill(self, *fields: Any) -> None:
+        self.device_type, self.ranks, self.shape, self.mesh_dim_names, self.origin = fields
+        self._key = (hash(fields), fields)
+        grid: list[Coordinate] = [()]
+        for size in self.shape:
+            grid = [(*prefix, index) for prefix in grid for index in range(size)]
+        self._coordinates = dict(zip(self.ranks, grid, strict=True))
+
+    @staticmethod
+    def from_group(
+        group: Any,
+        device_type: str,
+        mesh: Any = None,
+        *,
+        mesh_dim_names: Sequence[str] | None = None,
+    ) -> DeviceMesh:
+        """The mesh of a process group's ranks. With one group a dimension, give `mesh` too."""
+        if mesh is None:
+            if isinstance(group, list) and len(group) != 1:
+                raise ShardingError("from_group got several groups. Pass their grid as mesh=.")
+            mesh = dist.get_process_group_ranks(group[0] if isinstance(group, list) else group)
+        return DeviceMesh(device_type, mesh, mesh_dim_names=mesh_dim_names)
+
+    @property
+    def ndim(self) -> int:
+        """The number of dimensions."""
+        return len(self.shape)
+
+    @property
+    def mesh(self) -> torch.Tensor:
+        """The grid of ranks."""
+        return torch.tensor(self.ranks, dtype=torch.int, device="cpu").view(self.shape)
+
+    def size(self, mesh_dim: int | str | None = None) -> int:
+        """The number of ranks along `mesh_dim`, or in the whole mesh."""
+        return len(self.ranks) if mesh_dim is None else self.shape[self._index(mesh_dim)]
+
+    def get_rank(self) -> int:
+        """The caller's global rank."""
+        return funcol.get_rank()
+
+    def get_coordinate(self) -> Coordinate | None:
+        """The caller's position in the grid, or None if it is not in the mesh."""
+        return self.coordinate_of(funcol.get_rank())
+
+    def get_local_rank(self, mesh_dim: int | str | None = None) -> int:
+        """The caller's position along `mesh_dim`, which a 1-D mesh need not name."""
+        return self._own_coordinate()[self._index(mesh_dim)]
+
+    def get_group(self, mesh_dim: int | str | None = None) -> Any:
+        """The process group of the caller's ranks along `mesh_dim`."""
+        ranks = self.ranks_along(self._own_coordinate(), (self._index(mesh_dim),))
+        return funcol.process_group(ranks)
+
+    def get_all_groups(self) -> list[Any]:
+        """The caller's process group along each dimension."""
+        return [self.get_group(mesh_dim) for mesh_dim in range(self.ndim)]
+
+    def coordinate_of(self, rank: int) -> Coordinate | None:
+        """The position of global rank `rank`, or None if it is not in the mesh."""
+        return self._coordinates.get(rank)
+
+    def ranks_along(self, coordinate: Coordinate, mesh_dims: Iterable[int]) -> tuple[int, ...]:
+        """The ranks that differ from `coordinate` only in `mesh_dims`, in row-major order."""
+        strides = [math.prod(self.shape[dim + 1 :]) for dim in range(self.ndim)]
+        places = [sum(index * stride for index, stride in zip(coordinate, strides, strict=True))]
+        for dim in mesh_dims:
+            steps = [(index - coordinate[dim]) * strides[dim] for index in range(self.shape[dim])]
+            places = [place + step for place in places for step in steps]
+        return tuple(self.ranks[place] for place in places)
+
+    def __getitem__(self, mesh_dim_names: str | Sequence[str]) -> DeviceMesh:
+        """The caller's sub-mesh along the named dimensions."""
+        names = (mesh_dim_names,) if isinstance(mesh_dim_names, str) else mesh_dim_names
+        if not isinstance(names, tuple | list) or not all(isinstance(n, str) for n in names):
+            raise ShardingError(f"Index a mesh by dimension names, not by {mesh_dim_names!r}.")
+        dims = tuple(self._index(name) for name in _checked_names(names, len(names)) or ())
+        if dims == tuple(range(self.ndim)):
+            return self
+        root, root_dims = self.origin or (self, range(self.ndim))
+        return rebuild_mesh(
+            self.device_type,
+            self.ranks_along(self._own_coordinate(), dims),
+            tuple(self.shape[dim] for dim in dims),
+            tuple(names),
+            (root, tuple(root_dims[dim] for dim in dims)),
+        )
+
+    def _index(self, mesh_dim: int | str | None) -> int:
+        if mesh_dim is None and self.ndim == 1:
+            return 0
+        if isinstance(mesh_dim, int) and -self.ndim <= mesh_dim < self.ndim:
+            return mesh_dim % self.ndim
+        if isinstance(mesh_dim, str) and mesh_dim in (self.mesh_dim_names or ()):
+            return (self.mesh_dim_names or ()).index(mesh_dim)
+        names = f"one of {self.mesh_dim_names}" if self.mesh_dim_names else "set mesh_dim_names"
+        raise ShardingError(
+            f"{self} has no dimension {mesh_dim!r}. Give an index below {self.ndim}, or {names}."
+        )
+
+    def _own_coordinate(self) -> Coordinate:
+        coordinate = self.get_coordinate()
+        if coordinate is None:
+            raise ShardingError(
+                f"Rank {self.get_rank()} is not in {self}. Check get_coordinate() for None first."
+            )
+        return coordinate
+
+    def __enter__(self) -> Self:
+        _entered.meshes += (self,)
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        _entered.meshes = _entered.meshes[:-1]
+
+    def __hash__(self) -> int:
+        return self._key[0]
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, DeviceMesh) and self._key == other._key
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return rebuild_mesh, self._key[1]
+
+    def __repr__(self) -> str:
+        grid = _nest(self.ranks, self.shape)
+        names = f", mesh_dim_names={self.mesh_dim_names}" if self.mesh_dim_names else ""
+        return f"DeviceMesh({self.device_type!r}, {grid}{names})"
+
+
+def rebuild_mesh(
+    device_type: str,
+    ranks: tuple[int, ...],
+    shape: tuple[int, ...],
+    names: tuple[str, ...] | None = None,
+    origin: tuple[DeviceMesh, tuple[int, ...]] | None = None,
+) -> DeviceMesh:
+    """A mesh from its fields, with no process group. Saved tensors name this function."""
+    mesh = object.__new__(DeviceMesh)
+    mesh._fill(device_type, ranks, shape, names, origin)
+    return mesh
+
+
+def init_device_mesh(
+    device_type: str, mesh_shape: Sequence[int], *, mesh_dim_names: Sequence[str] | None = None
+) -> DeviceMesh:
+    """A mesh of the first ranks, in row-major order.
+
+    Under `torchrun`, it starts the default process group if the program has not.
+
+    Raises:
+        ShardingError: The shape is malformed or needs more ranks than the job has.
+        funcol.CollectiveError: There is no process group.
+    """
+    if not (
+        isinstance(mesh_shape, tuple | list)
+        and mesh_shape
+        and all(type(size) is int and size > 0 for size in mesh_shape)
+    ):
+        raise ShardingError(
+            f"mesh_shape is {mesh_shape!r}. Give a tuple of positive sizes, such as (2,) or (2, 4)."
+        )
+    grid = _nest(range(math.prod(mesh_shape)), mesh_shape)
+    return DeviceMesh(device_type, grid, mesh_dim_names=mesh_dim_names)
+
+
+def as_mesh(mesh: Any) -> DeviceMesh:
+    """Our mesh for one of ours, one of PyTorch's, or None inside a `with mesh:` block."""
+    if isinstance(mesh, DeviceMesh):
+        return mesh
+    if isinstance(mesh, dist.DeviceMesh):
+        root, names = root_of_torch_mesh(mesh), mesh.mesh_dim_names
+        if root is not mesh and names and set(names) <= set(root.mesh_dim_names or ()):
+            return as_mesh(root)[names]
+        return DeviceMesh(mesh.device_type, mesh.mesh, mesh_dim_names=names)
+    if mesh is None and _entered.meshes:
+        return _entered.meshes[-1]
+    raise ShardingError(
+        f"Expected a device mesh, but got {mesh!r}. Pass one from init_device_mesh(), or make "
+        "this call inside `with mesh:`."
+    )
+
+
+def _nest(ranks: Iterable[int], shape: Sequence[int]) -> list[Any]:
+    grid: list[Any] = list(ranks)
+    for size in reversed(shape[1:]):
+        grid = [grid[start : start + size] for start in range(0, len(grid), size)]
+    return grid
+
+
+def _flatten(grid: Any) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    nested = grid.tolist() if hasattr(grid, "tolist") else grid
+    level: list[Any] = [[nested]] if type(nested) is int else [nested]
+    shape = []
+    while all(
+        isinstance(row, list | tuple | range) and 0 < len(row) == len(level[0]) for row in level
+    ):
+        shape.append(len(level[0]))
+        level = [item for row in level for item in row]
+    if not all(type(rank) is int for rank in level):
+        raise ShardingError(f"A mesh is a rectangular, non-empty grid of ranks; got {grid!r}.")
+    return tuple(level), tuple(shape)
+
+
+def _checked_names(names: Sequence[str] | None, ndim: int) -> tuple[str, ...] | None:
+    if names is None:
+        return None
+    if isinstance(names, str) or not ndim == len(names) == len(set(names)):
+        raise ShardingError(f"Expected a tuple of {ndim} distinct dimension names; got {names!r}.")
+    return tuple(names)
+
+
+def _check_device_type(device_type: str) -> None:
+    try:
+        valid = torch.device(device_type).type == device_type
+    except (RuntimeError, TypeError):
+        valid = False
+    if not valid:
+        raise ShardingError(
+            f"device_type is {device_type!r}. Give a type with no index, such as 'cpu' or 'cuda'."
+        )
+
+
+def _join_launcher(device_type: str) -> None:
+    """Start the default process group from the variables that `torchrun` sets."""
+    if funcol.is_initialized() or not {"RANK", "WORLD_SIZE", "MASTER_ADDR"} <= os.environ.keys():
+        return
+    if device_type == "cuda":
+        torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", "0")) % torch.cuda.device_count())
+    dist.init_process_group("gloo" if device_type == "cpu" else None)

@@ -1,0 +1,170 @@
+"""How a tensor lies along one mesh dimension: split, copied, or awaiting a reduction."""
+
+from __future__ import annotations
+
+from dataclasses import KW_ONLY, dataclass
+from typing import final
+
+import torch
+
+from dtensor._errors import ShardingError
+
+REDUCTIONS = ("sum", "avg", "product", "min", "max", "band", "bor", "bxor")
+
+Sections = tuple[tuple[int, int], ...]
+"""The (period, unit) of each section of a pattern that repeats along a dimension."""
+
+
+class Placement:
+    """The base class of `Shard`, `Replicate` and `Partial`."""
+
+    __slots__ = ()
+
+    def is_shard(self, dim: int | None = None) -> bool:
+        """Whether this is a `Shard`, of tensor dimension `dim` if that is given."""
+        return isinstance(self, Shard) and dim in (None, self.dim)
+
+    def is_replicate(self) -> bool:
+        """Whether this is `Replicate`."""
+        return isinstance(self, Replicate)
+
+    def is_partial(self, reduce_op: str | None = None) -> bool:
+        """Whether this is a `Partial`, of `reduce_op` if that is given."""
+        return isinstance(self, Partial) and reduce_op in (None, self.reduce_op)
+
+
+@final
+@dataclass(frozen=True, repr=False)
+class Shard(Placement):
+    """Each rank holds a part of tensor dimension `dim`.
+
+    Each run of `period` elements (by default the whole dimension) is dealt out in whole `unit`s,
+    with the sizes of `torch.chunk`. Shards may be uneven or empty. Tuples describe a run made of
+    sections, with one entry for each.
+
+    Example:
+        >>> heads = Shard(0, unit=64)
+        >>> fused_query_key_value = Shard(0, unit=64, period=768)
+        >>> fused_grouped_heads = Shard(0, unit=(192, 64, 64), period=(576, 192, 192))
+
+    Raises:
+        ShardingError: A size is not a positive integer, or the tuples differ in length.
+    """
+
+    dim: int
+    _: KW_ONLY
+    unit: int | tuple[int, ...] = 1
+    period: int | tuple[int, ...] | None = None
+
+    def __post_init__(self) -> None:
+        if type(self.dim) is not int:
+            raise ShardingError(f"Shard takes a tensor dimension, an integer; got {self.dim!r}.")
+        if self.period is None and type(self.unit) is int and self.unit > 0:
+            return
+        units = _positive_sizes("unit", self.unit)
+        periods = () if self.period is None else _positive_sizes("period", self.period)
+        if len(units) == 1:
+            units *= max(len(periods), 1)
+        elif len(units) != len(periods):
+            raise ShardingError(
+                f"Shard got unit={self.unit} and period={self.period}. A tuple of units needs a "
+                "tuple of as many periods: one entry for each section."
+            )
+        if periods:
+            periods, units = zip(*shortest_pattern(tuple(zip(periods, units, strict=True))))  # noqa: B905
+        single = len(units) == 1
+        object.__setattr__(self, "unit", units[0] if single else units)
+        if periods:
+            object.__setattr__(self, "period", periods[0] if single else periods)
+
+    @classmethod
+    def of_sections(cls, dim: int, sections: Sections) -> Shard:
+        """The split that repeats `sections`."""
+        periods, units = zip(*sections, strict=True)
+        return cls(dim, unit=units, period=periods)
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether this is `Shard(dim)`, with the default unit and period."""
+        return self.period is None and type(self.unit) is int and self.unit == 1
+
+    def sections(self, length: int) -> Sections:
+        """The pattern that this split repeats along a dimension of `length` elements."""
+        if isinstance(self.unit, tuple):
+            assert isinstance(self.period, tuple)
+            return tuple(zip(self.period, self.unit, strict=True))
+        assert not isinstance(self.period, tuple)
+        return ((length if self.period is None else self.period, self.unit),)
+
+    def along(self, dim: int) -> Shard:
+        """The same split of another dimension."""
+        return self if dim == self.dim else Shard(dim, unit=self.unit, period=self.period)
+
+    def _options(self) -> str:
+        unit = "" if self.unit == 1 else f", unit={self.unit}"
+        return unit if self.period is None else f"{unit}, period={self.period}"
+
+    def __repr__(self) -> str:
+        return f"Shard(dim={self.dim}{self._options()})"
+
+    def __str__(self) -> str:
+        return f"S({self.dim}{self._options()})"
+
+
+@final
+@dataclass(frozen=True)
+class Replicate(Placement):
+    """Every rank holds the same values."""
+
+    def __str__(self) -> str:
+        return "R"
+
+
+@final
+@dataclass(frozen=True)
+class Partial(Placement):
+    """Every rank holds a term; the tensor is the reduction of the terms by `reduce_op`.
+
+    Raises:
+        ShardingError: `reduce_op` is none of sum, avg, product, min, max, band, bor and bxor.
+    """
+
+    reduce_op: str = "sum"
+
+    def __post_init__(self) -> None:
+        if self.reduce_op not in REDUCTIONS:
+            raise ShardingError(
+                f"Partial got the reduction {self.reduce_op!r}. Use one of {', '.join(REDUCTIONS)}."
+            )
+
+    def __str__(self) -> str:
+        return f"P({self.reduce_op})"
+
+
+REPLICATE = Replicate()
+
+
+def reductions_commute(placements: tuple[Placement, ...] | list[Placement]) -> bool:
+    """Whether the pending reductions among `placements` give one value in any order."""
+    kinds = {p.reduce_op for p in placements if isinstance(p, Partial)}
+    return len(kinds) < 2 or kinds == {"sum", "avg"}
+
+
+def shortest_pattern(sections: Sections) -> Sections:
+    """The shortest prefix of `sections` whose repetition gives them all."""
+    count = len(sections)
+    for size in range(1, count):
+        if count % size == 0 and sections[:size] * (count // size) == sections:
+            return sections[:size]
+    return sections
+
+
+def _positive_sizes(name: str, value: object) -> tuple[int, ...]:
+    sizes = tuple(value) if isinstance(value, tuple | list) else (value,)
+    if not sizes or not all(
+        isinstance(size, torch.SymInt) or (type(size) is int and size > 0) for size in sizes
+    ):
+        raise ShardingError(
+            f"Shard got {name}={value!r}. Give a positive integer, or a tuple of them."
+        )
+    return sizes

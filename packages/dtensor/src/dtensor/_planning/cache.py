@@ -1,0 +1,56 @@
+"""Bounded caches of what planning has worked out."""
+
+import contextlib
+import functools
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar
+
+_P = ParamSpec("_P")
+_T = TypeVar("_T")
+
+LIMIT = 4096
+
+_tables: list[dict[Any, Any]] = []
+
+
+def new_table() -> dict[Any, Any]:
+    """A cache of what follows from the rules. It is keyed by metadata, and holds no tensor."""
+    _tables.append({})
+    return _tables[-1]
+
+
+def remember(table: dict[Any, _T], key: object, value: _T) -> _T:
+    # Starting afresh needs no lock and no bookkeeping on a hit, and what is in use soon returns.
+    if len(table) >= LIMIT:
+        table.clear()
+    with contextlib.suppress(TypeError):  # A symbolic size cannot be hashed.
+        table[key] = value
+    return value
+
+
+def recall(table: dict[Any, _T], key: object) -> _T | None:
+    try:
+        return table.get(key)
+    except TypeError:
+        return None
+
+
+def forget_all() -> None:
+    for table in _tables:
+        table.clear()
+
+
+def cached(fn: Callable[_P, _T]) -> Callable[_P, _T]:
+    """`functools.lru_cache`, except that calls with a symbolic size go past it."""
+    stored: Any = functools.lru_cache(maxsize=LIMIT)(fn)
+
+    @functools.wraps(fn)
+    def lookup(*args: _P.args, **kwargs: _P.kwargs) -> _T:
+        try:
+            hash(args)
+        except TypeError:
+            return fn(*args, **kwargs)
+        result: _T = stored(*args, **kwargs)
+        return result
+
+    return lookup

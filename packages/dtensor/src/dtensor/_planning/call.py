@@ -1,0 +1,97 @@
+"""An operator call with each tensor replaced by its layout: all that a rule may look at."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, final
+
+from dtensor._layout.layout import Layout
+from dtensor._layout.mesh import DeviceMesh
+from dtensor._layout.meshes import common_mesh
+from dtensor._planning.schema import describe
+from dtensor._torch import Operator
+
+
+class Slot(NamedTuple):
+    """Where one tensor stands among the arguments."""
+
+    name: str
+    place: int | str
+    item: int | None
+
+    def get(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        value = args[self.place] if isinstance(self.place, int) else kwargs[self.place]
+        return value if self.item is None else value[self.item]
+
+    def set(self, args: list[Any], kwargs: dict[str, Any], value: Any) -> None:
+        holder: Any = args if isinstance(self.place, int) else kwargs
+        if self.item is None:
+            holder[self.place] = value
+        else:
+            holder[self.place][self.item] = value
+
+
+@final
+class Call:
+    """One call of `op`. `call["dim"]` is an argument by its name in the operator's schema.
+
+    A tensor argument appears as a layout, with `shape`, `ndim`, `dtype` and `placements`.
+
+    Attributes:
+        op: The operator overload.
+        mesh: The mesh that the call runs on.
+        operands: The tensor arguments in order, with those in lists one by one.
+        results: What the operator returns on whole tensors, flattened in the same way.
+    """
+
+    def __init__(self, op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+        self.op, self.schema = op, describe(op)
+        self.args, self.kwargs = args, kwargs
+        given = dict(zip(self.schema.names, args, strict=False)) | kwargs
+        self._values = self.schema.defaults | given
+        self.slots: list[Slot] = []
+        for position, (name, value) in enumerate(given.items()):
+            place = position if position < len(args) else name
+            if isinstance(value, Layout):
+                self.slots.append(Slot(name, place, None))
+            elif isinstance(value, list | tuple):
+                self.slots += [
+                    Slot(name, place, i) for i, item in enumerate(value) if isinstance(item, Layout)
+                ]
+        self.operands: list[Layout] = [slot.get(args, kwargs) for slot in self.slots]
+        self.mesh: DeviceMesh = common_mesh([operand.mesh for operand in self.operands])
+        self.results: list[Any] = []
+
+    def __getitem__(self, name: str) -> Any:
+        return self._values[name]
+
+    def get(self, name: str, default: Any = None) -> Any:
+        """The argument `name`, or `default` if this overload has none."""
+        return self._values.get(name, default)
+
+    def dim(self, name: str = "dim", ndim: int | None = None) -> int:
+        """A dimension argument, counted from the front of the first operand, or of `ndim`."""
+        dim: int = self[name] % max(self.operands[0].ndim if ndim is None else ndim, 1)
+        return dim
+
+    def dims(self, name: str = "dim") -> tuple[int, ...]:
+        """Dimensions of the first operand, ascending. None, or an empty list, means all."""
+        value, ndim = self.get(name), self.operands[0].ndim
+        if value is None or value == [] or ndim == 0:
+            return tuple(range(ndim))
+        return tuple(sorted(dim % ndim for dim in ([value] if isinstance(value, int) else value)))
+
+
+def map_nested(fn: Callable[[Any], Any], value: Any) -> Any:
+    """Apply `fn` to each item of an operator's arguments or results, keeping their nesting."""
+    if isinstance(value, list | tuple):
+        items = [map_nested(fn, item) for item in value]
+        return tuple(items) if isinstance(value, tuple) else items
+    if isinstance(value, dict):
+        return {name: map_nested(fn, item) for name, item in value.items()}
+    return fn(value)
+
+
+def flattened(value: Any) -> list[Any]:
+    """The items that `map_nested` visits, in its order."""
+    items: list[Any] = []
+    map_nested(items.append, value)
+    return items

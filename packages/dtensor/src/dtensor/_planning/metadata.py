@@ -1,0 +1,50 @@
+"""The shapes, strides and dtypes that an operator gives on whole tensors, without running it."""
+
+import warnings
+from typing import Any
+
+import torch
+
+from dtensor._layout.layout import Layout
+from dtensor._layout.strides import span
+from dtensor._planning.call import Call, map_nested
+from dtensor._torch import unobserved
+
+_META = torch.device("meta")
+
+
+class Unknown:
+    """Stands for results that only running the operator can tell."""
+
+
+def infer(call: Call) -> Any:
+    """What `call` returns, with a replicated layout for each tensor; or `Unknown`.
+
+    A call that PyTorch refuses is `Unknown` too. It then runs on whole tensors, so every rank
+    raises the very error that one device would.
+    """
+    # The real kernel gives the warnings.
+    with unobserved(), warnings.catch_warnings(action="ignore"):
+        args, kwargs = map_nested(_stand_in, (call.args, call.kwargs))
+        if kwargs.get("pin_memory"):
+            kwargs["pin_memory"] = False
+        try:
+            result = call.op(*args, **kwargs)
+        except Exception:
+            return Unknown
+    return map_nested(
+        lambda item: Layout.like(item, call.mesh) if isinstance(item, torch.Tensor) else item,
+        result,
+    )
+
+
+def _stand_in(value: Any) -> Any:
+    if isinstance(value, torch.device):
+        return _META
+    if not isinstance(value, Layout):
+        return value
+    if value.offset == 0:
+        return torch.empty_strided(value.shape, value.stride, dtype=value.dtype, device=_META)
+    length = value.offset + span(value.shape, value.stride)
+    storage = torch.empty(length, dtype=value.dtype, device=_META)
+    return storage.as_strided(value.shape, value.stride, value.offset)

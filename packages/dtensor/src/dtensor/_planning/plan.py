@@ -1,0 +1,67 @@
+"""From a call to its plan. Every rank derives the same one, from global metadata alone."""
+
+from dataclasses import dataclass, field
+from typing import Any, final
+
+from dtensor._layout.layout import Layout
+from dtensor._planning.call import Call, flattened, map_nested
+from dtensor._planning.factors import fit
+from dtensor._planning.metadata import Unknown, infer
+from dtensor._planning.projection import FactorSplits
+from dtensor._planning.search import Search
+from dtensor._planning.signature import Factor, Signature
+from dtensor._planning.table import rule_for
+
+
+@final
+@dataclass(eq=False)
+class Plan:
+    """Where a call's operands must lie, and where its results then do."""
+
+    call: Call
+    targets: list[Layout]
+    results: Any = Unknown
+    """The results, nested as the operator returns them. If `Unknown`, they are replicated."""
+    signature: Signature | None = None
+    """None where the operator runs on whole tensors."""
+    sizes: dict[Factor, int] = field(default_factory=dict)
+    splits: FactorSplits = field(default_factory=dict)
+
+    @property
+    def is_last_resort(self) -> bool:
+        return self.signature is None and not _is_replicated(self.call)
+
+
+def make_plan(call: Call) -> Plan:
+    rule = rule_for(call.op)
+    whole = Plan(call, [operand.replicated(call.mesh) for operand in call.operands])
+    # A view's strides and offset follow from its global base, whatever the local tensor's are.
+    if not call.schema.is_view and (rule is None or _is_replicated(call)):
+        return whole
+    whole.results = infer(call)
+    if rule is None or whole.results is Unknown:
+        return whole
+    call.results = flattened(whole.results)
+    signature = rule(call)
+    if signature is None or (factors := fit(signature, call)) is None:
+        whole.results = whole.results if call.schema.is_view else Unknown
+        return whole
+
+    search = Search(call, signature, factors)
+    choice = search.run()
+    targets = [choice.applied(index, operand) for index, operand in enumerate(search.operands)]
+    for index in search.unread:
+        # It moves only if the operator would otherwise see the wrong local shape.
+        here = search.operands[index]
+        if here.splits == targets[index].splits or not any(factors.inputs[index]):
+            targets[index] = call.operands[index]
+    placed = (
+        choice.applied(index, result) if isinstance(result, Layout) else result
+        for index, result in enumerate(call.results, len(targets))
+    )
+    results = map_nested(lambda _: next(placed), whole.results)
+    return Plan(call, targets, results, signature, factors.sizes, choice.factor_splits)
+
+
+def _is_replicated(call: Call) -> bool:
+    return all(operand.is_replicated for operand in call.operands)

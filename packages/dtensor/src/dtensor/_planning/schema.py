@@ -1,0 +1,80 @@
+"""What an operator's schema says about its arguments, and which operator it is a variant of."""
+
+import functools
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from dtensor._torch import Operator, schema_of
+
+# These update their running statistics, though their schemas do not say so.
+_UNDECLARED_WRITES = dict.fromkeys(
+    ("aten::native_batch_norm", "aten::cudnn_batch_norm", "aten::miopen_batch_norm"),
+    ("running_mean", "running_var"),
+) | {"aten::batch_norm_update_stats": ("running_mean", "running_var")}
+
+
+@dataclass(frozen=True)
+class Schema:
+    names: tuple[str, ...]
+    defaults: dict[str, Any]
+    tensors: tuple[str, ...]
+    """The arguments that can hold tensors, apart from `out=` ones."""
+    written: tuple[str, ...]
+    outs: tuple[str, ...]
+    returned: tuple[str | None, ...]
+    """For each result, the written argument that it is, if any."""
+    is_view: bool
+
+    @property
+    def is_inplace(self) -> bool:
+        return bool(self.names) and self.returned == (self.names[0],)
+
+
+@functools.cache
+def describe(op: Operator) -> Schema:
+    schema = schema_of(op)
+    written = [a for a in schema.arguments if a.alias_info is not None and a.alias_info.is_write]
+    by_alias = {frozenset(a.alias_info.before_set): a.name for a in written if a.alias_info}
+    returned = tuple(
+        by_alias.get(frozenset(result.alias_info.before_set)) if result.alias_info else None
+        for result in schema.returns
+    )
+    outs = tuple(a.name for a in written if a.is_out and op.namespace == "aten")
+    return Schema(
+        names=tuple(a.name for a in schema.arguments),
+        defaults={a.name: a.default_value for a in schema.arguments if a.has_default_value()},
+        tensors=tuple(
+            a.name for a in schema.arguments if "Tensor" in str(a.type) and a.name not in outs
+        ),
+        written=tuple(a.name for a in written) + _UNDECLARED_WRITES.get(schema.name, ()),
+        outs=outs,
+        returned=returned,
+        is_view=not written and any(result.alias_info is not None for result in schema.returns),
+    )
+
+
+@functools.cache
+def functional_variant(op: Operator) -> Operator | None:
+    """The operator that returns what the in-place or `out=` operator `op` writes."""
+    schema, name = describe(op), schema_of(op).name.partition("::")[2]
+    if not schema.outs:
+        if not schema.is_inplace:
+            return None
+        name = f"__{name[3:]}" if name.startswith("__i") else name.removesuffix("_")
+    packet = getattr(getattr(torch.ops, op.namespace), name, None)
+    for overload in packet.overloads() if packet is not None else ():
+        candidate: Operator = getattr(packet, overload)
+        if (
+            candidate is not op
+            and not describe(candidate).outs
+            and _parameters(candidate) == _parameters(op)
+        ):
+            return candidate
+    return None
+
+
+def _parameters(op: Operator) -> list[tuple[str, str]]:
+    outs = describe(op).outs
+    return [(a.name, str(a.type)) for a in schema_of(op).arguments if a.name not in outs]

@@ -1,0 +1,215 @@
+"""The one algorithm that turns a signature into placements, one mesh dimension at a time.
+
+Along each mesh dimension the ranks do one of three things: divide a factor, carry a pending
+reduction through the operator, or all compute the same.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import final
+
+import torch
+
+from dtensor._layout.layout import Layout, Splits, canonical_splits
+from dtensor._layout.meshes import seen_from
+from dtensor._layout.placement import REPLICATE, Partial, Placement, Shard, reductions_commute
+from dtensor._planning import costs
+from dtensor._planning.call import Call
+from dtensor._planning.factors import Factors, factors_of
+from dtensor._planning.projection import FactorSplits, lift, project
+from dtensor._planning.signature import JOINT, SEPARATE, Factor, Signature
+from dtensor._torch import size_hint
+
+
+@final
+@dataclass(frozen=True)
+class Choice:
+    """What is decided so far. Its lists have an entry for each operand, then for each result."""
+
+    factor_splits: FactorSplits
+    splits: list[Splits]
+    pending: list[dict[int, Partial]]
+    surcharge: float = 0
+    """What the latest decision costs, apart from moving operands."""
+
+    def placement(self, tensor: int, mesh_dim: int) -> Placement:
+        shard = next((shard for m, shard in self.splits[tensor] if m == mesh_dim), None)
+        return shard or self.pending[tensor].get(mesh_dim, REPLICATE)
+
+    def applied(self, tensor: int, layout: Layout) -> Layout:
+        mesh_dims = range(layout.mesh.ndim)
+        order = [m for m, _ in self.splits[tensor]]
+        order += [m for m in mesh_dims if m not in order]
+        return layout.placed([self.placement(tensor, m) for m in mesh_dims], order)
+
+
+@final
+class Search:
+    def __init__(self, call: Call, signature: Signature, factors: Factors) -> None:
+        self.call, self.signature, self.factors = call, signature, factors
+        self.operands = [seen_from(call.mesh, operand) for operand in call.operands]
+        self.count = len(self.operands)
+        self.results = {
+            self.count + index: result
+            for index, result in enumerate(call.results)
+            if isinstance(result, Layout)
+        }
+        self.tensors = dict(enumerate(self.operands)) | self.results
+        self.axes = factors.inputs + factors.outputs
+        self.written = self._named(call.schema.written)
+        self.added = self._named(signature.added)
+        self.unread = self._named(signature.unread)
+
+    def run(self) -> Choice:
+        choice = Choice({}, [() for _ in self.axes], [{} for _ in self.axes])
+        nested = [operand for operand in self.operands if len(operand.splits) > 1]
+        leader = max(nested, key=lambda o: costs.share_bytes(o, -1), default=self.operands[0])
+        for mesh_dim in leader.order:
+            if not all(operand.placements[mesh_dim].is_replicate() for operand in self.operands):
+                choice = self._decide(replace(choice, surcharge=0), mesh_dim)
+        return choice
+
+    def _decide(self, choice: Choice, mesh_dim: int) -> Choice:
+        """The best option: one that needs no communication, if there is one, else the cheapest."""
+        scored = [
+            (self._score(option, mesh_dim), option)
+            for option in (*self._keeping(choice, mesh_dim), choice)
+            if option is not None and self._is_valid(option, mesh_dim)
+        ]
+        if all(communicates for (communicates, _), _ in scored):
+            scored += [
+                (self._score(option, mesh_dim), option)
+                for option in self._resharding(choice, mesh_dim)
+                if option is not None and self._is_valid(option, mesh_dim)
+            ]
+        return min(scored, key=lambda pair: pair[0])[1]
+
+    def _keeping(self, choice: Choice, mesh_dim: int) -> Iterator[Choice | None]:
+        """The options that leave some operand as it lies."""
+        tried: list[tuple[Factor, Shard]] = []
+        for index, operand in enumerate(self.operands):
+            placement = operand.placements[mesh_dim]
+            if isinstance(placement, Shard):
+                for guess in lift(self.factors, self.operands, index, mesh_dim):
+                    if guess not in tried:
+                        tried.append(guess)
+                        yield self._divide(choice, mesh_dim, *guess)
+            elif isinstance(placement, Partial) and placement.reduce_op in self.signature.commutes:
+                for carriers in self._linear_groups():
+                    if index in carriers:
+                        yield self._carry(choice, mesh_dim, placement, carriers)
+
+    def _resharding(self, choice: Choice, mesh_dim: int) -> Iterator[Choice | None]:
+        """The options that divide some other factor of an operand that has to move anyway."""
+        factors = dict.fromkeys(
+            factor
+            for operand, axes in zip(self.operands, self.factors.inputs, strict=True)
+            if not operand.placements[mesh_dim].is_replicate()
+            for axis in axes
+            for factor in factors_of(axis)
+        )
+        for factor in factors:
+            if size_hint(self.factors.sizes[factor]) >= self.call.mesh.shape[mesh_dim]:
+                yield self._divide(choice, mesh_dim, factor, Shard(0))
+
+    def _divide(self, choice: Choice, mesh_dim: int, factor: Factor, shard: Shard) -> Choice | None:
+        if factor in self.factors.whole:
+            return None
+        sizes, mesh_shape = self.factors.sizes, self.call.mesh.shape
+        chain = (*choice.factor_splits.get(factor, ()), (mesh_dim, shard))
+        chain = canonical_splits(chain, (sizes[factor],), mesh_shape)
+        factor_splits = {**choice.factor_splits, factor: chain}
+        splits, pending = list(choice.splits), list(choice.pending)
+        handled = factor in (self.signature.when or ())
+        for index, tensor in self.tensors.items():
+            if any(factor in factors_of(axis) for axis in self.axes[index]):
+                found = project(self.axes[index], tensor.shape, factor_splits, sizes, mesh_shape)
+                if found is None:
+                    return None
+                splits[index] = found
+            elif index >= self.count:
+                if (reduction := self.signature.reduction(index - self.count)) is not None:
+                    pending[index] = {**pending[index], mesh_dim: Partial(reduction)}
+        for index in self.added + self.written:
+            if splits[index] is choice.splits[index]:
+                if index in self.added and mesh_dim in pending[self.count]:
+                    pending[index] = {**pending[index], mesh_dim: pending[self.count][mesh_dim]}
+                elif index in self.written and not handled:
+                    return None  # Its replicas would each get a different part of the write.
+        talks = self.signature.communicates and (handled or self.signature.when is None)
+        surcharge = costs.LATENCY / 4 if talks and mesh_shape[mesh_dim] > 1 else 0
+        return Choice(factor_splits, splits, pending, surcharge)
+
+    def _carry(
+        self, choice: Choice, mesh_dim: int, partial: Partial, carriers: list[int]
+    ) -> Choice | None:
+        terms = [self.operands[index] for index in carriers]
+        results = self.results.values()
+        if not all(_widens(term.dtype, result.dtype) for term in terms for result in results):
+            return None
+        pending = list(choice.pending)
+        for index in (*carriers, *self.results):
+            pending[index] = {**pending[index], mesh_dim: partial}
+        # Putting off a reduction is no saving where the result is far larger than the terms.
+        growth = sum(costs.share_bytes(result, mesh_dim) for result in results) - sum(
+            costs.share_bytes(term, mesh_dim)
+            for term in terms
+            if term.placements[mesh_dim] == partial
+        )
+        surcharge = growth if growth > costs.LATENCY and not self.call.schema.is_view else 0
+        return replace(choice, pending=pending, surcharge=surcharge)
+
+    def _linear_groups(self) -> list[list[int]]:
+        """The sets of operands that may be `Partial` together, while all others are replicated."""
+        linear, call = self.signature.linear, self.call
+        if linear is SEPARATE:
+            return [[index, *self.added] for index in range(self.count) if index not in self.added]
+        names = call.schema.tensors if linear is JOINT else linear
+        # A Python number in place of a term would be counted once on each rank.
+        if any(isinstance(call.get(name), int | float | complex) for name in names):
+            return []
+        return [self._named(names)]
+
+    def _is_valid(self, option: Choice, mesh_dim: int) -> bool:
+        if not all(reductions_commute(list(pending.values())) for pending in option.pending):
+            return False
+        for index in self.written:
+            if mesh_dim not in option.pending[index] and any(
+                mesh_dim in pending for pending in option.pending[: self.count]
+            ):
+                return False
+        return not self.call.schema.is_inplace or (
+            option.placement(0, mesh_dim) == option.placement(self.count, mesh_dim)
+        )
+
+    def _score(self, option: Choice, mesh_dim: int) -> tuple[bool, float]:
+        now = option.surcharge
+        for index, operand in enumerate(self.operands):
+            target = option.placement(index, mesh_dim)
+            if index in self.unread and not self._is_split_by_factor(index, mesh_dim):
+                continue
+            now += costs.move_cost(operand, mesh_dim, target, option.splits[index])
+            if index in self.written:
+                now += costs.return_cost(operand, mesh_dim, target)
+        later = sum(
+            costs.later_cost(result, mesh_dim, option.placement(index, mesh_dim))
+            for index, result in self.results.items()
+            if not self.call.schema.is_inplace
+        )
+        return now > 0, now + later
+
+    def _is_split_by_factor(self, index: int, mesh_dim: int) -> bool:
+        placement = self.operands[index].placements[mesh_dim]
+        return isinstance(placement, Shard) and bool(self.axes[index][placement.dim])
+
+    def _named(self, names: object) -> list[int]:
+        assert isinstance(names, tuple | list | set | frozenset)
+        return [index for index, slot in enumerate(self.call.slots) if slot.name in names]
+
+
+def _widens(term: torch.dtype, result: torch.dtype) -> bool:
+    """Whether converting the terms of a reduction gives what converting its total does."""
+    if term == result:
+        return True
+    inexact = term.is_floating_point or term.is_complex
+    return inexact and term.itemsize > 1 and torch.promote_types(term, result) == result

@@ -1,0 +1,88 @@
+"""The table of sharding rules."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar, overload
+
+import torch
+
+from dtensor._errors import ShardingError
+from dtensor._planning import cache
+from dtensor._planning.call import Call
+from dtensor._planning.schema import describe, functional_variant
+from dtensor._planning.signature import Signature
+from dtensor._torch import Operator, OperatorPacket, custom_overload
+
+Rule = Callable[[Call], Signature | None]
+_Rule = TypeVar("_Rule", bound=Rule)
+
+rules: dict[Operator | OperatorPacket | torch.Tag, Rule] = {}
+"""An overload's own rule counts first, then that of all its overloads, then that of a tag."""
+
+_overloads: dict[OperatorPacket, list[Operator]] = {}
+
+
+@overload
+def rule(ops: Any, /) -> Callable[[_Rule], _Rule]: ...
+@overload
+def rule(ops: Any, signature: str, /, **options: Any) -> None: ...
+def rule(ops: Any, signature: str | None = None, /, **options: Any) -> Any:
+    """Say how operators may be sharded. It replaces any earlier rule for them.
+
+    Their in-place and `out=` variants follow.
+
+    Args:
+        ops: An overload such as `aten.add.Tensor`, all overloads such as `aten.add`, a
+            `torch.library.custom_op`, or a list of these.
+        signature: The text of a `Signature`. Without it, `rule` decorates a function from a
+            `Call` to a `Signature`, or to None where the call must run on whole tensors.
+        **options: The other fields of the `Signature`.
+
+    Example:
+        >>> rule(torch.ops.aten.mm, "m k, k n -> m n", linear=SEPARATE)
+
+    Raises:
+        ShardingError: `ops` is not an operator, or the signature cannot be read.
+    """
+    keys = _keys(ops)
+
+    def register(function: _Rule) -> _Rule:
+        for key in keys:
+            if isinstance(key, OperatorPacket):
+                for earlier in _overloads.pop(key, ()):
+                    rules.pop(earlier, None)
+            elif isinstance(key, Operator):
+                _overloads.setdefault(key.overloadpacket, []).append(key)
+            rules[key] = function
+        cache.forget_all()
+        return function
+
+    if signature is None:
+        if options:
+            raise ShardingError(
+                f"rule() got {', '.join(options)} but no signature. Where it decorates a function, "
+                "pass them to the Signature that the function returns."
+            )
+        return register
+    fixed = Signature(signature, **options)
+    register(lambda call: fixed)
+    return None
+
+
+def _keys(ops: Any) -> list[Operator | OperatorPacket | torch.Tag]:
+    if isinstance(ops, Operator | OperatorPacket | torch.Tag):
+        return [ops]
+    if isinstance(ops, torch.library.CustomOpDef):
+        return [custom_overload(ops)]
+    if isinstance(ops, list | tuple | set):
+        return [key for entry in ops for key in _keys(entry)]
+    raise ShardingError(
+        f"{ops!r} is not an operator. Name one from torch.ops, such as torch.ops.aten.mm."
+    )
+
+
+def rule_for(op: Operator) -> Rule | None:
+    variant = functional_variant(op) if describe(op).is_inplace else None
+    candidates = [op] if variant is None else [op, variant]
+    keys: list[Any] = [key for each in candidates for key in (each, each.overloadpacket)]
+    keys += [tag for each in candidates for tag in each.tags]
+    return next((rules[key] for key in keys if key in rules), None)

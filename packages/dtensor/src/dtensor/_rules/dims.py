@@ -1,0 +1,20 @@
+"""Shorthand for signatures in which dimension `i` of the first operand is factor `i`."""
+
+from collections.abc import Collection
+
+from dtensor._planning.signature import Term
+
+
+def numbered(ndim: int, *, whole: Collection[int] = ()) -> list[Term]:
+    """Each dimension as its own factor, apart from those that must be `whole`."""
+    return [None if dim in whole else dim for dim in range(ndim)]
+
+
+def replaced(ndim: int, dim: int, term: Term) -> list[Term]:
+    """Each dimension as its own factor, with `term` for dimension `dim`."""
+    return [term if other == dim else other for other in range(ndim)]
+
+
+def reduced(ndim: int, dims: Collection[int], keepdim: bool) -> list[Term]:
+    """The dimensions that a reduction over `dims` leaves."""
+    return [None if dim in dims else dim for dim in range(ndim) if keepdim or dim not in dims]

@@ -1,0 +1,30 @@
+"""New tensors modelled on a DTensor. They are split as it is, and never read it."""
+
+from typing import Any
+
+import torch
+
+from dtensor._layout.strides import dense_strides
+from dtensor._planning.call import Call
+from dtensor._planning.signature import Signature
+from dtensor._planning.table import rule
+
+aten = torch.ops.aten
+
+rule(
+    [aten.empty_like, aten.zeros_like, aten.ones_like, aten.full_like], "... -> ...", unread="self"
+)
+
+
+@rule([aten.new_empty, aten.new_zeros, aten.new_ones, aten.new_full, aten.new_empty_strided])
+def _new(call: Call) -> Signature:
+    old, new = call["self"].shape, call.results[0].shape
+    if old == new:
+        return Signature("... -> ...", unread="self", arguments=_local_geometry(call))
+    return Signature([[None] * len(old)], [[None] * len(new)], unread="self")
+
+
+def _local_geometry(call: Call) -> Any:
+    if call.get("stride") is None:
+        return lambda share: {"size": share.shape}
+    return lambda share: {"size": share.shape, "stride": dense_strides(share.shape, call["stride"])}

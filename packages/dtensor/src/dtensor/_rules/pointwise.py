@@ -1,0 +1,56 @@
+"""Operators that work element by element, with broadcasting."""
+
+from typing import Any
+
+import torch
+
+from dtensor._layout.placement import REDUCTIONS
+from dtensor._planning.call import Call
+from dtensor._planning.signature import SEPARATE, Signature
+from dtensor._planning.table import rule
+
+aten = torch.ops.aten
+
+
+def elementwise(call: Call, **options: Any) -> Signature:
+    return Signature(["..."] * len(call.operands), ["..."], **options)
+
+
+def pointwise(ops: Any, **options: Any) -> None:
+    rule(ops)(lambda call: elementwise(call, **options))
+
+
+pointwise(torch.Tag.pointwise)
+pointwise(
+    [aten.floor_divide, aten.complex, aten.polar, aten.hardswish, aten.fill, aten._prelu_kernel]
+)
+
+pointwise([aten.add, aten.sub, aten.rsub], linear="self other")
+pointwise([aten.neg, aten._conj_physical, aten.deg2rad, aten.rad2deg], linear="self")
+pointwise(aten.mul, linear=SEPARATE)
+pointwise(aten.addcmul, linear=SEPARATE, added="self")
+pointwise(aten.addcdiv, linear="self tensor1")
+pointwise(aten.lerp, linear="self end")
+pointwise(aten.maximum, linear="self other", commutes="max")
+pointwise(aten.minimum, linear="self other", commutes="min")
+
+pointwise([aten.clone, aten._to_copy], linear="self", commutes=REDUCTIONS)
+pointwise(aten.copy, linear="self src", commutes=REDUCTIONS)
+pointwise(aten.where, linear="self other", commutes=REDUCTIONS)
+pointwise(aten.zero, linear="self", commutes=REDUCTIONS)
+
+pointwise(
+    [
+        *(aten.gelu_backward, aten.silu_backward, aten.sigmoid_backward, aten.tanh_backward),
+        *(aten.threshold_backward, aten.elu_backward, aten.leaky_relu_backward, aten.mish_backward),
+        *(aten.hardtanh_backward, aten.hardsigmoid_backward, aten.hardswish_backward),
+        *(aten.softplus_backward, aten.softshrink_backward, aten.native_dropout_backward),
+    ],
+    linear="grad_output",
+)
+pointwise(aten.hardshrink_backward, linear="grad_out")
+
+
+@rule(aten.div)
+def _div(call: Call) -> Signature:
+    return elementwise(call, linear=() if call.get("rounding_mode") else "self")

@@ -1,0 +1,102 @@
+"""Reshapes. Both shapes are written as products of common factors, which then pass through."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, final
+
+import torch
+
+from dtensor._planning.call import Call
+from dtensor._planning.signature import Factor, Signature, Term
+from dtensor._planning.table import rule
+from dtensor._rules.dims import numbered
+from dtensor._rules.views import moving
+
+aten = torch.ops.aten
+
+
+@final
+class _Side:
+    """One of the two shapes, as it is taken apart from the left."""
+
+    def __init__(self, shape: Sequence[int]) -> None:
+        self.shape, self.dim = shape, 0
+        self.factors: list[list[Factor]] = [[] for _ in shape]
+        self.left = shape[0] if shape else 1
+
+    @property
+    def done(self) -> bool:
+        return self.dim == len(self.shape)
+
+    def take(self, factor: Factor, size: int) -> None:
+        """Make `factor` the next one of the current dimension."""
+        self.factors[self.dim].append(factor)
+        self.left //= size
+        if self.left == 1:
+            self.dim += 1
+            self.left = 1 if self.done else self.shape[self.dim]
+
+    @property
+    def terms(self) -> list[Term]:
+        return [tuple(factors) or None for factors in self.factors]
+
+
+def reshaping(before: Sequence[int], after: Sequence[int], **options: Any) -> Signature:
+    old, new = _Side(before), _Side(after)
+    sizes: dict[Factor, int] = {}
+    whole: list[Factor] = []
+
+    def share(size: int, *sides: _Side) -> Factor:
+        sizes[factor := len(sizes)] = size
+        for side in sides:
+            side.take(factor, size)
+        return factor
+
+    while not (old.done and new.done) and math.prod(before) != 0:
+        if old.left == 1 and not old.done:
+            # A dimension of size 1 can be sharded too, so it needs a place in the new shape.
+            if not new.done:
+                share(1, old, new)
+            elif after:
+                new.factors[-1].append(share(1, old))
+            else:
+                whole.append(share(1, old))
+        elif new.left == 1:
+            whole.append(share(1, new))
+        elif new.left % old.left == 0 or old.left % new.left == 0:
+            share(old.left if new.left % old.left == 0 else new.left, old, new)
+        else:
+            if (common := math.gcd(int(old.left), int(new.left))) > 1:
+                share(common, old, new)
+            # The rest is mixed, up to where a dimension ends in both shapes.
+            taken = {old: 1, new: 1}
+            while taken[old] == 1 or taken[old] != taken[new]:
+                side = old if taken[old] <= taken[new] else new
+                taken[side] *= side.left
+                whole.append(share(side.left, side))
+    return moving([old.terms], [new.terms], sizes=sizes, whole=whole, **options)
+
+
+@rule([aten.view, aten._reshape_alias, aten.squeeze, aten.unsqueeze])
+def _view(call: Call) -> Signature:
+    return reshaping(
+        call["self"].shape, call.results[0].shape, local=lambda s, x, *_: x.view(s.shape)
+    )
+
+
+@rule([aten._unsafe_view, aten.view_copy.default])
+def _reshaped(call: Call) -> Signature:
+    copies = call.op is aten.view_copy.default
+    return reshaping(
+        call["self"].shape,
+        call.results[0].shape,
+        local=lambda s, x, *_: x.reshape(s.shape).clone() if copies else x.reshape(s.shape),
+    )
+
+
+@rule(aten.view.dtype)
+def _view_as_dtype(call: Call) -> Signature:
+    tensor = call["self"]
+    resized = tensor.dtype.itemsize != call["dtype"].itemsize
+    dims = numbered(tensor.ndim, whole=[tensor.ndim - 1] if resized else [])
+    return Signature([dims], [dims])

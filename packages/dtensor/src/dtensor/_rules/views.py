@@ -1,0 +1,60 @@
+"""Views that rearrange, repeat or reinterpret dimensions."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from dtensor._layout.placement import REDUCTIONS
+from dtensor._planning.call import Call
+from dtensor._planning.signature import JOINT, Dims, Signature
+from dtensor._planning.table import rule
+from dtensor._rules.dims import numbered, reduced
+
+aten = torch.ops.aten
+
+
+def moving(inputs: Sequence[Dims], outputs: Sequence[Dims], **options: Any) -> Signature:
+    """An operator that only moves elements about, so that any pending reduction passes."""
+    return Signature(inputs, outputs, linear=JOINT, commutes=REDUCTIONS, **options)
+
+
+rule([aten.alias, aten.detach, aten.lift_fresh], "... -> ...", linear=JOINT, commutes=REDUCTIONS)
+rule(aten.view_as_real, "... -> ... _", linear=JOINT)
+rule(aten.view_as_complex, "... _ -> ...", linear=JOINT)
+
+
+@rule(aten.permute)
+def _permute(call: Call) -> Signature:
+    ndim = call["self"].ndim
+    return moving([numbered(ndim)], [[dim % ndim for dim in call["dims"]]])
+
+
+@rule(aten.t)
+def _t(call: Call) -> Signature:
+    dims = numbered(call["self"].ndim)
+    return moving([dims], [dims[::-1]])
+
+
+@rule(aten.transpose)
+def _transpose(call: Call) -> Signature:
+    dims, first, second = numbered(call["self"].ndim), call.dim("dim0"), call.dim("dim1")
+    swap = {first: second, second: first}
+    return moving([dims], [[swap.get(dim, dim) for dim in range(len(dims))]])
+
+
+@rule(aten.expand)
+def _expand(call: Call) -> Signature:
+    return moving(["..."], ["..."], arguments=lambda share: {"size": share.shape})
+
+
+@rule(aten.diagonal)
+def _diagonal(call: Call) -> Signature:
+    ndim, pair = call["self"].ndim, (call.dim("dim1"), call.dim("dim2"))
+    return moving([numbered(ndim, whole=pair)], [[*reduced(ndim, pair, False), None]])
+
+
+@rule(aten.unfold)
+def _unfold(call: Call) -> Signature:
+    dims = numbered(call["self"].ndim, whole=[call.dim("dimension")])
+    return moving([dims], [[*dims, None]])

@@ -1,0 +1,1 @@
+"""Carrying plans out on local tensors: dispatch, collectives and aliases."""

@@ -1,0 +1,46 @@
+"""Which way each operator goes. All but a few take the planned one."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from dtensor._planning.schema import describe
+from dtensor._planning.table import rules
+from dtensor._runtime import geometry, outs, values
+from dtensor._runtime.planned import run_planned
+from dtensor._runtime.sharded import Sharded
+from dtensor._torch import Operator, is_composite, run_composite
+
+Handler = Callable[[type[Sharded], Operator, Sequence[Any], dict[str, Any]], Any]
+
+_SPECIAL: dict[Operator, Handler] = geometry.HANDLERS | values.HANDLERS
+
+# By identity, because an operator's `__hash__` is written in Python. The value keeps it alive.
+handlers: dict[int, tuple[Handler, Operator]] = {}
+
+
+def find_handler(op: Operator) -> Handler:
+    handlers[id(op)] = (handler := _choose(op), op)
+    return handler
+
+
+def _choose(op: Operator) -> Handler:
+    if op in _SPECIAL:
+        return _SPECIAL[op]
+    if is_composite(op):
+        return _composite
+    if torch.Tag.inplace_view in op.tags:
+        return geometry.change_view
+    if describe(op).outs:
+        return outs.run_with_outs
+    return run_planned
+
+
+def _composite(
+    cls: type[Sharded], op: Operator, args: Sequence[Any], kwargs: dict[str, Any]
+) -> Any:
+    """An operator that autograd would have taken apart, had `inference_mode` not skipped it."""
+    if op in rules:
+        return run_planned(cls, op, args, kwargs)
+    return run_composite(op, *args, **kwargs)

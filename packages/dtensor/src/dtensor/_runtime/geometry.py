@@ -1,0 +1,138 @@
+"""Operators that speak of memory, or that change a tensor's geometry in place."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dtensor._errors import ShardingError
+from dtensor._layout.layout import Layout
+from dtensor._layout.strides import span
+from dtensor._planning.metadata import Unknown, infer
+from dtensor._planning.schema import functional_variant
+from dtensor._runtime.planned import call_of
+from dtensor._runtime.sharded import Sharded, replicated_layout
+from dtensor._runtime.views import mirror_of, restrided
+from dtensor._torch import Operator
+
+aten = torch.ops.aten
+
+
+def change_view(
+    cls: type[Sharded], op: Operator, args: Sequence[Any], kwargs: dict[str, Any]
+) -> Any:
+    """`t_` and its kin: the tensor becomes the view that `t` gives."""
+    variant = functional_variant(op)
+    if variant is None or not isinstance(args[0], Sharded):
+        raise ShardingError(
+            f"{op} names raw memory, of which a DTensor has no single piece. Call it on the result "
+            "of to_local() or full_tensor()."
+        )
+    args[0]._become(variant(*args, **kwargs))
+    return args[0]
+
+
+def _as_strided(
+    cls: type[Sharded], op: Operator, args: Sequence[Any], kwargs: dict[str, Any]
+) -> Any:
+    tensor, call = args[0], call_of(op, args, kwargs)
+    offset = call["storage_offset"]
+    layout = tensor._layout
+    geometry = Layout.of(
+        layout.mesh,
+        layout.replicated().placements,
+        call["size"],
+        layout.dtype,
+        stride=call["stride"],
+        offset=layout.offset if offset is None else offset,
+    )
+    if geometry is layout.replicated():
+        return aten.alias.default(tensor)
+    _check_within_memory(tensor, geometry)
+    return restrided(tensor, geometry, str(op))
+
+
+def _check_within_memory(tensor: Sharded, geometry: Layout) -> None:
+    if not _fits(tensor, geometry):
+        raise RuntimeError(
+            f"as_strided: size {list(geometry.shape)}, strides {list(geometry.stride)} and offset "
+            f"{geometry.offset} are out of bounds for the memory of {tensor._layout}."
+        )
+
+
+def _fits(tensor: Sharded, geometry: Layout) -> bool:
+    def reach(layout: Layout) -> int:
+        length = span(layout.shape, layout.stride)
+        return (layout.offset + length) * layout.dtype.itemsize if length else 0
+
+    return reach(geometry) <= reach(tensor._shared_memory().layout)
+
+
+def _resize(cls: type[Sharded], op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    tensor = args[0]
+    shape = args[1].shape if isinstance(args[1], Tensor) else args[1]
+    if not isinstance(tensor, Sharded):
+        return tensor.resize_(shape, **kwargs)
+    geometry = infer(call_of(op, args, kwargs))
+    if geometry is Unknown:
+        torch.empty(0, device="meta").resize_(shape, **kwargs)  # For PyTorch's own error.
+    if (geometry.shape, geometry.stride) == (tensor._layout.shape, tensor._layout.stride):
+        return tensor
+    if not _fits(tensor, geometry):
+        tensor._become(_grown(tensor, geometry.offset + math.prod(shape)))
+    tensor._become(aten.as_strided.default(tensor, shape, geometry.stride, geometry.offset))
+    return tensor
+
+
+def _grown(tensor: Sharded, length: int) -> Sharded:
+    """New, replicated memory that starts with all the memory of `tensor`."""
+    root, layout = tensor._shared_memory().layout, tensor._layout
+    known = (root.offset + span(root.shape, root.stride)) * root.dtype.itemsize
+    known = known // layout.dtype.itemsize if math.prod(root.shape) else 0
+    whole = Layout.of(layout.mesh, layout.replicated().placements, [length], layout.dtype)
+    inside = layout.mesh.get_coordinate() is not None
+    grown = tensor._wrap(tensor._local_tensor.new_empty(length if inside else 0), whole)
+    if known:
+        grown[:known].copy_(aten.as_strided.default(tensor, [known], [1], 0))
+    return grown
+
+
+def _set(cls: type[Sharded], op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    tensor, source = args
+    if not isinstance(tensor, Sharded):
+        raise ShardingError(
+            "A plain tensor cannot share the memory of a DTensor. Use set_(other.full_tensor())."
+        )
+    if source.dtype != tensor.dtype:
+        raise RuntimeError(f"Could not set a tensor of {source.dtype} to one of {tensor.dtype}.")
+    if not isinstance(source, Sharded):
+        source = cls._wrap(source.detach(), replicated_layout(source, tensor._layout.mesh))
+    tensor._become(source)
+    return tensor
+
+
+def _lazy_view(
+    cls: type[Sharded], op: Operator, args: Sequence[Any], kwargs: dict[str, Any]
+) -> Any:
+    """PyTorch marks these views with a bit. Here they hold the values, in a mirror."""
+    tensor: Sharded = args[0]
+    negates, layout = op is aten._neg_view.default, tensor._layout
+    if not negates and not layout.dtype.is_complex:
+        return aten.alias.default(tensor)
+    if negates and any(p.is_partial() and not p.is_partial("sum") for p in layout.placements):
+        layout = layout.reduced()
+    flip = torch.neg if negates else torch.conj_physical
+    mirror = mirror_of(tensor, layout, str(op), involution=flip)
+    return tensor._view(mirror.local, layout, mirror)
+
+
+HANDLERS = {
+    aten.as_strided.default: _as_strided,
+    aten.resize_.default: _resize,
+    aten.resize_as_.default: _resize,
+    aten.set_.source_Tensor: _set,
+    aten._conj.default: _lazy_view,
+    aten._neg_view.default: _lazy_view,
+}

@@ -1,0 +1,87 @@
+"""Telling whoever listens about communication that the user did not ask for."""
+
+import contextlib
+import math
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+from dtensor._errors import GatherWarning, ShardingError
+from dtensor._layout.layout import Layout
+from dtensor._torch import get_thread_state, set_thread_state, size_hint
+
+_LISTENERS = "dtensor.listeners"
+_LARGE = 2**20
+_warned: set[str] = set()
+
+
+class Notice(NamedTuple):
+    """Communication that is about to start."""
+
+    cause: str
+    """The operator, or what else needs it."""
+    moves: Sequence[tuple[Layout, Layout]]
+    """From where to where operands move. There are none if the operator itself communicates."""
+    is_last_resort: bool = False
+
+
+def listening(listener: Callable[[Notice], None]) -> contextlib.AbstractContextManager[None]:
+    """Call `listener` for this thread's notices, those of its backward passes included."""
+    return _listeners(lambda before: (*before, listener))
+
+
+def asked_for() -> contextlib.AbstractContextManager[None]:
+    """Let operators communicate in strict mode, on behalf of a call that plainly asks for it."""
+    return _listeners(lambda before: tuple(x for x in before if x is not _refuse))
+
+
+@contextlib.contextmanager
+def _listeners(change: Callable[[tuple[Any, ...]], tuple[Any, ...]]) -> Iterator[None]:
+    before = get_thread_state(_LISTENERS)
+    set_thread_state(_LISTENERS, change(before or ()))
+    try:
+        yield
+    finally:
+        set_thread_state(_LISTENERS, before)
+
+
+def announce(notice: Notice) -> None:
+    for listener in get_thread_state(_LISTENERS) or ():
+        listener(notice)
+    if notice.is_last_resort and notice.cause not in _warned:
+        size = sum(math.prod(map(size_hint, t.shape)) * t.dtype.itemsize for _, t in notice.moves)
+        if size >= _LARGE:
+            _warned.add(notice.cause)
+            warnings.warn(
+                f"{notice.cause} has no sharding rule for this call, so every rank gathers "
+                f"{size / 2**20:.1f} MiB and runs it whole. Give it one with dtensor.rule.",
+                GatherWarning,
+                stacklevel=2,
+            )
+
+
+def strict() -> contextlib.AbstractContextManager[None]:
+    """A context, or decorator, in which an operator that needs communication raises instead.
+
+    What asks for communication in so many words still works: `redistribute`, `full_tensor`,
+    `distribute_tensor`, the parallel styles, their gradients, and reading a Python value.
+
+    Raises:
+        ShardingError: On every rank, before anything is sent, with the operator's name.
+    """
+    return listening(_refuse)
+
+
+def is_strict() -> bool:
+    return _refuse in (get_thread_state(_LISTENERS) or ())
+
+
+def _refuse(notice: Notice) -> None:
+    moves = "; ".join(f"{source} must become {target}" for source, target in notice.moves)
+    reason = moves or "it combines values across a sharded dimension"
+    if notice.is_last_resort:
+        reason = f"it has no sharding rule for this call, so {reason}"
+    raise ShardingError(
+        f"{notice.cause} needs communication, which strict mode refuses: {reason}. Call "
+        "redistribute() on its operands first, or move it out of `with strict():`."
+    )

@@ -1,0 +1,115 @@
+"""The way of an ordinary call: look up its plan by its metadata, and run this rank's step."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dtensor._planning.cache import new_table, recall, remember
+from dtensor._planning.call import Call, flattened, map_nested
+from dtensor._planning.plan import Plan, make_plan
+from dtensor._runtime import families
+from dtensor._runtime.plain import keep_gradient_plain
+from dtensor._runtime.sharded import Sharded, replicated_layout
+from dtensor._runtime.steps import bind, direct_step, wrap_results
+from dtensor._runtime.views import Step
+from dtensor._torch import Operator, kernel_of
+from funcol import get_rank
+
+_plans: dict[Any, Plan] = new_table()
+_steps: dict[Any, Step] = new_table()
+
+_get_default_dtype = torch.get_default_dtype
+_NO_KWARGS: dict[str, Any] = {}
+
+
+def run_planned(
+    cls: type[Sharded], op: Operator, args: Sequence[Any], kwargs: dict[str, Any]
+) -> Any:
+    # This runs for every operator, so the two commonest kinds of argument are handled in line.
+    key: list[Any] = [get_rank(), id(op), _get_default_dtype()]
+    local_args = []
+    for arg in args:
+        kind = type(arg)
+        if kind is cls:
+            key.append(arg._layout)
+            local_args.append(arg._local_tensor if arg._mirror is None else arg._current())
+        elif kind is int:
+            key.append(arg)
+            local_args.append(arg)
+        else:
+            local_args.append(_local(op, arg, key))
+    local_kwargs = _NO_KWARGS
+    if kwargs:
+        key += kwargs
+        local_kwargs = {name: _local(op, arg, key) for name, arg in kwargs.items()}
+    try:
+        step = _steps[tuple(key)]
+    except (KeyError, TypeError):
+        step = functools.partial(_first_call, cls, op, tuple(key))
+    return step(args, kwargs, local_args, local_kwargs)
+
+
+def _first_call(cls: type[Sharded], op: Operator, key: tuple[Any, ...], *arguments: Any) -> Any:
+    args, kwargs, local_args, local_kwargs = arguments
+    family = families.family_key(key)
+    if (found := families.run(family, op, local_args, local_kwargs)) is not None:
+        local, layouts = found
+        remember(_steps, key, direct_step(cls, kernel_of(op), layouts))
+        return wrap_results(cls, local, layouts)
+    rank, plan = key[0], _find_plan(key[1:], op, args, kwargs)
+    first, later = bind(cls, plan, rank)
+    result = first(*arguments)
+    remember(_steps, key, later)
+    families.learn(family, plan, rank)
+    return result
+
+
+def _local(op: Operator, arg: Any, key: list[Any]) -> Any:
+    """What the local operator gets for `arg`. Adds to `key` all that a plan may depend on."""
+    if isinstance(arg, Sharded):
+        key.append(arg._layout)
+        return arg._current()
+    if type(arg) is list or type(arg) is tuple:
+        if arg and type(arg[0]) is int:
+            key.append(tuple(arg))
+            return arg
+        key.append((list, len(arg)))
+        return [_local(op, item, key) for item in arg]
+    if isinstance(arg, Tensor):
+        key.append((Tensor, arg.shape, arg.stride(), arg.dtype))
+        if arg.requires_grad and torch.is_grad_enabled():
+            keep_gradient_plain(arg)
+    elif isinstance(arg, torch.Generator) or (type(arg) is float and _is_pointwise(op)):
+        key.append(type(arg))  # An optimizer's step sizes differ every time.
+    else:
+        key.append((type(arg), arg))
+    return arg
+
+
+def _is_pointwise(op: Operator) -> bool:
+    return torch.Tag.pointwise in op.tags
+
+
+def call_of(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Call:
+    mesh = next(arg._layout.mesh for arg in flattened((args, kwargs)) if isinstance(arg, Sharded))
+
+    def described(arg: Any) -> Any:
+        if isinstance(arg, Sharded):
+            return arg._layout
+        return replicated_layout(arg, mesh) if isinstance(arg, Tensor) else arg
+
+    return Call(op, *map_nested(described, (args, kwargs)))
+
+
+def plan_of(op: Operator, args: Sequence[Any]) -> Plan:
+    key: list[Any] = [id(op), _get_default_dtype()]
+    for arg in args:
+        _local(op, arg, key)
+    return _find_plan(tuple(key), op, args, {})
+
+
+def _find_plan(key: Any, op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Plan:
+    return recall(_plans, key) or remember(_plans, key, make_plan(call_of(op, args, kwargs)))

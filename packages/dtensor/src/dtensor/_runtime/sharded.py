@@ -1,0 +1,93 @@
+"""The state of a DTensor. The class with the public methods derives from this one."""
+
+from typing import Any, Self
+
+import torch
+from torch import Tensor, strided
+
+from dtensor._layout.layout import Layout
+from dtensor._layout.mesh import DeviceMesh
+from dtensor._layout.placement import REPLICATE
+from dtensor._planning.cache import cached
+from dtensor._runtime.aliases import Memory, Mirror
+from dtensor._torch import share_storage, unobserved
+from subclass_core import Transient, WrapperTensor, make_shell, set_geometry
+
+_make_shell: Any = make_shell  # Positional arguments are parsed faster.
+
+
+class Sharded(WrapperTensor):
+    """A local tensor and a layout. A rank outside the mesh holds an empty vector."""
+
+    _local_tensor: Tensor
+    _layout: Layout
+    _memory: Transient[Memory | None] = None
+    _mirror: Transient[Mirror | None] = None
+
+    @classmethod
+    def _wrap(cls, local: Tensor, layout: Layout) -> Self:
+        tensor: Self = _make_shell(
+            cls,
+            layout.shape,
+            layout.stride,
+            layout.offset,
+            None,
+            layout.dtype,
+            strided,
+            local.device,
+        )
+        tensor._local_tensor = local
+        tensor._layout = layout
+        return tensor
+
+    def _view(self, local: Tensor, layout: Layout, mirror: Mirror | None) -> Self:
+        """A new alias, whose local tensor is a view of `mirror`, or else of this one's."""
+        if torch.is_inference_mode_enabled() and not self.is_inference():
+            # The view must be able to share its base's version counter.
+            with torch.inference_mode(False):
+                view = self._wrap(local, layout)
+        else:
+            view = self._wrap(local, layout)
+        share_storage(view, self)
+        view._memory = self._memory or self._shared_memory()
+        if mirror is not None:
+            view._mirror = mirror
+        return view
+
+    def _shared_memory(self) -> Memory:
+        if self._memory is None:
+            self._memory = Memory(self._local_tensor, self._layout)
+        return self._memory
+
+    def _current(self) -> Tensor:
+        """The local tensor, with all writes to its aliases in it."""
+        if self._mirror is not None:
+            self._mirror.refresh()
+        return self._local_tensor
+
+    def _note_write(self) -> None:
+        if self._memory is not None:
+            self._memory.writes += 1
+            if self._mirror is not None:
+                self._mirror.publish()
+
+    def _become(self, other: "Sharded") -> None:
+        """Take the geometry and the memory of `other`, and keep this object's autograd state."""
+        layout = other._layout
+        with unobserved():
+            share_storage(self, other)
+        set_geometry(self, layout.shape, layout.stride, layout.offset)
+        self._local_tensor, self._layout = other._local_tensor, layout
+        self._memory, self._mirror = other._shared_memory(), other._mirror
+
+
+def replicated_layout(tensor: Tensor, mesh: DeviceMesh) -> Layout:
+    """The layout that a plain tensor counts as having."""
+    return _replicated(mesh, tensor.shape, tensor.stride(), tensor.dtype)
+
+
+@cached
+def _replicated(
+    mesh: DeviceMesh, shape: tuple[int, ...], stride: tuple[int, ...], dtype: torch.dtype
+) -> Layout:
+    return Layout.of(mesh, (REPLICATE,) * mesh.ndim, shape, dtype, stride=stride)

@@ -1,0 +1,103 @@
+"""What a rule's local function knows about the rank that it runs on."""
+
+from typing import final
+
+import torch
+from torch import Tensor
+
+import funcol
+from dtensor._layout import split
+from dtensor._layout.layout import Layout
+from dtensor._layout.mesh import Coordinate
+from dtensor._planning.call import flattened
+from dtensor._planning.plan import Plan
+from dtensor._planning.signature import Factor
+from dtensor._runtime.pieces import indices
+
+
+@final
+class Share:
+    """One rank's share of a call.
+
+    Attributes:
+        op: The operator.
+        shapes: The local shape of each result; None for one that is not a tensor.
+        shape: That of the first result.
+    """
+
+    def __init__(self, plan: Plan, coordinate: Coordinate) -> None:
+        self.op = plan.call.op
+        self.shapes = [
+            result.local_shape(coordinate) if isinstance(result, Layout) else None
+            for result in flattened(plan.results)
+        ]
+        self.shape = (self.shapes[0] if self.shapes else None) or ()
+        self._mesh, self._coordinate, self._sizes = plan.call.mesh, coordinate, plan.sizes
+        self._splits = {
+            factor: kept
+            for factor, chain in plan.splits.items()
+            if (kept := [(m, shard) for m, shard in chain if self._mesh.shape[m] > 1])
+        }
+        self._positions: dict[Factor, split.Runs] = {}
+        for factor, chain in self._splits.items():
+            held: split.Runs = ((0, plan.sizes[factor]),)
+            for m, shard in chain:
+                own = split.runs(shard, split.total(held), self._mesh.shape[m], coordinate[m])
+                held = split.compose(held, own)
+            self._positions[factor] = held
+
+    @property
+    def divided(self) -> list[Factor]:
+        """The factors that the ranks divide among them."""
+        return list(self._splits)
+
+    def is_divided(self, *factors: Factor) -> bool:
+        """Whether any of `factors` is divided."""
+        return any(factor in self._splits for factor in factors)
+
+    def size(self, factor: Factor) -> int:
+        """The global size of `factor`."""
+        return self._sizes[factor]
+
+    def length(self, factor: Factor) -> int:
+        """How much of `factor` this rank has."""
+        return split.total(self.positions(factor))
+
+    def positions(self, factor: Factor) -> split.Runs:
+        """This rank's (start, stop) ranges of `factor`, ascending."""
+        return self._positions.get(factor, ((0, self._sizes[factor]),))
+
+    def count_before(self, factor: Factor, position: int) -> int:
+        """The local position that the global `position` falls at or before."""
+        runs = self.positions(factor)
+        return sum(split.smaller(b, position) - split.smaller(a, position) for a, b in runs)
+
+    def indices(self, factor: Factor, device: torch.device) -> Tensor:
+        """The global position of each of this rank's elements of `factor`."""
+        return indices(self.positions(factor), device)
+
+    def locate(self, factor: Factor, index: Tensor) -> tuple[Tensor, Tensor]:
+        """The local position of each global `index`, and whether this rank has it (else 0)."""
+        runs = self.positions(factor)
+        if len(runs) <= 1:
+            start, stop = runs[0] if runs else (0, 0)
+            local, held = index - start, (index >= start) & (index < stop)
+        else:
+            own = self.indices(factor, index.device)
+            local = torch.searchsorted(own, index.contiguous()).clamp_(max=len(own) - 1)
+            local, held = local.to(index.dtype), own[local] == index
+        return local * held, held
+
+    def is_first(self, *factors: Factor) -> bool:
+        """Whether this is the first of the ranks that divide `factors`."""
+        return all(self._coordinate[mesh_dim] == 0 for mesh_dim in self._mesh_dims(factors))
+
+    def all_reduce(self, tensor: Tensor, reduction: str, *factors: Factor) -> Tensor:
+        """Reduce `tensor` over the ranks that divide `factors`. The rule says `communicates`."""
+        if not (mesh_dims := self._mesh_dims(factors)):
+            return tensor
+        group = self._mesh.ranks_along(self._coordinate, mesh_dims)
+        return funcol.wait_tensor(funcol.all_reduce(tensor, reduction, group))
+
+    def _mesh_dims(self, factors: tuple[Factor, ...]) -> list[int]:
+        return sorted(m for factor in factors for m, _ in self._splits.get(factor, ()))

@@ -1,0 +1,153 @@
+"""A plan as one rank runs it: moves, then the local operator, then writes, then wrapping."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any, final
+
+from torch import Tensor
+
+from dtensor._layout.layout import Layout
+from dtensor._planning.call import map_nested
+from dtensor._planning.metadata import Unknown
+from dtensor._planning.plan import Plan
+from dtensor._planning.route import communicates, route
+from dtensor._runtime.kernel import (
+    Kernel,
+    bind_kernel,
+    check_results,
+    kernel_communicates,
+    results_outside_mesh,
+)
+from dtensor._runtime.moves import mover
+from dtensor._runtime.oversight import Notice, announce
+from dtensor._runtime.pieces import copy_into
+from dtensor._runtime.sharded import Sharded, replicated_layout
+from dtensor._runtime.views import Step, bind_view
+
+
+def bind(cls: type[Sharded], plan: Plan, rank: int) -> tuple[Step, Step]:
+    """The step for a plan's first call, which checks the rule's work, and that for later ones."""
+    if plan.call.schema.is_view:
+        step = bind_view(plan, bind_kernel(plan, plan.call.mesh.coordinate_of(rank)))
+        return step, step
+    general = _Step(cls, plan, rank)
+    return functools.partial(general.run, check=True), general.shortened() or general.run
+
+
+def direct_step(cls: type[Sharded], kernel: Kernel, results: Any) -> Step:
+    """The step of a call in which nothing moves and nothing is written."""
+    wrap = cls._wrap
+    if isinstance(results, Layout):
+        return lambda args, kwargs, local, named: wrap(kernel(*local, **named), results)
+    return lambda args, kwargs, local, named: wrap_results(cls, kernel(*local, **named), results)
+
+
+def wrap_results(cls: type[Sharded], local: Any, layouts: Any) -> Any:
+    if isinstance(layouts, Layout):
+        return None if local is None else cls._wrap(local, layouts)
+    if isinstance(layouts, list | tuple):
+        return type(layouts)(
+            [wrap_results(cls, *pair) for pair in zip(local, layouts, strict=True)]
+        )
+    return layouts
+
+
+@final
+class _Step:
+    def __init__(self, cls: type[Sharded], plan: Plan, rank: int) -> None:
+        call = plan.call
+        self.plan, self.cls = plan, cls
+        self.coordinate = call.mesh.coordinate_of(rank)
+        self.kernel = bind_kernel(plan, self.coordinate)
+        self.results = results_outside_mesh(plan) if self.coordinate is None else plan.results
+        operands = list(zip(call.slots, call.operands, plan.targets, strict=True))
+        self.moves = [
+            (slot, mover(source, target, rank))
+            for slot, source, target in operands
+            if route(source, target)
+        ]
+        written = [operand for operand in operands if operand[0].name in call.schema.written]
+        self.writes = [
+            (slot, mover(target, source, rank) if route(source, target) else None)
+            for slot, source, target in written
+        ]
+        pairs = [(source, target) for _, source, target in operands]
+        pairs += [(target, source) for _, source, target in written]
+        sent = [pair for pair in pairs if communicates(*pair)]
+        self.notice = None
+        if sent or kernel_communicates(plan):
+            self.notice = Notice(str(call.op), sent, plan.is_last_resort)
+
+    def run(
+        self,
+        args: Sequence[Any],
+        kwargs: dict[str, Any],
+        local_args: list[Any],
+        local_kwargs: dict[str, Any],
+        check: bool = False,
+    ) -> Any:
+        if self.notice is not None:
+            announce(self.notice)
+        homes = [slot.get(local_args, local_kwargs) for slot, _ in self.writes]
+        moved: dict[tuple[int, int], tuple[Tensor, Tensor]] = {}
+        for slot, move in self.moves:
+            local = slot.get(local_args, local_kwargs)
+            key = (id(local), id(move))  # One tensor given twice moves once.
+            if key not in moved:
+                moved[key] = (local, move(local))
+            slot.set(local_args, local_kwargs, moved[key][1])
+        result = self.kernel(*local_args, **local_kwargs)
+        if check and self.results is not Unknown and self.coordinate is not None:
+            check_results(self.plan, self.coordinate, result)
+        schema = self.plan.call.schema
+        if schema.is_inplace and isinstance(result, Tensor) and self.coordinate is not None:
+            if result is not local_args[0] and self.plan.signature is not None:
+                local_args[0].copy_(result)  # A rule's local function need not work in place.
+        for (slot, move_back), home in zip(self.writes, homes, strict=True):
+            if move_back is not None:
+                copy_into(home, move_back(slot.get(local_args, local_kwargs)))
+            if isinstance(tensor := slot.get(args, kwargs), Sharded):
+                tensor._note_write()
+        if schema.is_inplace:
+            return args[0]
+        wrapped = self._wrapped(result)
+        if not any(schema.returned):
+            return wrapped
+        given = dict(zip(schema.names, args, strict=False)) | kwargs
+        items = wrapped if len(schema.returned) > 1 else (wrapped,)
+        items = [given[name] if name else x for name, x in zip(schema.returned, items, strict=True)]
+        return tuple(items) if len(items) > 1 else items[0]
+
+    def _wrapped(self, result: Any) -> Any:
+        if self.results is Unknown:
+            return map_nested(self._replicated, result)
+        return wrap_results(self.cls, result, self.results)
+
+    def _replicated(self, local: Any) -> Any:
+        if not isinstance(local, Tensor):
+            return local
+        local = local.resolve_conj().resolve_neg()
+        return self.cls._wrap(local, replicated_layout(local, self.plan.call.mesh))
+
+    def shortened(self) -> Step | None:
+        """The common cases, without the questions that `run` asks."""
+        if self.notice is not None or self.moves or self.coordinate is None:
+            return None
+        kernel, call = self.kernel, self.plan.call
+        if not self.writes and self.results is not Unknown:
+            return direct_step(self.cls, kernel, self.results)
+        if not self.writes:
+            return lambda args, kwargs, local, named: self._wrapped(kernel(*local, **named))
+        if not call.schema.is_inplace or len(self.writes) != 1 or call.slots[0].item is not None:
+            return None
+
+        def in_place(
+            args: Sequence[Any], kwargs: dict[str, Any], local: list[Any], named: dict[str, Any]
+        ) -> Any:
+            if (result := kernel(*local, **named)) is not local[0]:
+                local[0].copy_(result)
+            if isinstance(tensor := args[0], Sharded):
+                tensor._note_write()
+            return tensor
+
+        return in_place

@@ -1,0 +1,140 @@
+"""Making views: of the local tensor where that is enough, else of a mirror."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch import Tensor
+
+import funcol
+from dtensor._layout.layout import Layout
+from dtensor._layout.strides import may_overlap, span
+from dtensor._planning.call import map_nested
+from dtensor._planning.metadata import Unknown
+from dtensor._planning.plan import Plan
+from dtensor._planning.route import communicates, route
+from dtensor._runtime.aliases import Link, Mirror
+from dtensor._runtime.kernel import Kernel
+from dtensor._runtime.moves import Move, mover
+from dtensor._runtime.oversight import Notice
+from dtensor._runtime.pieces import copy_into
+from dtensor._runtime.sharded import Sharded
+
+Step = Callable[[Sequence[Any], dict[str, Any], list[Any], dict[str, Any]], Any]
+"""From a call's arguments, and the same with local tensors, to its result."""
+
+
+def bind_view(plan: Plan, kernel: Kernel) -> Step:
+    op, source, target = plan.call.op, plan.call.operands[0], plan.targets[0]
+    results, moves = plan.results, bool(route(source, target))
+    overlaps = may_overlap(source.shape, source.stride)
+
+    def mirrored(args: Sequence[Any], kwargs: dict[str, Any], rest: list[Any]) -> Any:
+        base = args[0]
+        if results is Unknown or (overlaps and moves):
+            # A copy of overlapping elements would let them differ, so the root is copied.
+            base = restrided(base, source, str(op))
+            if results is not Unknown:
+                return op(base, *args[1:], **kwargs)
+            views = kernel(base._local_tensor, *rest, **kwargs)
+            return map_nested(
+                lambda v: base._view(v, Layout.like(v, source.mesh), base._mirror), views
+            )
+        mirror = mirror_of(base, target, str(op), is_last_resort=plan.is_last_resort)
+        return wrap(base, kernel(mirror.local, *rest, **kwargs), mirror)
+
+    def wrap(base: Sharded, views: Any, mirror: Mirror | None) -> Any:
+        if isinstance(results, Layout):
+            return base._view(views, results, mirror)
+        return [base._view(view, r, mirror) for view, r in zip(views, results, strict=True)]
+
+    def step(
+        args: Sequence[Any],
+        kwargs: dict[str, Any],
+        local_args: list[Any],
+        local_kwargs: dict[str, Any],
+    ) -> Any:
+        base = args[0]
+        if not isinstance(base, Sharded):
+            return kernel(*local_args, **local_kwargs)
+        if moves or results is Unknown:
+            return mirrored(args, kwargs, local_args[1:])
+        try:
+            views = kernel(*local_args, **local_kwargs)
+        except RuntimeError:
+            # The global strides allow this view, but the local tensor lies differently in memory.
+            return mirrored(args, kwargs, local_args[1:])
+        return wrap(base, views, base._mirror)
+
+    return step
+
+
+def mirror_of(
+    base: Sharded,
+    target: Layout,
+    cause: str,
+    *,
+    is_last_resort: bool = False,
+    involution: Move | None = None,
+) -> Mirror:
+    """A mirror of `base` that lies as `target`, with `involution` applied to its values."""
+    pull, push = _links(base._layout, target, cause, is_last_resort, involution, involution)
+    origin = None if involution is None else target
+    return Mirror(base._shared_memory(), base._mirror, base._current(), pull, push, origin)
+
+
+def restrided(tensor: Sharded, geometry: Layout, cause: str) -> Sharded:
+    """The replicated alias of `tensor` that reads its memory with any size, strides and offset."""
+    memory, parent = tensor._shared_memory(), tensor._mirror
+    while parent is not None and parent.origin is None:
+        parent = parent.parent
+    local, root = memory.local, memory.layout
+    if parent is not None and parent.origin is not None:
+        parent.refresh()
+        local, root = parent.local, parent.origin
+    layout = geometry.replicated()
+    if root.mesh.get_coordinate() is None:
+        return tensor._view(local.new_empty(0, dtype=layout.dtype), layout, None)
+    pull, push = _links(
+        root,
+        root.replicated(),
+        cause,
+        True,
+        functools.partial(_as_storage, root),
+        lambda storage: storage.as_strided(root.shape, root.stride, root.offset),
+    )
+    mirror = Mirror(memory, parent, local, pull, push)
+    view = mirror.local.view(layout.dtype).as_strided(layout.shape, layout.stride, layout.offset)
+    return tensor._view(view, layout, mirror)
+
+
+def _as_storage(root: Layout, whole: Tensor) -> Tensor:
+    length = root.offset + span(root.shape, root.stride)
+    # Rounded up so that it can be viewed as any dtype.
+    storage = whole.new_zeros(length + -length % (16 // root.dtype.itemsize))
+    copy_into(storage.as_strided(root.shape, root.stride, root.offset), whole)
+    return storage
+
+
+def _links(
+    source: Layout,
+    target: Layout,
+    cause: str,
+    is_last_resort: bool,
+    encode: Move | None,
+    decode: Move | None,
+) -> tuple[Link, Link]:
+    rank = funcol.get_rank()
+    there, back = mover(source, target, rank, encode is None), mover(target, source, rank)
+    reading = Notice(cause, [(source, target)], is_last_resort)
+    writing = Notice(f"A write through the result of {cause}", [(target, source)])
+    return (
+        Link(
+            there if encode is None else lambda local: encode(there(local)),
+            reading if communicates(source, target) else None,
+        ),
+        Link(
+            back if decode is None else lambda local: back(decode(local)),
+            writing if communicates(target, source) else None,
+        ),
+    )

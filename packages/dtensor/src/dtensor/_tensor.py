@@ -1,0 +1,269 @@
+"""`DTensor`: a tensor whose elements lie on the ranks of a mesh."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, Self, final
+
+import torch
+from torch import Tensor
+
+import funcol
+from dtensor._errors import ShardingError
+from dtensor._layout.checks import checked_layout, checked_placements, layout_from_local
+from dtensor._layout.layout import Layout, rebuild_layout
+from dtensor._layout.mesh import DeviceMesh, as_mesh, rebuild_mesh
+from dtensor._layout.placement import Placement
+from dtensor._runtime import boundary
+from dtensor._runtime.dispatch import find_handler, handlers
+from dtensor._runtime.replicas import agree_on_shape, broadcast_replicas
+from dtensor._runtime.sharded import replicated_layout
+from dtensor._runtime.shortcuts import Shortcuts
+from dtensor._runtime.values import whole_value
+from dtensor._torch import Operator
+
+torch.serialization.add_safe_globals([rebuild_layout, rebuild_mesh])
+
+
+@final
+class DTensor(Shortcuts):
+    """A tensor that behaves as if it were on one device, while each rank holds a part of it.
+
+    The constructor wraps this rank's part and is not differentiable; `from_local` is.
+
+    Args:
+        local_tensor: This rank's part.
+        device_mesh: The ranks.
+        placements: How the tensor lies along each mesh dimension.
+        shape: The global shape. By default all ranks' parts are taken to be equally large.
+        dtype: Must be that of `local_tensor`.
+        requires_grad: Whether the DTensor, a leaf, requires a gradient.
+        stride: The global strides.
+
+    Raises:
+        ShardingError: The placements do not fit the mesh or the shape, or `local_tensor` is not
+            this rank's part of such a tensor.
+    """
+
+    def __new__(
+        cls,
+        local_tensor: Tensor,
+        device_mesh: Any,
+        placements: Sequence[Placement],
+        *,
+        shape: Sequence[int] | None = None,
+        dtype: torch.dtype | None = None,
+        requires_grad: bool = False,
+        stride: Sequence[int] | None = None,
+    ) -> Self:
+        local = _checked_local(local_tensor)
+        if dtype is not None and dtype != local.dtype:
+            raise ShardingError(
+                f"dtype is {dtype}, but the local tensor has {local.dtype}. Convert it first."
+            )
+        local, layout = _fitted(local, as_mesh(device_mesh), placements, shape, stride, None)
+        return cls._wrap(local.detach(), layout).requires_grad_(requires_grad)  # type: ignore[return-value]
+
+    @staticmethod
+    def from_local(
+        local_tensor: Tensor,
+        device_mesh: Any = None,
+        placements: Sequence[Placement] | None = None,
+        *,
+        run_check: bool = False,
+        shape: Sequence[int] | None = None,
+        stride: Sequence[int] | None = None,
+        order: Sequence[int | str] | None = None,
+    ) -> DTensor:
+        """The DTensor of which each rank passes its part. It shares that part's memory.
+
+        Args:
+            local_tensor: This rank's part. Its gradient is that part of the global gradient.
+            device_mesh: The ranks; by default the mesh of an enclosing `with mesh:`.
+            placements: How the tensor lies along each mesh dimension; by default replicated.
+            run_check: Compare the ranks' shapes, so that uneven parts need no `shape`, and give
+                replicas the first rank's values. Without it, nothing is communicated.
+            shape: The global shape. By default all parts are taken to be equally large.
+            stride: The global strides.
+            order: The mesh dimensions, in the order in which they split a tensor dimension that
+                several of them split. By default left to right.
+
+        Raises:
+            ShardingError: The placements do not fit the mesh or the shape, or `local_tensor` is
+                not this rank's part of such a tensor.
+        """
+        local, mesh = _checked_local(local_tensor), as_mesh(device_mesh)
+        if run_check:
+            shape = agree_on_shape(local, mesh, placements, shape, order)
+        local, layout = _fitted(local, mesh, placements, shape, stride, order)
+        if run_check:
+            local = broadcast_replicas(local, layout)
+        result: DTensor = boundary.from_local(DTensor, local, layout)
+        return result
+
+    def to_local(self, *, grad_placements: Sequence[Placement] | None = None) -> Tensor:
+        """This rank's part, which shares the DTensor's memory.
+
+        Args:
+            grad_placements: How the gradients of the ranks' results lie. By default like this
+                tensor, and replicated where it is `Partial`.
+        """
+        result: Tensor = boundary.to_local(self, self._grad_placements(grad_placements))
+        return result
+
+    def redistribute(
+        self,
+        device_mesh: Any = None,
+        placements: Sequence[Placement] | None = None,
+        *,
+        async_op: bool = False,
+        forward_dtype: torch.dtype | None = None,
+        backward_dtype: torch.dtype | None = None,
+        order: Sequence[int | str] | None = None,
+    ) -> DTensor:
+        """A copy that lies differently; or this very tensor, if it already lies so.
+
+        Args:
+            device_mesh: By default this tensor's mesh. All ranks of both meshes must call.
+            placements: How the result lies along each mesh dimension; by default replicated.
+            async_op: Accepted for compatibility; the result is always complete.
+            forward_dtype: Convert to this dtype before communicating.
+            backward_dtype: Communicate the gradient in this dtype.
+            order: As for `from_local`.
+
+        Raises:
+            ShardingError: The placements do not fit the mesh or the shape.
+        """
+        mesh = self._layout.mesh if device_mesh is None else as_mesh(device_mesh)
+        if forward_dtype is None and backward_dtype is None:
+            target = checked_layout(self._layout, mesh, placements, order)
+            result: DTensor = boundary.redistribute(self, target)
+        else:
+            forward = forward_dtype or self.dtype
+            target = checked_layout(self._layout.dense(forward), mesh, placements, order)
+            result = boundary.redistribute_as(self, target, backward_dtype or forward)
+        return result
+
+    def full_tensor(self, *, grad_placements: Sequence[Placement] | None = None) -> Tensor:
+        """The whole tensor, as a plain one with memory of its own, on every rank of the mesh.
+
+        Args:
+            grad_placements: How the gradients of the ranks' results lie; by default replicated.
+        """
+        target, placements = self._layout.replicated(), self._grad_placements(grad_placements)
+        result: Tensor = boundary.copy_to_local(self, target, placements)
+        return result
+
+    def _grad_placements(self, placements: Any) -> tuple[Placement, ...] | None:
+        if placements is None:
+            return None
+        return checked_placements(placements, self._layout.mesh, self.ndim)
+
+    @property
+    def device_mesh(self) -> DeviceMesh:
+        """The ranks that the tensor lies on."""
+        return self._layout.mesh
+
+    @property
+    def placements(self) -> tuple[Placement, ...]:
+        """How it lies along each mesh dimension."""
+        return self._layout.placements
+
+    @property
+    def split_order(self) -> tuple[int, ...]:
+        """The mesh dimensions, with an outer split of a tensor dimension before an inner one."""
+        return self._layout.order
+
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls,
+        func: Operator,
+        types: Sequence[type],
+        args: tuple[Any, ...] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
+        entry = handlers.get(id(func))
+        return (find_handler(func) if entry is None else entry[0])(cls, func, args, kwargs or {})
+
+    def __tensor_flatten__(self) -> tuple[list[str], Any]:
+        self._current()
+        layout = self._layout
+        return ["_local_tensor"], (layout.mesh, layout.placements, layout.order)
+
+    @classmethod
+    def __tensor_unflatten__(
+        cls,
+        inner_tensors: dict[str, Tensor],
+        metadata: Any,
+        outer_size: Sequence[int],
+        outer_stride: Sequence[int],
+    ) -> DTensor:
+        local, (mesh, placements, order) = inner_tensors["_local_tensor"], metadata
+        layout = Layout.of(
+            mesh, placements, outer_size, local.dtype, stride=outer_stride, order=order
+        )
+        return cls._wrap(local, layout)
+
+    def assign_data(self, source: Tensor) -> None:
+        """Carry out `self.data = source`. A plain tensor counts as replicated."""
+        if not isinstance(source, DTensor):
+            source = self._wrap(source.detach(), replicated_layout(source, self._layout.mesh))
+        memory, mirror = source._shared_memory(), source._mirror
+        super().assign_data(source)
+        self._memory, self._mirror = memory, mirror
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        self._current()
+        return super().__deepcopy__(memo)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        self._current()
+        return super().__reduce_ex__(protocol)
+
+    def tolist(self) -> Any:
+        """The global values as nested lists, on every rank of the mesh."""
+        return whole_value(self).tolist()
+
+    def numpy(self, *, force: bool = False) -> Any:
+        """A copy of the global values, on every rank of the mesh."""
+        whole = whole_value(self).clone()
+        return whole.requires_grad_(self.requires_grad).numpy(force=force)
+
+    def __format__(self, spec: str) -> str:
+        return format(self.item(), spec) if self.ndim == 0 and spec else format(repr(self), spec)
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        layout = self._layout
+        stale = self._mirror is not None and self._mirror.is_stale
+        local = "<to be refreshed>" if stale else repr(self._local_tensor)
+        grad = ", requires_grad=True" if self.requires_grad else ""
+        return (
+            f"DTensor(local_tensor={local}, shape={list(layout.shape)}, "
+            f"device_mesh={layout.mesh}, placements={layout.placements}{grad})"
+        )
+
+
+def _checked_local(local: Any) -> Tensor:
+    if not isinstance(local, Tensor) or isinstance(local, DTensor):
+        fix = "Use redistribute()" if isinstance(local, DTensor) else "Wrap it in torch.tensor()"
+        raise ShardingError(f"Expected a plain tensor, but got a {type(local).__name__}. {fix}.")
+    if local.layout != torch.strided or local.is_nested or local.is_quantized:
+        raise ShardingError(
+            "A DTensor cannot hold a sparse, nested or quantized tensor. Make it dense first, "
+            "for example with to_dense()."
+        )
+    if isinstance(local, funcol.AsyncCollectiveTensor):
+        local = local.wait()
+    return local.resolve_conj().resolve_neg()
+
+
+def _fitted(
+    local: Tensor, mesh: DeviceMesh, placements: Any, shape: Any, stride: Any, order: Any
+) -> tuple[Tensor, Layout]:
+    """The layout of which `local` is the caller's part, and that part on the mesh's device."""
+    layout = layout_from_local(local, mesh, placements, shape, stride, order)
+    if mesh.get_coordinate() is None:
+        local = local.reshape(-1)[:0]
+    if local.device.type not in (mesh.device_type, "meta"):
+        local = local.to(mesh.device_type)
+    return local, layout

@@ -1,0 +1,119 @@
+"""Every private PyTorch name that the package uses, with the reason.
+
+Written against torch 2.13. None of these imports loads Dynamo or SymPy.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import is_grad_enabled
+
+# The types of `torch.ops.aten.add.Tensor` and `torch.ops.aten.add` have no public name (2.0+).
+from torch._ops import OpOverload, OpOverloadPacket
+from torch.autograd import forward_ad
+from torch.compiler import is_dynamo_compiling
+
+# The base class of dispatch modes is documented, but only this module has it (2.0+).
+from torch.utils._python_dispatch import TorchDispatchMode
+
+__all__ = ["Operator", "OperatorPacket", "TorchDispatchMode"]
+
+Operator = OpOverload
+OperatorPacket = OpOverloadPacket
+
+# Makes one wrapper a storage alias of another. The compiler reads aliasing from storages (2.2+).
+share_storage: Callable[[torch.Tensor, torch.Tensor], None] = torch._functionalize_unsafe_set
+
+# Hides operators from dispatch modes, which would count, trace or fake them (2.0+).
+unobserved: Callable[[], Any] = torch._C._DisableTorchDispatch
+
+# No public function tells whether anything listens to the dispatcher (2.0+).
+_count_dispatch_modes = torch._C._len_torch_dispatch_stack
+_function_mode_enabled = torch._C._is_torch_function_mode_enabled
+_transforms_active = torch._C._are_functorch_transforms_active
+_jit_tracing = torch._C._is_tracing
+autocast_enabled = torch._C._is_any_autocast_enabled
+
+_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+
+
+def can_skip_dispatcher() -> bool:
+    """Whether no compiler, mode, transform or kind of autograd needs to see an operator."""
+    return not (
+        is_grad_enabled()
+        or is_dynamo_compiling()
+        or _count_dispatch_modes()
+        or _function_mode_enabled()
+        or _transforms_active()
+        or forward_ad._current_level >= 0
+        or _jit_tracing()
+    )
+
+
+def size_hint(size: Any) -> int:
+    """The example value of a size that may be symbolic, with no guard on it (2.0+)."""
+    if type(size) is int:
+        return size
+    hint = size.node.hint
+    return 2 if hint is None else int(hint)
+
+
+def root_of_torch_mesh(mesh: Any) -> Any:
+    """The mesh that one of PyTorch's meshes was cut from, or itself (2.10+)."""
+    return mesh._get_root_mesh()
+
+
+def schema_of(op: Operator) -> torch.FunctionSchema:
+    """The operator's signature, the only source of its names and alias annotations (2.0+)."""
+    return op._schema
+
+
+def kernel_of(op: Operator) -> Callable[..., Any]:
+    """What `op(...)` calls, without its Python frame (2.0+)."""
+    kernel: Callable[..., Any] = op._op
+    return kernel
+
+
+def is_composite(op: Operator) -> bool:
+    """Whether PyTorch defines `op` only by other operators (2.0+)."""
+    name, keys = op.name(), torch._C.DispatchKey
+    has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
+    return (
+        torch._C._dispatch_has_kernel(name)
+        and has_kernel(name, _COMPOSITE)
+        and not any(has_kernel(name, key) for key in (keys.CPU, keys.CompositeExplicitAutograd))
+    )
+
+
+def run_composite(op: Operator, /, *args: Any, **kwargs: Any) -> Any:
+    """Run the kernel that autograd would have run; `op.decompose` prefers Python's (2.1+)."""
+    return op._op_dk(_COMPOSITE, *args, **kwargs)
+
+
+def view_base(tensor: torch.Tensor) -> torch.Tensor | None:
+    """The tensor that autograd takes `tensor` to be a view of (2.0+)."""
+    return tensor._base
+
+
+def gradient_hooks(tensor: torch.Tensor) -> Any:
+    """The hooks that `register_hook` has put on `tensor`, by id, or None (2.0+)."""
+    return tensor._backward_hooks
+
+
+def get_thread_state(key: str) -> Any:
+    """Thread-local state that, unlike Python's, follows a backward pass to its threads (2.1+)."""
+    return torch._C._get_obj_in_tls(key) if torch._C._is_key_in_tls(key) else None
+
+
+def set_thread_state(key: str, value: Any) -> None:
+    """Set what `get_thread_state` reads. None removes it, as a thread must before it ends."""
+    if value is None:
+        torch._C._remove_obj_from_tls(key)
+    else:
+        torch._C._stash_obj_in_tls(key, value)
+
+
+def custom_overload(definition: torch.library.CustomOpDef) -> Operator:
+    """The operator behind a function that `torch.library.custom_op` has decorated (2.4+)."""
+    return definition._opoverload

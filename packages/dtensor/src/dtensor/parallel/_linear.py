@@ -1,0 +1,172 @@
+"""Splitting a linear layer or an embedding by its output features, or by its input features."""
+
+import functools
+from typing import Any, final
+
+from torch import Tensor, nn
+
+from dtensor._errors import ShardingError
+from dtensor._layout.checks import check_fit
+from dtensor._layout.mesh import DeviceMesh
+from dtensor._layout.placement import REPLICATE, Placement, Shard
+from dtensor._tensor import DTensor
+from dtensor.parallel._forward import LayerForward
+from dtensor.parallel._style import ParallelStyle, as_placements, placed_along
+
+_Sizes = int | tuple[int, ...]
+
+
+class _LayerStyle(ParallelStyle):
+    def __init__(
+        self,
+        features: Shard,
+        input_layouts: Any,
+        output_layouts: Any,
+        use_local_output: bool | None,
+    ) -> None:
+        self.features = features
+        self.input_layouts = (
+            None if input_layouts is None else as_placements(input_layouts, "input_layouts")
+        )
+        self.output_layouts = as_placements(output_layouts, "output_layouts")
+        whole = self.output_layouts[0].is_replicate()
+        self.use_local_output = whole if use_local_output is None else use_local_output
+
+    def _placements(self, module: nn.Module) -> dict[str, Placement]:
+        """How the weight and the bias lie."""
+        raise NotImplementedError
+
+    def _input(self, module: nn.Module, mesh: DeviceMesh, tensor: Tensor) -> Tensor:
+        """The layer's input, lying as it is needed."""
+        raise NotImplementedError
+
+    def _output_dim(self, module: nn.Module) -> int:
+        """The dimension of the weight that counts output features."""
+        if isinstance(module, nn.Linear):
+            return 0
+        # Transformers' Conv1D is a linear layer whose weight is stored transposed.
+        if isinstance(module, nn.Embedding) or "Conv1D" in (
+            c.__name__ for c in type(module).__mro__
+        ):
+            return 1
+        raise ShardingError(
+            f"{type(self).__name__} shards nn.Linear, nn.Embedding and Transformers' Conv1D, but "
+            f"this is a {type(module).__name__}. Name the layers inside it in the plan."
+        )
+
+    def _parameters(self, module: nn.Module) -> dict[str, Placement]:
+        present = dict(module.named_parameters(recurse=False))
+        placements = self._placements(module)
+        if "weight" not in present:
+            raise ShardingError(
+                "Its weight is computed rather than a parameter. Remove the parametrization first."
+            )
+        return {name: placement for name, placement in placements.items() if name in present}
+
+    def _check(self, module: nn.Module, device_mesh: DeviceMesh) -> None:
+        for name, placement in self._parameters(module).items():
+            parameter = getattr(module, name)
+            check_fit([placement], None, parameter.shape, parameter.dtype)
+
+    def _apply(self, module: nn.Module, device_mesh: DeviceMesh) -> nn.Module:
+        for name, placement in self._parameters(module).items():
+            self._shard(module, name, device_mesh, placement)
+        prepare = functools.partial(self._input, module, device_mesh)
+        module.forward = LayerForward(
+            module, device_mesh, prepare, self.output_layouts[0], self.use_local_output, repr(self)
+        )
+        return module
+
+    def __repr__(self) -> str:
+        options = {"unit": self.features.unit, "period": self.features.period}
+        given = [f"{name}={value}" for name, value in options.items() if value not in (1, None)]
+        given += [f"input_layouts={self.input_layouts[0]!r}"] if self.input_layouts else []
+        given += [f"output_layouts={self.output_layouts[0]!r}"]
+        return (
+            f"{type(self).__name__}({', '.join(given)}, use_local_output={self.use_local_output})"
+        )
+
+
+@final
+class ColwiseParallel(_LayerStyle):
+    """Each rank computes some of a layer's output features, from its whole input.
+
+    Args:
+        input_layouts: How a plain input lies; by default replicated.
+        output_layouts: How the output lies; by default split as the features are.
+        use_local_output: Return the local tensor. By default only a replicated output is.
+        unit: Deal the features out in blocks of this size, such as that of a head.
+        period: Deal out each run of this many features separately, as for a fused weight.
+
+    Example:
+        >>> heads = ColwiseParallel(unit=64)
+        >>> fused_query_key_value = ColwiseParallel(unit=64, period=768)
+    """
+
+    def __init__(
+        self,
+        *,
+        input_layouts: Placement | None = None,
+        output_layouts: Placement | None = None,
+        use_local_output: bool | None = None,
+        unit: _Sizes = 1,
+        period: _Sizes | None = None,
+    ) -> None:
+        features = Shard(-1, unit=unit, period=period)
+        super().__init__(features, input_layouts, output_layouts or features, use_local_output)
+
+    def _placements(self, module: nn.Module) -> dict[str, Placement]:
+        return {
+            "weight": self.features.along(self._output_dim(module)),
+            "bias": self.features.along(0),
+        }
+
+    def _input(self, module: nn.Module, mesh: DeviceMesh, tensor: Tensor) -> Tensor:
+        if not isinstance(tensor, DTensor):
+            if self.input_layouts is None or self.input_layouts[0].is_replicate():
+                return tensor
+            tensor = DTensor.from_local(tensor, mesh, self.input_layouts)
+        return placed_along(tensor, mesh, REPLICATE)
+
+
+@final
+class RowwiseParallel(_LayerStyle):
+    """Each rank multiplies some of a layer's input features, or holds some of a vocabulary.
+
+    Args:
+        input_layouts: How a plain input lies. By default it is replicated if it has all the
+            features, and is this rank's part of them otherwise.
+        output_layouts: How the output lies; by default replicated, which takes one all-reduce.
+        use_local_output: Return the local tensor. By default only a replicated output is.
+        unit: Deal the features out in blocks of this size, such as that of a head.
+        period: Deal out each run of this many features separately.
+    """
+
+    def __init__(
+        self,
+        *,
+        input_layouts: Placement | None = None,
+        output_layouts: Placement | None = None,
+        use_local_output: bool | None = None,
+        unit: _Sizes = 1,
+        period: _Sizes | None = None,
+    ) -> None:
+        features = Shard(-1, unit=unit, period=period)
+        super().__init__(features, input_layouts, output_layouts or REPLICATE, use_local_output)
+
+    def _placements(self, module: nn.Module) -> dict[str, Placement]:
+        return {"weight": self.features.along(1 - self._output_dim(module)), "bias": REPLICATE}
+
+    def _input(self, module: nn.Module, mesh: DeviceMesh, tensor: Tensor) -> Tensor:
+        if not isinstance(tensor, DTensor) and self.input_layouts is not None:
+            tensor = DTensor.from_local(tensor, mesh, self.input_layouts)
+        if isinstance(module, nn.Embedding):
+            return placed_along(tensor, mesh, REPLICATE) if isinstance(tensor, DTensor) else tensor
+        if isinstance(tensor, DTensor):
+            return placed_along(tensor, mesh, self.features)
+        weight: Any = module.weight
+        width = weight.shape[1 - self._output_dim(module)]
+        if tensor.size(-1) == width:
+            return tensor
+        shape = (*tensor.shape[:-1], width)
+        return DTensor.from_local(tensor, mesh, [self.features], shape=shape)

@@ -1,0 +1,108 @@
+"""Applying a plan: a style for each of the submodules that its keys match."""
+
+import copy
+import difflib
+from collections.abc import Mapping
+from fnmatch import fnmatchcase
+from typing import Any, TypeVar
+
+from torch import nn
+
+from dtensor._errors import ShardingError
+from dtensor._layout.mesh import DeviceMesh, as_mesh
+from dtensor.parallel._style import ParallelStyle
+
+_Module = TypeVar("_Module", bound=nn.Module)
+
+
+def parallelize_module(
+    module: _Module,
+    device_mesh: Any = None,
+    parallelize_plan: ParallelStyle | Mapping[str, ParallelStyle] | None = None,
+    *,
+    src_data_rank: int | None = 0,
+) -> _Module:
+    """Shard `module` in place, and return it. Weights that were tied stay tied.
+
+    Args:
+        module: The model.
+        device_mesh: A 1-D mesh, such as `mesh["tp"]`; by default that of a `with mesh:` block.
+        parallelize_plan: A style for `module` itself, or styles by submodule name. Each part of a
+            name may hold shell wildcards, as in `"layers.*.mlp.up_proj"`.
+        src_data_rank: The position in the mesh of the rank whose weights are used. With None each
+            rank cuts its part from its own weights.
+
+    Raises:
+        ShardingError: The mesh has several dimensions, a key matches no module, or a style does
+            not fit its module. The model is then unchanged.
+    """
+    mesh = as_mesh(device_mesh)
+    if mesh.ndim != 1:
+        raise ShardingError(
+            f"parallelize_module needs a 1-D mesh, but got {mesh}. Pass one of its dimensions, as "
+            "in mesh['tp']."
+        )
+    steps = _matched(module, parallelize_plan)
+    for name, layer, style in steps:
+        _check(name, layer, style, mesh)
+    owners = _owners(module)
+    for _, layer, given in steps:
+        style = copy.copy(given)
+        style.src_data_rank = src_data_rank
+        before = dict(layer.named_parameters(remove_duplicate=False))
+        style._apply(layer, mesh)
+        for path, parameter in layer.named_parameters(remove_duplicate=False):
+            if path in before and parameter is not before[path]:
+                owners[id(parameter)] = tied = owners.pop(id(before[path]), [])
+                for owner, attribute in tied:
+                    setattr(owner, attribute, parameter)
+    return module
+
+
+def _matched(module: nn.Module, plan: Any) -> list[tuple[str, nn.Module, ParallelStyle]]:
+    if isinstance(plan, ParallelStyle):
+        plan = {"": plan}
+    if not isinstance(plan, Mapping) or not all(
+        isinstance(key, str) and isinstance(style, ParallelStyle) for key, style in plan.items()
+    ):
+        raise ShardingError(
+            f"The plan is {plan!r}. Give an instance of a style, or a dictionary from module names "
+            "to such instances, as in {'mlp.up': ColwiseParallel()}."
+        )
+    layers = dict(module.named_modules(remove_duplicate=False))
+    steps: dict[tuple[int, int], tuple[str, nn.Module, ParallelStyle]] = {}
+    for key, style in plan.items():
+        names = [name for name in layers if _matches(name, key)]
+        if not names:
+            nearest = difflib.get_close_matches(key, layers, 1, 0)
+            raise ShardingError(
+                f"The plan's key {key!r} matches no module of {type(module).__name__}. The nearest "
+                f"name is {nearest[0]!r}; named_modules() lists them all, and '*' stands for one "
+                "part of a name."
+            )
+        for name in names:  # A module that has two names is still sharded once.
+            steps.setdefault((id(layers[name]), id(style)), (name, layers[name], style))
+    return list(steps.values())
+
+
+def _matches(name: str, key: str) -> bool:
+    if name == key or not name:
+        return name == key
+    parts, patterns = name.split("."), key.split(".")
+    return len(parts) == len(patterns) and all(map(fnmatchcase, parts, patterns))
+
+
+def _check(name: str, layer: nn.Module, style: ParallelStyle, mesh: DeviceMesh) -> None:
+    try:
+        style._check(layer, mesh)
+    except ShardingError as error:
+        raise ShardingError(f"Cannot shard {name or 'the model'!r}. {error}") from None
+
+
+def _owners(module: nn.Module) -> dict[int, list[tuple[nn.Module, str]]]:
+    """Where each parameter is registered."""
+    owners: dict[int, list[tuple[nn.Module, str]]] = {}
+    for layer in module.modules():
+        for name, parameter in layer.named_parameters(recurse=False, remove_duplicate=False):
+            owners.setdefault(id(parameter), []).append((layer, name))
+    return owners
