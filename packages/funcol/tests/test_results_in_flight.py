@@ -21,6 +21,16 @@ def through_a_file(tensor):
     return torch.load(buffer)
 
 
+def another_result():
+    return funcol.all_reduce(torch.full((2,), -7.0), "sum", GROUP)
+
+
+def with_data_of(tensor):
+    other = another_result()
+    other.data = tensor
+    return other
+
+
 READERS = {
     "save": lambda tensor: through_a_file(tensor).tolist(),
     "pickle": lambda tensor: pickle.loads(pickle.dumps(tensor)).tolist(),
@@ -30,6 +40,15 @@ READERS = {
     "format": lambda tensor: [float(f"{element:.1f}") for element in tensor],
     "operator": lambda tensor: (tensor * 1).tolist(),
     "in place": lambda tensor: tensor.add_(0).tolist(),
+    "clone": lambda tensor: tensor.clone().tolist(),
+    "cast": lambda tensor: tensor.double().tolist(),
+    "to": lambda tensor: tensor.to("cpu", copy=True).tolist(),
+    "contiguous": lambda tensor: tensor.expand(2, 2).contiguous()[1].tolist(),
+    "reshape": lambda tensor: tensor.expand(2, 2).reshape(4)[2:].tolist(),
+    "copy to a plain tensor": lambda tensor: torch.zeros(2).copy_(tensor).tolist(),
+    "copy to a result": lambda tensor: another_result().copy_(tensor).tolist(),
+    "assign data": lambda tensor: with_data_of(tensor).tolist(),
+    "in-place view": lambda tensor: tensor.unsqueeze_(0)[0].tolist(),
     "view": lambda tensor: tensor.view(2, 1).t()[0].tolist(),
     "dlpack": lambda tensor: torch.from_dlpack(tensor).tolist(),
     "collective": lambda tensor: funcol.all_reduce(tensor, "max", GROUP).tolist(),
@@ -43,6 +62,16 @@ def read_first_by(reader):
 @pytest.mark.parametrize("reader", READERS)
 def test_the_first_read_sees_the_result(run_processes, reader):
     assert run_processes(2, read_first_by, reader) == [[3.0, 40.0]] * 2
+
+
+def overwrite_with_a_complete_result():
+    source, target = funcol.all_reduce(torch.ones(2), "sum", GROUP), another_result()
+    funcol.wait_tensor(source)
+    return target.copy_(source) is target, target.tolist()
+
+
+def test_a_late_arrival_does_not_undo_a_write(run_legacy):
+    assert run_legacy(2, overwrite_with_a_complete_result) == [(True, [2.0, 2.0])] * 2
 
 
 def zero_inputs_after_the_call():

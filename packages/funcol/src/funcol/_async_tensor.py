@@ -81,6 +81,13 @@ def _view(op: Callable[..., Any], tensor: AsyncCollectiveTensor, *args: Any, **k
     return [AsyncCollectiveTensor(view) for view in views]
 
 
+# The base class would run these on `elem` itself, with no call of `unwrap`, and so with no wait.
+@AsyncCollectiveTensor.implements(aten.clone.default, aten._to_copy.default, aten.copy_.default)
+def _copy(op: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    arrived = [arg.unwrap() if isinstance(arg, AsyncCollectiveTensor) else arg for arg in args]
+    return op(*arrived, **kwargs)
+
+
 class _Wrap(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tensor: Tensor) -> Tensor:
