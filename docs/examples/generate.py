@@ -1,0 +1,173 @@
+"""Generate text with a language model sharded over local processes, and compare with one process.
+
+The exit status is 0 if both give the same tokens.
+"""
+
+import argparse
+import sys
+import time
+from typing import NamedTuple
+
+import torch
+import transformers
+
+import funcol
+from dtensor import DTensor, ShardingError, init_device_mesh
+from dtensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+
+WARM_UP_TOKENS = 4
+
+
+class Run(NamedTuple):
+    tokens: list[int]
+    tokens_a_second: float
+    parameter_bytes: int
+
+
+def block_styles(config):
+    """For each kind of block, a style for each of its layers, by the end of the layer's name."""
+    heads = config.num_attention_heads
+    key_heads = getattr(config, "num_key_value_heads", None) or heads
+    head = getattr(config, "head_dim", None) or config.hidden_size // heads
+    # Query heads that share a key head go to the rank that has it.
+    group = head * heads // key_heads
+    llama = {
+        "self_attn.q_proj": ColwiseParallel(unit=group),
+        "self_attn.k_proj": ColwiseParallel(unit=head),
+        "self_attn.v_proj": ColwiseParallel(unit=head),
+        "self_attn.o_proj": RowwiseParallel(unit=group),
+        "mlp.gate_proj": ColwiseParallel(),
+        "mlp.up_proj": ColwiseParallel(),
+        "mlp.down_proj": RowwiseParallel(),
+    }
+    gpt2 = {
+        # One weight holds the queries, then the keys, then the values: each is dealt out in turn.
+        "attn.c_attn": ColwiseParallel(
+            unit=(group, head, head), period=(heads * head, key_heads * head, key_heads * head)
+        ),
+        "attn.c_proj": RowwiseParallel(unit=group),
+        "mlp.c_fc": ColwiseParallel(),
+        "mlp.c_proj": RowwiseParallel(),
+    }
+    return llama, gpt2
+
+
+def make_plan(model):
+    config = model.config.get_text_config()
+    names = [name for name, _ in model.named_modules()]
+    for styles in block_styles(config) if hasattr(config, "num_attention_heads") else ():
+        found = {end: [name for name in names if name.endswith(f".{end}")] for end in styles}
+        if all(found.values()):
+            return {name: style for end, style in styles.items() for name in found[end]}
+    fail(
+        f"{type(model).__name__} has neither Llama's layers nor GPT-2's. "
+        "Name another model, or add its layers to block_styles() in this script."
+    )
+
+
+def load(name):
+    """The model, in float32: in 16 bits, another order of summation can change a token."""
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    return transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+
+
+def encode(tokenizer, prompt):
+    if not tokenizer.chat_template:
+        return tokenizer(prompt)["input_ids"]
+    chat = [{"role": "user", "content": prompt}]
+    return tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
+
+
+def generate(model, prompt_ids, count):
+    ids = torch.tensor([prompt_ids])
+    options = {"attention_mask": torch.ones_like(ids), "do_sample": False}
+    model.generate(ids, max_new_tokens=min(count, WARM_UP_TOKENS), **options)
+    start = time.perf_counter()
+    tokens = model.generate(ids, max_new_tokens=count, **options)[0, len(prompt_ids) :].tolist()
+    seconds = time.perf_counter() - start
+    parts = [p.to_local() if isinstance(p, DTensor) else p for p in model.parameters()]
+    return Run(tokens, len(tokens) / seconds, sum(part.nbytes for part in parts))
+
+
+def generate_sharded(name, plan, prompt_ids, count):
+    """What each rank runs."""
+    mesh = init_device_mesh("cpu", (funcol.get_world_size(),))
+    # Every rank has read the same weights, so none need to be sent.
+    model = parallelize_module(load(name), mesh, plan, src_data_rank=None)
+    return generate(model, prompt_ids, count)
+
+
+def fail(message):
+    sys.exit("error: " + " ".join(message.split()))
+
+
+def parse_arguments():
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter
+    )
+    parser.error = lambda message: fail(f"{message}. See --help.")
+    add = parser.add_argument
+    add("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="Hub name, or a folder")
+    add("--prompt", default="Why is the sky blue?", help="what to answer or continue")
+    add("--ranks", type=int, default=2, help="number of processes, each with one thread")
+    add("--tokens", type=int, default=48, help="the most tokens to generate")
+    args = parser.parse_args()
+    for option in ("ranks", "tokens"):
+        if getattr(args, option) < 1:
+            fail(f"--{option} is {getattr(args, option)}. Give 1 or more.")
+    if not args.prompt.strip():
+        fail("--prompt is empty. Give some text.")
+    return args
+
+
+def main():
+    args = parse_arguments()
+    torch.set_num_threads(1)
+    try:
+        model = load(args.model)
+        tokenizer = transformers.AutoTokenizer.from_pretrained(args.model)
+        prompt_ids = encode(tokenizer, args.prompt)
+    except Exception as error:  # Each file format and the Hub's client have their own classes.
+        reason = str(error).strip().partition("\n")[0]
+        fail(f"cannot load {args.model!r}. Give a language model's Hub name or folder. ({reason})")
+    plan = make_plan(model)
+    config = model.config.get_text_config()
+    if args.ranks > (heads := config.num_attention_heads):
+        fail(f"--ranks is {args.ranks}, but the model has {heads} heads. Give at most that many.")
+    if not prompt_ids:
+        fail(f"the prompt gives no tokens. Check that {args.model!r} has its tokenizer's files.")
+    if len(prompt_ids) + args.tokens > (limit := getattr(config, "max_position_embeddings", 2**31)):
+        fail(
+            f"the prompt's {len(prompt_ids)} tokens and {args.tokens} new ones exceed the model's "
+            f"{limit} positions. Shorten --prompt or lower --tokens."
+        )
+
+    alone = generate(model, prompt_ids, args.tokens)
+    del model
+    try:
+        runs = funcol.spawn(
+            generate_sharded, args.ranks, args=(args.model, plan, prompt_ids, args.tokens)
+        )
+    except funcol.RankFailedError as error:
+        if isinstance(error.__cause__, ShardingError):
+            fail(str(error.__cause__))
+        raise
+
+    equal = all(run.tokens == alone.tokens for run in runs)
+    speed = min(run.tokens_a_second for run in runs)
+    sizes = ", ".join(f"{run.parameter_bytes:,}" for run in runs)
+    # A model with no chat template continues the prompt.
+    shown = runs[0].tokens if tokenizer.chat_template else prompt_ids + runs[0].tokens
+    print(tokenizer.decode(shown, skip_special_tokens=True), end="\n\n")
+    print(f"Equal to one process:   {'yes' if equal else 'NO'} ({len(alone.tokens)} tokens)")
+    print(
+        f"Tokens a second:        {speed:.1f} sharded, {alone.tokens_a_second:.1f} in one process"
+    )
+    print(f"Parameter bytes a rank: {sizes} (one process: {alone.parameter_bytes:,})")
+    print(f"Collectives:            {'native' if funcol.native_funcol_enabled() else 'legacy'}")
+    return 0 if equal else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
