@@ -20,14 +20,15 @@ class Block(nn.Module):
         self.gate, self.up = (nn.Linear(WIDTH, HIDDEN, bias=False) for _ in range(2))
         self.down = nn.Linear(HIDDEN, WIDTH, bias=False)
 
-    def forward(self, x, cos, sin, past):
+    def forward(self, x, rotation, past):
         batch, length, _ = x.shape
         normed = self.attention_norm(x)
         q, k, v = (
             layer(normed).view(batch, length, -1, HEAD).transpose(1, 2)
             for layer in (self.q, self.k, self.v)
         )
-        q, k = rotate(q, cos, sin), rotate(k, cos, sin)
+        if rotation is not None:
+            q, k = rotate(q, *rotation), rotate(k, *rotation)
         if past is not None:
             k, v = torch.cat((past[0], k), 2), torch.cat((past[1], v), 2)
         heads = F.scaled_dot_product_attention(q, k, v, is_causal=past is None)
@@ -37,28 +38,31 @@ class Block(nn.Module):
 
 
 class Stack(nn.Module):
-    def __init__(self):
+    def __init__(self, rotary):
         super().__init__()
+        self.rotary = rotary
         self.blocks = nn.ModuleList(Block() for _ in range(DEPTH))
 
     def forward(self, x, cache=None):
         """The output and the new cache. With a cache, `x` is one token."""
-        start = 0 if cache is None else cache[0][0].size(2)
-        rates = 10000 ** -torch.arange(0, 1, 2 / HEAD).repeat(2)
-        angles = torch.arange(start, start + x.size(1))[:, None] * rates
-        cos, sin, kept = angles.cos(), angles.sin(), []
+        rotation, kept = None, []
+        if self.rotary:
+            start = 0 if cache is None else cache[0][0].size(2)
+            rates = 10000 ** -torch.arange(0, 1, 2 / HEAD).repeat(2)
+            angles = torch.arange(start, start + x.size(1))[:, None] * rates
+            rotation = angles.cos(), angles.sin()
         for block, past in zip(self.blocks, cache or [None] * DEPTH, strict=True):
-            x, present = block(x, cos, sin, past)
+            x, present = block(x, rotation, past)
             kept.append(present)
         return x, kept
 
 
-def build():
+def build(rotary=False):
     torch.manual_seed(0)
-    return Stack()
+    return Stack(rotary)
 
 
-def plan(colwise, rowwise):
+def plan(colwise, rowwise, **options):
     """The usual tensor-parallel plan, from one library's two style classes."""
-    columns = {f"blocks.*.{name}": colwise() for name in ("q", "k", "v", "gate", "up")}
+    columns = {f"blocks.*.{name}": colwise(**options) for name in ("q", "k", "v", "gate", "up")}
     return columns | {f"blocks.*.{name}": rowwise() for name in ("o", "down")}

@@ -1,7 +1,8 @@
 """Decoding on 2 ranks: ours, PyTorch's tensor parallelism over gloo, and one process.
 
-Each round decodes the same tokens once with each, in turn. The cache grows with every token, and
-each round goes on to new lengths, so the time to plan for new shapes is included.
+Each round decodes the same tokens once with each, in turn, and compares their outputs. The cache
+grows with every token, so the time to plan for new shapes is included. PyTorch's styles pass local
+tensors between layers. Ours pass DTensors by default, and local tensors on request.
 """
 
 import argparse
@@ -21,20 +22,22 @@ import funcol
 RANKS, PROMPT = 2, 32
 
 
-def sharded(library, mesh):
-    plan = blocks.plan(library.ColwiseParallel, library.RowwiseParallel)
-    return library.parallelize_module(blocks.build(), mesh, plan)
+def sharded(library, mesh, rotary, **options):
+    plan = blocks.plan(library.ColwiseParallel, library.RowwiseParallel, **options)
+    return library.parallelize_module(blocks.build(rotary), mesh, plan)
 
 
 @torch.no_grad()
-def measure(rounds, tokens):
+def measure(rounds, tokens, rotary):
     torch.set_num_threads(1)
+    mesh = dtensor.init_device_mesh("cpu", (RANKS,))
     models = {
-        "ours": sharded(ours, dtensor.init_device_mesh("cpu", (RANKS,))),
-        "PyTorch": sharded(theirs, their_mesh("cpu", (RANKS,))),
+        "ours": sharded(ours, mesh, rotary),
+        "ours, local": sharded(ours, mesh, rotary, use_local_output=True),
+        "PyTorch": sharded(theirs, their_mesh("cpu", (RANKS,)), rotary),
     }
     if dist.get_rank() == 0:
-        models["one process"] = blocks.build()
+        models["one process"] = blocks.build(rotary)
     prompt = torch.randn(1, PROMPT, blocks.WIDTH, generator=torch.Generator().manual_seed(1))
     caches = {name: model(prompt)[1] for name, model in models.items()}
     times = {name: [] for name in models}
@@ -58,8 +61,9 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=12)
     parser.add_argument("--tokens", type=int, default=8, help="tokens in a round")
+    parser.add_argument("--rotary", action="store_true", help="add rotary position embeddings")
     options = parser.parse_args()
-    times = funcol.spawn(measure, RANKS, args=(options.rounds, options.tokens))[0]
+    times = funcol.spawn(measure, RANKS, args=(options.rounds, options.tokens, options.rotary))[0]
     for name, seconds in times.items():
         line = f"{name:12} {statistics.median(seconds) * 1e3:6.1f} ms a token"
         if name != "ours":

@@ -25,14 +25,15 @@ OperatorPacket = OpOverloadPacket
 # Makes one wrapper a storage alias of another. The compiler reads aliasing from storages (2.2+).
 share_storage: Callable[[torch.Tensor, torch.Tensor], None] = torch._functionalize_unsafe_set
 
+# Whether a plain tensor is dense, and not a stand-in made by `vmap` or its kin (2.0+).
+is_ordinary = torch._C._has_storage
+
 # Hides operators from dispatch modes, which would count, trace or fake them (2.0+).
 unobserved: Callable[[], Any] = torch._C._DisableTorchDispatch
 
 # No public function tells whether anything listens to the dispatcher (2.0+).
 _count_dispatch_modes = torch._C._len_torch_dispatch_stack
 _function_mode_enabled = torch._C._is_torch_function_mode_enabled
-_transforms_active = torch._C._are_functorch_transforms_active
-_jit_tracing = torch._C._is_tracing
 autocast_enabled = torch._C._is_any_autocast_enabled
 
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
@@ -45,9 +46,7 @@ def can_skip_dispatcher() -> bool:
         or is_dynamo_compiling()
         or _count_dispatch_modes()
         or _function_mode_enabled()
-        or _transforms_active()
         or forward_ad._current_level >= 0
-        or _jit_tracing()
     )
 
 

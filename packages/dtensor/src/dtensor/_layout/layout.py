@@ -64,20 +64,9 @@ class Layout:
         """The layout with these fields, which must fit each other (see `checks`)."""
         shape = tuple(shape)
         stride = contiguous_strides(shape) if stride is None else tuple(stride)
-        placements, order, splits = _canonical(mesh, placements, shape, order)
-        key = (mesh, placements, order, shape, stride, offset, dtype)
-        try:
-            layout = _interned.get(key)
-            if layout is not None:
-                return layout
-            layout = Layout()
-        except TypeError:
-            layout = SymbolicLayout()
-        layout.mesh, layout.placements, layout.order = mesh, placements, order
-        layout.shape, layout.stride, layout.offset, layout.dtype = shape, stride, offset, dtype
-        layout.splits = splits
-        layout.is_replicated = all(placement.is_replicate() for placement in placements)
-        return _interned.setdefault(key, layout) if type(layout) is Layout else layout
+        return _intern(
+            mesh, *_canonical(mesh, placements, shape, order), shape, stride, offset, dtype
+        )
 
     @staticmethod
     def like(
@@ -113,6 +102,11 @@ class Layout:
             offset=self.offset,
             order=order,
         )
+
+    def resized(self, shape: tuple[int, ...], stride: tuple[int, ...]) -> Layout:
+        """A tensor that lies in the same way. Its split dimensions must keep their sizes."""
+        fields = (self.mesh, self.placements, self.order, self.splits)
+        return _intern(*fields, shape, stride, 0, self.dtype)
 
     def replicated(self, mesh: DeviceMesh | None = None) -> Layout:
         """The same global tensor, whole on every rank."""
@@ -173,6 +167,31 @@ class SymbolicLayout(Layout):
 
     __slots__ = ()
     __hash__ = None  # type: ignore[assignment]
+
+
+def _intern(
+    mesh: DeviceMesh,
+    placements: tuple[Placement, ...],
+    order: tuple[int, ...],
+    splits: Splits,
+    shape: tuple[int, ...],
+    stride: tuple[int, ...],
+    offset: int,
+    dtype: torch.dtype,
+) -> Layout:
+    key = (mesh, placements, order, shape, stride, offset, dtype)
+    try:
+        layout = _interned.get(key)
+        if layout is not None:
+            return layout
+        layout = Layout()
+    except TypeError:
+        layout = SymbolicLayout()
+    layout.mesh, layout.placements, layout.order = mesh, placements, order
+    layout.shape, layout.stride, layout.offset, layout.dtype = shape, stride, offset, dtype
+    layout.splits = splits
+    layout.is_replicated = all(placement.is_replicate() for placement in placements)
+    return _interned.setdefault(key, layout) if type(layout) is Layout else layout
 
 
 def canonical_splits(

@@ -8,6 +8,7 @@ stale, and its next reader refreshes it. All ranks count the same writes, so all
 
 from collections.abc import Callable
 from typing import final
+from weakref import ref
 
 from torch import Tensor
 
@@ -20,10 +21,11 @@ from dtensor._runtime.pieces import copy_into
 class Memory:
     """The record that all aliases share: the tensor that they descend from, and a write count."""
 
-    __slots__ = ("layout", "local", "writes")
+    __slots__ = ("layout", "local", "loose", "writes")
 
     def __init__(self, local: Tensor, layout: Layout) -> None:
         self.local, self.layout, self.writes = local, layout, 0
+        self.loose: list[ref[Tensor]] = []
 
 
 @final

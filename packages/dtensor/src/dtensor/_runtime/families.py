@@ -7,7 +7,6 @@ sizes that differ are then read off the local results.
 
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
 from dtensor._layout.layout import Layout, SymbolicLayout
@@ -60,10 +59,9 @@ def learn(family: object, plan: Plan, rank: int) -> None:
         or plan.signature is None
         or call.schema.is_view
         or call.schema.written
-        or torch.Tag.nondeterministic_seeded in call.op.tags
         or plan.targets != call.operands
         or any(p.is_partial() for operand in call.operands for p in operand.placements)
-        or not all(type(layout) is Layout and layout is layout.dense() for layout in layouts)
+        or not all(type(layout) is Layout and _is_dense(layout) for layout in layouts)
         or bind_kernel(plan, coordinate) is not kernel_of(call.op)
     ):
         return
@@ -73,6 +71,12 @@ def learn(family: object, plan: Plan, rank: int) -> None:
         lengths = {shard.dim: shape[shard.dim] for _, shard in layout.splits}
         results.append(_Result(layout, lengths, memory_order(layout.stride)))
     remember(_families, family, results)
+
+
+def _is_dense(layout: Layout) -> bool:
+    """Whether the strides are those of a copy, apart from dimensions of size 1."""
+    triples = zip(layout.shape, layout.stride, layout.dense().stride, strict=True)
+    return layout.offset == 0 and all(size == 1 or a == b for size, a, b in triples)
 
 
 def run(
@@ -101,5 +105,4 @@ def _resized(result: _Result, local: Tensor | None) -> Layout | None:
         if shape[dim] != length:
             return None
         shape[dim] = like.shape[dim]
-    stride = strides_in_order(shape, result.order)
-    return Layout.of(like.mesh, like.placements, shape, like.dtype, stride=stride, order=like.order)
+    return like.resized(tuple(shape), strides_in_order(shape, result.order))

@@ -1,4 +1,4 @@
-"""The way of an ordinary call: look up its plan by its metadata, and run this rank's step."""
+"""The way of an ordinary call: look up this rank's step by the call's metadata, and run it."""
 
 import functools
 from collections.abc import Sequence
@@ -28,28 +28,44 @@ _NO_KWARGS: dict[str, Any] = {}
 def run_planned(
     cls: type[Sharded], op: Operator, args: Sequence[Any], kwargs: dict[str, Any]
 ) -> Any:
-    # This runs for every operator, so the two commonest kinds of argument are handled in line.
     key: list[Any] = [get_rank(), id(op), _get_default_dtype()]
-    local_args = []
-    for arg in args:
-        kind = type(arg)
-        if kind is cls:
-            key.append(arg._layout)
-            local_args.append(arg._local_tensor if arg._mirror is None else arg._current())
-        elif kind is int:
-            key.append(arg)
-            local_args.append(arg)
-        else:
-            local_args.append(_local(op, arg, key))
-    local_kwargs = _NO_KWARGS
+    local_args, local_kwargs = _localized(cls, op, args, key), _NO_KWARGS
     if kwargs:
         key += kwargs
-        local_kwargs = {name: _local(op, arg, key) for name, arg in kwargs.items()}
+        local_kwargs = dict(zip(kwargs, _localized(cls, op, kwargs.values(), key), strict=True))
     try:
         step = _steps[tuple(key)]
     except (KeyError, TypeError):
         step = functools.partial(_first_call, cls, op, tuple(key))
     return step(args, kwargs, local_args, local_kwargs)
+
+
+def _localized(cls: type[Sharded], op: Operator, args: Any, key: list[Any]) -> list[Any]:
+    """What the local operator gets for `args`. Adds to `key` all that a plan may depend on."""
+    local = []
+    for arg in args:
+        kind = type(arg)
+        if kind is cls:
+            key.append(arg._layout)
+            arg = arg._local_tensor if arg._mirror is None else arg._current()
+        elif kind is int or arg is None:
+            key.append(arg)
+        elif kind is list or kind is tuple:
+            if arg and type(arg[0]) is int:
+                key.append(tuple(arg))
+            else:
+                key.append((list, len(arg)))
+                arg = _localized(cls, op, arg, key)
+        elif kind is float and torch.Tag.pointwise in op.tags:
+            key.append(float)  # An optimizer's step sizes differ every time.
+        elif isinstance(arg, Tensor):
+            key.append((Tensor, arg.shape, arg.stride(), arg.dtype))
+            if arg.requires_grad and torch.is_grad_enabled():
+                keep_gradient_plain(arg)
+        else:
+            key.append(kind if kind is torch.Generator else (kind, arg))
+        local.append(arg)
+    return local
 
 
 def _first_call(cls: type[Sharded], op: Operator, key: tuple[Any, ...], *arguments: Any) -> Any:
@@ -67,30 +83,14 @@ def _first_call(cls: type[Sharded], op: Operator, key: tuple[Any, ...], *argumen
     return result
 
 
-def _local(op: Operator, arg: Any, key: list[Any]) -> Any:
-    """What the local operator gets for `arg`. Adds to `key` all that a plan may depend on."""
-    if isinstance(arg, Sharded):
-        key.append(arg._layout)
-        return arg._current()
-    if type(arg) is list or type(arg) is tuple:
-        if arg and type(arg[0]) is int:
-            key.append(tuple(arg))
-            return arg
-        key.append((list, len(arg)))
-        return [_local(op, item, key) for item in arg]
-    if isinstance(arg, Tensor):
-        key.append((Tensor, arg.shape, arg.stride(), arg.dtype))
-        if arg.requires_grad and torch.is_grad_enabled():
-            keep_gradient_plain(arg)
-    elif isinstance(arg, torch.Generator) or (type(arg) is float and _is_pointwise(op)):
-        key.append(type(arg))  # An optimizer's step sizes differ every time.
-    else:
-        key.append((type(arg), arg))
-    return arg
+def plan_of(cls: type[Sharded], op: Operator, args: Sequence[Any]) -> Plan:
+    key: list[Any] = [id(op), _get_default_dtype()]
+    _localized(cls, op, args, key)
+    return _find_plan(tuple(key), op, args, {})
 
 
-def _is_pointwise(op: Operator) -> bool:
-    return torch.Tag.pointwise in op.tags
+def _find_plan(key: Any, op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Plan:
+    return recall(_plans, key) or remember(_plans, key, make_plan(call_of(op, args, kwargs)))
 
 
 def call_of(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Call:
@@ -102,14 +102,3 @@ def call_of(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Call:
         return replicated_layout(arg, mesh) if isinstance(arg, Tensor) else arg
 
     return Call(op, *map_nested(described, (args, kwargs)))
-
-
-def plan_of(op: Operator, args: Sequence[Any]) -> Plan:
-    key: list[Any] = [id(op), _get_default_dtype()]
-    for arg in args:
-        _local(op, arg, key)
-    return _find_plan(tuple(key), op, args, {})
-
-
-def _find_plan(key: Any, op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Plan:
-    return recall(_plans, key) or remember(_plans, key, make_plan(call_of(op, args, kwargs)))

@@ -1,6 +1,7 @@
 """The state of a DTensor. The class with the public methods derives from this one."""
 
 from typing import Any, Self
+from weakref import ref
 
 import torch
 from torch import Tensor, strided
@@ -23,6 +24,8 @@ class Sharded(WrapperTensor):
     _layout: Layout
     _memory: Transient[Memory | None] = None
     _mirror: Transient[Mirror | None] = None
+    _owner: Transient["Sharded | None"] = None
+    """What a loose view, or a view of one, was made from."""
 
     @classmethod
     def _wrap(cls, local: Tensor, layout: Layout) -> Self:
@@ -52,6 +55,22 @@ class Sharded(WrapperTensor):
         view._memory = self._memory or self._shared_memory()
         if mirror is not None:
             view._mirror = mirror
+        if self._owner is not None:
+            view._owner = self
+        return view
+
+    def _loose_view(self, local: Tensor, layout: Layout) -> Self:
+        """A view that autograd does not know of, which is far cheaper.
+
+        It has a version counter of its own, so `_note_write` keeps the counters in step.
+        """
+        view = self._wrap(local, layout)
+        share_storage(view, self)
+        memory = view._memory = self._memory or self._shared_memory()
+        view._owner = self if self._owner is None else self._owner
+        if len(memory.loose) % 64 == 63:
+            memory.loose = [alias for alias in memory.loose if alias() is not None]
+        memory.loose.append(ref(view))
         return view
 
     def _shared_memory(self) -> Memory:
@@ -70,6 +89,13 @@ class Sharded(WrapperTensor):
             self._memory.writes += 1
             if self._mirror is not None:
                 self._mirror.publish()
+            if self._memory.loose:
+                aliases = [alias for each in self._memory.loose if (alias := each()) is not None]
+                owner = self._owner
+                while owner is not None:
+                    aliases.append(owner)
+                    owner = owner._owner
+                torch.autograd.graph.increment_version([a for a in aliases if a is not self])
 
     def _become(self, other: "Sharded") -> None:
         """Take the geometry and the memory of `other`, and keep this object's autograd state."""

@@ -11,103 +11,93 @@ from torch import Tensor
 
 from dtensor._layout.layout import Layout
 from dtensor._planning.cache import new_table, remember
-from dtensor._planning.metadata import Unknown
 from dtensor._runtime.planned import plan_of
 from dtensor._runtime.sharded import Sharded
-from dtensor._torch import Operator, can_skip_dispatcher, unobserved
+from dtensor._torch import Operator, can_skip_dispatcher, is_ordinary
 from funcol import get_rank
 
 aten = torch.ops.aten
 
-_get_default_dtype = torch.get_default_dtype
-_as_strided, _as_subclass = Tensor.as_strided, Tensor.as_subclass
-
-# False marks the calls that have no shortcut.
-_results: dict[Any, Any] = new_table()
+_as_strided = Tensor.as_strided
+_all_ints = frozenset([int]).issuperset
 
 
-def direct_result(op: Operator, *args: Any) -> Layout | None:
-    """The layout of the result, if `op` needs only to be run on the local tensors."""
-    plan = plan_of(op, args)
-    direct = plan.targets == plan.call.operands and plan.call.mesh.get_coordinate() is not None
-    return plan.results if direct and plan.results is not Unknown else None
+def _direct_result(op: Operator, tensor: Sharded, *others: Any) -> Layout | bool:
+    """The layout of the result, if `op` needs only to be run on the local tensors; else False."""
+    plan = plan_of(type(tensor), op, (tensor, *others))
+    # What integers give can depend on the default dtype.
+    direct = tensor.dtype.is_floating_point and plan.targets == plan.call.operands
+    return plan.results if direct and isinstance(plan.results, Layout) else False
 
 
 def _unary(name: str, op: Operator) -> Callable[..., Any]:
-    method = getattr(Tensor, name)
+    method, results = getattr(Tensor, name), new_table()
 
     def shortcut(self: Sharded) -> Any:
         if not can_skip_dispatcher() or self._mirror is not None:
             return method(self)
-        key = (name, get_rank(), self._layout)
-        if layout := _results.get(key):
+        if layout := results.get(self._layout):
             return self._wrap(method(self._local_tensor), layout)
         result = method(self)
         if layout is None:
-            remember(_results, key, direct_result(op, self) or False)
+            remember(results, self._layout, _direct_result(op, self))
         return result
 
     return shortcut
 
 
 def _binary(name: str, op: Operator) -> Callable[..., Any]:
-    method = getattr(Tensor, name)
+    method, results = getattr(Tensor, name), new_table()
 
     def shortcut(self: Sharded, other: Any) -> Any:
         if not can_skip_dispatcher() or self._mirror is not None:
             return method(self, other)
         kind, local = type(other), other
+        key: tuple[Any, ...]
         if kind is type(self) and other._mirror is None:
-            form, local = other._layout, other._local_tensor
-        elif kind is Tensor and other.layout is torch.strided:
-            form = (other.shape, other.stride(), other.dtype)
+            key, local = (self._layout, other._layout), other._local_tensor
+        elif kind is Tensor and is_ordinary(other) and self._local_tensor.numel():
+            key = (self._layout, other.shape, other.stride(), other.dtype)
         elif kind is float or kind is int:
-            form = kind
+            key = (self._layout, kind)
         else:
             return method(self, other)
-        key = (name, get_rank(), _get_default_dtype(), self._layout, form)
-        if layout := _results.get(key):
+        if layout := results.get(key):
             return self._wrap(method(self._local_tensor, local), layout)
         result = method(self, other)
         if layout is None:
-            remember(_results, key, direct_result(op, self, other) or False)
+            remember(results, key, _direct_result(op, self, other))
         return result
 
     return shortcut
 
 
 def _viewing(name: str) -> Callable[..., Any]:
-    method = getattr(Tensor, name)
+    method, results = getattr(Tensor, name), new_table()
 
     def shortcut(self: Sharded, *args: Any, **kwargs: Any) -> Any:
         if kwargs or not can_skip_dispatcher() or self._mirror is not None or self.requires_grad:
             return method(self, *args, **kwargs)
         described = args if _all_ints(map(type, args)) else _described(args)
-        if described is None:
-            return method(self, *args)
         local = self._local_tensor
-        key = (name, get_rank(), self._layout, local.stride(), described)
-        geometries = _results.get(key)
+        key = (get_rank(), self._layout, local.stride(), described)
+        geometries = results.get(key)
         if not geometries:
             result = method(self, *args)
-            if geometries is None:
-                remember(_results, key, _geometries(self, result))
+            if geometries is None and described is not None:
+                remember(results, key, _geometries(self, result))
             return result
-        memory, start, views = self._memory or self._shared_memory(), local.storage_offset(), []
-        for layout, shape, stride, shift in geometries[1:]:
-            # Autograd thus knows the wrapper as a view, with its base's version counter.
-            with unobserved():
-                outer = _as_strided(self, layout.shape, layout.stride, layout.offset)
-                view: Any = _as_subclass(outer, type(self))
-            view._local_tensor = _as_strided(local, shape, stride, start + shift)
-            view._layout, view._memory = layout, memory
-            views.append(view)
-        return tuple(views) if geometries[0] else views[0]
+        several, layout, shape, stride, shift = geometries[0]
+        start = local.storage_offset()
+        if not several:
+            return self._loose_view(_as_strided(local, shape, stride, start + shift), layout)
+        views = [
+            self._loose_view(_as_strided(local, shape, stride, start + shift), layout)
+            for _, layout, shape, stride, shift in geometries
+        ]
+        return tuple(views)
 
     return shortcut
-
-
-_all_ints = frozenset([int]).issuperset
 
 
 def _described(value: Any) -> Any:
@@ -120,16 +110,16 @@ def _described(value: Any) -> Any:
 
 
 def _geometries(base: Sharded, result: Any) -> Any:
-    """Whether `result` is a tuple, then where each view in it lies; False if one is no view."""
-    local, found = base._local_tensor, [isinstance(result, tuple)]
-    for view in result if found[0] else (result,):
+    """Where each view in `result` lies, and whether it came in a tuple; False if one is no view."""
+    local, found = base._local_tensor, []
+    for view in result if isinstance(result, tuple) else (result,):
         if view is base or view._mirror is not None or view._memory is not base._shared_memory():
             return False
         inner = view._local_tensor
         if type(inner) is not Tensor or inner.numel() == 0 or inner.dtype != local.dtype:
             return False
         shift = inner.storage_offset() - local.storage_offset()
-        found.append((view._layout, inner.shape, inner.stride(), shift))
+        found.append((isinstance(result, tuple), view._layout, inner.shape, inner.stride(), shift))
     return found
 
 

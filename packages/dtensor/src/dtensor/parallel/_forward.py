@@ -1,5 +1,6 @@
 """The `forward` of a sharded layer: place the input, run the layer, place the output."""
 
+import sys
 from collections.abc import Callable
 from typing import Any, final
 
@@ -14,7 +15,7 @@ from dtensor._runtime.kernel import bind_kernel
 from dtensor._runtime.moves import mover
 from dtensor._runtime.planned import plan_of
 from dtensor._tensor import DTensor
-from dtensor._torch import autocast_enabled, can_skip_dispatcher, kernel_of
+from dtensor._torch import autocast_enabled, can_skip_dispatcher, is_ordinary, kernel_of
 from dtensor.parallel._style import output_layout, placed_output
 from funcol import get_rank
 
@@ -40,32 +41,33 @@ class LayerForward:
         self.layer, self.mesh, self.prepare = layer, mesh, prepare
         self.output, self.local_output = output, local_output
         self.inner = vars(layer).get("forward")
-        # Layers with equal names can share shortcuts. One with a `forward` of its own has none.
+        # Layers with equal names share shortcuts. One with a `forward` of its own has none.
         plain = self.inner is None and type(layer).forward is nn.Linear.forward
-        self.name = f"{style} on {mesh}" if plain else None
+        self.name = sys.intern(f"{style} on {mesh}") if plain else None
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if self.name is None or kwargs or not can_skip_dispatcher() or autocast_enabled():
             return self._run(*args, **kwargs)
         parameters: Any = self.layer._parameters
         (tensor,), weight, bias = args, parameters.get("weight"), parameters.get("bias")
-        if type(tensor) is DTensor:
-            form, local = tensor._layout, tensor._current()
-        elif type(tensor) is Tensor:
-            form, local = (tensor.shape, tensor.stride(), tensor.dtype), tensor
-        else:
-            return self._run(tensor)
-        if type(weight) is not DTensor or not (bias is None or type(bias) is DTensor):
-            return self._run(tensor)
-        key = (self.name, get_rank(), form, weight._layout, None if bias is None else bias._layout)
-        if shortcut := _shortcuts.get(key):
-            return shortcut(local, weight._current(), None if bias is None else bias._current())
+        key: list[Any] = [self.name, get_rank()]
+        operands = []
+        for operand in (tensor, weight) if bias is None else (tensor, weight, bias):
+            if type(operand) is DTensor and operand._mirror is None:
+                key.append(operand._layout)
+                operands.append(operand._local_tensor)
+            elif operand is tensor and type(tensor) is Tensor and is_ordinary(tensor):
+                key += (tensor.shape, tensor.stride(), tensor.dtype)
+                operands.append(tensor)
+            else:
+                return self._run(tensor)
+        if shortcut := _shortcuts.get(tuple(key)):
+            return shortcut(*operands)
         prepared = self.prepare(tensor)
         result = self._place(nn.Linear.forward(self.layer, prepared))  # type: ignore[arg-type]
         if shortcut is None:
-            remember(
-                _shortcuts, key, prepared is tensor and self._shortcut(tensor, weight, bias, result)
-            )
+            found = prepared is tensor and self._shortcut(tensor, weight, bias, result)
+            remember(_shortcuts, tuple(key), found)
         return result
 
     def _run(self, *args: Any, **kwargs: Any) -> Any:
@@ -81,8 +83,8 @@ class LayerForward:
     def _shortcut(
         self, tensor: Tensor, weight: DTensor, bias: DTensor | None, result: Tensor
     ) -> Any:
-        """The whole layer as one function of local tensors, where its operands need no collective."""
-        plan, rank = plan_of(_LINEAR, (tensor, weight, bias)), get_rank()
+        """The layer as one function of local tensors, where its operands need no collective."""
+        plan, rank = plan_of(DTensor, _LINEAR, (tensor, weight, bias)), get_rank()
         pairs = list(zip(plan.call.operands, plan.targets, strict=True))
         if plan.signature is None or any(hop.communicates for p in pairs for hop in route(*p)):
             return False

@@ -1,0 +1,121 @@
+"""The ways round planning and the dispatcher give what the ordinary way gives."""
+
+import gc
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.testing import assert_close
+
+import funcol
+from dtensor import DTensor, Partial, Replicate, Shard, distribute_tensor, init_device_mesh
+from dtensor._runtime import planned
+from dtensor.debug import CommDebugMode
+from dtensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+
+PLACEMENTS = [Replicate(), Shard(0), Shard(1), Shard(1, period=2), Shard(0, unit=5), Partial()]
+CALLS = {
+    "neg": lambda x: -x,
+    "add": lambda x: x + x,
+    "add a number": lambda x: x + 2,
+    "subtract a row": lambda x: x - torch.arange(6.0),
+    "multiply by a column": lambda x: x * torch.arange(5.0)[:, None],
+    "divide": lambda x: x / 3.0,
+    "index": lambda x: x[1:, None, ::2],
+    "index by tensor": lambda x: x[torch.tensor([3, 1])],
+    "index by flag": lambda x: x[True],
+    "chunk": lambda x: x.chunk(2, 1)[1],
+    "view": lambda x: x.view(5, 3, 2).transpose(0, 2).permute(1, 0, 2),
+    "copying reshape": lambda x: x.transpose(0, 1).reshape(-1),
+}
+
+
+@pytest.mark.parametrize("placement", PLACEMENTS, ids=str)
+@pytest.mark.parametrize("call", CALLS.values(), ids=CALLS)
+@pytest.mark.parametrize("context", [torch.no_grad, torch.inference_mode])
+def test_a_repeated_call_gives_new_values_in_the_same_layout(call, placement, context):
+    def run():
+        mesh = init_device_mesh("cpu", (3,))
+        for _ in range(3):
+            plain = torch.randn(5, 6)
+            x = distribute_tensor(plain, mesh, [placement])
+            ordinary = call(x)
+            with context():
+                result = call(x)
+                assert_close(result.full_tensor(), call(plain))
+            assert (result.placements, result.stride()) == (ordinary.placements, ordinary.stride())
+
+    funcol.simulate(run, 3)
+
+
+@pytest.mark.parametrize("written", ["base", "view"])
+def test_autograd_sees_writes_across_a_view_made_without_it(written):
+    def run():
+        mesh = init_device_mesh("cpu", (2,))
+        for _ in range(3):
+            base = distribute_tensor(torch.ones(4, 6), mesh, [Shard(0)])
+            with torch.no_grad():
+                view = base.view(4, 3, 2).transpose(1, 2).detach()
+            gc.collect()
+            target, saved = (base, view) if written == "base" else (view, base)
+            loss = (saved * torch.ones((), requires_grad=True)).sum()
+            target.add_(1)
+            assert_close(saved.full_tensor(), torch.full(saved.shape, 2.0))
+            with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+                loss.backward()
+
+    funcol.simulate(run, 2)
+
+
+@pytest.mark.parametrize("ranks", [2, 4])
+def test_a_growing_cache_is_not_planned_for_again(ranks, monkeypatch):
+    made = []
+    make_plan = planned.make_plan
+    monkeypatch.setattr(planned, "make_plan", lambda call: made.append(call) or make_plan(call))
+
+    def run():
+        mesh = init_device_mesh("cpu", (ranks,))
+        plain = torch.randn(2, 3, 2, 8)
+        cache = distribute_tensor(plain, mesh, [Shard(1)])
+        for _ in range(12):
+            token = torch.randn(2, 3, 1, 8)
+            query = distribute_tensor(token, mesh, [Shard(1)])
+            plain, cache = torch.cat((plain, token), 2), torch.cat((cache, query), 2)
+            output = F.scaled_dot_product_attention(query, cache, cache)
+            assert_close(output.full_tensor(), F.scaled_dot_product_attention(token, plain, plain))
+            assert (cache.placements, cache.stride()) == ((Shard(1),), plain.stride())
+        wrong = distribute_tensor(torch.zeros(4, 3, 1, 8), mesh, [Shard(1)])
+        with pytest.raises(RuntimeError, match="Sizes of tensors must match"):
+            torch.cat((cache, wrong), 2)
+
+    funcol.simulate(run, ranks)
+    if ranks == 2:  # Of four ranks, one has no head, and so no local result to read sizes from.
+        assert len(made) <= 4
+
+
+@pytest.mark.parametrize("bias", [False, True])
+@pytest.mark.parametrize("local", [None, True])
+def test_sharded_layers_follow_new_inputs_and_weights(bias, local):
+    def run():
+        mesh = init_device_mesh("cpu", (3,))
+        plain, model = (
+            nn.Sequential(nn.Linear(4, 2, bias), nn.Tanh(), nn.Linear(2, 5, bias)) for _ in "ab"
+        )
+        plan = {"0": ColwiseParallel(use_local_output=local), "2": RowwiseParallel()}
+        parallelize_module(model, mesh, plan)
+        with torch.no_grad():
+            for _ in range(3):
+                for expected, actual in zip(plain.parameters(), model.parameters(), strict=True):
+                    actual.copy_(expected.normal_())
+                x = torch.randn(2, 3, 4)
+                output = model(x)
+                assert not isinstance(output, DTensor)
+                assert_close(output, plain(x))
+            with CommDebugMode() as mode:
+                model(x)
+            assert mode.get_comm_counts() == {"all_reduce": 1}
+            with torch.autocast("cpu"):
+                assert model(x).dtype == torch.bfloat16
+
+    funcol.simulate(run, 3)
