@@ -6,7 +6,7 @@ The exit status is 0 if both give the same tokens.
 import argparse
 import sys
 import time
-from typing import NamedTuple
+from typing import NamedTuple, NoReturn
 
 import torch
 import transformers
@@ -40,16 +40,23 @@ def block_styles(config):
         "mlp.up_proj": ColwiseParallel(),
         "mlp.down_proj": RowwiseParallel(),
     }
+    # Where one weight holds the queries, the keys and the values, each part is dealt out in turn.
+    fused = ColwiseParallel(
+        unit=(group, head, head), period=(heads * head, key_heads * head, key_heads * head)
+    )
+    fused_llama = {
+        "self_attn.qkv_proj": fused,
+        "self_attn.o_proj": RowwiseParallel(unit=group),
+        "mlp.gate_up_proj": ColwiseParallel(period=getattr(config, "intermediate_size", None)),
+        "mlp.down_proj": RowwiseParallel(),
+    }
     gpt2 = {
-        # One weight holds the queries, then the keys, then the values: each is dealt out in turn.
-        "attn.c_attn": ColwiseParallel(
-            unit=(group, head, head), period=(heads * head, key_heads * head, key_heads * head)
-        ),
+        "attn.c_attn": fused,
         "attn.c_proj": RowwiseParallel(unit=group),
         "mlp.c_fc": ColwiseParallel(),
         "mlp.c_proj": RowwiseParallel(),
     }
-    return llama, gpt2
+    return llama, fused_llama, gpt2
 
 
 def make_plan(model):
@@ -98,7 +105,7 @@ def generate_sharded(name, plan, prompt_ids, count):
     return generate(model, prompt_ids, count)
 
 
-def fail(message):
+def fail(message) -> NoReturn:
     sys.exit("error: " + " ".join(message.split()))
 
 
