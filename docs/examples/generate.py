@@ -24,6 +24,10 @@ class Run(NamedTuple):
     parameter_bytes: int
 
 
+def fail(message) -> NoReturn:
+    sys.exit("error: " + " ".join(message.split()))
+
+
 def block_styles(config):
     """For each kind of block, a style for each of its layers, by the end of the layer's name."""
     heads = config.num_attention_heads
@@ -103,10 +107,6 @@ def generate_sharded(name, plan, prompt_ids, count):
     # Every rank has read the same weights, so none need to be sent.
     model = parallelize_module(load(name), mesh, plan, src_data_rank=None)
     return generate(model, prompt_ids, count)
-
-
-def fail(message) -> NoReturn:
-    sys.exit("error: " + " ".join(message.split()))
 
 
 def parse_arguments():
