@@ -50,6 +50,12 @@ def span(shape: Sequence[int], stride: Sequence[int]) -> int:
     return 1 + sum((size - 1) * step for size, step in zip(shape, stride, strict=True))
 
 
+def expanded_dims(shape: Sequence[int], stride: Sequence[int]) -> list[int]:
+    """The dimensions that repeat one element."""
+    pairs = enumerate(zip(shape, stride, strict=True))
+    return [dim for dim, (size, step) in pairs if size_hint(step) == 0 and size_hint(size) > 1]
+
+
 def may_overlap(shape: Sequence[int], stride: Sequence[int]) -> bool:
     """Whether two elements could lie at one address, as those of `expand` and `unfold` do."""
     reach = 0

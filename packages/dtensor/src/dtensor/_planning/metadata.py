@@ -12,6 +12,12 @@ from dtensor._torch import unobserved
 
 _META = torch.device("meta")
 
+# These refuse operands of different dtypes, but their meta kernels may not.
+_OF_ONE_DTYPE = tuple(
+    getattr(torch.ops.aten, name)
+    for name in ("mm", "mv", "bmm", "addmm", "addmv", "addbmm", "baddbmm", "linear")
+)
+
 
 class Unknown:
     """Stands for results that only running the operator can tell."""
@@ -23,6 +29,8 @@ def infer(call: Call) -> Any:
     A call that PyTorch refuses is `Unknown` too. It then runs on whole tensors, so every rank
     raises the very error that one device would.
     """
+    if call.op.overloadpacket in _OF_ONE_DTYPE and len({x.dtype for x in call.operands}) > 1:
+        return Unknown
     # The real kernel gives the warnings.
     with unobserved(), warnings.catch_warnings(action="ignore"):
         args, kwargs = map_nested(_stand_in, (call.args, call.kwargs))

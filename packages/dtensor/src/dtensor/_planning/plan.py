@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any, final
 
 from dtensor._layout.layout import Layout
+from dtensor._layout.strides import expanded_dims
 from dtensor._planning.call import Call, flattened, map_nested
 from dtensor._planning.factors import fit
 from dtensor._planning.metadata import Unknown, infer
@@ -36,7 +37,9 @@ def make_plan(call: Call) -> Plan:
     rule = rule_for(call.op)
     whole = Plan(call, [operand.replicated(call.mesh) for operand in call.operands])
     # A view's strides and offset follow from its global base, whatever the local tensor's are.
-    if not call.schema.is_view and (rule is None or _is_replicated(call)):
+    if not call.schema.is_view and (
+        rule is None or _is_replicated(call) or _writes_to_repeats(call)
+    ):
         return whole
     whole.results = infer(call)
     if rule is None or whole.results is Unknown:
@@ -61,6 +64,14 @@ def make_plan(call: Call) -> Plan:
     )
     results = map_nested(lambda _: next(placed), whole.results)
     return Plan(call, targets, results, signature, factors.sizes, choice.factor_splits)
+
+
+def _writes_to_repeats(call: Call) -> bool:
+    """Most operators refuse an expanded output, but only a rank that sees the repeats can tell."""
+    return any(
+        slot.name in call.schema.written and expanded_dims(operand.shape, operand.stride)
+        for slot, operand in zip(call.slots, call.operands, strict=True)
+    )
 
 
 def _is_replicated(call: Call) -> bool:

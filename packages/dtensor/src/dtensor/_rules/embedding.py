@@ -21,13 +21,15 @@ def check_range(index: Tensor, size: int) -> None:
 
 def _look_up(share: Share, weight: Tensor, index: Tensor, *_: Any) -> Tensor:
     check_range(index, share.size("v"))
-    if share.length("v") == 0:
+    if weight.numel() == 0:
         return weight.new_zeros(share.shape)
+    if not share.is_divided("v"):
+        return torch.embedding(weight, index)
     rows, held = share.locate("v", index)
     return torch.embedding(weight, rows).masked_fill_(~held.unsqueeze(-1), 0)
 
 
-rule(aten.embedding, "v d, ... -> ... d", linear="weight", local=_look_up, when="v")
+rule(aten.embedding, "v d, ... -> ... d", linear="weight", local=_look_up, when="v d")
 
 
 @rule(aten.embedding_dense_backward)

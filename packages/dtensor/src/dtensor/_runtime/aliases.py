@@ -7,14 +7,19 @@ stale, and its next reader refreshes it. All ranks count the same writes, so all
 """
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import final
 from weakref import ref
 
+import torch
 from torch import Tensor
 
 from dtensor._layout.layout import Layout
 from dtensor._runtime.oversight import Notice, announce
 from dtensor._runtime.pieces import copy_into
+
+Flips = tuple[tuple[Callable[[Tensor], Tensor], torch.dtype], ...]
+"""Conjugations and negations, in order, each with the dtype of the values that it applies to."""
 
 
 @final
@@ -45,7 +50,7 @@ class Link:
 class Mirror:
     """A copy of `base` that is kept equal to it. `parent` is the mirror that `base` is a view of.
 
-    Where the copy holds other values than its base, as a conjugate does, `origin` is its layout.
+    `flips` lead from the values in `memory` to its own, which differ where it is a conjugate.
     """
 
     def __init__(
@@ -55,11 +60,13 @@ class Mirror:
         base: Tensor,
         pull: Link,
         push: Link,
-        origin: Layout | None = None,
+        flips: Flips,
     ) -> None:
-        self.memory, self.parent, self.origin = memory, parent, origin
+        self.memory, self.parent, self.flips = memory, parent, flips
         self._base, self._pull, self._push = base, pull, push
-        self.local = pull(base)
+        # An inference tensor could not be refreshed once inference mode has ended.
+        with torch.inference_mode(False) if torch.is_inference_mode_enabled() else nullcontext():
+            self.local = pull(base)
         self._seen = memory.writes
 
     @property

@@ -1,7 +1,7 @@
 """Operators that speak of memory, or that change a tensor's geometry in place."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -9,7 +9,7 @@ from torch import Tensor
 
 from dtensor._errors import ShardingError
 from dtensor._layout.layout import Layout
-from dtensor._layout.strides import span
+from dtensor._layout.strides import may_overlap, span
 from dtensor._planning.metadata import Unknown, infer
 from dtensor._planning.schema import functional_variant
 from dtensor._runtime.planned import call_of
@@ -124,11 +124,13 @@ def _lazy_view(
     if negates and any(p.is_partial() and not p.is_partial("sum") for p in layout.placements):
         layout = layout.reduced()
     flip = torch.neg if negates else torch.conj_physical
+    if may_overlap(layout.shape, layout.stride):
+        return restrided(tensor, layout, str(op), flip)  # A copy would let its repeats differ.
     mirror = mirror_of(tensor, layout, str(op), involution=flip)
     return tensor._view(mirror.local, layout, mirror)
 
 
-HANDLERS = {
+HANDLERS: dict[Operator, Callable[..., Any]] = {
     aten.as_strided.default: _as_strided,
     aten.resize_.default: _resize,
     aten.resize_as_.default: _resize,

@@ -7,6 +7,7 @@ from typing import Any, final
 from torch import Tensor
 
 from dtensor._layout.layout import Layout
+from dtensor._layout.strides import expanded_dims
 from dtensor._planning.call import map_nested
 from dtensor._planning.metadata import Unknown
 from dtensor._planning.plan import Plan
@@ -18,7 +19,7 @@ from dtensor._runtime.kernel import (
     kernel_communicates,
     results_outside_mesh,
 )
-from dtensor._runtime.moves import mover
+from dtensor._runtime.moves import Move, mover
 from dtensor._runtime.oversight import Notice, announce
 from dtensor._runtime.pieces import copy_into
 from dtensor._runtime.sharded import Sharded, replicated_layout
@@ -52,6 +53,27 @@ def wrap_results(cls: type[Sharded], local: Any, layouts: Any) -> Any:
     return layouts
 
 
+def _operand_mover(source: Layout, target: Layout, rank: int, written: bool) -> Move:
+    move, repeats = mover(source, target, rank), expanded_dims(source.shape, source.stride)
+    if not (written and repeats and rank in target.mesh.ranks):
+        return move
+    # Expanded again, so that the operator accepts or refuses it as on one device.
+    first = tuple(slice(1 if dim in repeats else None) for dim in range(source.ndim))
+    return lambda local: move(local)[first].expand(source.shape)
+
+
+def _store(tensors: list[Tensor], homes: list[Tensor], values: list[Tensor]) -> None:
+    """Give each written tensor's local tensor its new values, and tell its aliases."""
+    if len(tensors) > 1 and any(isinstance(t, Sharded) and t._mirror is not None for t in tensors):
+        # A mirror is published and refreshed whole, which would undo the other writes.
+        values = [value.clone() for value in values]
+    for tensor, home, value in zip(tensors, homes, values, strict=True):
+        if value is not home:
+            copy_into(tensor._current() if isinstance(tensor, Sharded) else home, value)
+        if isinstance(tensor, Sharded):
+            tensor._note_write()
+
+
 @final
 class _Step:
     def __init__(self, cls: type[Sharded], plan: Plan, rank: int) -> None:
@@ -62,7 +84,7 @@ class _Step:
         self.results = results_outside_mesh(plan) if self.coordinate is None else plan.results
         operands = list(zip(call.slots, call.operands, plan.targets, strict=True))
         self.moves = [
-            (slot, mover(source, target, rank))
+            (slot, _operand_mover(source, target, rank, slot.name in call.schema.written))
             for slot, source, target in operands
             if route(source, target)
         ]
@@ -100,14 +122,16 @@ class _Step:
         if check and self.results is not Unknown and self.coordinate is not None:
             check_results(self.plan, self.coordinate, result)
         schema = self.plan.call.schema
-        if schema.is_inplace and isinstance(result, Tensor) and self.coordinate is not None:
-            if result is not local_args[0] and self.plan.signature is not None:
-                local_args[0].copy_(result)  # A rule's local function need not work in place.
-        for (slot, move_back), home in zip(self.writes, homes, strict=True):
-            if move_back is not None:
-                copy_into(home, move_back(slot.get(local_args, local_kwargs)))
-            if isinstance(tensor := slot.get(args, kwargs), Sharded):
-                tensor._note_write()
+        by_rule = self.plan.signature is not None and self.coordinate is not None
+        if by_rule and schema.is_inplace and result is not local_args[0]:
+            local_args[0].copy_(result)  # A rule's local function need not work in place.
+        if self.writes:
+            tensors = [slot.get(args, kwargs) for slot, _ in self.writes]
+            values = [
+                home if move_back is None else move_back(slot.get(local_args, local_kwargs))
+                for (slot, move_back), home in zip(self.writes, homes, strict=True)
+            ]
+            _store(tensors, homes, values)
         if schema.is_inplace:
             return args[0]
         wrapped = self._wrapped(result)

@@ -13,7 +13,7 @@ from dtensor._planning.call import map_nested
 from dtensor._planning.metadata import Unknown
 from dtensor._planning.plan import Plan
 from dtensor._planning.route import communicates, route
-from dtensor._runtime.aliases import Link, Mirror
+from dtensor._runtime.aliases import Flips, Link, Mirror
 from dtensor._runtime.kernel import Kernel
 from dtensor._runtime.moves import Move, mover
 from dtensor._runtime.oversight import Notice
@@ -79,41 +79,44 @@ def mirror_of(
 ) -> Mirror:
     """A mirror of `base` that lies as `target`, with `involution` applied to its values."""
     pull, push = _links(base._layout, target, cause, is_last_resort, involution, involution)
-    origin = None if involution is None else target
-    return Mirror(base._shared_memory(), base._mirror, base._current(), pull, push, origin)
+    flips = _flips_of(base, involution)
+    return Mirror(base._shared_memory(), base._mirror, base._current(), pull, push, flips)
 
 
-def restrided(tensor: Sharded, geometry: Layout, cause: str) -> Sharded:
+def restrided(
+    tensor: Sharded, geometry: Layout, cause: str, involution: Move | None = None
+) -> Sharded:
     """The replicated alias of `tensor` that reads its memory with any size, strides and offset."""
-    memory, parent = tensor._shared_memory(), tensor._mirror
-    while parent is not None and parent.origin is None:
-        parent = parent.parent
-    local, root = memory.local, memory.layout
-    if parent is not None and parent.origin is not None:
-        parent.refresh()
-        local, root = parent.local, parent.origin
-    layout = geometry.replicated()
+    memory, layout = tensor._shared_memory(), geometry.replicated()
+    root, flips = memory.layout, _flips_of(tensor, involution)
     if root.mesh.get_coordinate() is None:
-        return tensor._view(local.new_empty(0, dtype=layout.dtype), layout, None)
-    pull, push = _links(
-        root,
-        root.replicated(),
-        cause,
-        True,
-        functools.partial(_as_storage, root),
-        lambda storage: storage.as_strided(root.shape, root.stride, root.offset),
-    )
-    mirror = Mirror(memory, parent, local, pull, push)
+        return tensor._view(memory.local.new_empty(0, dtype=layout.dtype), layout, None)
+    encode, decode = (functools.partial(fn, root, flips) for fn in (_as_storage, _from_storage))
+    pull, push = _links(root, root.replicated(), cause, True, encode, decode)
+    mirror = Mirror(memory, None, memory.local, pull, push, flips)
     view = mirror.local.view(layout.dtype).as_strided(layout.shape, layout.stride, layout.offset)
     return tensor._view(view, layout, mirror)
 
 
-def _as_storage(root: Layout, whole: Tensor) -> Tensor:
+def _flips_of(tensor: Sharded, involution: Move | None) -> Flips:
+    flips = () if tensor._mirror is None else tensor._mirror.flips
+    return flips if involution is None else (*flips, (involution, tensor.dtype))
+
+
+def _as_storage(root: Layout, flips: Flips, whole: Tensor) -> Tensor:
     length = root.offset + span(root.shape, root.stride)
     # Rounded up so that it can be viewed as any dtype.
     storage = whole.new_zeros(length + -length % (16 // root.dtype.itemsize))
     copy_into(storage.as_strided(root.shape, root.stride, root.offset), whole)
+    for flip, dtype in flips:
+        storage = flip(storage.view(dtype))
     return storage
+
+
+def _from_storage(root: Layout, flips: Flips, storage: Tensor) -> Tensor:
+    for flip, dtype in reversed(flips):
+        storage = flip(storage.view(dtype))
+    return storage.view(root.dtype).as_strided(root.shape, root.stride, root.offset)
 
 
 def _links(
