@@ -3,12 +3,15 @@
 import functools
 from typing import Any, final
 
+import torch
 from torch import Tensor, nn
 
+import funcol
 from dtensor._errors import ShardingError
 from dtensor._layout.checks import check_fit
 from dtensor._layout.mesh import DeviceMesh
 from dtensor._layout.placement import REPLICATE, Placement, Shard
+from dtensor._layout.split import on_first_rank
 from dtensor._tensor import DTensor
 from dtensor.parallel._forward import LayerForward
 from dtensor.parallel._style import ParallelStyle, as_placements, placed_along
@@ -71,6 +74,10 @@ class _LayerStyle(ParallelStyle):
     def _apply(self, module: nn.Module, device_mesh: DeviceMesh) -> nn.Module:
         for name, placement in self._parameters(module).items():
             self._shard(module, name, device_mesh, placement)
+        if isinstance(earlier := vars(module).get("forward"), LayerForward):
+            del module.forward  # This style replaces the earlier one.
+            if earlier.inner is not None:
+                module.forward = earlier.inner
         prepare = functools.partial(self._input, module, device_mesh)
         module.forward = LayerForward(
             module, device_mesh, prepare, self.output_layouts[0], self.use_local_output, repr(self)
@@ -166,7 +173,21 @@ class RowwiseParallel(_LayerStyle):
             return placed_along(tensor, mesh, self.features)
         weight: Any = module.weight
         width = weight.shape[1 - self._output_dim(module)]
-        if tensor.size(-1) == width:
+        if mesh.size() > 1 and on_first_rank(self.features, width, mesh.size()):
+            if _is_replicated(tensor, width, mesh):
+                return placed_along(DTensor.from_local(tensor, mesh), mesh, self.features)
+        elif tensor.size(-1) == width:
             return tensor
         shape = (*tensor.shape[:-1], width)
         return DTensor.from_local(tensor, mesh, [self.features], shape=shape)
+
+
+def _is_replicated(tensor: Tensor, width: int, mesh: DeviceMesh) -> bool:
+    """Whether an input is replicated, where the first rank's part would have all features too.
+
+    Both readings give the same product. Only the gradient depends on what the other ranks hold.
+    """
+    whole = tensor.size(-1) == width
+    if not (tensor.requires_grad and torch.is_grad_enabled()):
+        return whole
+    return bool(funcol.all_reduce(torch.tensor(whole, device=tensor.device), "min", mesh.ranks))

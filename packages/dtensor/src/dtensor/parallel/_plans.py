@@ -28,7 +28,8 @@ def parallelize_module(
         module: The model.
         device_mesh: A 1-D mesh, such as `mesh["tp"]`; by default that of a `with mesh:` block.
         parallelize_plan: A style for `module` itself, or styles by submodule name. Each part of a
-            name may hold shell wildcards, as in `"layers.*.mlp.up_proj"`.
+            name may hold shell wildcards, as in `"layers.*.mlp.up_proj"`. Of several styles that
+            shard one layer, the last counts.
         src_data_rank: The position in the mesh of the rank whose weights are used. With None each
             rank cuts its part from its own weights.
 
