@@ -104,6 +104,9 @@ class DTensor(Shortcuts):
     def to_local(self, *, grad_placements: Sequence[Placement] | None = None) -> Tensor:
         """This rank's part, which shares the DTensor's memory.
 
+        A write to it is this rank's own affair: it does not pass between a view that took
+        communication and that view's base.
+
         Args:
             grad_placements: How the gradients of the ranks' results lie. By default like this
                 tensor, and replicated where it is `Partial`.
@@ -254,7 +257,8 @@ def _checked_local(local: Any) -> Tensor:
         )
     if isinstance(local, funcol.AsyncCollectiveTensor):
         local = local.wait()
-    return local.resolve_conj().resolve_neg()
+    resolved: Tensor = local.resolve_conj().resolve_neg()
+    return resolved
 
 
 def _fitted(

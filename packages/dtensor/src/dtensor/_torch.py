@@ -9,6 +9,9 @@ from typing import Any
 import torch
 from torch import is_grad_enabled
 
+# What `torch.library.custom_op` returns; `torch.library` does not export the name (2.4+).
+from torch._library.custom_ops import CustomOpDef
+
 # The types of `torch.ops.aten.add.Tensor` and `torch.ops.aten.add` have no public name (2.0+).
 from torch._ops import OpOverload, OpOverloadPacket
 from torch.autograd import forward_ad
@@ -17,7 +20,7 @@ from torch.compiler import is_dynamo_compiling
 # The base class of dispatch modes is documented, but only this module has it (2.0+).
 from torch.utils._python_dispatch import TorchDispatchMode
 
-__all__ = ["Operator", "OperatorPacket", "TorchDispatchMode"]
+__all__ = ["CustomOpDef", "Operator", "OperatorPacket", "TorchDispatchMode"]
 
 Operator = OpOverload
 OperatorPacket = OpOverloadPacket
@@ -113,6 +116,6 @@ def set_thread_state(key: str, value: Any) -> None:
         torch._C._stash_obj_in_tls(key, value)
 
 
-def custom_overload(definition: torch.library.CustomOpDef) -> Operator:
+def custom_overload(definition: CustomOpDef) -> Operator:
     """The operator behind a function that `torch.library.custom_op` has decorated (2.4+)."""
     return definition._opoverload

@@ -1,6 +1,6 @@
 """Turning what a user passed into a layout, or into an error that says what to change."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -25,6 +25,7 @@ def layout_from_local(
     local: torch.Tensor, mesh: DeviceMesh, placements: Any, shape: Any, stride: Any, order: Any
 ) -> Layout:
     """The layout of which `local` is the caller's part. With no `shape`, all parts are equal."""
+    check_shape(shape)
     ndim = local.ndim if shape is None else len(shape)
     placements, order = checked_placements(placements, mesh, ndim), checked_order(order, mesh)
     if shape is None:
@@ -48,14 +49,23 @@ def layout_from_local(
     return layout
 
 
+def check_shape(shape: Any) -> None:
+    if shape is not None and not (
+        isinstance(shape, Sequence)
+        and all(isinstance(n, torch.SymInt) or (isinstance(n, int) and n >= 0) for n in shape)
+    ):
+        raise ShardingError(f"shape is {shape!r}. Give a tuple of the global sizes, with no -1.")
+
+
 def checked_placements(placements: Any, mesh: DeviceMesh, ndim: int) -> tuple[Placement, ...]:
     """One placement for each mesh dimension, with no negative dimension. None is replicated."""
     if placements is None:
         return (REPLICATE,) * mesh.ndim
     if not isinstance(placements, tuple | list) or len(placements) != mesh.ndim:
+        example = [Shard(0)] + [REPLICATE] * (mesh.ndim - 1)
         raise ShardingError(
             f"The placements {placements!r} do not fit {mesh}. Give a list with one placement for "
-            f"each of its {mesh.ndim} dimension(s), such as {[Shard(0)] + [REPLICATE] * (mesh.ndim - 1)}."
+            f"each of its {mesh.ndim} dimension(s), such as {example}."
         )
     result = tuple(_checked(placement, ndim) for placement in placements)
     if not reductions_commute(result):
@@ -87,7 +97,8 @@ def checked_order(order: Any, mesh: DeviceMesh) -> tuple[int, ...] | None:
     if order is None:
         return None
     names = mesh.mesh_dim_names or ()
-    indices = tuple(names.index(dim) if dim in names else dim for dim in order)
+    listed = order if isinstance(order, Iterable) else ()
+    indices = tuple(names.index(dim) if dim in names else dim for dim in listed)
     if len(indices) != mesh.ndim or set(indices) != set(range(mesh.ndim)):
         raise ShardingError(
             f"order={order!r} does not fit {mesh}. List each of its dimensions once, the one that "

@@ -10,6 +10,7 @@ from typing import Any, Self, final
 
 import torch
 import torch.distributed as dist
+from torch.distributed import device_mesh as torch_mesh
 
 import funcol
 from dtensor._errors import ShardingError
@@ -156,6 +157,8 @@ class DeviceMesh:
         if dims == tuple(range(self.ndim)):
             return self
         root, root_dims = self.origin or (self, range(self.ndim))
+        if [root_dims[dim] for dim in dims] == list(range(root.ndim)):
+            return root
         return rebuild_mesh(
             self.device_type,
             self.ranks_along(self._own_coordinate(), dims),
@@ -246,7 +249,7 @@ def as_mesh(mesh: Any) -> DeviceMesh:
     """Our mesh for one of ours, one of PyTorch's, or None inside a `with mesh:` block."""
     if isinstance(mesh, DeviceMesh):
         return mesh
-    if isinstance(mesh, dist.DeviceMesh):
+    if isinstance(mesh, torch_mesh.DeviceMesh):
         root, names = root_of_torch_mesh(mesh), mesh.mesh_dim_names
         if root is not mesh and names and set(names) <= set(root.mesh_dim_names or ()):
             return as_mesh(root)[names]

@@ -4,7 +4,7 @@ Along each mesh dimension the ranks do one of three things: divide a factor, car
 reduction through the operator, or all compute the same.
 """
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 from typing import final
 
@@ -17,7 +17,7 @@ from dtensor._planning import costs
 from dtensor._planning.call import Call
 from dtensor._planning.factors import Factors, factors_of
 from dtensor._planning.projection import FactorSplits, lift, project
-from dtensor._planning.signature import JOINT, SEPARATE, Factor, Signature
+from dtensor._planning.signature import SEPARATE, Factor, Linearity, Signature
 from dtensor._torch import size_hint
 
 
@@ -127,9 +127,8 @@ class Search:
                 if found is None:
                     return None
                 splits[index] = found
-            elif index >= self.count:
-                if (reduction := self.signature.reduction(index - self.count)) is not None:
-                    pending[index] = {**pending[index], mesh_dim: Partial(reduction)}
+            elif index >= self.count and (by := self.signature.reduction(index - self.count)):
+                pending[index] = {**pending[index], mesh_dim: Partial(by)}
         for index in self.added + self.written:
             if splits[index] is choice.splits[index]:
                 if index in self.added and mesh_dim in pending[self.count]:
@@ -164,7 +163,7 @@ class Search:
         linear, call = self.signature.linear, self.call
         if linear is SEPARATE:
             return [[index, *self.added] for index in range(self.count) if index not in self.added]
-        names = call.schema.tensors if linear is JOINT else linear
+        names = call.schema.tensors if isinstance(linear, Linearity) else linear
         # A Python number in place of a term would be counted once on each rank.
         if any(isinstance(call.get(name), int | float | complex) for name in names):
             return []
@@ -202,8 +201,7 @@ class Search:
         placement = self.operands[index].placements[mesh_dim]
         return isinstance(placement, Shard) and bool(self.axes[index][placement.dim])
 
-    def _named(self, names: object) -> list[int]:
-        assert isinstance(names, tuple | list | set | frozenset)
+    def _named(self, names: Collection[str]) -> list[int]:
         return [index for index, slot in enumerate(self.call.slots) if slot.name in names]
 
 

@@ -3,12 +3,13 @@
 import enum
 import functools
 import re
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from types import EllipsisType
 from typing import Any, final
 
 from dtensor._errors import ShardingError
+from dtensor._layout.placement import REDUCTIONS
 
 Factor = str | int
 
@@ -87,13 +88,29 @@ class Signature:
         for name in ("linear", "added", "unread", "commutes", "whole", "when"):
             if isinstance(value := getattr(self, name), str):
                 object.__setattr__(self, name, tuple(value.split()))
+        reductions = [self.reduce] if isinstance(self.reduce, str) else self.reduce or ()
+        check_names("reduce", [r for r in reductions if r is not None], REDUCTIONS, "reductions")
+        check_names("commutes", self.commutes, REDUCTIONS, "reductions")
         if isinstance(self.inputs, str):
             parse(self.inputs)
+            factors = sorted(set(re.findall(_NAME, self.inputs)))
+            for name in ("whole", "when", "sizes"):
+                check_names(name, getattr(self, name) or (), factors, "signature's factors")
 
     def reduction(self, result: int) -> str | None:
         if self.reduce is None or isinstance(self.reduce, str):
             return self.reduce
         return self.reduce[result]
+
+
+def check_names(option: str, given: Iterable[Any], known: Sequence[str], kind: str) -> None:
+    """Refuse a misspelt name. Ignoring it could count a bias twice, or divide what is whole."""
+    for name in given:
+        if name not in known:
+            raise ShardingError(
+                f"The sharding rule has {option}={name!r}. Use one of the {kind}: "
+                f"{', '.join(known)}."
+            )
 
 
 _NAME = r"[A-Za-z]\w*"

@@ -9,8 +9,8 @@ from dtensor._errors import ShardingError
 from dtensor._planning import cache
 from dtensor._planning.call import Call
 from dtensor._planning.schema import describe, functional_variant
-from dtensor._planning.signature import Signature
-from dtensor._torch import Operator, OperatorPacket, custom_overload
+from dtensor._planning.signature import Linearity, Signature, check_names, parse
+from dtensor._torch import CustomOpDef, Operator, OperatorPacket, custom_overload
 
 Rule = Callable[[Call], Signature | None]
 _Rule = TypeVar("_Rule", bound=Rule)
@@ -28,7 +28,8 @@ def rule(ops: Any, signature: str, /, **options: Any) -> None: ...
 def rule(ops: Any, signature: str | None = None, /, **options: Any) -> Any:
     """Say how operators may be sharded. It replaces any earlier rule for them.
 
-    Their in-place and `out=` variants follow.
+    Their in-place and `out=` variants follow. A custom operator also needs a fake kernel
+    (`register_fake`), from which the planner learns the shapes of its results.
 
     Args:
         ops: An overload such as `aten.add.Tensor`, all overloads such as `aten.add`, a
@@ -41,7 +42,8 @@ def rule(ops: Any, signature: str | None = None, /, **options: Any) -> Any:
         >>> rule(torch.ops.aten.mm, "m k, k n -> m n", linear=SEPARATE)
 
     Raises:
-        ShardingError: `ops` is not an operator, or the signature cannot be read.
+        ShardingError: `ops` is not an operator, or the signature cannot be read, or it names an
+            argument or a factor that does not exist.
     """
     keys = _keys(ops)
 
@@ -64,14 +66,30 @@ def rule(ops: Any, signature: str | None = None, /, **options: Any) -> Any:
             )
         return register
     fixed = Signature(signature, **options)
+    for key in keys:
+        if not isinstance(key, torch.Tag):
+            _check_arguments(key, signature, fixed)
     register(lambda call: fixed)
     return None
+
+
+def _check_arguments(key: Operator | OperatorPacket, text: str, signature: Signature) -> None:
+    ops = [key] if isinstance(key, Operator) else [getattr(key, name) for name in key.overloads()]
+    tensors = list(dict.fromkeys(name for op in ops for name in describe(op).tensors))
+    if (count := len(parse(text)[0])) > len(tensors):
+        raise ShardingError(
+            f"The signature {text!r} has {count} operands. Give one for each tensor argument of "
+            f"{key}: {', '.join(tensors)}."
+        )
+    for option in ("linear", "added", "unread"):
+        if not isinstance(names := getattr(signature, option), Linearity):
+            check_names(option, names, tensors, f"tensor arguments of {key}")
 
 
 def _keys(ops: Any) -> list[Operator | OperatorPacket | torch.Tag]:
     if isinstance(ops, Operator | OperatorPacket | torch.Tag):
         return [ops]
-    if isinstance(ops, torch.library.CustomOpDef):
+    if isinstance(ops, CustomOpDef):
         return [custom_overload(ops)]
     if isinstance(ops, list | tuple | set):
         return [key for entry in ops for key in _keys(entry)]

@@ -5,8 +5,8 @@ forward pass's input lay, apart from pending reductions: a sum's terms all get t
 """
 
 import math
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -16,6 +16,10 @@ from dtensor._layout.placement import Partial, Placement, Shard
 from dtensor._runtime.moves import move
 from dtensor._runtime.sharded import Sharded, replicated_layout
 from subclass_core import skip_dynamo
+
+
+class _Function(torch.autograd.Function):
+    apply: ClassVar[Callable[..., Any]]  # PyTorch leaves it without annotations.
 
 
 def from_local(cls: type[Sharded], local: Tensor, layout: Layout) -> Any:
@@ -51,7 +55,7 @@ def redistribute(tensor: Sharded, target: Layout) -> Any:
 
 
 def redistribute_as(tensor: Sharded, target: Layout, backward_dtype: torch.dtype) -> Any:
-    """`redistribute`, sending the values in the dtype of `target`, and their gradient in another."""
+    """`redistribute`, sending values in the dtype of `target` and their gradient in another."""
     return _Redistribute.apply(tensor, target, backward_dtype)
 
 
@@ -78,7 +82,7 @@ def _averaged_over(layout: Layout) -> int:
     return math.prod(ways for ways, placement in pairs if placement.is_partial("avg"))
 
 
-class _Redistribute(torch.autograd.Function):
+class _Redistribute(_Function):
     @staticmethod
     @skip_dynamo
     def forward(ctx: Any, tensor: Any, target: Layout, backward_dtype: torch.dtype | None) -> Any:
@@ -88,14 +92,14 @@ class _Redistribute(torch.autograd.Function):
 
     @staticmethod
     @skip_dynamo
-    def backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:  # type: ignore[override]
+    def backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
         sharded = as_sharded(ctx.cls, grad, ctx.target)
         if ctx.backward_dtype is not None:
             sharded = sharded.to(ctx.backward_dtype)
         return redistribute(sharded, _placed_for(ctx.source, sharded)), None, None
 
 
-class _FromLocal(torch.autograd.Function):
+class _FromLocal(_Function):
     @staticmethod
     @skip_dynamo
     def forward(ctx: Any, local: Tensor, cls: type[Sharded], layout: Layout) -> Tensor:
@@ -104,7 +108,7 @@ class _FromLocal(torch.autograd.Function):
 
     @staticmethod
     @skip_dynamo
-    def backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:  # type: ignore[override]
+    def backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
         sharded = as_sharded(ctx.cls, grad, ctx.layout)
         # Each term's own second derivative is a term of the whole one.
         terms = [Partial() if p.is_partial() else p for p in ctx.layout.placements]
@@ -119,7 +123,7 @@ class _FromLocal(torch.autograd.Function):
         return local if ways == 1 else local / ways, None, None
 
 
-class _ToLocal(torch.autograd.Function):
+class _ToLocal(_Function):
     @staticmethod
     @skip_dynamo
     def forward(
@@ -139,7 +143,7 @@ class _ToLocal(torch.autograd.Function):
 
     @staticmethod
     @skip_dynamo
-    def backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:  # type: ignore[override]
+    def backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
         target: Layout = ctx.target
         if isinstance(grad, Sharded):  # The local tensor went on to meet a DTensor.
             grad = copy_to_local(grad, grad._layout.replicated())
@@ -165,7 +169,7 @@ def _from_nonlinear_terms(cls: type[Sharded], local: Tensor, layout: Layout, red
         layout.mesh, placements, (count, *layout.shape), layout.dtype, order=layout.order
     )
     terms = from_local(cls, local.unsqueeze(0), stacked)
-    reduce = {"product": torch.prod, "min": torch.amin, "max": torch.amax}[reduction]
+    reduce: Any = {"product": torch.prod, "min": torch.amin, "max": torch.amax}[reduction]
     return with_history_of(reduce(terms, 0), cls._wrap(local.detach(), layout))
 
 
@@ -177,7 +181,7 @@ def with_history_of(tensor: Tensor, value: Tensor) -> Tensor:
     return result
 
 
-class _WithHistory(torch.autograd.Function):
+class _WithHistory(_Function):
     @staticmethod
     @skip_dynamo
     def forward(ctx: Any, tensor: Tensor, value: list[Tensor]) -> Tensor:
@@ -185,5 +189,5 @@ class _WithHistory(torch.autograd.Function):
 
     @staticmethod
     @skip_dynamo
-    def backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:  # type: ignore[override]
+    def backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
         return grad, None

@@ -113,6 +113,7 @@ def check_results(plan: Plan, coordinate: Coordinate, result: Any) -> None:
             if local.shape != shape or local.dtype != layout.dtype:
                 raise ShardingError(
                     f"The sharding rule of {plan.call.op} is wrong for the operands "
-                    f"{plan.targets}: this rank's part of {layout} should have shape {list(shape)}, "
-                    f"but is {local.dtype}{list(local.shape)}. Correct it with dtensor.rule."
+                    f"{plan.targets}: this rank's part of {layout} should have shape "
+                    f"{list(shape)}, but is {local.dtype}{list(local.shape)}. Correct it with "
+                    "dtensor.rule."
                 )

@@ -37,7 +37,7 @@ def keep_gradient_plain(tensor: Tensor) -> None:
             node.register_prehook(functools.partial(_made_plain_at, tensor.output_nr))
 
 
-@unserializable_hook
+@unserializable_hook  # type: ignore[untyped-decorator]
 def _made_plain(grad: Any) -> Any:
     return grad.full_tensor() if isinstance(grad, Sharded) else None  # type: ignore[attr-defined]
 

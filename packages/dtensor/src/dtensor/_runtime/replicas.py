@@ -8,7 +8,7 @@ from torch import Tensor
 
 import funcol
 from dtensor._errors import ShardingError
-from dtensor._layout.checks import check_fit, checked_order, checked_placements
+from dtensor._layout.checks import check_fit, check_shape, checked_order, checked_placements
 from dtensor._layout.layout import Layout
 from dtensor._layout.mesh import DeviceMesh
 from dtensor._layout.placement import Shard
@@ -19,6 +19,7 @@ def agree_on_shape(
     local: Tensor, mesh: DeviceMesh, placements: Any, shape: Sequence[int] | None, order: Any
 ) -> Sequence[int] | None:
     """The global shape that the ranks' local shapes add up to."""
+    check_shape(shape)
     placements, order = checked_placements(placements, mesh, local.ndim), checked_order(order, mesh)
     if mesh.get_coordinate() is None:
         return shape

@@ -1,6 +1,6 @@
 """Operators that return a Python value. It is the global one, on every rank."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -48,7 +48,7 @@ def _same_size(
     return bool(args[0].shape == args[1].shape)
 
 
-HANDLERS = {
+HANDLERS: dict[Operator, Callable[..., Any]] = {
     aten._local_scalar_dense.default: _of_values,
     aten.allclose.default: _of_values,
     aten.equal.default: _equal,

@@ -33,7 +33,7 @@ class CommDebugMode(TorchDispatchMode):
     """
 
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._counts = Counts()
         self._last_resorts: Counter[str] = Counter()
         self._contexts = contextlib.ExitStack()
@@ -53,11 +53,11 @@ class CommDebugMode(TorchDispatchMode):
     def __enter__(self) -> Self:
         self._counts, self._last_resorts = Counts(), Counter()
         self._contexts.enter_context(listening(self._note))
-        super().__enter__()
+        super().__enter__()  # type: ignore[no-untyped-call]
         return self
 
     def __exit__(self, *exception: Any) -> None:
-        super().__exit__(*exception)
+        super().__exit__(*exception)  # type: ignore[no-untyped-call]
         self._contexts.close()
 
     def _note(self, notice: Notice) -> None:
