@@ -79,14 +79,15 @@ def positions(shard, length, ways, index):
     periods = periods if isinstance(periods, tuple) else (periods,)
     units = shard.unit if isinstance(shard.unit, tuple) else (shard.unit,)
     held, start = [], 0
-    for period, unit in itertools.cycle(zip(periods, units, strict=True)):
-        if start >= length:
-            return [position for position in held if position < length]
+    sections = itertools.cycle(zip(periods, units, strict=True))
+    while start < length:
+        period, unit = next(sections)
         blocks = torch.arange(start, start + period).split(unit)
         chunks = torch.arange(len(blocks)).chunk(ways)
         for block in chunks[index].tolist() if index < len(chunks) else ():
             held += blocks[block].tolist()
         start += period
+    return [position for position in held if position < length]
 
 
 def term(tensor, reduction, ways, index):
@@ -191,7 +192,7 @@ def check(fn, *tensors, mesh_shape=(2,), placements, strict=False, grad=True):
 
 
 def check_all(fn, *tensors, mesh_shape=(2,), reductions=("sum",), limit=60, **options):
-    """`check`, for every combination of the tensors' `arrangements`, or a seeded `limit` of them."""
+    """`check`, for all combinations of the tensors' `arrangements`, or `limit` random ones."""
     choices = [arrangements(tensor.shape, mesh_shape, reductions) for tensor in tensors]
     cases = seeded_product(choices, limit)
 
