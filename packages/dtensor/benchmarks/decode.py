@@ -1,8 +1,8 @@
 """Decoding on 2 ranks: ours, PyTorch's tensor parallelism over gloo, and one process.
 
-Each round decodes the same tokens once with each, in turn, and compares their outputs. The cache
-grows with every token, so the time to plan for new shapes is included. PyTorch's styles pass local
-tensors between layers. Ours pass DTensors by default, and local tensors on request.
+Each round decodes the same tokens once with each, in turn, and compares their outputs. By default
+every token follows the same 32 in the key-value cache. PyTorch's styles pass local tensors between
+layers. Ours pass DTensors by default, and local tensors on request.
 """
 
 import argparse
@@ -28,7 +28,7 @@ def sharded(library, mesh, rotary, **options):
 
 
 @torch.no_grad()
-def measure(rounds, tokens, rotary):
+def measure(rounds, tokens, rotary, growing):
     torch.set_num_threads(1)
     mesh = dtensor.init_device_mesh("cpu", (RANKS,))
     models = {
@@ -46,9 +46,12 @@ def measure(rounds, tokens, rotary):
         for name, model in models.items():
             if name != "one process":
                 dist.barrier()
+            model(prompt[:, :1], caches[name])[0] + 0  # The last turn has emptied the CPU's caches.
             start = time.perf_counter()
             for index in range(tokens):
-                output, caches[name] = model(prompt[:, index % PROMPT, None], caches[name])
+                output, cache = model(prompt[:, index % PROMPT, None], caches[name])
+                if growing:
+                    caches[name] = cache
             outputs[name] = output + 0  # This waits for PyTorch's last collective.
             if number > 0:  # The first round warms up.
                 times[name].append((time.perf_counter() - start) / tokens)
@@ -59,11 +62,13 @@ def measure(rounds, tokens, rotary):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=12)
-    parser.add_argument("--tokens", type=int, default=8, help="tokens in a round")
+    parser.add_argument("--rounds", type=int, default=20)
+    parser.add_argument("--tokens", type=int, default=12, help="tokens in a round")
     parser.add_argument("--rotary", action="store_true", help="add rotary position embeddings")
+    parser.add_argument("--growing", action="store_true", help="keep every token in the cache")
     options = parser.parse_args()
-    times = funcol.spawn(measure, RANKS, args=(options.rounds, options.tokens, options.rotary))[0]
+    arguments = (options.rounds, options.tokens, options.rotary, options.growing)
+    times = funcol.spawn(measure, RANKS, args=arguments)[0]
     for name, seconds in times.items():
         line = f"{name:12} {statistics.median(seconds) * 1e3:6.1f} ms a token"
         if name != "ours":

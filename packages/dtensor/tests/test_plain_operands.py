@@ -89,3 +89,19 @@ def test_an_optimizer_steps_plain_and_sharded_parameters():
 
     expected = train(x, w)
     on_mesh(lambda mesh: assert_same(train(place(x, mesh, S0), place(w, mesh, S1)), expected))
+
+
+class Product(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, a, b):
+        ctx.save_for_backward(a, b)
+        return a * b.t()
+
+    @staticmethod
+    def backward(ctx, grad):
+        a, b = ctx.saved_tensors
+        return grad * b.t(), (grad * a).t()
+
+
+def test_a_plain_input_of_an_autograd_function_gets_a_plain_gradient():
+    check(Product.apply, sample(4, 6), sample(6, 4), placements=[S0, None])

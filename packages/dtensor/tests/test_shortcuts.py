@@ -1,6 +1,8 @@
 """The ways round planning and the dispatcher give what the ordinary way gives."""
 
 import gc
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -119,3 +121,42 @@ def test_sharded_layers_follow_new_inputs_and_weights(bias, local):
                 assert model(x).dtype == torch.bfloat16
 
     funcol.simulate(run, 3)
+
+
+def test_repeated_calls_do_not_come_back_to_python(monkeypatch):
+    def run():
+        x = distribute_tensor(torch.randn(4, 6), init_device_mesh("cpu", (1,)), [Shard(0)])
+
+        def calls():
+            return F.silu(torch.cat((x.view(4, 3, 2), x.reshape(4, 3, 2) * 2.0), 1))
+
+        with torch.no_grad():
+            expected = calls()
+            calls()
+            with monkeypatch.context() as patch:
+                patch.setattr(planned, "_localized", None)
+                result = calls()
+        assert_close(result.full_tensor(), expected.full_tensor())
+
+    funcol.simulate(run, 1)
+
+
+def test_results_are_the_same_without_the_compiled_module():
+    script = """
+import sys
+sys.modules["dtensor._replay"] = None
+import torch, dtensor, funcol
+from dtensor._runtime import replay
+
+@torch.no_grad()
+def run():
+    plain = torch.arange(24.0).view(4, 6)
+    x = dtensor.distribute_tensor(plain, dtensor.init_device_mesh("cpu", (2,)), [dtensor.Shard(0)])
+    return all(torch.equal((x[:, 1:] * 2).sin(), (plain[:, 1:] * 2).sin()) for _ in range(3))
+
+print(replay.is_compiled, funcol.simulate(run, 2))
+"""
+    ran = subprocess.run(
+        [sys.executable, "-c", script], capture_output=True, text=True, timeout=120
+    )
+    assert ran.stdout == "False [True, True]\n", ran.stderr

@@ -14,7 +14,7 @@ from dtensor._layout.checks import checked_layout, checked_placements, layout_fr
 from dtensor._layout.layout import Layout, rebuild_layout
 from dtensor._layout.mesh import DeviceMesh, as_mesh, rebuild_mesh
 from dtensor._layout.placement import Placement
-from dtensor._runtime import boundary
+from dtensor._runtime import boundary, replay
 from dtensor._runtime.dispatch import find_handler, handlers
 from dtensor._runtime.replicas import agree_on_shape, broadcast_replicas
 from dtensor._runtime.sharded import replicated_layout
@@ -185,8 +185,11 @@ class DTensor(Shortcuts):
         args: tuple[Any, ...] = (),
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
-        entry = handlers.get(id(func))
-        return (find_handler(func) if entry is None else entry[0])(cls, func, args, kwargs or {})
+        handler, any_float, _ = handlers.get(id(func)) or find_handler(func)
+        result = replay.run(id(func), any_float, tuple(args), kwargs)
+        if result is None or result is False:
+            return handler(cls, func, args, kwargs or {})
+        return result
 
     def __tensor_flatten__(self) -> tuple[list[str], Any]:
         self._current()
@@ -246,6 +249,9 @@ class DTensor(Shortcuts):
         )
 
 
+replay.configure(DTensor)
+
+
 def _checked_local(local: Any) -> Tensor:
     if not isinstance(local, Tensor) or isinstance(local, DTensor):
         fix = "Use redistribute()" if isinstance(local, DTensor) else "Wrap it in torch.tensor()"
@@ -265,6 +271,7 @@ def _fitted(
     local: Tensor, mesh: DeviceMesh, placements: Any, shape: Any, stride: Any, order: Any
 ) -> tuple[Tensor, Layout]:
     """The layout of which `local` is the caller's part, and that part on the mesh's device."""
+    replay.check_rank()
     layout = layout_from_local(local, mesh, placements, shape, stride, order)
     if mesh.get_coordinate() is None:
         local = local.reshape(-1)[:0]

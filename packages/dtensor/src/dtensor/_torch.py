@@ -7,7 +7,6 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import is_grad_enabled
 
 # What `torch.library.custom_op` returns; `torch.library` does not export the name (2.4+).
 from torch._library.custom_ops import CustomOpDef
@@ -15,12 +14,11 @@ from torch._library.custom_ops import CustomOpDef
 # The types of `torch.ops.aten.add.Tensor` and `torch.ops.aten.add` have no public name (2.0+).
 from torch._ops import OpOverload, OpOverloadPacket
 from torch.autograd import forward_ad
-from torch.compiler import is_dynamo_compiling
 
 # The base class of dispatch modes is documented, but only this module has it (2.0+).
 from torch.utils._python_dispatch import TorchDispatchMode
 
-__all__ = ["CustomOpDef", "Operator", "OperatorPacket", "TorchDispatchMode"]
+__all__ = ["CustomOpDef", "Operator", "OperatorPacket", "TorchDispatchMode", "forward_ad"]
 
 Operator = OpOverload
 OperatorPacket = OpOverloadPacket
@@ -34,23 +32,16 @@ is_ordinary = torch._C._has_storage
 # Hides operators from dispatch modes, which would count, trace or fake them (2.0+).
 unobserved: Callable[[], Any] = torch._C._DisableTorchDispatch
 
-# No public function tells whether anything listens to the dispatcher (2.0+).
-_count_dispatch_modes = torch._C._len_torch_dispatch_stack
-_function_mode_enabled = torch._C._is_torch_function_mode_enabled
+# No public function tells whether anything listens to the dispatcher. Forward-mode autograd does
+# while `forward_ad._current_level` is not negative (2.0+).
+LISTENERS = (
+    torch.is_grad_enabled,
+    torch._C._len_torch_dispatch_stack,
+    torch._C._is_torch_function_mode_enabled,
+)
 autocast_enabled = torch._C._is_any_autocast_enabled
 
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
-
-
-def can_skip_dispatcher() -> bool:
-    """Whether no compiler, mode, transform or kind of autograd needs to see an operator."""
-    return not (
-        is_grad_enabled()
-        or is_dynamo_compiling()
-        or _count_dispatch_modes()
-        or _function_mode_enabled()
-        or forward_ad._current_level >= 0
-    )
 
 
 def size_hint(size: Any) -> int:

@@ -8,21 +8,21 @@ import torch
 from dtensor._planning.schema import describe
 from dtensor._planning.table import rules
 from dtensor._runtime import geometry, outs, values
-from dtensor._runtime.planned import run_planned
+from dtensor._runtime.planned import is_pointwise, run_planned
 from dtensor._runtime.sharded import Sharded
 from dtensor._torch import Operator, is_composite, run_composite
 
 Handler = Callable[[type[Sharded], Operator, Sequence[Any], dict[str, Any]], Any]
 
-_SPECIAL: dict[Operator, Handler] = geometry.HANDLERS | values.HANDLERS
+_SPECIAL: dict[Operator, Handler] = {**geometry.HANDLERS, **values.HANDLERS}
 
 # By identity, because an operator's `__hash__` is written in Python. The value keeps it alive.
-handlers: dict[int, tuple[Handler, Operator]] = {}
+handlers: dict[int, tuple[Handler, bool, Operator]] = {}
 
 
-def find_handler(op: Operator) -> Handler:
-    handlers[id(op)] = (handler := _choose(op), op)
-    return handler
+def find_handler(op: Operator) -> tuple[Handler, bool, Operator]:
+    """The handler of `op`, and whether its plans hold for any float."""
+    return handlers.setdefault(id(op), (_choose(op), is_pointwise(op), op))
 
 
 def _choose(op: Operator) -> Handler:

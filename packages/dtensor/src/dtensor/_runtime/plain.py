@@ -20,7 +20,7 @@ def keep_gradient_plain(tensor: Tensor) -> None:
     if type(tensor) is not Tensor and type(tensor) is not Parameter:
         return
     base = view_base(tensor)
-    if base is not None and base.requires_grad and not tensor.is_leaf:
+    if base is not None and base.requires_grad:
         tensor = base
     node, hooks = tensor.grad_fn, gradient_hooks(tensor)
     if node is None:

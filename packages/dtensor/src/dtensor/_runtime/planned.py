@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -10,10 +10,10 @@ from torch import Tensor
 from dtensor._planning.cache import new_table, recall, remember
 from dtensor._planning.call import Call, flattened, map_nested
 from dtensor._planning.plan import Plan, make_plan
-from dtensor._runtime import families
+from dtensor._runtime import families, replay
 from dtensor._runtime.plain import keep_gradient_plain
 from dtensor._runtime.sharded import Sharded, replicated_layout
-from dtensor._runtime.steps import bind, direct_step, wrap_results
+from dtensor._runtime.steps import DirectStep, bind, wrap_results
 from dtensor._runtime.views import Step
 from dtensor._torch import Operator, kernel_of
 from funcol import get_rank
@@ -37,7 +37,18 @@ def run_planned(
         step = _steps[tuple(key)]
     except (KeyError, TypeError):
         step = functools.partial(_first_call, cls, op, tuple(key))
+    if type(step) is DirectStep:
+        _hand_over(step, op, args, kwargs)
     return step(args, kwargs, local_args, local_kwargs)
+
+
+def _hand_over(step: DirectStep, op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+    replay.learn((id(op), is_pointwise(op), tuple(args), kwargs), step.recipe)
+
+
+def is_pointwise(op: Operator) -> bool:
+    """Such an operator's plan holds for any float, as an optimizer's changing step sizes need."""
+    return torch.Tag.pointwise in op.tags
 
 
 def _localized(cls: type[Sharded], op: Operator, args: Any, key: list[Any]) -> list[Any]:
@@ -56,11 +67,11 @@ def _localized(cls: type[Sharded], op: Operator, args: Any, key: list[Any]) -> l
             else:
                 key.append((list, len(arg)))
                 arg = _localized(cls, op, arg, key)
-        elif kind is float and torch.Tag.pointwise in op.tags:
-            key.append(float)  # An optimizer's step sizes differ every time.
+        elif kind is float and is_pointwise(op):
+            key.append(float)
         elif isinstance(arg, Tensor):
             key.append((Tensor, arg.shape, arg.stride(), arg.dtype))
-            if arg.requires_grad and torch.is_grad_enabled():
+            if arg.requires_grad:  # Also with gradients off, as inside an autograd.Function.
                 keep_gradient_plain(arg)
         else:
             key.append(kind if kind is torch.Generator else (kind, arg))
@@ -73,7 +84,9 @@ def _first_call(cls: type[Sharded], op: Operator, key: tuple[Any, ...], *argumen
     family = families.family_key(key)
     if (found := families.run(family, op, local_args, local_kwargs)) is not None:
         local, layouts = found
-        remember(_steps, key, direct_step(cls, kernel_of(op), layouts))
+        step = DirectStep(cls, kernel_of(op), layouts)
+        remember(_steps, key, cast(Step, step))
+        _hand_over(step, op, args, kwargs)
         return wrap_results(cls, local, layouts)
     rank, plan = key[0], _find_plan(key[1:], op, args, kwargs)
     first, later = bind(cls, plan, rank)

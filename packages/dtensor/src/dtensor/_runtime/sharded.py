@@ -1,7 +1,6 @@
 """The state of a DTensor. The class with the public methods derives from this one."""
 
 from typing import Any, Self
-from weakref import ref
 
 import torch
 from torch import Tensor, strided
@@ -25,7 +24,11 @@ class Sharded(WrapperTensor):
     _memory: Transient[Memory | None] = None
     _mirror: Transient[Mirror | None] = None
     _owner: Transient["Sharded | None"] = None
-    """What a loose view, or a view of one, was made from."""
+    """What a loose view, or a view of one, was made from.
+
+    A shortcut makes loose views: autograd does not know of them, and each has a version counter
+    of its own, which `_note_write` keeps in step with those of its aliases.
+    """
 
     @classmethod
     def _wrap(cls, local: Tensor, layout: Layout) -> Self:
@@ -57,20 +60,6 @@ class Sharded(WrapperTensor):
             view._mirror = mirror
         if self._owner is not None:
             view._owner = self
-        return view
-
-    def _loose_view(self, local: Tensor, layout: Layout) -> Self:
-        """A view that autograd does not know of, which is far cheaper.
-
-        It has a version counter of its own, so `_note_write` keeps the counters in step.
-        """
-        view = self._wrap(local, layout)
-        share_storage(view, self)
-        memory = view._memory = self._memory or self._shared_memory()
-        view._owner = self if self._owner is None else self._owner
-        if len(memory.loose) % 64 == 63:
-            memory.loose = [alias for alias in memory.loose if alias() is not None]
-        memory.loose.append(ref(view))
         return view
 
     def _shared_memory(self) -> Memory:

@@ -8,127 +8,97 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from dtensor._layout.layout import Layout
-from dtensor._planning.cache import new_table, remember
+from dtensor._planning.call import flattened
 from dtensor._runtime.planned import plan_of
+from dtensor._runtime.replay import Recipe, learn, run_if_unobserved
 from dtensor._runtime.sharded import Sharded
-from dtensor._torch import Operator, can_skip_dispatcher, is_ordinary
-from funcol import get_rank
+from dtensor._torch import Operator
 
 aten = torch.ops.aten
 
-_as_strided = Tensor.as_strided
-_all_ints = frozenset([int]).issuperset
 
+def _elementwise(name: str, op: Operator) -> Callable[..., Any]:
+    method = getattr(Tensor, name)
 
-def _direct_result(op: Operator, tensor: Sharded, *others: Any) -> Layout | bool:
-    """The layout of the result, if `op` needs only to be run on the local tensors; else False."""
-    plan = plan_of(type(tensor), op, (tensor, *others))
-    # What integers give can depend on the default dtype.
-    direct = tensor.dtype.is_floating_point and plan.targets == plan.call.operands
-    return plan.results if direct and isinstance(plan.results, Layout) else False
+    def recipe(args: tuple[Any, ...]) -> Recipe | None:
+        if not all(isinstance(arg, Tensor | int | float) for arg in args):
+            return None
+        plan = plan_of(type(args[0]), op, args)
+        direct = plan.targets == plan.call.operands and plan.call.mesh.get_coordinate() is not None
+        return Recipe(method, plan.results) if direct and isinstance(plan.results, Layout) else None
 
-
-def _unary(name: str, op: Operator) -> Callable[..., Any]:
-    method, results = getattr(Tensor, name), new_table()
-
-    def shortcut(self: Sharded) -> Any:
-        if not can_skip_dispatcher() or self._mirror is not None:
-            return method(self)
-        if layout := results.get(self._layout):
-            return self._wrap(method(self._local_tensor), layout)
-        result = method(self)
-        if layout is None:
-            remember(results, self._layout, _direct_result(op, self))
-        return result
-
-    return shortcut
-
-
-def _binary(name: str, op: Operator) -> Callable[..., Any]:
-    method, results = getattr(Tensor, name), new_table()
-
-    def shortcut(self: Sharded, other: Any) -> Any:
-        if not can_skip_dispatcher() or self._mirror is not None:
-            return method(self, other)
-        kind, local = type(other), other
-        key: tuple[Any, ...]
-        if kind is type(self) and other._mirror is None:
-            key, local = (self._layout, other._layout), other._local_tensor
-        elif kind is Tensor and is_ordinary(other) and self._local_tensor.numel():
-            key = (self._layout, other.shape, other.stride(), other.dtype)
-        elif kind is float or kind is int:
-            key = (self._layout, kind)
-        else:
-            return method(self, other)
-        if layout := results.get(key):
-            return self._wrap(method(self._local_tensor, local), layout)
-        result = method(self, other)
-        if layout is None:
-            remember(results, key, _direct_result(op, self, other))
+    def shortcut(*args: Any) -> Any:
+        found = not is_dynamo_compiling() and run_if_unobserved(name, True, args, None)
+        if found is not None and found is not False:
+            return found
+        result = method(*args)
+        if found is None:
+            learn((name, True, args, None), lambda: recipe(args))
         return result
 
     return shortcut
 
 
 def _viewing(name: str) -> Callable[..., Any]:
-    method, results = getattr(Tensor, name), new_table()
+    method = getattr(Tensor, name)
 
-    def shortcut(self: Sharded, *args: Any, **kwargs: Any) -> Any:
-        if kwargs or not can_skip_dispatcher() or self._mirror is not None or self.requires_grad:
-            return method(self, *args, **kwargs)
-        described = args if _all_ints(map(type, args)) else _described(args)
-        local = self._local_tensor
-        key = (get_rank(), self._layout, local.stride(), described)
-        geometries = results.get(key)
-        if not geometries:
-            result = method(self, *args)
-            if geometries is None and described is not None:
-                remember(results, key, _geometries(self, result))
-            return result
-        several, layout, shape, stride, shift = geometries[0]
-        start = local.storage_offset()
-        if not several:
-            return self._loose_view(_as_strided(local, shape, stride, start + shift), layout)
-        views = [
-            self._loose_view(_as_strided(local, shape, stride, start + shift), layout)
-            for _, layout, shape, stride, shift in geometries
-        ]
-        return tuple(views)
+    def shortcut(*args: Any, **kwargs: Any) -> Any:
+        if kwargs or is_dynamo_compiling() or args[0].requires_grad:
+            return method(*args, **kwargs)
+        found = run_if_unobserved(name, False, args, None)
+        if found is not None and found is not False:
+            return found
+        result = method(*args)
+        if found is None:
+            learn((name, False, args, None), lambda: _view_recipe(method, args, result))
+        return result
 
     return shortcut
 
 
-def _described(value: Any) -> Any:
-    """A key for arguments made of integers, slices, None and `...`; None for any others."""
-    if isinstance(value, tuple | list | slice):
-        items = (value.start, value.stop, value.step) if isinstance(value, slice) else value
-        described = [_described(item) for item in items]
-        return None if None in described else (type(value), *described)
-    return value if type(value) is int else repr(value) if value is None or value is ... else None
+def _view_recipe(method: Callable[..., Any], args: tuple[Any, ...], result: Any) -> Recipe | None:
+    base, local = args[0], args[0]._local_tensor
+    views = list(result) if isinstance(result, tuple) else [result]
+    if not _is_literal(args[1:]) or not all(
+        view is not base and view._mirror is None and view._memory is base._shared_memory()
+        for view in views
+    ):
+        return None
+    layouts = tuple(view._layout for view in views) if isinstance(result, tuple) else result._layout
+    wanted = [_geometry(view._local_tensor) for view in views]
+    if any(view._local_tensor.numel() == 0 for view in views):
+        return None
+    if method in (Tensor.view, Tensor.reshape):
+        return Recipe(Tensor.view, layouts, True, tuple(result._local_tensor.shape))
+    try:
+        same = [_geometry(view) for view in flattened(method(local, *args[1:]))] == wanted
+    except (IndexError, RuntimeError):
+        return None
+    return Recipe(method, layouts, True) if same else None
 
 
-def _geometries(base: Sharded, result: Any) -> Any:
-    """Where each view in `result` lies, and whether it came in a tuple; False if one is no view."""
-    local, found = base._local_tensor, []
-    for view in result if isinstance(result, tuple) else (result,):
-        if view is base or view._mirror is not None or view._memory is not base._shared_memory():
-            return False
-        inner = view._local_tensor
-        if type(inner) is not Tensor or inner.numel() == 0 or inner.dtype != local.dtype:
-            return False
-        shift = inner.storage_offset() - local.storage_offset()
-        found.append((isinstance(result, tuple), view._layout, inner.shape, inner.stride(), shift))
-    return found
+def _is_literal(value: Any) -> bool:
+    """Whether `value` is made of integers, slices, None and `...`."""
+    if isinstance(value, slice):
+        value = (value.start, value.stop, value.step)
+    if isinstance(value, tuple):
+        return all(map(_is_literal, value))
+    return type(value) is int or value is None or value is ...
+
+
+def _geometry(tensor: Tensor) -> tuple[Any, ...]:
+    return tensor.shape, tensor.stride(), tensor.storage_offset()
 
 
 class Shortcuts(Sharded):
-    __neg__ = _unary("__neg__", aten.neg.default)
-    __add__ = _binary("__add__", aten.add.Tensor)
-    __sub__ = _binary("__sub__", aten.sub.Tensor)
-    __mul__ = _binary("__mul__", aten.mul.Tensor)
-    __truediv__ = _binary("__truediv__", aten.div.Tensor)
+    __neg__ = _elementwise("__neg__", aten.neg.default)
+    __add__ = _elementwise("__add__", aten.add.Tensor)
+    __sub__ = _elementwise("__sub__", aten.sub.Tensor)
+    __mul__ = _elementwise("__mul__", aten.mul.Tensor)
+    __truediv__ = _elementwise("__truediv__", aten.div.Tensor)
     __getitem__ = _viewing("__getitem__")
     chunk = _viewing("chunk")
     permute = _viewing("permute")

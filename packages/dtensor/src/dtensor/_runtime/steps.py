@@ -22,6 +22,7 @@ from dtensor._runtime.kernel import (
 from dtensor._runtime.moves import Move, mover
 from dtensor._runtime.oversight import Notice, announce
 from dtensor._runtime.pieces import copy_into
+from dtensor._runtime.replay import Recipe
 from dtensor._runtime.sharded import Sharded, replicated_layout
 from dtensor._runtime.views import Step, bind_view
 
@@ -35,12 +36,22 @@ def bind(cls: type[Sharded], plan: Plan, rank: int) -> tuple[Step, Step]:
     return functools.partial(general.run, check=True), general.shortened() or general.run
 
 
-def direct_step(cls: type[Sharded], kernel: Kernel, results: Any) -> Step:
+@final
+class DirectStep:
     """The step of a call in which nothing moves and nothing is written."""
-    wrap = cls._wrap
-    if isinstance(results, Layout):
-        return lambda args, kwargs, local, named: wrap(kernel(*local, **named), results)
-    return lambda args, kwargs, local, named: wrap_results(cls, kernel(*local, **named), results)
+
+    def __init__(self, cls: type[Sharded], kernel: Kernel, results: Any) -> None:
+        self.cls, self.kernel, self.results = cls, kernel, results
+
+    def __call__(
+        self, args: Sequence[Any], kwargs: dict[str, Any], local: list[Any], named: dict[str, Any]
+    ) -> Any:
+        return wrap_results(self.cls, self.kernel(*local, **named), self.results)
+
+    def recipe(self) -> Recipe | None:
+        layouts = self.results if type(self.results) is tuple else (self.results,)
+        simple = all(isinstance(layout, Layout) for layout in layouts)
+        return Recipe(self.kernel, self.results) if simple else None
 
 
 def wrap_results(cls: type[Sharded], local: Any, layouts: Any) -> Any:
@@ -159,7 +170,7 @@ class _Step:
             return None
         kernel, call = self.kernel, self.plan.call
         if not self.writes and self.results is not Unknown:
-            return direct_step(self.cls, kernel, self.results)
+            return DirectStep(self.cls, kernel, self.results)
         if not self.writes:
             return lambda args, kwargs, local, named: self._wrapped(kernel(*local, **named))
         if not call.schema.is_inplace or len(self.writes) != 1 or call.slots[0].item is not None:

@@ -1,33 +1,32 @@
 """The `forward` of a sharded layer: place the input, run the layer, place the output."""
 
+import functools
 import sys
 from collections.abc import Callable
 from typing import Any, final
 
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
 
 from dtensor._layout.mesh import DeviceMesh
 from dtensor._layout.placement import Placement
-from dtensor._planning.cache import new_table, remember
 from dtensor._planning.route import route
 from dtensor._runtime.kernel import bind_kernel
 from dtensor._runtime.moves import mover
 from dtensor._runtime.planned import plan_of
+from dtensor._runtime.replay import Recipe, learn, run_if_unobserved
 from dtensor._tensor import DTensor
-from dtensor._torch import autocast_enabled, can_skip_dispatcher, is_ordinary, kernel_of
+from dtensor._torch import autocast_enabled, kernel_of
 from dtensor.parallel._style import output_layout, placed_output
 from funcol import get_rank
 
 _LINEAR = torch.ops.aten.linear.default
 
-# False marks the calls that have no shortcut.
-_shortcuts: dict[Any, Any] = new_table()
-
 
 @final
 class LayerForward:
-    """It is an object, not a closure, so that the layer can be copied and pickled."""
+    """Its method `forward` is the layer's. Unlike a closure, it can be copied and pickled."""
 
     def __init__(
         self,
@@ -45,29 +44,22 @@ class LayerForward:
         plain = self.inner is None and type(layer).forward is nn.Linear.forward
         self.name = sys.intern(f"{style} on {mesh}") if plain else None
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if self.name is None or kwargs or not can_skip_dispatcher() or autocast_enabled():
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        if self.name is None or kwargs or is_dynamo_compiling() or autocast_enabled():
             return self._run(*args, **kwargs)
-        parameters: Any = self.layer._parameters
-        (tensor,), weight, bias = args, parameters.get("weight"), parameters.get("bias")
-        key: list[Any] = [self.name, get_rank()]
-        operands = []
-        for operand in (tensor, weight) if bias is None else (tensor, weight, bias):
-            if type(operand) is DTensor and operand._mirror is None:
-                key.append(operand._layout)
-                operands.append(operand._local_tensor)
-            elif operand is tensor and type(tensor) is Tensor and is_ordinary(tensor):
-                key += (tensor.shape, tensor.stride(), tensor.dtype)
-                operands.append(tensor)
-            else:
-                return self._run(tensor)
-        if shortcut := _shortcuts.get(tuple(key)):
-            return shortcut(*operands)
+        parameters = self.layer._parameters
+        operands = (*args, parameters.get("weight"), parameters.get("bias"))
+        found = run_if_unobserved(self.name, False, operands, None)
+        if found is False:
+            return self._run(*args)
+        if found is not None:
+            return found
+        (tensor,) = args
         prepared = self.prepare(tensor)
         result = self._place(nn.Linear.forward(self.layer, prepared))  # type: ignore[arg-type]
-        if shortcut is None:
-            found = prepared is tensor and self._shortcut(tensor, weight, bias, result)
-            remember(_shortcuts, tuple(key), found)
+        if isinstance(operands[1], DTensor) and _is_unmoved(prepared, tensor):
+            recipe = functools.partial(self._recipe, (prepared, *operands[1:]), result)
+            learn((self.name, False, operands, None), recipe)
         return result
 
     def _run(self, *args: Any, **kwargs: Any) -> Any:
@@ -80,27 +72,33 @@ class LayerForward:
     def _place(self, output: Any) -> Any:
         return placed_output(output, self.mesh, self.output, self.local_output)
 
-    def _shortcut(
-        self, tensor: Tensor, weight: DTensor, bias: DTensor | None, result: Tensor
-    ) -> Any:
+    def _recipe(self, operands: tuple[Any, ...], result: Tensor) -> Recipe | None:
         """The layer as one function of local tensors, where its operands need no collective."""
-        plan, rank = plan_of(DTensor, _LINEAR, (tensor, weight, bias)), get_rank()
+        plan, rank = plan_of(DTensor, _LINEAR, operands), get_rank()
         pairs = list(zip(plan.call.operands, plan.targets, strict=True))
         if plan.signature is None or any(hop.communicates for p in pairs for hop in route(*p)):
-            return False
+            return None
         kernel = bind_kernel(plan, plan.call.mesh.coordinate_of(rank))
         linear = torch.nn.functional.linear if kernel is kernel_of(_LINEAR) else kernel
         target = output_layout(plan.results, self.mesh, self.output)
         place = mover(plan.results, target, rank) if route(plan.results, target) else None
         moves = [mover(*pair, rank) for pair in pairs] if any(route(*p) for p in pairs) else None
-        wrap = DTensor._wrap if isinstance(result, DTensor) else None
+        layout = target if isinstance(result, DTensor) else None
+        if moves is None and place is None:
+            return Recipe(linear, layout)
 
-        def shortcut(*operands: Any) -> Tensor:
+        def layer(*local: Any) -> Tensor:
             if moves is not None:
-                operands = tuple(move(x) for move, x in zip(moves, operands, strict=False))
-            local: Tensor = linear(*operands)
-            if place is not None:
-                local = place(local)
-            return local if wrap is None else wrap(local, target)
+                local = tuple(move(x) for move, x in zip(moves, local, strict=False))
+            output: Tensor = linear(*local)
+            return output if place is None else place(output)
 
-        return shortcut
+        return Recipe(layer, layout)
+
+
+def _is_unmoved(prepared: Tensor, given: Tensor) -> bool:
+    """Whether preparing an input has at most wrapped it."""
+    if prepared is given or not isinstance(prepared, DTensor) or isinstance(given, DTensor):
+        return prepared is given
+    local = prepared._local_tensor
+    return local.shape == given.shape and local.data_ptr() == given.data_ptr()

@@ -74,14 +74,15 @@ class _LayerStyle(ParallelStyle):
     def _apply(self, module: nn.Module, device_mesh: DeviceMesh) -> nn.Module:
         for name, placement in self._parameters(module).items():
             self._shard(module, name, device_mesh, placement)
-        if isinstance(earlier := vars(module).get("forward"), LayerForward):
+        earlier = getattr(vars(module).get("forward"), "__self__", None)
+        if isinstance(earlier, LayerForward):
             del module.forward  # This style replaces the earlier one.
             if earlier.inner is not None:
                 module.forward = earlier.inner
         prepare = functools.partial(self._input, module, device_mesh)
         module.forward = LayerForward(
             module, device_mesh, prepare, self.output_layouts[0], self.use_local_output, repr(self)
-        )
+        ).forward
         return module
 
     def __repr__(self) -> str:

@@ -1,0 +1,7 @@
+cmake_minimum_required(VERSION 3.20)
+project(dtensor LANGUAGES CXX)
+
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+python_add_library(_replay MODULE WITH_SOABI replay/replay.cpp)
+target_compile_features(_replay PRIVATE cxx_std_17)
+install(TARGETS _replay LIBRARY DESTINATION dtensor)
