@@ -3,7 +3,8 @@
 Written against torch 2.13. None of these imports loads Dynamo or SymPy.
 """
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -18,7 +19,18 @@ from torch.autograd import forward_ad
 # The base class of dispatch modes is documented, but only this module has it (2.0+).
 from torch.utils._python_dispatch import TorchDispatchMode
 
-__all__ = ["CustomOpDef", "Operator", "OperatorPacket", "TorchDispatchMode", "forward_ad"]
+# Nested arguments, flattened as PyTorch's own `local_map` does; there is no public form (2.0+).
+from torch.utils._pytree import tree_flatten, tree_unflatten
+
+__all__ = [
+    "CustomOpDef",
+    "Operator",
+    "OperatorPacket",
+    "TorchDispatchMode",
+    "forward_ad",
+    "tree_flatten",
+    "tree_unflatten",
+]
 
 Operator = OpOverload
 OperatorPacket = OpOverloadPacket
@@ -28,6 +40,9 @@ share_storage: Callable[[torch.Tensor, torch.Tensor], None] = torch._functionali
 
 # Whether a plain tensor is dense, and not a stand-in made by `vmap` or its kin (2.0+).
 is_ordinary = torch._C._has_storage
+
+# Lifts the active dispatch modes for a while, but leaves subclasses their operators (2.0+).
+without_modes: Callable[[], Any] = torch.utils._python_dispatch._disable_current_modes
 
 # Hides operators from dispatch modes, which would count, trace or fake them (2.0+).
 unobserved: Callable[[], Any] = torch._C._DisableTorchDispatch
@@ -42,6 +57,18 @@ LISTENERS = (
 autocast_enabled = torch._C._is_any_autocast_enabled
 
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+
+
+@contextlib.contextmanager
+def fake_tensors() -> Iterator[None]:
+    """Make new tensors fake, out of sight of all other modes. Its first use loads Dynamo (2.0+)."""
+    with without_modes(), torch._subclasses.FakeTensorMode():
+        yield
+
+
+def decomposition_of(op: Operator) -> Callable[..., Any] | None:
+    """PyTorch's Python definition of `op` by other operators, if it has one (2.0+)."""
+    return torch._decomp.decomposition_table.get(op)
 
 
 def size_hint(size: Any) -> int:

@@ -8,7 +8,7 @@ import torch
 from dtensor._layout.layout import Layout
 from dtensor._layout.strides import span
 from dtensor._planning.call import Call, map_nested
-from dtensor._torch import unobserved
+from dtensor._torch import fake_tensors, unobserved
 
 _META = torch.device("meta")
 
@@ -17,6 +17,9 @@ _OF_ONE_DTYPE = tuple(
     getattr(torch.ops.aten, name)
     for name in ("mm", "mv", "bmm", "addmm", "addmv", "addbmm", "baddbmm", "linear")
 )
+
+DEVICE_DEPENDENT: set[Any] = set()
+"""Operators whose results' shapes or dtypes depend on the device, which a meta kernel ignores."""
 
 
 class Unknown:
@@ -32,8 +35,10 @@ def infer(call: Call) -> Any:
     if call.op.overloadpacket in _OF_ONE_DTYPE and len({x.dtype for x in call.operands}) > 1:
         return Unknown
     # The real kernel gives the warnings.
-    with unobserved(), warnings.catch_warnings(action="ignore"):
-        args, kwargs = map_nested(_stand_in, (call.args, call.kwargs))
+    faked = call.op.overloadpacket in DEVICE_DEPENDENT
+    device = torch.device(call.mesh.device_type) if faked else _META
+    with fake_tensors() if faked else unobserved(), warnings.catch_warnings(action="ignore"):
+        args, kwargs = map_nested(lambda arg: _stand_in(arg, device), (call.args, call.kwargs))
         if kwargs.get("pin_memory"):
             kwargs["pin_memory"] = False
         try:
@@ -46,13 +51,13 @@ def infer(call: Call) -> Any:
     )
 
 
-def _stand_in(value: Any) -> Any:
+def _stand_in(value: Any, device: torch.device) -> Any:
     if isinstance(value, torch.device):
-        return _META
+        return device
     if not isinstance(value, Layout):
         return value
     if value.offset == 0:
-        return torch.empty_strided(value.shape, value.stride, dtype=value.dtype, device=_META)
+        return torch.empty_strided(value.shape, value.stride, dtype=value.dtype, device=device)
     length = value.offset + span(value.shape, value.stride)
-    storage = torch.empty(length, dtype=value.dtype, device=_META)
+    storage = torch.empty(length, dtype=value.dtype, device=device)
     return storage.as_strided(value.shape, value.stride, value.offset)
