@@ -5,6 +5,7 @@ from dtensor._distribute import distribute_tensor
 from dtensor._errors import GatherWarning, ShardingError
 from dtensor._layout.mesh import DeviceMesh, init_device_mesh
 from dtensor._layout.placement import Partial, Placement, Replicate, Shard
+from dtensor._local import implicit_replication, local_map, register_sharding
 from dtensor._planning.call import Call
 from dtensor._planning.signature import JOINT, SEPARATE, Signature, Window
 from dtensor._planning.table import rule
@@ -30,7 +31,10 @@ __all__ = [
     "Signature",
     "Window",
     "distribute_tensor",
+    "implicit_replication",
     "init_device_mesh",
+    "local_map",
+    "register_sharding",
     "rule",
     "strict",
 ]

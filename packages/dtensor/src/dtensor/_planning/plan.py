@@ -8,6 +8,7 @@ from dtensor._layout.strides import expanded_dims
 from dtensor._planning.call import Call, flattened, map_nested
 from dtensor._planning.factors import fit
 from dtensor._planning.metadata import Unknown, infer
+from dtensor._planning.options import Options, choose
 from dtensor._planning.projection import FactorSplits
 from dtensor._planning.search import Search
 from dtensor._planning.signature import Factor, Signature
@@ -46,6 +47,8 @@ def make_plan(call: Call) -> Plan:
         return whole
     call.results = flattened(whole.results)
     signature = rule(call)
+    if isinstance(signature, Options):
+        return _from_options(call, signature, whole.results)
     if signature is None or (factors := fit(signature, call)) is None:
         whole.results = whole.results if call.schema.is_view else Unknown
         return whole
@@ -64,6 +67,13 @@ def make_plan(call: Call) -> Plan:
     )
     results = map_nested(lambda _: next(placed), whole.results)
     return Plan(call, targets, results, signature, factors.sizes, choice.factor_splits)
+
+
+def _from_options(call: Call, options: Options, results: Any) -> Plan:
+    layouts = iter(choose(options, call))
+    targets = [next(layouts) for _ in call.operands]
+    results = map_nested(lambda item: next(layouts) if isinstance(item, Layout) else item, results)
+    return Plan(call, targets, results, Signature(()))
 
 
 def _writes_to_repeats(call: Call) -> bool:

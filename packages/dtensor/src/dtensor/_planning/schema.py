@@ -18,6 +18,7 @@ _UNDECLARED_WRITES = dict.fromkeys(
 @dataclass(frozen=True)
 class Schema:
     names: tuple[str, ...]
+    positional: tuple[str, ...]
     defaults: dict[str, Any]
     tensors: tuple[str, ...]
     """The arguments that can hold tensors, apart from `out=` ones."""
@@ -44,6 +45,7 @@ def describe(op: Operator) -> Schema:
     outs = tuple(a.name for a in written if a.is_out and op.namespace == "aten")
     return Schema(
         names=tuple(a.name for a in schema.arguments),
+        positional=tuple(a.name for a in schema.arguments if not a.kwarg_only),
         defaults={a.name: a.default_value for a in schema.arguments if a.has_default_value()},
         tensors=tuple(
             a.name for a in schema.arguments if "Tensor" in str(a.type) and a.name not in outs

@@ -8,11 +8,12 @@ import torch
 from dtensor._errors import ShardingError
 from dtensor._planning import cache
 from dtensor._planning.call import Call
+from dtensor._planning.options import Options
 from dtensor._planning.schema import describe, functional_variant
 from dtensor._planning.signature import Linearity, Signature, check_names, parse
 from dtensor._torch import CustomOpDef, Operator, OperatorPacket, custom_overload
 
-Rule = Callable[[Call], Signature | None]
+Rule = Callable[[Call], Signature | Options | None]
 _Rule = TypeVar("_Rule", bound=Rule)
 
 rules: dict[Operator | OperatorPacket | torch.Tag, Rule] = {}

@@ -7,7 +7,7 @@ import torch
 
 from dtensor._planning.schema import describe
 from dtensor._planning.table import rules
-from dtensor._runtime import geometry, outs, values
+from dtensor._runtime import foreach, geometry, outs, values
 from dtensor._runtime.planned import is_pointwise, run_planned
 from dtensor._runtime.sharded import Sharded
 from dtensor._torch import Operator, is_composite, run_composite
@@ -28,6 +28,8 @@ def find_handler(op: Operator) -> tuple[Handler, bool, Operator]:
 def _choose(op: Operator) -> Handler:
     if op in _SPECIAL:
         return _SPECIAL[op]
+    if foreach.takes_lists(op):
+        return foreach.run_over_lists
     if is_composite(op):
         return _composite
     if torch.Tag.inplace_view in op.tags:

@@ -56,7 +56,7 @@ def learn(family: object, plan: Plan, rank: int) -> None:
     if (
         family is None
         or coordinate is None
-        or plan.signature is None
+        or not plan.splits
         or call.schema.is_view
         or call.schema.written
         or plan.targets != call.operands

@@ -11,6 +11,7 @@ from dtensor._planning.cache import new_table, recall, remember
 from dtensor._planning.call import Call, flattened, map_nested
 from dtensor._planning.plan import Plan, make_plan
 from dtensor._runtime import families, replay
+from dtensor._runtime.decomposed import bind_decomposition
 from dtensor._runtime.plain import keep_gradient_plain
 from dtensor._runtime.sharded import Sharded, replicated_layout
 from dtensor._runtime.steps import DirectStep, bind, wrap_results
@@ -90,6 +91,8 @@ def _first_call(cls: type[Sharded], op: Operator, key: tuple[Any, ...], *argumen
         return wrap_results(cls, local, layouts)
     rank, plan = key[0], _find_plan(key[1:], op, args, kwargs)
     first, later = bind(cls, plan, rank)
+    if plan.is_last_resort and (decomposed := bind_decomposition(cls, plan, later)):
+        first = later = decomposed
     result = first(*arguments)
     remember(_steps, key, later)
     families.learn(family, plan, rank)

@@ -1,0 +1,163 @@
+"""PyTorch's two ways of saying how one's own code is sharded, and its switch for plain tensors."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar
+
+from torch import Tensor
+
+from dtensor._errors import ShardingError
+from dtensor._layout import split
+from dtensor._layout.checks import checked_layout
+from dtensor._layout.layout import Layout
+from dtensor._layout.mesh import as_mesh
+from dtensor._layout.placement import Placement, Shard
+from dtensor._planning.call import Call
+from dtensor._planning.options import Options
+from dtensor._planning.table import rule
+from dtensor._runtime.replicas import agree_on_shape
+from dtensor._tensor import DTensor
+from dtensor._torch import tree_flatten, tree_unflatten
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+_Placements = Sequence[Placement] | None
+
+
+def register_sharding(op: Any) -> Callable[[_Function], _Function]:
+    """Decorate a function that lists the placements in which `op` may run on local tensors.
+
+    The function takes the operator's arguments, with a layout (`shape`, `ndim`, `dtype`,
+    `placements`, `mesh`) for each tensor. It returns pairs of a list for the results and a list
+    for the arguments, with one placement for each tensor and None for anything else. Each mesh
+    dimension takes the pair that is cheapest for it; all replicated is always allowed.
+
+    Args:
+        op: As for `rule`, which says the same more briefly and also covers units and periods.
+    """
+
+    def register(function: _Function) -> _Function:
+        def options(call: Call) -> Options:
+            # The dispatcher leaves out trailing arguments that have their defaults.
+            rest = [name for name in call.schema.positional if name not in call.kwargs]
+            args = [call[name] for name in rest]
+            return Options(list(function(*args, **call.kwargs)))
+
+        rule(op)(options)
+        return function
+
+    return register
+
+
+def local_map(
+    func: Callable[..., Any] | None = None,
+    out_placements: Any = None,
+    in_placements: Sequence[_Placements] | None = None,
+    in_grad_placements: Sequence[_Placements] | None = None,
+    device_mesh: Any = None,
+    *,
+    redistribute_inputs: bool = False,
+) -> Any:
+    """Make a function of local tensors take and return DTensors. Without `func`, a decorator.
+
+    A call with no DTensor among its positional arguments goes to `func` unchanged. If an input is
+    split unevenly, the ranks exchange the shapes of sharded results; otherwise these are taken to
+    be even.
+
+    Args:
+        func: Gets each DTensor's local tensor.
+        out_placements: How the result lies; or a tuple with an entry for each item of the
+            flattened result, None for one that is not a tensor.
+        in_placements: How each item of the flattened positional arguments must lie.
+        in_grad_placements: How the gradient of each local tensor lies, as for `to_local`. That of
+            a replicated input which meets sharded ones is usually `Partial`.
+        device_mesh: The results' mesh; by default that of the first DTensor.
+        redistribute_inputs: Move an input that lies otherwise, instead of raising.
+
+    Raises:
+        ShardingError: The placements do not match the arguments or the results.
+    """
+    if func is None:
+        return lambda func: local_map(
+            func,
+            out_placements,
+            in_placements,
+            in_grad_placements,
+            device_mesh,
+            redistribute_inputs=redistribute_inputs,
+        )
+
+    @functools.wraps(func)
+    def mapped(*args: Any, **kwargs: Any) -> Any:
+        items, structure = tree_flatten(args)
+        wanted = _one_each("in_placements", in_placements, len(items))
+        grads = _one_each("in_grad_placements", in_grad_placements, len(items))
+        layouts = []
+        for index, item in enumerate(items):
+            if isinstance(item, DTensor):
+                item = _placed_input(item, wanted[index], redistribute_inputs)
+                layouts.append(item._layout)
+                items[index] = item.to_local(grad_placements=grads[index])
+        result = func(*tree_unflatten(items, structure), **kwargs)
+        if not layouts:
+            return result
+        mesh = layouts[0].mesh if device_mesh is None else as_mesh(device_mesh)
+        items, structure = tree_flatten(result)
+        single = not isinstance(out_placements, tuple) or any(
+            isinstance(entry, Placement) for entry in out_placements
+        )
+        placed = _one_each(
+            "out_placements", [out_placements] if single else out_placements, len(items)
+        )
+        even = all(map(_is_even, layouts))
+        outputs = [_output(*pair, mesh, even) for pair in zip(items, placed, strict=True)]
+        return tree_unflatten(outputs, structure)
+
+    return mapped
+
+
+def _one_each(name: str, given: Sequence[_Placements] | None, count: int) -> Sequence[_Placements]:
+    if given is not None and len(given) != count:
+        raise ShardingError(
+            f"local_map got {len(given)} {name} for {count} value(s). Give one list of placements "
+            "for each tensor, and None for each other value."
+        )
+    return [None] * count if given is None else given
+
+
+def _placed_input(tensor: DTensor, placements: _Placements, may_move: bool) -> DTensor:
+    if placements is None:
+        return tensor
+    if may_move or checked_layout(tensor._layout, tensor.device_mesh, placements) is tensor._layout:
+        return tensor.redistribute(placements=placements)
+    raise ShardingError(
+        f"local_map got {tensor._layout}, but in_placements says {list(placements)}. Redistribute "
+        "it first, or pass redistribute_inputs=True."
+    )
+
+
+def _output(item: Any, placements: _Placements, mesh: Any, even: bool) -> Any:
+    if not isinstance(item, Tensor):
+        if placements is not None:
+            raise ShardingError(f"local_map's result {item!r} is no tensor. Give None for it.")
+        return item
+    sharded = any(isinstance(placement, Shard) for placement in placements or ())
+    shape = agree_on_shape(item, mesh, placements, None, None) if sharded and not even else None
+    return DTensor.from_local(item, mesh, placements, shape=shape)
+
+
+def _is_even(layout: Layout) -> bool:
+    lengths = list(layout.shape)
+    for mesh_dim, shard in layout.splits:
+        ways = layout.mesh.shape[mesh_dim]
+        first = split.local_length(shard, lengths[shard.dim], ways, 0)
+        if first * ways != lengths[shard.dim]:
+            return False
+        lengths[shard.dim] = first
+    return True
+
+
+@contextlib.contextmanager
+def implicit_replication() -> Iterator[None]:
+    """Does nothing: a plain tensor that meets a DTensor always counts as replicated."""
+    yield

@@ -1,0 +1,222 @@
+"""Operators over lists of tensors: the `_foreach` family, and fused optimizer steps.
+
+Where the tensors at each index lie alike, one local call serves the whole lists. Otherwise each
+index is handled in turn, with its tensors moved to where its first one lies.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, final
+
+import torch
+from torch import Tensor
+
+import funcol
+from dtensor._layout.layout import Layout
+from dtensor._layout.meshes import common_mesh
+from dtensor._planning.cache import cached
+from dtensor._planning.call import flattened
+from dtensor._planning.route import communicates
+from dtensor._planning.schema import describe
+from dtensor._runtime.moves import move
+from dtensor._runtime.oversight import Notice, announce
+from dtensor._runtime.pieces import copy_into
+from dtensor._runtime.plain import keep_gradient_plain
+from dtensor._runtime.sharded import Sharded, replicated_layout
+from dtensor._torch import Operator
+
+_FUSED = ("_fused_adam_", "_fused_adamw_", "_fused_sgd_", "_fused_adagrad_")
+_UNSCALE = "_amp_foreach_non_finite_check_and_unscale_"
+
+# With one list, and a factor that is the same for all terms, these keep a sum pending.
+_LINEAR = ("_foreach_mul", "_foreach_neg", "_foreach_zero", "_foreach_clone")
+
+_ONE_BY_ONE: dict[str, Callable[..., Tensor]] = {
+    "_foreach_norm": lambda x, ord=2, dtype=None: torch.linalg.vector_norm(x, ord, dtype=dtype),
+    "_foreach_powsum": lambda x, ord=2, dtype=None: x.to(dtype or x.dtype).abs().pow(ord).sum(),
+    "_foreach_max": torch.max,
+    "_foreach_mm": torch.mm,
+}
+
+
+def takes_lists(op: Operator) -> bool:
+    name = op.overloadpacket.__name__
+    listed = name.startswith("_foreach_") or name in _FUSED or name == _UNSCALE
+    return op.namespace == "aten" and listed and not describe(op).outs
+
+
+def run_over_lists(
+    cls: type[Sharded], op: Operator, args: Sequence[Any], kwargs: dict[str, Any]
+) -> Any:
+    counts = {len(arg) for arg in args if isinstance(arg, list) and arg}
+    if len(counts) != 1:
+        raise RuntimeError(f"{op} needs lists of one length, but got {sorted(counts)}.")
+    if single := _ONE_BY_ONE.get(op.overloadpacket.__name__):
+        return [single(*_at(args, index, bare=True), **kwargs) for index in range(*counts)]
+    call = _ListCall(cls, op, args, kwargs)
+    results = call.run_together()
+    if results is NotImplemented:
+        results = [call.run_index(index) for index in range(*counts)]
+    if op.overloadpacket.__name__ == _UNSCALE:
+        _share_flag(args[0], args[1], call.args[1])
+    return results if call.schema.returned else None
+
+
+def _at(args: Sequence[Any], index: int, *, bare: bool = False) -> list[Any]:
+    return [
+        (arg[index] if bare else [arg[index]]) if isinstance(arg, list) and arg else arg
+        for arg in args
+    ]
+
+
+@final
+class _ListCall:
+    def __init__(
+        self, cls: type[Sharded], op: Operator, args: Sequence[Any], kwargs: dict[str, Any]
+    ) -> None:
+        self.cls, self.op, self.schema = cls, op, describe(op)
+        name = op.overloadpacket.__name__
+        self.fused = name in _FUSED
+        self.args = [self._whole(arg) for arg in args]
+        self.kwargs = {key: self._whole(arg) for key, arg in kwargs.items()}
+        if self.schema.names[len(args) - 1] == "scalars" and isinstance(self.args[-1], Tensor):
+            self.op, self.args[-1] = op.overloadpacket.ScalarList, self.args[-1].tolist()
+        self.columns = [
+            place
+            for place, arg in enumerate(self.args)
+            if isinstance(arg, list) and arg and isinstance(arg[0], Tensor)
+        ]
+        # A fused step writes to the gradients only to unscale them.
+        kept = "grads" if kwargs.get("grad_scale") is None else None
+        written = [name for name in self.schema.written if name != kept]
+        self.written = [place for place in self.columns if self.schema.names[place] in written]
+        self.linear = len(self.columns) == 1 and name.removesuffix("_") in _LINEAR
+
+    def _whole(self, arg: Any) -> Any:
+        """A tensor that all indices share, such as a factor or a learning rate."""
+        if not isinstance(arg, Sharded):
+            return arg
+        return self._moved(arg._current(), arg._layout, arg._layout.replicated())
+
+    def _moved(self, local: Tensor, source: Layout, target: Layout) -> Tensor:
+        if communicates(source, target):
+            announce(Notice(str(self.op), [(source, target)]))
+        return move(local, source, target)
+
+    def run_together(self) -> Any:
+        """The results of one local call; NotImplemented if the tensors do not allow it."""
+        cls, rank = self.cls, funcol.get_rank()
+        lists = [self.args[place] for place in self.columns]
+        if any(type(lead) is not cls for lead in lists[0]):
+            return NotImplemented
+        layouts = [lead._layout for lead in lists[0]]
+        if not all(_is_ready(layout, rank, self.linear) for layout in set(layouts)):
+            return NotImplemented
+        args = list(self.args)
+        for place, tensors in zip(self.columns, lists, strict=True):
+            args[place] = column = []
+            for tensor, lead in zip(tensors, layouts, strict=True):
+                if type(tensor) is cls:
+                    alike = tensor._layout is lead or _lie_alike(tensor._layout, lead)
+                    if not alike or tensor._mirror is not None:
+                        return NotImplemented
+                    column.append(tensor._local_tensor)
+                elif tensor.ndim == 0 and not tensor.requires_grad:
+                    column.append(tensor)
+                else:
+                    return NotImplemented
+        if self.fused and not all(
+            map(_in_step, zip(*(args[p] for p in self.columns), strict=True))
+        ):
+            return NotImplemented
+        results = self.op(*args, **self.kwargs)
+        for place in self.written:
+            for tensor in self.args[place]:
+                if type(tensor) is cls and tensor._memory is not None:
+                    tensor._note_write()
+        if results is None:
+            return None
+        return [cls._wrap(x, _dense(y, x.dtype)) for x, y in zip(results, layouts, strict=True)]
+
+    def run_index(self, index: int) -> Any:
+        args = _at(self.args, index)
+        tensors = {place: args[place][0] for place in self.columns}
+        meshes = [t._layout.mesh for t in tensors.values() if isinstance(t, Sharded)]
+        if not meshes:
+            return flattened(self.op(*args, **self.kwargs))[0]
+        mesh = common_mesh(meshes)
+        shape = torch.broadcast_shapes(*(tensor.shape for tensor in tensors.values()))
+        if self.written:
+            shape = tensors[self.written[0]].shape
+        held: dict[int, tuple[Tensor, Layout]] = {}
+        for place, tensor in tensors.items():
+            if tensor.ndim and tensor.shape != shape:
+                tensor = tensor.expand(shape)
+            if isinstance(tensor, Sharded):
+                held[place] = tensor._current(), tensor._layout
+                continue
+            held[place] = tensor, replicated_layout(tensor, mesh)
+            if tensor.requires_grad:
+                keep_gradient_plain(tensor)
+        full = [layout for _, layout in held.values() if layout.shape == shape]
+        lead = (full[0] if self.written else next((x for x in full if x.splits), full[0])).reduced()
+        targets = {
+            place: layout.placed(lead.placements, lead.order, lead.mesh)
+            if layout.shape == shape
+            else layout.replicated(lead.mesh)
+            for place, (_, layout) in held.items()
+        }
+        moved = {place: self._moved(*held[place], targets[place]) for place in held}
+        if self.fused and not _in_step(list(moved.values())):
+            moved = {place: local.contiguous() for place, local in moved.items()}
+        for place, local in moved.items():
+            args[place] = [local]
+        inside = lead.mesh.get_coordinate() is not None
+        if not inside:  # Only the results' dtypes are of use.
+            args = [[a[0].new_empty(0)] if p in moved else a for p, a in enumerate(args)]
+        results = self.op(*args, **self.kwargs) if inside or not self.written else None
+        for place in self.written:
+            home, layout = held[place]
+            if (value := self._moved(moved[place], targets[place], layout)) is not home:
+                copy_into(home, value)
+            if isinstance(tensors[place], Sharded):
+                tensors[place]._note_write()
+        return results and self.cls._wrap(results[0], lead.dense(results[0].dtype))
+
+
+@cached
+def _is_ready(layout: Layout, rank: int, linear: bool) -> bool:
+    exact = linear and layout.dtype.is_floating_point
+    pending = [p for p in layout.placements if p.is_partial()]
+    return rank in layout.mesh.ranks and all(exact and p.is_partial("sum") for p in pending)
+
+
+@cached
+def _lie_alike(layout: Layout, lead: Layout) -> bool:
+    if (
+        layout.ndim == 0
+        and layout.is_replicated
+        and not any(p.is_partial() for p in lead.placements)
+    ):
+        return layout.mesh == lead.mesh
+    fields = ("mesh", "placements", "order", "shape")
+    return all(getattr(layout, name) == getattr(lead, name) for name in fields)
+
+
+@cached
+def _dense(layout: Layout, dtype: torch.dtype) -> Layout:
+    return layout.dense(dtype)
+
+
+def _in_step(tensors: Sequence[Tensor]) -> bool:
+    """Fused kernels walk through memory, so they need the same order in each tensor."""
+    return all(tensor.is_contiguous() for tensor in tensors)
+
+
+def _share_flag(tensors: list[Tensor], flag: Tensor, local: Tensor) -> None:
+    """An infinity in one rank's part must stop the step on all."""
+    meshes = [tensor._layout.mesh for tensor in tensors if isinstance(tensor, Sharded)]
+    for mesh in dict.fromkeys(meshes):
+        if mesh.get_coordinate() is not None and mesh.size() > 1:
+            announce(Notice(_UNSCALE, []))
+            local = funcol.wait_tensor(funcol.all_reduce(local, "max", mesh.ranks))
+    flag.copy_(local)

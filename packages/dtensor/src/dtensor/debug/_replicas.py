@@ -1,0 +1,96 @@
+"""Verifying that what counts as replicated really is equal on all ranks."""
+
+import ctypes
+import hashlib
+from collections.abc import Sequence
+from typing import Any, final
+
+import torch
+from torch import Tensor
+
+import funcol
+from dtensor._errors import ShardingError
+from dtensor._layout.meshes import common_mesh
+from dtensor._planning.call import flattened
+from dtensor._planning.schema import describe
+from dtensor._tensor import DTensor
+from dtensor._torch import Operator, TorchDispatchMode, unobserved
+
+
+def check_replicas() -> TorchDispatchMode:
+    """A context in which each plain tensor that meets a DTensor is compared across the ranks.
+
+    So are the copies of a DTensor along the mesh dimensions where it is replicated. The values must
+    have the same bits. It costs collectives for every operand of every operator, which
+    `CommDebugMode` does not count and `strict` allows.
+
+    Raises:
+        ShardingError: On each rank of the mesh, naming the operator, the argument and the ranks.
+    """
+    return _ReplicaCheck()
+
+
+@final
+class _ReplicaCheck(TorchDispatchMode):
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # Otherwise the first operator under the mode imports Dynamo.
+
+    def __torch_dispatch__(
+        self,
+        func: Operator,
+        types: Sequence[type],
+        args: tuple[Any, ...] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
+        kwargs = kwargs or {}
+        if DTensor in types:
+            schema = describe(func)
+            given = dict(zip(schema.names, args, strict=False)) | kwargs
+            meshes = [t.device_mesh for t in flattened(given) if isinstance(t, DTensor)]
+            mesh = common_mesh(meshes)
+            # What these overwrite may be uninitialised.
+            unread = schema.outs + (("self",) if func.overloadpacket in _OVERWRITING else ())
+            if mesh.get_coordinate() is not None and not schema.is_view:
+                for name, value in given.items():
+                    for tensor in flattened(value) if name not in unread else ():
+                        if isinstance(tensor, Tensor):
+                            _compare(tensor, mesh, f"argument {name!r} of {func}")
+        return func(*args, **kwargs)
+
+
+_OVERWRITING = {
+    getattr(torch.ops.aten, name)
+    for name in (
+        *("copy_", "fill_", "zero_", "normal_", "uniform_", "bernoulli_", "random_"),
+        *("empty_like", "zeros_like", "ones_like", "full_like", "new_empty", "new_zeros"),
+    )
+}
+
+
+def _compare(tensor: Tensor, mesh: Any, what: str) -> None:
+    kind, copies = "plain tensor", list(range(mesh.ndim))
+    if isinstance(tensor, DTensor):
+        kind, mesh = "replicated DTensor", tensor.device_mesh
+        copies = [m for m, placement in enumerate(tensor.placements) if placement.is_replicate()]
+        tensor = tensor._current()
+    if not copies or tensor.is_meta or mesh.get_coordinate() is None:
+        return
+    with unobserved():
+        own = torch.tensor([_digest(tensor)], device=mesh.device_type)
+        gathered = funcol.wait_tensor(funcol.all_gather_tensor(own, 0, mesh.ranks))
+        digests = dict(zip(mesh.ranks, gathered.tolist(), strict=True))
+    for rank in mesh.ranks:
+        first = mesh.ranks_along(mesh.coordinate_of(rank), copies)[0]
+        if digests[rank] != digests[first]:
+            raise ShardingError(
+                f"The {kind} that is {what} differs between ranks {first} and {rank}. Give all "
+                "ranks the same seed and data, or say how it lies with DTensor.from_local."
+            )
+
+
+def _digest(tensor: Tensor) -> int:
+    flat = tensor.detach().resolve_conj().resolve_neg().cpu().reshape(-1).clone()
+    digest = hashlib.blake2b(repr((tensor.shape, tensor.dtype)).encode(), digest_size=7)
+    digest.update(ctypes.string_at(flat.data_ptr(), flat.nbytes))
+    return int.from_bytes(digest.digest())
