@@ -83,10 +83,7 @@ class Key {
     add(Py_NewRef(type));
     if (PyTuple_CheckExact(arg) || PyList_CheckExact(arg)) return unwrap_items(arg);
     if (PyDict_CheckExact(arg)) return unwrap_values(arg);
-    if (PySlice_Check(arg)) {
-      auto* slice = reinterpret_cast<PySliceObject*>(arg);
-      for (PyObject* bound : {slice->start, slice->stop, slice->step}) unwrap(bound);
-    } else if (PyObject_TypeCheck(arg, reinterpret_cast<PyTypeObject*>(tensor_class))) {
+    if (PyObject_TypeCheck(arg, reinterpret_cast<PyTypeObject*>(tensor_class))) {
       describe_plain(arg, type);
     } else if (!(any_float_ && PyFloat_CheckExact(arg))) {
       add(Py_NewRef(arg));

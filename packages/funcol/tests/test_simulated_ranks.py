@@ -67,6 +67,10 @@ def test_many_ranks():
     assert funcol.simulate(total, 64) == [sum(range(64))] * 64
 
 
-def test_there_is_no_process_group():
-    with pytest.raises(funcol.CollectiveError, match=r"funcol\.spawn"):
-        funcol.simulate(lambda: funcol.process_group((0, 1)), 2)
+def test_a_simulated_process_group_serves_as_a_group():
+    def run():
+        group = funcol.process_group((1, 0))
+        own = torch.tensor([funcol.get_rank()])
+        return group.rank(), group.size(), funcol.all_gather_tensor(own, 0, group).tolist()
+
+    assert funcol.simulate(run, 2) == [(1, 2, [1, 0]), (0, 2, [1, 0])]

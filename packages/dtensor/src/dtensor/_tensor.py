@@ -15,18 +15,18 @@ from dtensor._layout.layout import Layout, rebuild_layout
 from dtensor._layout.mesh import DeviceMesh, as_mesh, rebuild_mesh
 from dtensor._layout.placement import Placement
 from dtensor._runtime import boundary, replay
+from dtensor._runtime.direct_access import DirectAccess
 from dtensor._runtime.dispatch import find_handler, handlers
 from dtensor._runtime.replicas import agree_on_shape, broadcast_replicas
 from dtensor._runtime.sharded import replicated_layout
 from dtensor._runtime.shortcuts import Shortcuts
-from dtensor._runtime.values import whole_value
 from dtensor._torch import Operator
 
 torch.serialization.add_safe_globals([rebuild_layout, rebuild_mesh])
 
 
 @final
-class DTensor(Shortcuts):
+class DTensor(Shortcuts, DirectAccess):
     """A tensor that behaves as if it were on one device, while each rank holds a part of it.
 
     The constructor wraps this rank's part and is not differentiable; `from_local` is.
@@ -225,18 +225,6 @@ class DTensor(Shortcuts):
     def __reduce_ex__(self, protocol: Any) -> Any:
         self._current()
         return super().__reduce_ex__(protocol)
-
-    def tolist(self) -> Any:
-        """The global values as nested lists, on every rank of the mesh."""
-        return whole_value(self).tolist()
-
-    def numpy(self, *, force: bool = False) -> Any:
-        """A copy of the global values, on every rank of the mesh."""
-        whole = whole_value(self).clone()
-        return whole.requires_grad_(self.requires_grad).numpy(force=force)
-
-    def __format__(self, spec: str) -> str:
-        return format(self.item(), spec) if self.ndim == 0 and spec else format(repr(self), spec)
 
     def __repr__(self) -> str:  # type: ignore[override]
         layout = self._layout

@@ -124,8 +124,7 @@ class World(abc.ABC):
 
     def find(self, group: Any, tag: str = "") -> Group:
         """Return the group that a user's argument stands for."""
-        if isinstance(group, dist.ProcessGroup):
-            group = group.group_name
+        group = getattr(group, "group_name", group)  # That of a process group, real or simulated.
         if isinstance(group, str):
             return self.groups.get(group) or self._find_name(group)
         if hasattr(group, "get_group"):

@@ -8,7 +8,7 @@ import sys
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from typing import Any, Generic, TypeVar, final
+from typing import Any, Generic, TypeVar, cast, final
 
 import torch
 import torch.distributed as dist
@@ -75,10 +75,7 @@ class _Rank(World):
         return _SimulatedTransport(self, group)
 
     def process_group(self, group: Group) -> dist.ProcessGroup:
-        raise CollectiveError(
-            "Simulated ranks have no torch.distributed process group. Start real ranks with "
-            "funcol.spawn."
-        )
+        return cast(dist.ProcessGroup, _SimulatedProcessGroup(group))
 
     def adopt(self, name: str) -> Group:
         raise ValueError(
@@ -91,6 +88,20 @@ class _Rank(World):
 
     def wake(self, outcome: Tensor | Exception) -> None:
         self.waiting, self.outcome = None, outcome
+
+
+@final
+class _SimulatedProcessGroup:
+    """What a mesh's `get_group` gives on a simulated rank. Only funcol's collectives take it."""
+
+    def __init__(self, group: Group) -> None:
+        self.group_name, self._group = group.name, group
+
+    def rank(self) -> int:
+        return self._group.rank
+
+    def size(self) -> int:
+        return self._group.size
 
 
 @final

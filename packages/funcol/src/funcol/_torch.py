@@ -41,7 +41,14 @@ def unobserved() -> Iterator[None]:
 
 def forward_ad_active() -> bool:
     """Tell whether tensors can carry tangents. `unpack_dual` is too slow to ask on every call."""
-    return forward_ad._current_level >= 0
+    return forward_ad._current_level >= 0 and not _is_below_autograd()
+
+
+def _is_below_autograd() -> bool:
+    """A subclass's `__torch_dispatch__` runs there, where asking for a tangent is an error."""
+    return torch._C._dispatch_tls_is_dispatch_key_excluded(
+        torch._C.DispatchKey.AutogradFunctionality
+    )
 
 
 def default_store() -> Store:

@@ -81,12 +81,10 @@ def _view_recipe(method: Callable[..., Any], args: tuple[Any, ...], result: Any)
 
 
 def _is_literal(value: Any) -> bool:
-    """Whether `value` is made of integers, slices, None and `...`."""
-    if isinstance(value, slice):
-        value = (value.start, value.stop, value.step)
+    """Whether `value` is made of integers."""
     if isinstance(value, tuple):
         return all(map(_is_literal, value))
-    return type(value) is int or value is None or value is ...
+    return type(value) is int
 
 
 def _geometry(tensor: Tensor) -> tuple[Any, ...]:
@@ -99,7 +97,7 @@ class Shortcuts(Sharded):
     __sub__ = _elementwise("__sub__", aten.sub.Tensor)
     __mul__ = _elementwise("__mul__", aten.mul.Tensor)
     __truediv__ = _elementwise("__truediv__", aten.div.Tensor)
-    __getitem__ = _viewing("__getitem__")
+    # With a `__getitem__` in Python, `torch.tensor([scalar])` would take a scalar for a sequence.
     chunk = _viewing("chunk")
     permute = _viewing("permute")
     reshape = _viewing("reshape")
