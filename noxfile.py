@@ -14,6 +14,7 @@ nox.options.default_venv_backend = "venv"
 
 ROOT = Path(__file__).parent.resolve()
 PACKAGES = ("subclass_core", "proxy_trace", "funcol", "dtensor")
+SWEPT = ("dtensor",)  # The packages that have a conformance/ folder.
 SETTINGS = nox.project.load_toml(ROOT / "pyproject.toml")
 
 _wheels: dict[str, Path] = {}
@@ -53,6 +54,16 @@ def tests(session: nox.Session, package: str) -> None:
     extras = ["test"] if "test" in project(package).get("optional-dependencies", {}) else []
     session.install("-q", *group("test"), *local_requirements(session, package, *extras))
     session.run("pytest", "-c", "pyproject.toml", f"packages/{package}/tests", *session.posargs)
+
+
+@nox.session(default=False)
+def conformance(session: nox.Session) -> None:
+    """Try every operator of PyTorch's `op_db`. Arguments after `--` go to each sweep."""
+    link_torch(session)
+    for package in SWEPT:
+        session.install("-q", *local_requirements(session, package, "conformance"))
+        with session.chdir(ROOT / "packages" / package):
+            session.run("python", "-m", "conformance", *session.posargs)
 
 
 def group(name: str) -> tuple[str, ...]:

@@ -146,6 +146,8 @@ class Search:
         results = self.results.values()
         if not all(_widens(term.dtype, result.dtype) for term in terms for result in results):
             return None
+        if partial.reduce_op in ("min", "max") and any(r.dtype.is_complex for r in results):
+            return None  # Complex numbers have no order.
         pending = list(choice.pending)
         for index in (*carriers, *self.results):
             pending[index] = {**pending[index], mesh_dim: partial}

@@ -1,0 +1,67 @@
+"""The operators and their samples, and the few whose values are not compared."""
+
+import contextlib
+import random
+import zlib
+
+import numpy
+import torch
+from torch.testing._internal import common_methods_invocations as database
+
+# Many entries reseed and then restore the generator, which would hide where a call leaves it.
+database.wrapper_set_seed = lambda op, *args, **kwargs: op(*args, **kwargs)
+
+OPERATORS = {op.full_name: op for op in database.op_db}
+
+UNSPECIFIED = dict.fromkeys(
+    ["empty", "empty_like", "empty_permuted", "empty_strided", "new_empty", "new_empty_strided"],
+    "returns uninitialised memory, so only shapes and dtypes are compared",
+)
+GROWING = dict.fromkeys(
+    ["resize_", "resize_as_"],
+    "where it grows, new elements are uninitialised, so only shapes and dtypes are compared",
+)
+# These go on to compute with what they drew, so they get the tolerance of any other sum.
+COMPUTES_WITH_DRAWS = {
+    "nn.functional.multi_head_attention_forward",
+    "nn.functional.scaled_dot_product_attention",
+    "pca_lowrank",
+    "svd_lowrank",
+}
+
+_FALLBACKS = (torch.float32, torch.complex64, torch.int64)
+
+
+def seed_of(*parts):
+    """A seed that is the same in every process, whichever other cases run."""
+    return zlib.crc32(repr(parts).encode())
+
+
+def dtype_for(op, wanted):
+    """`wanted`, or by default the first of float32 and its stand-ins that `op` has on the CPU."""
+    supported = op.supported_dtypes("cpu")
+    choices = [wanted] if wanted else [*_FALLBACKS, *sorted(supported, key=str)]
+    return next((dtype for dtype in choices if dtype in supported), None)
+
+
+def samples_of(op, dtype, seed):
+    """The samples of `op`, and those that PyTorch lists as errors."""
+    seed = seed_of(op.full_name, seed)
+    random.seed(seed)
+    numpy.random.seed(seed)
+    torch.default_generator.manual_seed(seed)
+    differentiable = op.supports_autograd and dtype in op.supported_backward_dtypes("cpu")
+    differentiable = differentiable and (dtype.is_floating_point or dtype.is_complex)
+    samples = list(op.sample_inputs_func(op, "cpu", dtype, differentiable))
+    errors = []
+    if op.error_inputs_func is not None:
+        with contextlib.suppress(NotImplementedError):
+            errors = [error.sample_input for error in op.error_inputs_func(op, "cpu")]
+    return samples, errors
+
+
+def has_values(name, operands, results):
+    """Whether PyTorch specifies the values of these results."""
+    if name in GROWING:
+        return results[0].numel() <= operands[0].numel()
+    return name not in UNSPECIFIED

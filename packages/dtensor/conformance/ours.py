@@ -1,0 +1,126 @@
+"""Cases on our DTensor, with simulated ranks."""
+
+import math
+import traceback
+from collections import Counter
+from dataclasses import dataclass, field
+
+import oracle
+import torch
+
+import funcol
+from conformance import placing
+from conformance.cases import run
+from conformance.selection import Selection
+from conformance.verdicts import Fault, compare, described, is_sparse, judge
+from dtensor import DTensor, ShardingError, init_device_mesh
+from dtensor.debug import CommDebugMode
+
+
+@dataclass
+class Findings:
+    """What the cases of one operator showed."""
+
+    cases: Counter = field(default_factory=Counter)
+    """By variant."""
+    notes: Counter = field(default_factory=Counter)
+    """How many cases were rounding, were sparse, or raised on plain tensors."""
+    failures: list = field(default_factory=list)
+    counted: dict = field(default_factory=dict)
+    """By label: whether it was right, whether it needed no collective, and the case in words."""
+
+
+def check_operator(name, options, count):
+    selection, findings = Selection(name, options), Findings()
+    for case in selection.counted() if count else ():
+        collectives, expected = [], run(case)
+        right = _check(case, findings, collectives)
+        if expected.error is None:
+            right = right and not is_sparse(case, expected)
+            findings.counted[case.label] = (right, not any(collectives), str(case))
+    for case in selection.checked():
+        _check(case, findings)
+    return findings
+
+
+def _check(case, findings, collectives=None):
+    def find_fault(tried):
+        expected = run(tried)
+        if tried is case:
+            findings.notes["raise"] += expected.error is not None
+            findings.notes["sparse"] += is_sparse(case, expected)
+        elif expected.error is not None:
+            return Fault("has no double precision")
+        arguments = (tried, expected, collectives)
+        try:
+            faults = funcol.simulate(_on_rank, math.prod(case.mesh_shape), args=arguments)
+        except Exception as error:
+            return Fault(f"reading the outcome raised {described(error)}{_origin(error)}")
+        return min(filter(None, faults), key=lambda fault: fault.may_be_rounding, default=None)
+
+    failure, is_rounding = judge(case, find_fault)
+    findings.cases[case.variant] += 1
+    findings.notes["rounding"] += is_rounding
+    if failure is not None:
+        findings.failures.append(f"{case}\n    {failure}")
+    return failure is None
+
+
+def _on_rank(case, expected, collectives):
+    mesh = init_device_mesh("cpu", case.mesh_shape)
+
+    def place(values, arrangement):
+        if arrangement is None:
+            return placing.copy_of(values)
+        local = placing.part(values, mesh.shape, mesh.get_coordinate(), arrangement)
+        geometry = {"shape": values.shape, "stride": values.stride(), "order": arrangement.order}
+        return DTensor.from_local(local, mesh, arrangement.placements, **geometry)
+
+    def watch(function, args, kwargs):
+        with CommDebugMode() as mode:
+            result = function(*args, **kwargs)
+        collectives.append(mode.get_total_counts())
+        return result
+
+    actual = run(case, place, None if collectives is None else watch)
+    if isinstance(actual.error, funcol.CollectiveError):
+        return Fault(f"the ranks parted ways: {described(actual.error)}")
+    if is_sparse(case, expected):
+        if isinstance(actual.error, ShardingError) and "sparse" in str(actual.error):
+            return None
+        if expected.error is None:
+            return Fault(f"gave {described(actual.error)}, not a ShardingError about sparsity")
+    misplaced = []
+    if actual.error is None:
+        for values in (actual.results, actual.operands, actual.gradients):
+            values[:] = [_whole(x, misplaced) for x in values]
+    fault = compare(case, actual, expected)
+    if fault is not None and actual.error is not None:
+        return Fault(fault.text + _origin(actual.error))
+    if misplaced and (fault is None or fault.may_be_rounding):
+        return Fault(f"a local tensor is not its rank's part under {misplaced[0]}")
+    return fault
+
+
+def _whole(value, misplaced):
+    if not isinstance(value, DTensor):
+        return value
+    with torch.no_grad():
+        whole, local = value.full_tensor(), value.to_local()
+    if whole.shape != value.shape or whole.dtype != value.dtype:
+        misplaced.append(value.placements)
+    elif not any(p.is_partial() for p in value.placements) and not whole.is_meta:
+        where, mesh = oracle.Arrangement(value.placements, value.split_order), value.device_mesh
+        wanted = placing.part(whole, mesh.shape, mesh.get_coordinate(), where)
+        if local.shape != wanted.shape or not torch.equal(_bytes(local), _bytes(wanted)):
+            misplaced.append(value.placements)
+    return whole
+
+
+def _bytes(tensor):
+    return tensor.new_empty(tensor.numel()).copy_(tensor.reshape(-1)).view(torch.uint8)
+
+
+def _origin(error):
+    frame = traceback.extract_tb(error.__traceback__)[-1]
+    return f" at {frame.filename.rpartition('/')[2]}:{frame.lineno}"
