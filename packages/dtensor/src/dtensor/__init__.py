@@ -3,12 +3,15 @@
 import dtensor._rules  # noqa: F401 (fills the table of rules)
 from dtensor._distribute import distribute_tensor
 from dtensor._errors import GatherWarning, ShardingError
+from dtensor._factories import empty, full, ones, rand, randn, zeros
 from dtensor._layout.mesh import DeviceMesh, init_device_mesh
 from dtensor._layout.placement import Partial, Placement, Replicate, Shard
 from dtensor._local import implicit_replication, local_map, register_sharding
+from dtensor._modules import distribute_module
 from dtensor._planning.call import Call
 from dtensor._planning.signature import JOINT, SEPARATE, Signature, Window
 from dtensor._planning.table import rule
+from dtensor._rng.mode import counter_based_rng
 from dtensor._runtime.oversight import strict
 from dtensor._runtime.share import Share
 from dtensor._tensor import DTensor
@@ -30,11 +33,19 @@ __all__ = [
     "Share",
     "Signature",
     "Window",
+    "counter_based_rng",
+    "distribute_module",
     "distribute_tensor",
+    "empty",
+    "full",
     "implicit_replication",
     "init_device_mesh",
     "local_map",
+    "ones",
+    "rand",
+    "randn",
     "register_sharding",
     "rule",
     "strict",
+    "zeros",
 ]

@@ -44,6 +44,9 @@ is_ordinary = torch._C._has_storage
 # Lifts the active dispatch modes for a while, but leaves subclasses their operators (2.0+).
 without_modes: Callable[[], Any] = torch.utils._python_dispatch._disable_current_modes
 
+# Whether a tensor, or what it wraps, is one of the compiler's, which have no values (2.1+).
+is_fake: Callable[[torch.Tensor], bool] = torch._subclasses.fake_tensor.is_fake
+
 # Hides operators from dispatch modes, which would count, trace or fake them (2.0+).
 unobserved: Callable[[], Any] = torch._C._DisableTorchDispatch
 
@@ -69,6 +72,11 @@ def fake_tensors() -> Iterator[None]:
 def decomposition_of(op: Operator) -> Callable[..., Any] | None:
     """PyTorch's Python definition of `op` by other operators, if it has one (2.0+)."""
     return torch._decomp.decomposition_table.get(op)
+
+
+def in_backward_pass() -> bool:
+    """Whether autograd's engine is running on this thread, as it is for a recomputation (2.0+)."""
+    return torch._C._current_graph_task_id() != -1
 
 
 def size_hint(size: Any) -> int:
@@ -137,3 +145,14 @@ def set_thread_state(key: str, value: Any) -> None:
 def custom_overload(definition: CustomOpDef) -> Operator:
     """The operator behind a function that `torch.library.custom_op` has decorated (2.4+)."""
     return definition._opoverload
+
+
+def is_faking() -> bool:
+    """Whether new tensors are fake, even those made from real ones (2.1+)."""
+    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
+
+
+def is_traced() -> bool:
+    """Whether a dispatch mode may be recording operators, and so would miss a branch (2.0+)."""
+    modes = torch.utils._python_dispatch._get_current_dispatch_mode_stack()
+    return not all(getattr(mode, "only_counts", False) for mode in modes)

@@ -7,6 +7,8 @@ import torch
 
 from dtensor._planning.schema import describe
 from dtensor._planning.table import rules
+from dtensor._rng.calls import may_draw
+from dtensor._rng.dispatch import handler_for
 from dtensor._runtime import foreach, geometry, outs, values
 from dtensor._runtime.planned import is_pointwise, run_planned
 from dtensor._runtime.sharded import Sharded
@@ -14,7 +16,7 @@ from dtensor._torch import Operator, is_composite, run_composite
 
 Handler = Callable[[type[Sharded], Operator, Sequence[Any], dict[str, Any]], Any]
 
-_SPECIAL: dict[Operator, Handler] = {**geometry.HANDLERS, **values.HANDLERS}
+_SPECIAL: dict[Operator, Handler] = {**geometry.HANDLERS, **outs.HANDLERS, **values.HANDLERS}
 
 # By identity, because an operator's `__hash__` is written in Python. The value keeps it alive.
 handlers: dict[int, tuple[Handler, bool, Operator]] = {}
@@ -34,9 +36,8 @@ def _choose(op: Operator) -> Handler:
         return _composite
     if torch.Tag.inplace_view in op.tags:
         return geometry.change_view
-    if describe(op).outs:
-        return outs.run_with_outs
-    return run_planned
+    ordinary = outs.run_with_outs if describe(op).outs else run_planned
+    return handler_for(op, ordinary) if may_draw(op) else ordinary
 
 
 def _composite(

@@ -10,8 +10,10 @@ from torch import Tensor
 from dtensor._planning.cache import new_table, recall, remember
 from dtensor._planning.call import Call, flattened, map_nested
 from dtensor._planning.plan import Plan, make_plan
+from dtensor._rng.calls import draws
 from dtensor._runtime import families, replay
 from dtensor._runtime.decomposed import bind_decomposition
+from dtensor._runtime.dense import refuse_sparse
 from dtensor._runtime.plain import keep_gradient_plain
 from dtensor._runtime.sharded import Sharded, replicated_layout
 from dtensor._runtime.steps import DirectStep, bind, wrap_results
@@ -44,7 +46,9 @@ def run_planned(
 
 
 def _hand_over(step: DirectStep, op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
-    replay.learn((id(op), is_pointwise(op), tuple(args), kwargs), step.recipe)
+    # A recipe would repeat a random call without the ranks' agreeing on a generator state.
+    if not draws(op, args, kwargs):
+        replay.learn((id(op), is_pointwise(op), tuple(args), kwargs), step.recipe)
 
 
 def is_pointwise(op: Operator) -> bool:
@@ -71,6 +75,7 @@ def _localized(cls: type[Sharded], op: Operator, args: Any, key: list[Any]) -> l
         elif kind is float and is_pointwise(op):
             key.append(float)
         elif isinstance(arg, Tensor):
+            refuse_sparse(arg, op, "was given")
             key.append((Tensor, arg.shape, arg.stride(), arg.dtype))
             if arg.requires_grad:  # Also with gradients off, as inside an autograd.Function.
                 keep_gradient_plain(arg)

@@ -1,0 +1,126 @@
+"""Turning all the parameters and buffers of a module into DTensors."""
+
+import inspect
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+from torch import Tensor, nn
+
+from dtensor._distribute import distribute_tensor
+from dtensor._errors import ShardingError
+from dtensor._layout.mesh import DeviceMesh, as_mesh
+from dtensor._tensor import DTensor
+
+_Module = TypeVar("_Module", bound=nn.Module)
+_MARK = "_is_distributed_by_dtensor"
+
+
+def distribute_module(
+    module: _Module,
+    device_mesh: Any = None,
+    partition_fn: Callable[[str, nn.Module, DeviceMesh], Any] | None = None,
+    input_fn: Callable[..., Any] | None = None,
+    output_fn: Callable[..., Any] | None = None,
+) -> _Module:
+    """Make every parameter and buffer of `module` a DTensor, in place, and return it.
+
+    Tensors that were tied stay tied. They lie as the first of their owners that `partition_fn`
+    has sharded has them.
+
+    Args:
+        module: Every rank passes one of the same structure.
+        device_mesh: The ranks; by default the mesh of an enclosing `with mesh:`.
+        partition_fn: Called as `partition_fn(name, submodule, mesh)` for each submodule, to
+            replace tensors by DTensors. The others are replicated, with the first rank's values.
+        input_fn: `input_fn(module, inputs, mesh)` gives the positional inputs of each call.
+        output_fn: `output_fn(module, outputs, mesh)` gives its outputs.
+
+    Raises:
+        ShardingError: `module` is not a module or has been distributed already, or a function
+            takes other arguments.
+    """
+    if not isinstance(module, nn.Module):
+        raise ShardingError(
+            f"Expected a module, but got a {type(module).__name__}. For a tensor, use "
+            "distribute_tensor()."
+        )
+    if getattr(module, _MARK, False):
+        raise ShardingError(
+            "distribute_module should only be called once on a module. Do all the sharding in one "
+            "partition_fn."
+        )
+    mesh = as_mesh(device_mesh)
+    before = None if input_fn is None else _with_module(input_fn, "input_fn")
+    after = None if output_fn is None else _with_module(output_fn, "output_fn")
+
+    ties: dict[int, list[tuple[nn.Module, str]]] = {}
+    for owner, name, tensor in _tensors(module):
+        ties.setdefault(id(tensor), []).append((owner, name))
+    if partition_fn is not None:
+        for path, submodule in module.named_modules():
+            partition_fn(path, submodule, mesh)
+    for places in ties.values():
+        _tie_again(places)
+    _replicate_the_rest(module, mesh)
+
+    if before is not None:
+        module.register_forward_pre_hook(lambda this, inputs: before(this, inputs, mesh))
+    if after is not None:
+        module.register_forward_hook(lambda this, inputs, outputs: after(this, outputs, mesh))
+    setattr(module, _MARK, True)
+    return module
+
+
+def _tensors(module: nn.Module) -> Iterator[tuple[nn.Module, str, Tensor]]:
+    for owner in module.modules():
+        for named in (owner.named_parameters, owner.named_buffers):
+            for name, tensor in list(named(recurse=False, remove_duplicate=False)):
+                yield owner, name, tensor
+
+
+def _tie_again(places: list[tuple[nn.Module, str]]) -> None:
+    held = [getattr(owner, name, None) for owner, name in places]
+    chosen = next((tensor for tensor in held if isinstance(tensor, DTensor)), None)
+    for (owner, name), tensor in zip(places, held, strict=True):
+        # A tensor of another shape is a new one, not a sharded form of the old.
+        if chosen is not None and isinstance(tensor, Tensor) and tensor.shape == chosen.shape:
+            setattr(owner, name, chosen)
+
+
+def _replicate_the_rest(module: nn.Module, mesh: DeviceMesh) -> None:
+    places: dict[int, list[tuple[nn.Module, str]]] = {}
+    for owner, name, tensor in _tensors(module):
+        if not isinstance(tensor, DTensor):
+            places.setdefault(id(tensor), []).append((owner, name))
+    for tied in places.values():
+        plain = getattr(*tied[0])
+        replica: Tensor = distribute_tensor(plain.detach(), mesh)
+        if isinstance(plain, nn.Parameter):
+            replica = nn.Parameter(replica, plain.requires_grad)
+        elif plain.requires_grad:
+            replica.requires_grad_()
+        for owner, name in tied:
+            setattr(owner, name, replica)
+
+
+def _with_module(fn: Callable[..., Any], name: str) -> Callable[..., Any]:
+    """`fn` as a function of (module, values, mesh); its older form takes no module."""
+    if _accepts(fn, 3):
+        return fn
+    if not _accepts(fn, 2):
+        raise ShardingError(f"{name} must be a function of 3 arguments: module, values and mesh.")
+    warnings.warn(
+        f"{name} takes (values, mesh), which is deprecated. Take (module, values, mesh).",
+        FutureWarning,
+        stacklevel=3,
+    )
+    return lambda module, values, mesh: fn(values, mesh)
+
+
+def _accepts(fn: Callable[..., Any], count: int) -> bool:
+    try:
+        inspect.signature(fn).bind(*[None] * count)
+    except TypeError:
+        return False
+    return True

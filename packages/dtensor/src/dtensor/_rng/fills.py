@@ -1,0 +1,37 @@
+"""Filling a DTensor from a distribution. Most other random operators are made of this."""
+
+from torch import Generator
+
+from dtensor._rng import counter, exact
+from dtensor._rng.distributions import Distribution
+from dtensor._rng.generators import Condition, adopt, default_generator, has_values
+from dtensor._rng.mode import is_counter_based
+from dtensor._runtime.moves import move
+from dtensor._runtime.pieces import copy_into
+from dtensor._runtime.sharded import Sharded
+
+
+def prepare(tensor: Sharded, given: Generator | None, condition: Condition | None = None) -> bool:
+    """Bring the ranks' generators into one state. Returns whether the draw is counter-based."""
+    local = tensor._local_tensor
+    if not has_values(local):
+        return is_counter_based(None)
+    generator = given or default_generator(local.device)
+    adopt(tensor._layout.mesh, generator, local.device, condition)
+    return is_counter_based(generator)
+
+
+def fill(
+    tensor: Sharded, distribution: Distribution, condition: Condition | None = None
+) -> Sharded:
+    return draw(tensor, distribution, prepare(tensor, distribution.generator, condition))
+
+
+def draw(tensor: Sharded, distribution: Distribution, counter_based: bool) -> Sharded:
+    """`fill`, after `prepare`."""
+    local, layout = tensor._current(), tensor._layout
+    (counter if counter_based else exact).fill(local, layout, distribution)
+    if any(placement.is_partial() for placement in layout.placements):
+        copy_into(local, move(local, layout.reduced(), layout))
+    tensor._note_write()
+    return tensor

@@ -1,0 +1,73 @@
+"""Keeping the generators of a mesh's ranks in one state."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Generator, Tensor
+
+import funcol
+from dtensor._layout.mesh import DeviceMesh
+from dtensor._torch import is_fake, unobserved
+
+
+class Condition(NamedTuple):
+    """What an operator asks of its operands' values, of which a rank sees only some."""
+
+    holds: Tensor
+    """Booleans, for this rank's elements."""
+    message: str
+
+
+def has_values(local: Tensor) -> bool:
+    return not (local.is_meta or is_fake(local))
+
+
+def default_generator(device: torch.device) -> Generator:
+    if device.type == "cpu":
+        return torch.default_generator
+    module = torch.get_device_module(device)
+    index = module.current_device() if device.index is None else device.index
+    generator: Generator = module.default_generators[index]
+    return generator
+
+
+def adopt(
+    mesh: DeviceMesh, generator: Generator, device: torch.device, condition: Condition | None = None
+) -> None:
+    """Give `generator` the state that it has on the first rank of `mesh`.
+
+    A rank outside the mesh need not make the call, so it takes no part. The verdict on
+    `condition` travels with the state, so that all ranks raise or none does.
+    """
+    if mesh.get_coordinate() is None:
+        return
+    with unobserved():
+        failed = condition is not None and not condition.holds.all()
+        if len(mesh.ranks) > 1:
+            state = generator.get_state()
+            if condition is None:
+                message = funcol.broadcast(state.to(device), 0, mesh.ranks)
+            else:
+                if funcol.get_rank() != mesh.ranks[0]:
+                    state.zero_()
+                own = torch.cat([state, state.new_full((1,), failed)])
+                message = funcol.all_reduce(own.to(device), "max", mesh.ranks)
+            message = funcol.wait_tensor(message).cpu()
+            generator.set_state(message[: len(state)].clone())
+            failed = condition is not None and bool(message[-1])
+    if condition is not None and failed:
+        raise RuntimeError(condition.message)
+
+
+@contextlib.contextmanager
+def reseeded(generator: Generator, seed: int) -> Iterator[None]:
+    """Draw from `seed` for a while, then go on from where `generator` was."""
+    with unobserved():
+        state = generator.get_state()
+    generator.manual_seed(seed)
+    try:
+        yield
+    finally:
+        generator.set_state(state)

@@ -1,0 +1,67 @@
+"""The choice between one device's numbers and counter-based ones."""
+
+import contextlib
+from collections import OrderedDict
+from collections.abc import Iterator
+
+import torch
+from torch import Generator
+
+import funcol
+from dtensor._errors import ShardingError
+from dtensor._rng.generators import default_generator, reseeded
+from dtensor._torch import get_thread_state, in_backward_pass, set_thread_state, unobserved
+
+_COUNTER_BASED = "dtensor.counter_based"
+_REMEMBERED = 2**15
+
+# The choice that the latest draws made, by a hash of the rank and the generator's state.
+_choices: OrderedDict[int, bool] = OrderedDict()
+
+
+@contextlib.contextmanager
+def counter_based_rng(seed: int | None = None) -> Iterator[None]:
+    """A context, or decorator, in which each rank computes only its own random numbers.
+
+    An element's value follows from its global index and from a key that each call draws from the
+    generator. So values are the same on every mesh and placement, but not those of a plain tensor.
+
+    Args:
+        seed: Run the block as if after `torch.manual_seed(seed)`, and then put the default
+            generators back. Without it, the block goes on from their state.
+
+    Raises:
+        ShardingError: `seed` is not an integer.
+    """
+    if seed is not None and (not isinstance(seed, int) or isinstance(seed, bool)):
+        raise ShardingError(f"seed is {seed!r}. Give an integer, or leave it out.")
+    with contextlib.ExitStack() as stack:
+        if seed is not None:
+            stack.enter_context(reseeded(torch.default_generator, seed))
+            if torch.cuda.is_available():
+                stack.enter_context(reseeded(default_generator(torch.device("cuda")), seed))
+        stack.callback(set_thread_state, _COUNTER_BASED, get_thread_state(_COUNTER_BASED))
+        set_thread_state(_COUNTER_BASED, True)
+        yield
+
+
+def is_counter_based(generator: Generator | None) -> bool:
+    """Whether the next draw from `generator` is. None stands for a draw that is only traced.
+
+    Activation checkpointing repeats a draw in the backward pass, perhaps on the other side of the
+    `with` block. It restores only the generator, so the state must tell which kind the draw was.
+    """
+    asked = bool(get_thread_state(_COUNTER_BASED))
+    if generator is None:
+        return asked
+    with unobserved():
+        state = generator.get_state()
+        words = state.view(torch.int64) if len(state) % 8 == 0 else state
+        mark = hash((funcol.get_rank(), *words.tolist()))
+    if in_backward_pass():
+        return _choices.get(mark, asked)
+    _choices.pop(mark, None)
+    _choices[mark] = asked
+    if len(_choices) > _REMEMBERED:
+        _choices.popitem(last=False)
+    return asked

@@ -1,0 +1,85 @@
+"""Sampling categories from rows of weights. Each rank samples from its own rows."""
+
+import torch
+from torch import Generator, Tensor
+
+from dtensor._layout.layout import Layout
+from dtensor._layout.placement import REPLICATE
+from dtensor._planning.route import communicates
+from dtensor._rng.blocks import PIECE
+from dtensor._rng.distributions import Distribution
+from dtensor._rng.fills import draw, prepare
+from dtensor._rng.generators import Condition, has_values
+from dtensor._runtime.moves import move
+from dtensor._runtime.oversight import Notice, announce
+from dtensor._runtime.sharded import Sharded
+from dtensor._torch import unobserved
+
+aten = torch.ops.aten
+
+
+def is_batch(weights: Sharded) -> bool:
+    return weights.ndim == 2 and has_values(weights._local_tensor) and weights.numel() > 0
+
+
+def _whole_rows(weights: Sharded) -> tuple[Tensor, Layout]:
+    source = weights._layout
+    placements = [p if p.is_shard(0) else REPLICATE for p in source.placements]
+    target = source.placed(placements, source.order)
+    if communicates(source, target):
+        announce(Notice(str(aten.multinomial.default), [(source, target)]))
+    return move(weights._current(), source, target), target
+
+
+def sample(weights: Sharded, count: int, replacement: bool, generator: Generator | None) -> Sharded:
+    local, layout = _whole_rows(weights)
+    rows, categories = layout.shape
+    with unobserved():  # PyTorch's kernel refuses what is wrong with the arguments.
+        trial = torch.ones(1, categories, dtype=layout.dtype, device="cpu")
+        torch.multinomial(trial, count, replacement, generator=Generator())
+    coordinate = layout.mesh.get_coordinate()
+    local = local.reshape(-1, categories) if coordinate is None else local
+    condition = Condition(
+        ((local >= 0) & local.isfinite()).all(1) & (local > 0).any(1),
+        "invalid multinomial distribution: the probability tensor contains either `inf`, `nan` "
+        "or element < 0, or a row that sums to 0.",
+    )
+    counter_based = prepare(weights, generator, condition)
+
+    def noise(like: Layout, distribution: Distribution) -> Tensor:
+        shape = (0,) if coordinate is None else like.local_shape(coordinate)
+        blank = weights._wrap(local.new_empty(shape, dtype=like.dtype), like)
+        return draw(blank, distribution, counter_based)._local_tensor.view(-1, like.shape[1])
+
+    result = Layout.of(
+        layout.mesh, layout.placements, (rows, count), torch.int64, order=layout.order
+    )
+    if count == 1 or not replacement:
+        # Each category waits an exponential time, at the rate of its weight. The first ones win.
+        speeds = local / noise(
+            layout.dense(), Distribution(aten.exponential_.default, (), generator)
+        )
+        chosen = speeds.argmax(1, keepdim=True) if count == 1 else speeds.topk(count).indices
+    elif counter_based or not local.is_cpu:
+        bounds = local.double().cumsum(1).contiguous()
+        uniform = Distribution(aten.uniform_.default, (), generator)
+        points = (1 - noise(result.dense(torch.float64), uniform)) * bounds[:, -1:]
+        chosen = torch.searchsorted(bounds, points)
+    else:
+        chosen = _row_by_row(local, layout, count, generator)
+    return weights._wrap(chosen.flatten() if coordinate is None else chosen, result)
+
+
+def _row_by_row(local: Tensor, layout: Layout, count: int, generator: Generator | None) -> Tensor:
+    """The CPU kernel draws one double a sample, so a rank can skip the rows of the others."""
+    coordinate = layout.mesh.get_coordinate()
+    runs = () if coordinate is None else layout.positions(0, coordinate)
+    parts, passed, used = [local.new_empty(0, count, dtype=torch.int64)], 0, 0
+    for start, stop in (*runs, (layout.shape[0],) * 2):
+        for left in range((start - passed) * count, 0, -PIECE):
+            local.new_empty(min(left, PIECE), dtype=torch.float64).uniform_(generator=generator)
+        if stop > start:
+            own = local[used : used + stop - start]
+            parts.append(torch.multinomial(own, count, True, generator=generator))
+        passed, used = stop, used + stop - start
+    return torch.cat(parts)
