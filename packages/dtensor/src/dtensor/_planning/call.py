@@ -1,6 +1,7 @@
 """An operator call with each tensor replaced by its layout: all that a rule may look at."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple, final
 
 from dtensor._layout.layout import Layout
@@ -47,6 +48,8 @@ class Call:
         self.args, self.kwargs = args, kwargs
         given = dict(zip(self.schema.names, args, strict=False)) | kwargs
         self._values = self.schema.defaults | given
+        if self.get("training") is False and "running_mean" in self.schema.written:
+            self.schema = replace(self.schema, written=())  # Evaluation only reads the statistics.
         self.slots: list[Slot] = []
         for position, (name, value) in enumerate(given.items()):
             place = position if position < len(args) else name
@@ -66,6 +69,10 @@ class Call:
     def get(self, name: str, default: Any = None) -> Any:
         """The argument `name`, or `default` if this overload has none."""
         return self._values.get(name, default)
+
+    def named(self, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+        """The arguments that a local function got, by name and with the schema's defaults."""
+        return self.schema.defaults | dict(zip(self.schema.names, args, strict=False)) | kwargs
 
     def dim(self, name: str = "dim", ndim: int | None = None) -> int:
         """A dimension argument, counted from the front of the first operand, or of `ndim`."""

@@ -1,6 +1,7 @@
 """The shapes, strides and dtypes that an operator gives on whole tensors, without running it."""
 
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -21,6 +22,12 @@ _OF_ONE_DTYPE = tuple(
 DEVICE_DEPENDENT: set[Any] = set()
 """Operators whose results' shapes or dtypes depend on the device, which a meta kernel ignores."""
 
+CORRECTED: dict[Any, Callable[[Call, Any], Any]] = {}
+"""Where fake tensors are wrong too: from a call and its meta results to those of the device."""
+
+LIKE_SELF: set[Any] = set()
+"""Backward operators that have no meta kernel, and whose result is shaped like their `self`."""
+
 
 class Unknown:
     """Stands for results that only running the operator can tell."""
@@ -34,6 +41,10 @@ def infer(call: Call) -> Any:
     """
     if call.op.overloadpacket in _OF_ONE_DTYPE and len({x.dtype for x in call.operands}) > 1:
         return Unknown
+    if call.op.overloadpacket in LIKE_SELF:
+        with unobserved():
+            like = torch.empty(call["self"].shape, dtype=call["self"].dtype, device=_META)
+        return Layout.like(like, call.mesh)
     # The real kernel gives the warnings.
     faked = call.op.overloadpacket in DEVICE_DEPENDENT
     device = torch.device(call.mesh.device_type) if faked else _META
@@ -45,6 +56,8 @@ def infer(call: Call) -> Any:
             result = call.op(*args, **kwargs)
         except Exception:
             return Unknown
+        if (correct := CORRECTED.get(call.op.overloadpacket)) is not None:
+            result = correct(call, result)
     return map_nested(
         lambda item: Layout.like(item, call.mesh) if isinstance(item, torch.Tensor) else item,
         result,

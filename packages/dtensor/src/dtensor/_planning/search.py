@@ -59,11 +59,14 @@ class Search:
         self.written = self._named(call.schema.written)
         self.added = self._named(signature.added)
         self.unread = self._named(signature.unread)
+        self.anchors = self._named([signature.anchor] if signature.anchor else [])
 
     def run(self) -> Choice:
         choice = Choice({}, [() for _ in self.axes], [{} for _ in self.axes])
         nested = [operand for operand in self.operands if len(operand.splits) > 1]
         leader = max(nested, key=lambda o: costs.share_bytes(o, -1), default=self.operands[0])
+        if self.anchors:
+            leader = self.operands[self.anchors[0]]
         for mesh_dim in leader.order:
             if not all(operand.placements[mesh_dim].is_replicate() for operand in self.operands):
                 choice = self._decide(replace(choice, surcharge=0), mesh_dim)
@@ -174,6 +177,9 @@ class Search:
     def _is_valid(self, option: Choice, mesh_dim: int) -> bool:
         if not all(reductions_commute(list(pending.values())) for pending in option.pending):
             return False
+        for index in self.anchors:
+            if option.placement(index, mesh_dim) != self.operands[index].placements[mesh_dim]:
+                return False
         for index in self.written:
             if mesh_dim not in option.pending[index] and any(
                 mesh_dim in pending for pending in option.pending[: self.count]

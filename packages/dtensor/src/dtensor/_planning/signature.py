@@ -57,6 +57,8 @@ class Signature:
         added: Arguments that are added to the result, as a bias is, and so must count once.
         unread: Arguments of which only the dtype, the device and perhaps the shape matter. A
             reduction pending in them stays so, and if all their dimensions are `_` they never move.
+        anchor: An argument that must not move, so the work is divided as it is. It must not be
+            `Partial`, nor split where the signature is whole.
         commutes: The pending reductions that `linear` holds for.
         reduce: How the ranks' results combine where a divided factor is missing from them; or one
             entry a result. None says that `local` has already made them equal.
@@ -75,6 +77,7 @@ class Signature:
     linear: Linearity | Collection[str] = ()
     added: Collection[str] = ()
     unread: Collection[str] = ()
+    anchor: str | None = None
     commutes: Collection[str] = ("sum", "avg")
     reduce: str | Sequence[str | None] | None = "sum"
     whole: Collection[Factor] = ()

@@ -1,10 +1,16 @@
 """Fused attention. Query heads are `g` groups of `r`, and each group shares one key head."""
 
+import functools
+import itertools
+from typing import Any
+
 import torch
 
+from dtensor._layout.layout import Layout
 from dtensor._planning.call import Call
 from dtensor._planning.signature import Dims, Signature, Term
 from dtensor._planning.table import rule
+from dtensor._runtime.share import Share
 
 aten = torch.ops.aten
 
@@ -29,3 +35,61 @@ def _forward(call: Call) -> Signature:
 @rule(aten._scaled_dot_product_flash_attention_for_cpu_backward)
 def _backward(call: Call) -> Signature:
     return _signature(call, _QUERY, _KEY, _KEY)
+
+
+_BIAS_ALIGNMENT = 8
+
+
+def _by_head(name: str, tensor: Any) -> Dims:
+    """Only batch and heads are divided: these kernels pad their statistics along the queries."""
+    if not isinstance(tensor, Layout):
+        return ()
+    if name == "attn_bias":
+        scores: list[Term] = ["b", ("g", "r"), None, None]
+        return scores[4 - tensor.ndim :]
+    if tensor.ndim < 3:  # Generator states and placeholders.
+        return [None] * tensor.ndim
+    return ["b", "g" if name in ("key", "value") else ("g", "r"), *[None] * (tensor.ndim - 2)]
+
+
+def _on_accelerator(call: Call, results: list[str], **options: Any) -> Signature | None:
+    query, key, value = call["query"], call["key"], call["value"]
+    if query.ndim != 4 or key.shape[:2] != value.shape[:2] or key.shape[0] != query.shape[0]:
+        return None
+    names = itertools.chain(results, itertools.repeat(""))
+    return Signature(
+        [_by_head(slot.name, x) for slot, x in zip(call.slots, call.operands, strict=True)],
+        [_by_head(name, result) for name, result in zip(names, call.results, strict=False)],
+        local=functools.partial(_run, call) if call.get("attn_bias") is not None else None,
+        **options,
+    )
+
+
+def _run(call: Call, share: Share, /, *args: Any, **kwargs: Any) -> Any:
+    """The operator, with the aligned rows of bias that cutting or moving it may have lost."""
+    given = call.named(args, kwargs)
+    bias = given.get("attn_bias")
+    if bias is not None and any(step % _BIAS_ALIGNMENT for step in bias.stride()[:-1]):
+        length = bias.size(-1)
+        padded = torch.constant_pad_nd(bias, [0, -length % _BIAS_ALIGNMENT])
+        given["attn_bias"] = padded.contiguous()[..., :length]
+    return call.op(**given)
+
+
+@rule([aten._scaled_dot_product_flash_attention.default, aten._scaled_dot_product_cudnn_attention])
+@rule(aten._scaled_dot_product_efficient_attention)
+def _accelerated(call: Call) -> Signature | None:
+    # Each rank keeps its own generator state for the backward pass, under the name of a replica.
+    return _on_accelerator(call, [], reduce=None)
+
+
+@rule(aten._scaled_dot_product_flash_attention_backward)
+@rule(aten._scaled_dot_product_efficient_attention_backward)
+@rule(aten._scaled_dot_product_cudnn_attention_backward)
+def _accelerated_backward(call: Call) -> Signature | None:
+    return _on_accelerator(
+        call,
+        ["query", "key", "value", "attn_bias"],
+        # The kernel draws its mask again, which is the same only for the same share.
+        anchor="out" if call["dropout_p"] > 0 else None,
+    )

@@ -15,6 +15,11 @@ def replaced(ndim: int, dim: int, term: Term) -> list[Term]:
     return [term if other == dim else other for other in range(ndim)]
 
 
+def leading(ndim: int, count: int) -> list[Term]:
+    """The first `count` dimensions as their own factors, and the others whole."""
+    return numbered(ndim, whole=range(count, ndim))
+
+
 def reduced(ndim: int, dims: Collection[int], keepdim: bool) -> list[Term]:
     """The dimensions that a reduction over `dims` leaves."""
     return [None if dim in dims else dim for dim in range(ndim) if keepdim or dim not in dims]

@@ -13,6 +13,10 @@ rule(aten.bmm, "b m k, b k n -> b m n", linear=SEPARATE)
 rule(aten.mv, "m k, k -> m", linear=SEPARATE)
 rule([aten.dot, aten.vdot], "k, k ->", linear=SEPARATE)
 rule(aten.linear.default, "... k, n k, n -> ... n", linear=SEPARATE, added="bias")
+rule(aten._int_mm, "m k, k n -> m n")
+rule(aten._weight_int8pack_mm, "m _, n _, n -> m n")
+rule([aten._cdist_forward, aten._euclidean_dist], "... p _, ... r _ -> ... p r")
+rule(aten._cdist_backward, "... p r, ... p _, ... r _, ... p r -> ... p _", linear="grad")
 
 
 def _added_to(op: object, first: str, second: str, result: str) -> None:
@@ -30,3 +34,19 @@ _added_to(aten.addmv, "m k", "k", "m")
 _added_to(aten.addbmm, "b m k", "b k n", "m n")
 _added_to(aten.baddbmm, "b m k", "b k n", "b m n")
 _added_to(aten.addr, "m", "n", "m n")
+
+
+@rule(aten._addmm_activation)
+def _activated(call: Call) -> Signature:
+    return Signature([["m", "n"][2 - call["self"].ndim :], "m _", "_ n"], ["m n"])
+
+
+@rule(aten._trilinear)
+def _trilinear(call: Call) -> Signature:
+    ndim = call["i1"].ndim + len(call["expand1"])
+
+    def without(name: str) -> list[int]:
+        return sorted(set(range(ndim)) - {dim % ndim for dim in call[name]})
+
+    inputs = [without(name) for name in ("expand1", "expand2", "expand3")]
+    return Signature(inputs, [without("sumdim")], linear=SEPARATE)

@@ -52,9 +52,25 @@ _by("max", [aten.amax, aten.max.default])
 _by("min", [aten.amin, aten.min.default])
 
 
-@rule([aten.any, aten.all])
+rule([aten.nansum, aten.count_nonzero])(reducing)
+
+
+@rule(aten.aminmax)
+def _both_extremes(call: Call) -> Signature:
+    return reducing(call, reduce=("min", "max"))
+
+
+def _trace(share: Share, matrix: Tensor) -> Tensor:
+    columns, held = share.locate("j", share.indices("i", matrix.device))
+    return matrix.gather(1, columns[:, None]).masked_fill(~held[:, None], 0).sum()
+
+
+rule(aten.trace, "i j ->", linear="self", local=_trace)
+
+
+@rule([aten.any, aten.all, aten._is_any_true, aten._is_all_true])
 def _truth(call: Call) -> Signature:
     # Here an empty list of dimensions means none of them.
     dims = () if call.get("dim") == [] else call.dims()
-    reduction = "max" if call.op.overloadpacket is aten.any else "min"
+    reduction = "max" if call.op.overloadpacket in (aten.any, aten._is_any_true) else "min"
     return reducing(call, dims, reduce=reduction)

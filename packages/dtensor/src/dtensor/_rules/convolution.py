@@ -1,0 +1,91 @@
+"""Convolution: by batch `b`, by group `g`, and by a group's input or output channels, `i` and `o`.
+
+A window may cross any cut, so the spatial dimensions stay whole.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dtensor._planning.call import Call
+from dtensor._planning.signature import SEPARATE, Dims, Factor, Signature
+from dtensor._planning.table import rule
+from dtensor._runtime.share import Share
+
+aten = torch.ops.aten
+
+
+def _factors(call: Call) -> tuple[dict[str, Dims], dict[Factor, int]] | None:
+    """The dimensions by argument name, and the factors' sizes; None if the operands do not fit."""
+    images, weight, bias, groups = call["input"], call["weight"], call.get("bias"), call["groups"]
+    first, second = ("i", "o") if call["transposed"] else ("o", "i")
+    sizes: dict[Factor, int] = {"g": groups, first: weight.shape[0] // groups}
+    sizes[second] = weight.shape[1]
+    if (
+        images.shape[1] != groups * sizes["i"]
+        or (bias is not None and bias.shape != (groups * sizes["o"],))
+        or any(operand.dtype != images.dtype for operand in call.operands)
+    ):
+        return None
+    spatial = [None] * (weight.ndim - 2)
+    dims: dict[str, Dims] = {
+        "input": ["b", ("g", "i"), *spatial],
+        "weight": [("g", first), second, *spatial],
+        "bias": "(g o)",
+        "grad_output": ["b", ("g", "o"), *spatial],
+    }
+    return dims, sizes
+
+
+def _own_groups(share: Share) -> dict[str, int]:
+    return {"groups": share.length("g")}
+
+
+def _convolve(share: Share, images: Tensor, weight: Tensor, bias: Tensor | None, *rest: Any) -> Any:
+    if share.length("i") > 0:
+        return share.op(images, weight, bias, *rest)
+    output = images.new_zeros(share.shape)
+    return output if bias is None else output.add_(bias.view(-1, *[1] * (images.ndim - 2)))
+
+
+@rule([aten.convolution, aten._convolution])
+def _forward(call: Call) -> Signature | None:
+    if (found := _factors(call)) is None:
+        return None
+    dims, sizes = found
+    return Signature(
+        dims,
+        [dims["grad_output"]],
+        linear=SEPARATE,
+        added="bias",
+        sizes=sizes,
+        arguments=_own_groups,
+        local=_convolve,
+        when="i",
+    )
+
+
+def _differentiate(share: Share, grad: Tensor, images: Tensor, weight: Tensor, *rest: Any) -> Any:
+    of_images, of_weight, of_bias = share.op(grad, images, weight, [grad.size(1)], *rest[1:])
+    if of_bias is not None and not share.is_first("i"):
+        of_bias = torch.zeros_like(of_bias)  # Every rank computes all of it, but it counts once.
+    return of_images, of_weight, of_bias
+
+
+@rule(aten.convolution_backward)
+def _backward(call: Call) -> Signature | None:
+    if (found := _factors(call)) is None:
+        return None
+    dims, sizes = found
+    return Signature(
+        dims,
+        [dims["input"], dims["weight"], dims["bias"]],
+        linear="grad_output",
+        sizes=sizes,
+        arguments=_own_groups,
+        local=_differentiate,
+    )
+
+
+rule(aten.conv_tbc, "_ b _, _ _ o, o -> _ b o")

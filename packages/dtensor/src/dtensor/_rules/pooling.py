@@ -1,0 +1,99 @@
+"""Pooling, resampling and unfolding, which treat each channel of each image alone."""
+
+import math
+from typing import Any
+
+import torch
+
+from dtensor._planning.call import Call
+from dtensor._planning.metadata import LIKE_SELF
+from dtensor._planning.signature import Dims, Signature, Term
+from dtensor._planning.table import rule
+from dtensor._rules.dims import leading
+
+aten = torch.ops.aten
+
+_AVERAGING = [
+    *("avg_pool2d", "avg_pool3d", "_adaptive_avg_pool2d", "_adaptive_avg_pool3d"),
+    *("upsample_nearest1d", "upsample_nearest2d", "upsample_nearest3d"),
+    *("_upsample_nearest_exact1d", "_upsample_nearest_exact2d", "_upsample_nearest_exact3d"),
+    *("upsample_linear1d", "upsample_bilinear2d", "upsample_trilinear3d", "upsample_bicubic2d"),
+    *("_upsample_bilinear2d_aa", "_upsample_bicubic2d_aa", "_upsample_lanczos2d_aa"),
+]
+_SELECTING = [
+    *("max_pool2d_with_indices", "max_pool3d_with_indices", "max_unpool2d", "max_unpool3d"),
+    *("adaptive_max_pool2d", "adaptive_max_pool3d"),
+    *("fractional_max_pool2d", "fractional_max_pool3d"),
+]
+
+LIKE_SELF.add(aten.fractional_max_pool3d_backward)
+
+
+def _by_plane(name: str, linear: str) -> None:
+    """The rule of the operator `name`, if this PyTorch has it, which is linear in `linear`."""
+    if not hasattr(aten, name):
+        return
+    spatial = next(int(letter) for letter in name if letter.isdigit())
+
+    @rule(getattr(aten, name))
+    def signature(call: Call) -> Signature | None:
+        first = call.operands[0]
+        count = first.ndim - spatial
+        inputs: list[Dims] = []
+        for slot, operand in zip(call.slots, call.operands, strict=True):
+            # The random numbers have a batch dimension even where the images do not.
+            extra = 2 - count if slot.name == "random_samples" else 0
+            if operand.shape[extra : extra + count] != first.shape[:count]:
+                return None
+            inputs.append([*[None] * extra, *leading(operand.ndim - extra, count)])
+        options: dict[str, Any] = {}
+        if first.dtype.is_floating_point:  # An average of integers is rounded.
+            options["linear"] = linear
+        if call.get("input_size") is not None:
+            options["arguments"] = lambda share: {"input_size": share.shape}
+        if name.endswith("_backward"):
+            options["unread"] = "self"
+        return Signature(inputs, [leading(first.ndim, count)], **options)
+
+
+for _name in _AVERAGING + _SELECTING:
+    _by_plane(_name, "self" if _name in _AVERAGING else "")
+    _by_plane(f"{_name}_backward", "grad_output")
+
+
+@rule([aten.im2col, aten.col2im])
+def _patches(call: Call) -> Signature:
+    unfolds = call.op.overloadpacket is aten.im2col
+    batch = ["b"] * (call["self"].ndim - (3 if unfolds else 2))
+    images: list[Term] = [*batch, "c", None, None]
+    columns: list[Term] = [*batch, ("c", "k"), None]
+    source, result = (images, columns) if unfolds else (columns, images)
+    sizes = {"k": math.prod(call["kernel_size"])}
+    return Signature([source], [result], linear="self", whole="k", sizes=sizes)
+
+
+@rule([aten.grid_sampler_2d, aten.grid_sampler_3d, aten._grid_sampler_2d_cpu_fallback])
+@rule([aten.grid_sampler_2d_backward, aten.grid_sampler_3d_backward])
+def _sample(call: Call) -> Signature | None:
+    source = call["input"]
+    if source.shape[0] != call["grid"].shape[0]:
+        return None
+    points = range(source.ndim - 2)
+    images: list[Term] = ["b", "c", *(None for _ in points)]
+    grid: list[Term] = ["b", *points, None]
+    samples: list[Term] = ["b", "c", *points]
+    inputs = {"input": images, "grid": grid, "grad_output": samples}
+    if call.get("grad_output") is None:
+        return Signature(inputs, [samples], linear="input")
+    return Signature(inputs, [images, grid], linear="grad_output")
+
+
+@rule(aten.affine_grid_generator)
+def _affine_grid(call: Call) -> Signature:
+    size = call["size"]
+    return Signature(
+        [leading(3, 1)],
+        [leading(len(size), 1)],
+        linear="theta",
+        arguments=lambda share: {"size": [share.length(0), *size[1:]]},
+    )
