@@ -45,15 +45,21 @@ def main(argv=None):
 
 
 def _sweep(names, options, count):
-    def start(rank, folder):
-        faulthandler.enable(all_threads=False)
-        return lambda name: check_operator(name, options, count)
+    patience = 3600 if options.samples is None else 40 * options.samples
 
-    ours, peer, done = Team(start, 1), Peer(options), {}
+    def check(name):
+        # A crash or a hang shows where each rank was.
+        faulthandler.enable()
+        faulthandler.dump_traceback_later(patience, exit=True)
+        found = check_operator(name, options, count)
+        faulthandler.cancel_dump_traceback_later()
+        return found
+
+    ours, peer, done = Team(lambda rank, folder: check, 1), Peer(options), {}
     try:
         for name in names:
             try:
-                (found,) = ours.ask([name], 3600 if options.samples is None else 300)
+                (found,) = ours.ask([name], patience + 10)
             except Lost as lost:
                 found = Findings(failures=[f"{name}\n    its process {lost}"])
             for failure in found.failures:

@@ -1,6 +1,8 @@
 """The operators and their samples, and the few whose values are not compared."""
 
 import contextlib
+import functools
+import importlib
 import random
 import zlib
 
@@ -11,6 +13,14 @@ from torch.testing._internal import common_methods_invocations as database
 # Many entries reseed and then restore the generator, which would hide where a call leaves it.
 database.wrapper_set_seed = lambda op, *args, **kwargs: op(*args, **kwargs)
 
+# Before Python 3.12 a cached property holds one lock for all instances. `linear_cross_entropy`
+# communicates inside some, and simulated ranks, being threads, would wait for each other's lock.
+with contextlib.suppress(ImportError):
+    for owner in vars(importlib.import_module("torch.nn.modules.linear_cross_entropy")).values():
+        for member in vars(owner).values() if isinstance(owner, type) else ():
+            if isinstance(member, functools.cached_property):
+                member.lock = contextlib.nullcontext()
+
 OPERATORS = {op.full_name: op for op in database.op_db}
 
 UNSPECIFIED = dict.fromkeys(
@@ -20,6 +30,10 @@ UNSPECIFIED = dict.fromkeys(
 GROWING = dict.fromkeys(
     ["resize_", "resize_as_"],
     "where it grows, new elements are uninitialised, so only shapes and dtypes are compared",
+)
+LOSES_OUT = dict.fromkeys(
+    ["linalg.matrix_rank", "linalg.matrix_rank.hermitian"],
+    "out= is not tried: PyTorch drops it for every tensor subclass, before any operator is called",
 )
 # These go on to compute with what they drew, so they get the tolerance of any other sum.
 COMPUTES_WITH_DRAWS = {

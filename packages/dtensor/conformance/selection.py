@@ -8,7 +8,7 @@ from torch import Tensor
 
 from conformance import placing
 from conformance.cases import Case, Operand, run
-from conformance.operators import OPERATORS, dtype_for, samples_of, seed_of
+from conformance.operators import LOSES_OUT, OPERATORS, dtype_for, samples_of, seed_of
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,7 @@ class Selection:
             yield placed  # After the gradient, this one finds its plan in the cache.
             if self.op.inplace_variant is not None and isinstance(case.leaves[0], Operand):
                 yield replace(_scattered(case, rng), variant="in-place")
-        if self.op.supports_out and (outs := _outs(case, rng)):
+        if self.op.supports_out and self.name not in LOSES_OUT and (outs := _outs(case, rng)):
             yield _scattered(case.with_outs(outs), rng)
 
     def _rng(self, purpose):
@@ -69,7 +69,8 @@ def _scattered(case, rng):
     """One operand is sure to be a DTensor. Some others stay plain, and some change strides."""
     certain, operands = rng.randrange(len(case.operands)), []
     for index, operand in enumerate(case.operands):
-        if operand.values.is_contiguous() and rng.random() < 0.15:
+        # Some plain kernels ignore the strides of an output, so those stay as they are.
+        if case.variant != "out" and operand.values.is_contiguous() and rng.random() < 0.15:
             operand = operand._replace(values=placing.shuffled(operand.values, rng))
         if index == certain or rng.random() < 0.9:
             arrangement = placing.any_arrangement(operand.values, case.mesh_shape, rng)

@@ -5,6 +5,7 @@ import torch
 from oracle import (
     S0,
     S1,
+    S2,
     P,
     R,
     arrangements,
@@ -161,5 +162,37 @@ def test_autograd_notices_a_write_through_a_view_that_took_communication():
                 y[1:3].zero_()
         with pytest.raises(RuntimeError, match="modified by an inplace operation"):
             y.sum().backward()
+
+    on_mesh(rank)
+
+
+@pytest.mark.parametrize("placement", [R, S0, S1, P])
+def test_kron_writes_its_out_through_an_undeclared_view(placement):
+    tensors = sample(2, 3), sample(3, 2), sample(6, 6)
+    placements = [S0, S1, placement]
+    check(lambda a, b, out: torch.kron(a, b, out=out), *tensors, placements=placements, grad=False)
+
+
+def test_addbmm_resizes_a_tensor_that_broadcasts():
+    tensors = sample(1), sample(3, 2, 4), sample(3, 4, 5)
+    for placement in (R, S0, P):
+        check(torch.Tensor.addbmm_, *tensors, placements=[placement, S0, S2], grad=False)
+
+
+def test_an_out_over_an_input_is_accepted_or_refused_as_on_one_device():
+    check(lambda x: torch.cumsum(x, 0, out=x), sample(5, 2), placements=[S0], grad=False)
+    check(lambda x: torch.neg(x, out=x), sample(5), placements=[S0], grad=False, strict=True)
+    check(
+        lambda x: torch.cat([x[0], x[1, :0]], out=x[1]), sample(2, 4), placements=[S1], grad=False
+    )
+
+    def rank(mesh):
+        x = place(torch.arange(6.0), mesh, S0)
+        with pytest.raises(RuntimeError, match="single memory location"):
+            torch.gather(x, 0, torch.arange(6), out=x)
+        with pytest.raises(RuntimeError, match="single memory location"):
+            torch.neg(x[1:], out=x[:-1])
+        with pytest.raises(RuntimeError, match="single memory location"):
+            torch.index_select(x, 0, torch.arange(3), out=x.clone()[:1].expand(3))
 
     on_mesh(rank)

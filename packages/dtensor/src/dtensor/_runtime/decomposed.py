@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from dtensor._layout.layout import Layout
+from dtensor._layout.strides import expanded_dims
 from dtensor._planning.call import Call, flattened, map_nested
 from dtensor._planning.metadata import Unknown
 from dtensor._planning.plan import Plan, make_plan
@@ -38,8 +39,10 @@ def _in_place(plan: Plan) -> Step | None:
     call, variant = plan.call, functional_variant(plan.call.op)
     if variant is None or len(call.schema.written) != 1:
         return None
-    expected = results_if_cheaper(make_plan(Call(variant, call.args, call.kwargs)))
     written = call.operands[0]
+    if expanded_dims(written.shape, written.stride):
+        return None  # Only the operator's own kernel knows whether it may write to repeats.
+    expected = results_if_cheaper(make_plan(Call(variant, call.args, call.kwargs)))
     if not isinstance(expected, Layout) or not have_form(expected, written):
         return None
     return lambda args, kwargs, *local: args[0].copy_(variant(*args, **kwargs))

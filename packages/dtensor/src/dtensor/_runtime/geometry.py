@@ -11,8 +11,9 @@ from dtensor._errors import ShardingError
 from dtensor._layout.layout import Layout
 from dtensor._layout.strides import may_overlap, span
 from dtensor._planning.metadata import Unknown, infer
+from dtensor._planning.route import route
 from dtensor._planning.schema import functional_variant
-from dtensor._runtime.planned import call_of
+from dtensor._runtime.planned import call_of, plan_of, run_planned
 from dtensor._runtime.sharded import Sharded, replicated_layout
 from dtensor._runtime.views import mirror_of, restrided
 from dtensor._torch import Operator
@@ -130,11 +131,24 @@ def _lazy_view(
     return tensor._view(mirror.local, layout, mirror)
 
 
+def _unsafe_view(
+    cls: type[Sharded], op: Operator, args: Sequence[Any], kwargs: dict[str, Any]
+) -> Any:
+    """An undeclared view, mostly of a temporary. But `kron` writes its `out=` through one."""
+    tensor = args[0]
+    if not tensor.requires_grad and type(tensor._local_tensor) is Tensor:
+        plan = plan_of(cls, op, args)
+        if tensor._memory is not None or route(tensor._layout, plan.targets[0]):
+            return aten.view.default(*args)
+    return run_planned(cls, op, args, kwargs)
+
+
 HANDLERS: dict[Operator, Callable[..., Any]] = {
     aten.as_strided.default: _as_strided,
     aten.resize_.default: _resize,
     aten.resize_as_.default: _resize,
     aten.set_.source_Tensor: _set,
+    aten._unsafe_view.default: _unsafe_view,
     aten._conj.default: _lazy_view,
     aten._neg_view.default: _lazy_view,
 }

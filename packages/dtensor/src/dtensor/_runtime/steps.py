@@ -12,6 +12,7 @@ from dtensor._planning.call import map_nested
 from dtensor._planning.metadata import Unknown
 from dtensor._planning.plan import Plan
 from dtensor._planning.route import communicates, route
+from dtensor._runtime.dense import refuse_sparse
 from dtensor._runtime.kernel import (
     Kernel,
     bind_kernel,
@@ -161,6 +162,7 @@ class _Step:
     def _replicated(self, local: Any) -> Any:
         if not isinstance(local, Tensor):
             return local
+        refuse_sparse(local, self.plan.call.op, "gives")
         local = local.resolve_conj().resolve_neg()
         return self.cls._wrap(local, replicated_layout(local, self.plan.call.mesh))
 
