@@ -27,6 +27,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import dtensor
 import funcol
 from dtensor import DeviceMesh, DTensor, Shard, distribute_tensor, init_device_mesh
+from proxy_trace import make_fx
 
 aten = torch.ops.aten
 
@@ -67,7 +68,7 @@ ELEMENTWISE = {
     "bernoulli_functional": lambda x, **g: aten.bernoulli.Tensor(x, x, **g),
     "bernoulli_out": lambda x, **g: torch.bernoulli(x, out=torch.empty_like(x), **g),
     "normal_mean": lambda x, **g: torch.normal(x, 2.0, **g),
-    "normal_std": lambda x, **g: torch.normal(1.0, x, **g),
+    "normal_std": lambda x, **g: torch.normal(0.7, x, **g),
     "normal_both": lambda x, **g: torch.normal(x, x.double(), **g),
     "normal_broadcast": lambda x, **g: torch.normal(torch.ones(2, 1, 1), x, **g),
     "normal_both_out": lambda x, **g: torch.normal(x, x, out=torch.empty_like(x), **g),
@@ -183,10 +184,14 @@ def test_rows_are_sampled_where_they_lie():
 
 
 def test_dtypes_views_and_tiny_tensors():
+    halves = probabilities(9, 7, dtype=torch.bfloat16)
+
     def rank(mesh):
         for dtype in (torch.float16, torch.bfloat16, torch.complex64):
             for name in ("uniform_", "normal_", "randn_like"):
                 compare(mesh, UNREAD[name], torch.zeros(5, 7, dtype=dtype), S1)
+        for name in ("native_dropout", "dropout", "normal_std", "bernoulli"):
+            compare(mesh, ELEMENTWISE[name], halves, S1)
         for dtype in (torch.bool, torch.uint8, torch.int64):
             for name in ("bernoulli_", "random_"):
                 compare(mesh, FILLS[name], torch.zeros(5, 7, dtype=dtype), S0)
@@ -389,6 +394,23 @@ def test_tensors_without_values_exchange_nothing():
                 with dtensor.counter_based_rng():
                     assert x.normal_().to_local().shape == (2, 3)
         assert torch.equal(torch.get_rng_state(), before)
+
+    on_mesh(rank)
+
+
+@pytest.mark.parametrize("context", [contextlib.nullcontext, dtensor.counter_based_rng])
+def test_a_trace_draws_again(context):
+    def rank(mesh):
+        def program(local):
+            return F.dropout(DTensor.from_local(local, mesh, [S0])).to_local()
+
+        with context():
+            graph, results = make_fx(program)(torch.ones(4, 6)), []
+            for fn in (graph, program):
+                torch.manual_seed(5)
+                results.append([fn(torch.ones(4, 6)).tolist() for _ in range(2)])
+        assert results[0] == results[1]
+        assert results[0][0] != results[0][1]
 
     on_mesh(rank)
 

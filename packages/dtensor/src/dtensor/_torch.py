@@ -74,6 +74,13 @@ def decomposition_of(op: Operator) -> Callable[..., Any] | None:
     return torch._decomp.decomposition_table.get(op)
 
 
+@contextlib.contextmanager
+def unrecorded() -> Iterator[None]:
+    """`unobserved`, for function modes too: a tracer's would refuse to read a value (2.0+)."""
+    with unobserved(), torch._C.DisableTorchFunction():
+        yield
+
+
 def in_backward_pass() -> bool:
     """Whether autograd's engine is running on this thread, as it is for a recomputation (2.0+)."""
     return torch._C._current_graph_task_id() != -1

@@ -12,7 +12,7 @@ from dtensor._rng.blocks import PIECE, blocks
 from dtensor._rng.distributions import Distribution
 from dtensor._rng.generators import has_values
 from dtensor._runtime.pieces import indices
-from dtensor._torch import unobserved
+from dtensor._torch import unrecorded
 
 _WORD = 2**32 - 1
 _MULTIPLIER, _KEY_STEP, _ROUNDS = 0xD256D193, 0x9E3779B9, 10
@@ -44,7 +44,7 @@ def fill(local: Tensor, layout: Layout, distribution: Distribution) -> None:
     if layout.dtype.is_complex:
         local, shape, positions = torch.view_as_real(local), (*shape, 2), [*positions, ((0, 2),)]
         if distribution.op is torch.ops.aten.normal_.default:
-            mean, std = (*distribution.args, *(0.0, 1.0)[len(distribution.args) :])
+            mean, std = distribution.parameters
             distribution = distribution._replace(args=(mean, std / math.sqrt(2)))
     strides = contiguous_strides(shape)
     limit = PIECE if local.is_cpu else _DEVICE_PIECE
@@ -60,7 +60,7 @@ def fill(local: Tensor, layout: Layout, distribution: Distribution) -> None:
 
 def _check(layout: Layout, distribution: Distribution) -> None:
     """Let PyTorch's kernel refuse the arguments, the dtype or an expanded tensor."""
-    with unobserved():
+    with unrecorded():
         trial = torch.empty(min(math.prod(layout.shape), 1), dtype=layout.dtype, device="cpu")
         if len(trial) and expanded_dims(layout.shape, layout.stride):
             trial = trial.expand(2)

@@ -111,7 +111,8 @@ def _bernoulli(anchor: Sharded, generator: Generator | None, given: Arguments) -
         target = _resized(given["out"], like, anchor)
     else:
         target = _blank(like, anchor, **({} if "p" in given else {"memory_format": _ROW_MAJOR}))
-    return _toss(target, given.get("p", like), anchor, generator)
+    p: Any = given.get("p", like)
+    return _toss(target, p, anchor, generator)
 
 
 def _normal(anchor: Sharded, generator: Generator | None, given: Arguments) -> Any:
@@ -150,7 +151,8 @@ def _native_dropout(anchor: Sharded, generator: Generator | None, given: Argumen
         return source.clone(), aten.ones_like.default(source, dtype=torch.bool)
     mask = _blank(source, anchor, dtype=torch.bool)
     fill(mask, Distribution(_BERNOULLI, (keep,), generator))
-    return aten.mul.Tensor(source, mask).mul_(1 / keep if keep else 0.0), mask
+    # This overload, unlike the method, rounds the scale to a half type as the kernel does.
+    return aten.mul_.Scalar(aten.mul.Tensor(source, mask), 1 / keep if keep else 0.0), mask
 
 
 def _overloads(packet: Any, *, outs: bool) -> list[Operator]:

@@ -19,7 +19,7 @@ from dtensor._rng.generators import adopt, default_generator, has_values, reseed
 from dtensor._runtime.moves import move
 from dtensor._runtime.planned import call_of
 from dtensor._runtime.sharded import Sharded
-from dtensor._torch import Operator, unobserved
+from dtensor._torch import Operator, unrecorded
 
 aten = torch.ops.aten
 
@@ -100,7 +100,7 @@ def _shard_index(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> i
 
 
 def _fresh_seed(generator: Generator) -> int:
-    with unobserved():
+    with unrecorded():
         return int(torch.randint(2**62, (), generator=generator, device=generator.device))
 
 

@@ -27,11 +27,16 @@ class Distribution(NamedTuple):
         self.op(plain, *self.args, generator=self.generator)
         return plain
 
+    @property
+    def parameters(self) -> tuple[Any, ...]:
+        """`args`, and the defaults of those left out."""
+        schema = describe(self.op)
+        omitted = schema.names[1 + len(self.args) : -1]
+        return (*self.args, *(schema.defaults[name] for name in omitted))
+
     def from_bits(self, bits: Tensor, dtype: torch.dtype) -> Tensor:
         """A value of the real `dtype` for each random 64-bit word."""
-        schema = describe(self.op)
-        omitted = [schema.defaults[name] for name in schema.names[1 + len(self.args) : -1]]
-        return TRANSFORMS[self.op](bits, dtype, *self.args, *omitted).to(dtype)
+        return TRANSFORMS[self.op](bits, dtype, *self.parameters).to(dtype)
 
 
 def _unit(bits: Tensor) -> Tensor:
@@ -70,15 +75,27 @@ def _integers(bits: Tensor, dtype: torch.dtype, low: int = 0, high: int | None =
     return positive % half + low + (bits < 0) * half
 
 
+def _exponential(bits: Tensor, dtype: torch.dtype, rate: float) -> Tensor:
+    return _unit(bits).log_().div_(-rate)
+
+
+def _bernoulli(bits: Tensor, dtype: torch.dtype, p: float) -> Tensor:
+    return _unit(bits) < p
+
+
+def _integers_below(bits: Tensor, dtype: torch.dtype, high: int) -> Tensor:
+    return _integers(bits, dtype, 0, high)
+
+
 TRANSFORMS: dict[Operator, Callable[..., Tensor]] = {
     aten.uniform_.default: _uniform,
     aten.normal_.default: _normal,
     aten.log_normal_.default: lambda *args: _normal(*args).exp_(),
     aten.cauchy_.default: _cauchy,
-    aten.exponential_.default: lambda bits, dtype, rate: _unit(bits).log_().div_(-rate),
+    aten.exponential_.default: _exponential,
     aten.geometric_.default: _geometric,
-    aten.bernoulli_.float: lambda bits, dtype, p: _unit(bits) < p,
+    aten.bernoulli_.float: _bernoulli,
     aten.random_.default: _integers,
-    aten.random_.to: lambda bits, dtype, high: _integers(bits, dtype, 0, high),
+    aten.random_.to: _integers_below,
     getattr(aten.random_, "from"): _integers,
 }

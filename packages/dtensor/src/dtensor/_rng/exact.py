@@ -15,7 +15,7 @@ from dtensor._rng.blocks import PIECE, blocks
 from dtensor._rng.distributions import Distribution
 from dtensor._rng.generators import has_values
 from dtensor._runtime.pieces import copy_into, put, take
-from dtensor._torch import Operator, unobserved
+from dtensor._torch import Operator, unrecorded
 
 # `normal_` works on groups of this many elements, and draws a last, shorter group in full again.
 _GROUP = 16
@@ -106,7 +106,7 @@ def _is_divisible(distribution: Distribution, dtype: torch.dtype, contiguous: bo
         # Some arguments, such as a probability of 0, give the same values either way. The
         # generators' states tell the difference then.
         at_once, by_piece = Generator(), Generator()
-        with unobserved():
+        with unrecorded():
             whole = torch.empty(3, 37, dtype=dtype, device="cpu")
             distribution.using(at_once).fill(whole if contiguous else whole.t())
             stream = _Stream(distribution.using(by_piece).fill, 111, dtype, contiguous)

@@ -9,7 +9,7 @@ from torch import Generator, Tensor
 
 import funcol
 from dtensor._layout.mesh import DeviceMesh
-from dtensor._torch import is_fake, unobserved
+from dtensor._torch import is_fake, unrecorded
 
 
 class Condition(NamedTuple):
@@ -43,7 +43,7 @@ def adopt(
     """
     if mesh.get_coordinate() is None:
         return
-    with unobserved():
+    with unrecorded():
         failed = condition is not None and not condition.holds.all()
         if len(mesh.ranks) > 1:
             state = generator.get_state()
@@ -64,7 +64,7 @@ def adopt(
 @contextlib.contextmanager
 def reseeded(generator: Generator, seed: int) -> Iterator[None]:
     """Draw from `seed` for a while, then go on from where `generator` was."""
-    with unobserved():
+    with unrecorded():
         state = generator.get_state()
     generator.manual_seed(seed)
     try:

@@ -10,7 +10,7 @@ from torch import Generator
 import funcol
 from dtensor._errors import ShardingError
 from dtensor._rng.generators import default_generator, reseeded
-from dtensor._torch import get_thread_state, in_backward_pass, set_thread_state, unobserved
+from dtensor._torch import get_thread_state, in_backward_pass, set_thread_state, unrecorded
 
 _COUNTER_BASED = "dtensor.counter_based"
 _REMEMBERED = 2**15
@@ -54,7 +54,7 @@ def is_counter_based(generator: Generator | None) -> bool:
     asked = bool(get_thread_state(_COUNTER_BASED))
     if generator is None:
         return asked
-    with unobserved():
+    with unrecorded():
         state = generator.get_state()
         words = state.view(torch.int64) if len(state) % 8 == 0 else state
         mark = hash((funcol.get_rank(), *words.tolist()))

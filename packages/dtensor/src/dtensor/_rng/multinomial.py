@@ -13,7 +13,7 @@ from dtensor._rng.generators import Condition, has_values
 from dtensor._runtime.moves import move
 from dtensor._runtime.oversight import Notice, announce
 from dtensor._runtime.sharded import Sharded
-from dtensor._torch import unobserved
+from dtensor._torch import unrecorded
 
 aten = torch.ops.aten
 
@@ -34,7 +34,7 @@ def _whole_rows(weights: Sharded) -> tuple[Tensor, Layout]:
 def sample(weights: Sharded, count: int, replacement: bool, generator: Generator | None) -> Sharded:
     local, layout = _whole_rows(weights)
     rows, categories = layout.shape
-    with unobserved():  # PyTorch's kernel refuses what is wrong with the arguments.
+    with unrecorded():  # PyTorch's kernel refuses what is wrong with the arguments.
         trial = torch.ones(1, categories, dtype=layout.dtype, device="cpu")
         torch.multinomial(trial, count, replacement, generator=Generator())
     coordinate = layout.mesh.get_coordinate()
