@@ -17,6 +17,8 @@ from dtensor._planning.costs import LATENCY
 from dtensor._planning.metadata import Unknown, infer
 from dtensor._planning.plan import Plan, make_plan
 from dtensor._planning.route import route
+from dtensor._planning.table import rule_for
+from dtensor._planning.table import rule_for
 from dtensor._torch import (
     Operator,
     decomposition_of,
@@ -88,6 +90,9 @@ def _layout_of(arg: Any, mesh: DeviceMesh) -> Any:
 
 
 def usable_decomposition(op: Operator) -> Callable[..., Any] | None:
+    # A rule declines what may be bad input, and a decomposition checks less than the kernel does.
+    if rule_for(op) is not None:
+        return None
     # Another way of drawing random numbers would draw other ones.
     return None if torch.Tag.nondeterministic_seeded in op.tags else decomposition_of(op)
 
@@ -97,6 +102,8 @@ def results_if_cheaper(plan: Plan) -> Any:
     call, decomposition = plan.call, usable_decomposition(plan.call.op)
     if decomposition is None or call.schema.written or call.schema.is_view:
         return Unknown
+    if rule_for(call.op) is not None:
+        return Unknown  # Its rule has declined, as for a bad call that a decomposition may accept.
     if (expected := infer(call)) is Unknown:
         return Unknown
     trial = _Trial(call.mesh)

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from dtensor._planning.call import Call
-from dtensor._planning.signature import Signature
+from dtensor._planning.metadata import DEVICE_DEPENDENT
+from dtensor._planning.signature import Dims, Signature
 from dtensor._planning.table import rule
 from dtensor._rules.dims import numbered
 from dtensor._runtime.share import Share
@@ -38,3 +39,70 @@ def _backward(call: Call) -> Signature:
     # A token's frequency counts the whole batch.
     batch = numbered(ndim, whole=range(ndim) if call["scale_grad_by_freq"] else ())
     return Signature([[*batch, "d"], batch], ["_ d"], linear="grad_output")
+
+
+_MAX = 2
+DEVICE_DEPENDENT.update((aten._embedding_bag, aten._embedding_bag_forward_only))
+
+
+def _own_rows(
+    share: Share, weight: Tensor, index: Tensor, padding: int
+) -> tuple[Tensor, Tensor, int]:
+    """A table and indices in which other ranks' rows are zeros, and so still count in a mean."""
+    if not share.is_divided("v"):
+        return weight, index, padding
+    count, (rows, held) = len(weight), share.locate("v", index)
+    rows = rows.masked_fill(~held, count).masked_fill(index == padding, count + 1)
+    rows = rows.masked_fill((index < 0) | (index >= share.size("v")), count + 2)
+    table = torch.cat([weight, weight.new_zeros(2, weight.size(1))])
+    return table, rows, count + 1 if padding >= 0 else padding
+
+
+@rule([aten._embedding_bag, aten._embedding_bag_forward_only])
+def _bags(call: Call) -> Signature | None:
+    if call["indices"].ndim != 1:
+        return None
+    mode, padding = call["mode"], call["padding_idx"]
+    options = [call[name] for name in ("scale_grad_by_freq", "mode", "sparse")]
+
+    def pool(share: Share, *args: Any, **kwargs: Any) -> Any:
+        given = dict(zip(call.schema.names, args, strict=False)) | kwargs
+        offsets, scales = given["offsets"], given.get("per_sample_weights")
+        table, rows, skipped = _own_rows(share, given["weight"], given["indices"], padding)
+        width = table.size(1)
+        table = table if width else table.new_zeros(len(table), 1)
+        results = share.op(
+            table, rows, offsets, *options, scales, call["include_last_offset"], skipped
+        )
+        # Which of the other results the kernel fills depends on the local strides.
+        pooled, bags, *counts = results
+        if bags.shape != share.shapes[1]:
+            places = torch.arange(*share.shapes[1] or (), dtype=offsets.dtype, device=rows.device)
+            bags = torch.searchsorted(offsets.contiguous(), places, right=True).to(bags.dtype) - 1
+        pairs = zip(counts, share.shapes[2:], strict=True)
+        counts = [x if x.shape == shape else x.new_zeros(shape) for x, shape in pairs]
+        return pooled[:, :width], bags, *counts
+
+    inputs = ["_ d" if mode == _MAX else "v d", *["_"] * (len(call.operands) - 1)]
+    outputs: list[Dims] = ["_ d", "_", "_", "_ d" if mode == _MAX else "_"]
+    reduce = ("sum", None, None, None)
+    return Signature(inputs, outputs, reduce=reduce, local=pool, when="v d")
+
+
+@rule([aten._embedding_bag_backward, aten._embedding_bag_dense_backward])
+def _bags_backward(call: Call) -> Signature | None:
+    if call.get("sparse"):
+        return None
+    inputs = ["_ d" if operand.ndim == 2 else "_" for operand in call.operands]
+    return Signature(inputs, ["_ d"], linear="grad")
+
+
+@rule(aten._embedding_bag_per_sample_weights_backward)
+def _scales_backward(call: Call) -> Signature:
+    padding = call["padding_idx"]
+
+    def dots(share: Share, grad: Tensor, weight: Tensor, index: Tensor, *rest: Any) -> Any:
+        table, rows, skipped = _own_rows(share, weight, index, padding)
+        return share.op(grad, table, rows, *rest[:3], skipped)
+
+    return Signature("_ d, v d, _, _, _ -> _", linear="grad", local=dots, when="v")

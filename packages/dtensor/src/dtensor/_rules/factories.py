@@ -8,6 +8,7 @@ from dtensor._layout.strides import dense_strides
 from dtensor._planning.call import Call
 from dtensor._planning.signature import Signature
 from dtensor._planning.table import rule
+from dtensor._rules.dims import numbered
 
 aten = torch.ops.aten
 
@@ -21,6 +22,12 @@ def _new(call: Call) -> Signature:
     old, new = call["self"].shape, call.results[0].shape
     if old == new:
         return Signature("... -> ...", unread="self", arguments=_local_geometry(call))
+    if call.op.overloadpacket is aten.new_zeros and len(old) == len(new):
+        # The gradient of `index_select` is added in place to such zeros.
+        changed = [dim for dim in range(len(old)) if old[dim] != new[dim]]
+        if len(changed) == 1 and not any(p.is_shard(changed[0]) for p in call["self"].placements):
+            dims = numbered(len(old), whole=changed)
+            return Signature([dims], [dims], unread="self", arguments=_local_geometry(call))
     return Signature([[None] * len(old)], [[None] * len(new)], unread="self")
 
 

@@ -51,6 +51,17 @@ pointwise(
 pointwise(aten.hardshrink_backward, linear="grad_out")
 
 
+pointwise([aten._add_relu, aten._standard_gamma_grad, aten._dirichlet_grad])
+pointwise([aten._conj_copy, aten._neg_view_copy, aten._masked_scale], linear="self")
+
+
+@rule(aten.masked_fill)
+def _masked_fill(call: Call) -> Signature:
+    # One plan serves every float, so only the integer 0 of backward passes is known to be zero.
+    is_zero = type(call["value"]) is int and call["value"] == 0
+    return elementwise(call, linear="self" if is_zero else "self value")
+
+
 @rule(aten.div)
 def _div(call: Call) -> Signature:
     return elementwise(call, linear=() if call.get("rounding_mode") else "self")

@@ -14,7 +14,9 @@ from dtensor._layout.placement import Partial
 from dtensor._planning.call import flattened, map_nested
 from dtensor._planning.metadata import Unknown, infer
 from dtensor._planning.plan import Plan
+from dtensor._runtime.agreement import Agreeing, doubtful_dims
 from dtensor._runtime.pieces import blank, fill_with_identity
+from dtensor._runtime.rehearsal import rehearsed
 from dtensor._runtime.share import Share
 from dtensor._torch import kernel_of
 
@@ -28,10 +30,22 @@ def bind_kernel(plan: Plan, coordinate: Coordinate | None) -> Kernel:
     if signature is None:
         return kernel_of(op)
     share = Share(plan, coordinate)
+    kernel = _local_kernel(plan, coordinate, share)
+    if mesh_dims := doubtful_dims(plan):
+        return Agreeing(kernel, plan, share, plan.call.mesh.ranks_along(coordinate, mesh_dims))
+    return kernel
+
+
+def _local_kernel(plan: Plan, coordinate: Coordinate, share: Share) -> Kernel:
+    op, signature = plan.call.op, plan.signature
+    assert signature is not None
     lacking = [f for f in share.divided if f not in (signature.when or ()) and share.length(f) == 0]
     # Kernels fail on empty input in many ways, some fatal, so a rank with no work runs none.
     if lacking and (not signature.added or all(0 in shape for shape in share.shapes if shape)):
-        return functools.partial(_nothing_to_do, plan, coordinate)
+        idle = functools.partial(_nothing_to_do, plan, coordinate)
+        if not any(coordinate):
+            return idle
+        return rehearsed(idle, plan, lambda first: _local_kernel(plan, first, Share(plan, first)))
     kernel = kernel_of(op)
     if signature.local and (signature.when is None or share.is_divided(*signature.when)):
         kernel = functools.partial(signature.local, share)

@@ -1,5 +1,6 @@
 """What a rule's local function knows about the rank that it runs on."""
 
+from collections.abc import Callable
 from typing import final
 
 import torch
@@ -27,6 +28,7 @@ class Share:
 
     def __init__(self, plan: Plan, coordinate: Coordinate) -> None:
         self.op = plan.call.op
+        self.before_collective: Callable[[], None] | None = None
         self.shapes = [
             result.local_shape(coordinate) if isinstance(result, Layout) else None
             for result in flattened(plan.results)
@@ -38,13 +40,14 @@ class Share:
             for factor, chain in plan.splits.items()
             if (kept := [(m, shard) for m, shard in chain if self._mesh.shape[m] > 1])
         }
-        self._positions: dict[Factor, split.Runs] = {}
-        for factor, chain in self._splits.items():
-            held: split.Runs = ((0, plan.sizes[factor]),)
-            for m, shard in chain:
-                own = split.runs(shard, split.total(held), self._mesh.shape[m], coordinate[m])
-                held = split.compose(held, own)
-            self._positions[factor] = held
+        self._positions = {factor: self._held(factor, coordinate) for factor in self._splits}
+
+    def _held(self, factor: Factor, coordinate: Coordinate) -> split.Runs:
+        held: split.Runs = ((0, self._sizes[factor]),)
+        for m, shard in self._splits.get(factor, ()):
+            own = split.runs(shard, split.total(held), self._mesh.shape[m], coordinate[m])
+            held = split.compose(held, own)
+        return held
 
     @property
     def divided(self) -> list[Factor]:
@@ -66,6 +69,11 @@ class Share:
     def positions(self, factor: Factor) -> split.Runs:
         """This rank's (start, stop) ranges of `factor`, ascending."""
         return self._positions.get(factor, ((0, self._sizes[factor]),))
+
+    def all_positions(self, factor: Factor) -> list[split.Runs]:
+        """The `positions` of each rank that divides `factor`, in the order of `all_gather`."""
+        ranks = self._mesh.ranks_along(self._coordinate, self._mesh_dims((factor,)))
+        return [self._held(factor, self._mesh.coordinate_of(rank) or ()) for rank in ranks]
 
     def count_before(self, factor: Factor, position: int) -> int:
         """The local position that the global `position` falls at or before."""
@@ -96,8 +104,18 @@ class Share:
         """Reduce `tensor` over the ranks that divide `factors`. The rule says `communicates`."""
         if not (mesh_dims := self._mesh_dims(factors)):
             return tensor
-        group = self._mesh.ranks_along(self._coordinate, mesh_dims)
-        return funcol.wait_tensor(funcol.all_reduce(tensor, reduction, group))
+        return funcol.wait_tensor(funcol.all_reduce(tensor, reduction, self._group(mesh_dims)))
+
+    def all_gather(self, tensor: Tensor, dim: int, *factors: Factor) -> Tensor:
+        """Join along `dim` the tensors, all of one shape, of the ranks that divide `factors`."""
+        if not (mesh_dims := self._mesh_dims(factors)):
+            return tensor
+        return funcol.wait_tensor(funcol.all_gather_tensor(tensor, dim, self._group(mesh_dims)))
+
+    def _group(self, mesh_dims: list[int]) -> tuple[int, ...]:
+        if self.before_collective is not None:
+            self.before_collective()
+        return self._mesh.ranks_along(self._coordinate, mesh_dims)
 
     def _mesh_dims(self, factors: tuple[Factor, ...]) -> list[int]:
         return sorted(m for factor in factors for m, _ in self._splits.get(factor, ()))

@@ -32,6 +32,8 @@ class CommDebugMode(TorchDispatchMode):
         Counts({'all_reduce': 4})
     """
 
+    only_counts = True
+
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._counts = Counts()

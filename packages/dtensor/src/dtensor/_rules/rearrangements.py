@@ -1,0 +1,131 @@
+"""Operators that copy elements to other places: flips, repeats, paddings, shuffles, triangles."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dtensor._planning.call import Call
+from dtensor._planning.signature import Signature, Term
+from dtensor._planning.table import rule
+from dtensor._rules.dims import numbered, reduced
+from dtensor._rules.views import moving
+from dtensor._runtime.share import Share
+
+aten = torch.ops.aten
+
+
+@rule(aten.flip)
+def _flip(call: Call) -> Signature:
+    dims = numbered(call["self"].ndim, whole=call.dims("dims") if call["dims"] else ())
+    return moving([dims], [dims])
+
+
+@rule(aten.roll)
+def _roll(call: Call) -> Signature:
+    dims = numbered(call["self"].ndim, whole=call.dims("dims"))
+    return moving([dims], [dims])
+
+
+@rule(aten.rot90)
+def _rot90(call: Call) -> Signature:
+    ndim, turns = call["self"].ndim, call["k"] % 4
+    first, second = (dim % ndim for dim in call["dims"])
+    dims = numbered(ndim, whole=[(), [second], [first, second], [first]][turns])
+    swap = {first: second, second: first} if turns % 2 else {}
+    return moving([dims], [[dims[swap.get(dim, dim)] for dim in range(ndim)]])
+
+
+@rule(aten.repeat)
+def _repeat(call: Call) -> Signature:
+    """A repeated dimension stays sharded, with its old length as the period."""
+    ndim, repeats = call["self"].ndim, call["repeats"]
+    new = len(repeats) - ndim
+    copies = {f"r{dim}": count for dim, count in enumerate(repeats[new:])}
+    result: list[Term] = [*[None] * new, *((name, dim) for dim, name in enumerate(copies))]
+    return moving([numbered(ndim)], [result], sizes=copies, whole=list(copies))
+
+
+@rule([aten.tril, aten.triu])
+def _triangle(call: Call) -> Signature:
+    lower, diagonal = call.op.name().startswith("aten::tril"), call["diagonal"]
+
+    def cut(share: Share, tensor: Tensor, *_: Any) -> Tensor:
+        above = share.indices("n", tensor.device) - share.indices("m", tensor.device).unsqueeze(1)
+        kept = above <= diagonal if lower else above >= diagonal
+        return torch.where(kept, tensor, tensor.new_zeros(()))
+
+    return Signature("... m n -> ... m n", linear="self", local=cut, when="m n")
+
+
+@rule(aten.diag_embed)
+def _diag_embed(call: Call) -> Signature:
+    ndim = call["self"].ndim + 1
+    pair = (call.dim("dim1", ndim), call.dim("dim2", ndim))
+    dims = [*reduced(ndim, pair, False), None]
+    return Signature([dims], [numbered(ndim, whole=pair)], linear="self")
+
+
+@rule(aten.diagonal_backward)
+def _diagonal_backward(call: Call) -> Signature:
+    ndim = len(call["input_sizes"])
+    pair = (call.dim("dim1", ndim), call.dim("dim2", ndim))
+    return Signature(
+        [[*reduced(ndim, pair, False), None]],
+        [numbered(ndim, whole=pair)],
+        linear="grad_output",
+        arguments=lambda share: {"input_sizes": share.shape},
+    )
+
+
+@rule(aten.unfold_backward)
+def _unfold_backward(call: Call) -> Signature:
+    ndim = len(call["input_sizes"])
+    dims = numbered(ndim, whole=[call.dim(ndim=ndim)])
+    return Signature(
+        [[*dims, None]],
+        [dims],
+        linear="grad_in",
+        arguments=lambda share: {"input_sizes": share.shape},
+    )
+
+
+def _unpadded(ndim: int, padding: Sequence[int]) -> list[Term]:
+    return numbered(ndim, whole=[ndim - 1 - place // 2 for place, n in enumerate(padding) if n])
+
+
+@rule(aten.constant_pad_nd)
+def _constant_pad(call: Call) -> Signature:
+    dims = _unpadded(call["self"].ndim, call["pad"])
+    return Signature([dims], [dims], linear="self" if call["value"] == 0 else ())
+
+
+_PADS = [f"{kind}_pad{ndim}d" for kind in ("reflection", "replication") for ndim in (1, 2, 3)]
+
+
+@rule([getattr(aten, name) for name in _PADS])
+def _pad(call: Call) -> Signature:
+    dims = _unpadded(call["self"].ndim, call["padding"])
+    return moving([dims], [dims])
+
+
+@rule([getattr(aten, f"{name}_backward") for name in _PADS])
+def _pad_backward(call: Call) -> Signature:
+    dims = _unpadded(call["self"].ndim, call["padding"])
+    return Signature([dims, dims], [dims], linear="grad_output", unread="self")
+
+
+@rule([aten.pixel_shuffle, aten.pixel_unshuffle])
+def _pixel_shuffle(call: Call) -> Signature:
+    shapes = ["... (c a b) h w", "... c (h a) (w b)"]
+    if (factor := call.get("upscale_factor")) is None:
+        factor, shapes = call["downscale_factor"], shapes[::-1]
+    return moving(shapes[:1], shapes[1:], sizes={"a": factor, "b": factor}, whole="a b")
+
+
+@rule([aten.channel_shuffle, aten.native_channel_shuffle])
+def _channel_shuffle(call: Call) -> Signature:
+    groups, channels = call["groups"], call["self"].shape[1]
+    sizes = {"g": groups, "c": channels // groups}
+    return moving(["n (g c) ..."], ["n (c g) ..."], sizes=sizes, whole="g")

@@ -1,0 +1,125 @@
+"""Sorting, order statistics, searching and scans. Most need their dimension whole."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dtensor._layout.layout import Layout
+from dtensor._planning.call import Call, map_nested
+from dtensor._planning.signature import Dims, Signature
+from dtensor._planning.table import rule
+from dtensor._rules import lookups
+from dtensor._rules.dims import numbered, reduced, replaced
+from dtensor._runtime.agreement import has_values
+from dtensor._runtime.pieces import fill_with_identity, put
+from dtensor._runtime.share import Share
+from dtensor._torch import is_traced, size_hint
+
+aten = torch.ops.aten
+
+
+@rule([aten.sort.default, aten.sort.stable, aten.cumprod, aten.cummax, aten.cummin])
+@rule([aten.logcumsumexp, aten._logcumsumexp])
+def _along(call: Call, **options: Any) -> Signature:
+    dims = numbered(call["self"].ndim, whole=[call.dim()])
+    return Signature([dims], [dims], **options)
+
+
+@rule(aten.cumsum)
+def _cumsum(call: Call) -> Signature:
+    """Each rank adds to its own running sums the totals of the ranks before it."""
+    tensor, dim, dtype = call["self"], call.dim(), call.results[0].dtype
+    is_interleaved = any(p.is_shard(dim) and p.period is not None for p in tensor.placements)
+    if tensor.ndim == 0 or is_interleaved or dtype == torch.bool or not lookups.can_mask(dtype):
+        return _along(call, linear="self")
+    wide = torch.promote_types(dtype, torch.float32) if dtype.is_floating_point else dtype
+
+    def scan(share: Share, tensor: Tensor, *_: Any, **__: Any) -> Tensor:
+        terms = tensor.to(dtype)
+        totals = share.all_gather(terms.sum(dim, keepdim=True, dtype=wide), dim, dim)
+        sums, own = terms.cumsum(dim, dtype=wide), share.positions(dim)
+        for place, runs in enumerate(share.all_positions(dim)):
+            if own and runs and runs[0][0] < own[0][0]:
+                sums += totals.narrow(dim, place, 1)
+        return sums.to(dtype)
+
+    dims = numbered(tensor.ndim)
+    return Signature([dims], [dims], linear="self", local=scan, when=[dim], communicates=True)
+
+
+@rule([aten.kthvalue, aten.median.dim, aten.nanmedian.dim, aten.mode])
+def _order_statistic(call: Call) -> Signature:
+    ndim, dim = call["self"].ndim, call.dim()
+    return Signature([numbered(ndim, whole=[dim])], [reduced(ndim, [dim], call["keepdim"])])
+
+
+@rule(aten.topk)
+def _topk(call: Call) -> Signature:
+    tensor, dim, k, largest = call["self"], call.dim(), call["k"], call["largest"]
+    candidates = (size_hint(k) + 1) * math.prod(call.mesh.shape)
+    # A candidate travels with its position. Unsorted results come in an order that only the
+    # whole row decides.
+    saves = tensor.ndim and 4 * candidates <= size_hint(tensor.shape[dim])
+    if not (saves and call["sorted"] and lookups.can_mask(tensor.dtype)):
+        return _along(call)
+
+    def select(share: Share, tensor: Tensor, *_: Any) -> Any:
+        if has_values(tensor) and not is_traced():
+            values, positions = _best_of_all(share, tensor, dim, k + 1, largest)
+            ahead, behind = values.narrow(dim, 0, k), values.narrow(dim, 1, k)
+            if (ahead > behind if largest else ahead < behind).all():
+                return ahead.contiguous(), positions.narrow(dim, 0, k).contiguous()
+        # Which of equal values the kernel picks depends on all the others.
+        shape = [share.size(dim) if d == dim else size for d, size in enumerate(tensor.shape)]
+        whole = tensor.new_full(shape, lookups.nothing(tensor.dtype))
+        put(whole, {dim: share.positions(dim)}, tensor)
+        return tuple(share.all_reduce(whole, "sum", dim).topk(k, dim, largest))
+
+    inputs, result = [numbered(tensor.ndim)], replaced(tensor.ndim, dim, None)
+    return Signature(inputs, [result], reduce=None, local=select, when=[dim], communicates=True)
+
+
+def _best_of_all(
+    share: Share, tensor: Tensor, dim: int, count: int, largest: bool
+) -> tuple[Tensor, Tensor]:
+    """The `count` best values of all ranks, in order, and their global positions."""
+    found, local = tensor.topk(min(count, tensor.size(dim)), dim, largest)
+    shape = [count if d == dim else size for d, size in enumerate(tensor.shape)]
+    values = fill_with_identity(tensor.new_empty(shape), "max" if largest else "min")
+    positions = local.new_zeros(shape)
+    values.narrow(dim, 0, found.size(dim)).copy_(found)
+    positions.narrow(dim, 0, found.size(dim)).copy_(share.indices(dim, tensor.device)[local])
+    best, among = share.all_gather(values, dim, dim).topk(count, dim, largest)
+    return best, share.all_gather(positions, dim, dim).gather(dim, among)
+
+
+@rule(aten.searchsorted.Tensor)
+def _searchsorted(call: Call) -> Signature | None:
+    sequence, values = call["sorted_sequence"], call["self"]
+    if sequence.ndim == 0 or (sequence.ndim > 1 and sequence.shape[:-1] != values.shape[:-1]):
+        return None
+    rows, dims = numbered(sequence.ndim, whole=[sequence.ndim - 1]), numbered(values.ndim)
+    inputs = {"sorted_sequence": rows, "self": dims, "sorter": rows}
+    return Signature(inputs, [dims], local=_on_contiguous)
+
+
+def _on_contiguous(share: Share, *args: Any, **kwargs: Any) -> Any:
+    """These kernels warn of strided input, which a slice of a replicated tensor can be."""
+    args, kwargs = map_nested(
+        lambda arg: arg.contiguous() if isinstance(arg, Tensor) else arg, (args, kwargs)
+    )
+    return share.op(*args, **kwargs)
+
+
+rule(aten.bucketize.Tensor, "..., _ -> ...", local=_on_contiguous)
+
+
+@rule(aten.isin)
+def _isin(call: Call) -> Signature:
+    dims = numbered(call.results[0].ndim)
+    inputs: dict[str, Dims] = {"elements": dims}
+    if isinstance(tests := call.get("test_elements"), Layout):
+        inputs["test_elements"] = [f"t{dim}" for dim in range(tests.ndim)]
+    return Signature(inputs, [dims], reduce="min" if call["invert"] else "max")
