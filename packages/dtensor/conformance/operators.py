@@ -42,6 +42,8 @@ COMPUTES_WITH_DRAWS = {
     "pca_lowrank",
     "svd_lowrank",
 }
+# These add a shift to their input. Where that is `Partial`, the shift joins a reordered sum.
+SHIFTS_BY_DRAWS = {"nn.functional.alpha_dropout", "nn.functional.feature_alpha_dropout.with_train"}
 
 _FALLBACKS = (torch.float32, torch.complex64, torch.int64)
 

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from conformance.operators import COMPUTES_WITH_DRAWS, has_values
+from conformance.operators import COMPUTES_WITH_DRAWS, SHIFTS_BY_DRAWS, has_values
 
 
 class Fault(NamedTuple):
@@ -50,6 +50,8 @@ def compare(case, actual, expected):
         return Fault("left the random generator in another state")
     values = has_values(case.name, [x.values for x in case.operands], expected.results)
     draws = expected.drew and case.name not in COMPUTES_WITH_DRAWS
+    if case.name in SHIFTS_BY_DRAWS and (where := case.operands[0].arrangement):
+        draws = draws and not any(placement.is_partial() for placement in where.placements)
     faults = []
     for kind in ("results", "operands", "gradients"):
         got, wanted = getattr(actual, kind), getattr(expected, kind)

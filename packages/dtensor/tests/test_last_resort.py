@@ -111,3 +111,12 @@ def test_strict_mode_reaches_the_backward_pass():
             y.backward(place(sample(4, 4), mesh, S1))
 
     on_mesh(rank)
+
+
+def test_bad_input_that_a_rule_declines_is_not_decomposed():
+    def rank(mesh):
+        x, source = place(torch.ones(3, 2), mesh, S0), place(torch.ones(2), mesh, S0)
+        with pytest.raises(RuntimeError, match="shape must match"):
+            x.index_add(0, torch.arange(2), source)
+
+    on_mesh(rank)
