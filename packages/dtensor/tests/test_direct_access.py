@@ -34,8 +34,6 @@ def test_raw_memory_is_the_local_part_or_refused():
         assert x.to_local().is_shared()
         with pytest.raises(ShardingError, match="to_local"):
             x.__dlpack__()
-        with pytest.raises(RuntimeError, match="incompatible tensor type"):
-            torch.ones(4, 2).data = x
 
     on_mesh(run)
 

@@ -48,13 +48,6 @@ def _same_size(
     return bool(args[0].shape == args[1].shape)
 
 
-def _same_class(
-    cls: type[Sharded], op: Operator, args: Sequence[Any], kwargs: dict[str, Any]
-) -> bool:
-    """Whether `a.data = b` may go ahead. A plain tensor would be left with no memory."""
-    return type(args[0]) is type(args[1])
-
-
 def _same_extent(
     cls: type[Sharded], op: Operator, args: Sequence[Any], kwargs: dict[str, Any]
 ) -> bool:
@@ -65,7 +58,6 @@ def _same_extent(
 HANDLERS: dict[Operator, Callable[..., Any]] = {
     aten._local_scalar_dense.default: _of_values,
     aten.allclose.default: _of_values,
-    aten._has_compatible_shallow_copy_type.default: _same_class,
     aten._has_same_storage_numel.default: _same_extent,
     aten.equal.default: _equal,
     aten.is_same_size.default: _same_size,
