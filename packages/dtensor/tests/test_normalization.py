@@ -5,9 +5,11 @@ import functools
 import pytest
 import torch
 import torch.nn.functional as F
-from oracle import S0, S1, S2, R, check, check_all, collectives, on_mesh, place, sample
+from oracle import S0, S1, S2, P, R, check, check_all, collectives, on_mesh, place, sample
 
 from dtensor import Shard
+from dtensor._planning.call import Call
+from dtensor._planning.plan import make_plan
 
 aten = torch.ops.aten
 
@@ -130,5 +132,19 @@ def test_half_precision_input(name, parameters):
             assert actual.dtype == expected.dtype
             # The output is rounded to 8 bits, and the gradients are sums that cancel.
             assert (actual.full_tensor() - expected).abs().max() <= expected.abs().max() / 2**6
+
+    on_mesh(rank)
+
+
+def test_the_backward_pass_of_fused_rms_norm_is_planned_by_row():
+    """Its kernel exists only on accelerators."""
+
+    def rank(mesh):
+        x, rstd = (place(sample(3, size), mesh, S0)._layout for size in (6, 1))
+        weight = place(sample(6), mesh, R)._layout
+        arguments = (x, x, [6], rstd, weight, [True, True])
+        plan = make_plan(Call(aten._fused_rms_norm_backward.default, arguments, {}))
+        assert plan.targets == plan.call.operands
+        assert [result.placements for result in plan.results] == [(S0,), (P,)]
 
     on_mesh(rank)

@@ -111,6 +111,11 @@ def error(actual, expected):
 @pytest.mark.parametrize("name", MODELS)
 def test_a_sharded_batch_gives_one_process_outputs_and_gradients(name, parameters):
     model, batch = build(name), batch_for(name)
+    tolerance = 1e-5
+    if name == "resnet":
+        # In float32, one process's own gradients of ResNet-50 are right to only two digits.
+        model, tolerance = model.double(), 1e-10
+        batch["pixel_values"] = batch["pixel_values"].double()
     expected = step(copy.deepcopy(model), batch)
 
     def rank(mesh):
@@ -128,4 +133,4 @@ def test_a_sharded_batch_gives_one_process_outputs_and_gradients(name, parameter
 
     for errors in on_mesh(rank):
         print(name, parameters, {group: f"{value:.1e}" for group, value in errors.items()})
-        assert all(value < 1e-4 for value in errors.values())
+        assert all(value < tolerance for value in errors.values())

@@ -25,8 +25,13 @@ DEVICE_DEPENDENT: set[Any] = set()
 CORRECTED: dict[Any, Callable[[Call, Any], Any]] = {}
 """Where fake tensors are wrong too: from a call and its meta results to those of the device."""
 
-LIKE_SELF: set[Any] = set()
-"""Backward operators that have no meta kernel, and whose result is shaped like their `self`."""
+STAND_INS: dict[Any, Callable[..., Any]] = {}
+"""Meta kernels for operators that PyTorch gives none."""
+
+
+def like_second(grad: Any, tensor: torch.Tensor, *_: Any, **__: Any) -> torch.Tensor:
+    """The meta kernel of a backward operator that takes a gradient, and then the input."""
+    return tensor.new_empty(tensor.shape)
 
 
 class Unknown:
@@ -41,10 +46,6 @@ def infer(call: Call) -> Any:
     """
     if call.op.overloadpacket in _OF_ONE_DTYPE and len({x.dtype for x in call.operands}) > 1:
         return Unknown
-    if call.op.overloadpacket in LIKE_SELF:
-        with unobserved():
-            like = torch.empty(call["self"].shape, dtype=call["self"].dtype, device=_META)
-        return Layout.like(like, call.mesh)
     # The real kernel gives the warnings.
     faked = call.op.overloadpacket in DEVICE_DEPENDENT
     device = torch.device(call.mesh.device_type) if faked else _META
@@ -53,7 +54,7 @@ def infer(call: Call) -> Any:
         if kwargs.get("pin_memory"):
             kwargs["pin_memory"] = False
         try:
-            result = call.op(*args, **kwargs)
+            result = STAND_INS.get(call.op.overloadpacket, call.op)(*args, **kwargs)
         except Exception:
             return Unknown
         if (correct := CORRECTED.get(call.op.overloadpacket)) is not None:

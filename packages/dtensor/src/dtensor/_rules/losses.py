@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from dtensor._planning.call import Call
-from dtensor._planning.metadata import LIKE_SELF
+from dtensor._planning.metadata import STAND_INS, like_second
 from dtensor._planning.signature import Dims, Signature, Term
 from dtensor._planning.table import rule
 from dtensor._rules.dims import leading, numbered
@@ -19,7 +19,8 @@ aten = torch.ops.aten
 _NONE, _MEAN = 0, 1
 _SKIPPED = -100
 
-LIKE_SELF.update([aten.multi_margin_loss_backward, aten.multilabel_margin_loss_backward])
+STAND_INS[aten.multi_margin_loss_backward] = like_second
+STAND_INS[aten.multilabel_margin_loss_backward] = like_second
 
 
 def _weighted_by_share(share: Share, *args: Any, **kwargs: Any) -> Any:
@@ -149,3 +150,41 @@ def _likelihood_backward(call: Call) -> Signature | None:
     return Signature(
         inputs, [scores], linear="grad_output", unread=unread, local=backward, when="c"
     )
+
+
+def _alignment_results(
+    scores: Tensor, targets: Tensor, _: Any, lengths: Any, *__: Any
+) -> tuple[Tensor, Tensor]:
+    """The losses, and a table for the backward pass that has room for the longest target."""
+    steps, batch, _ = scores.shape
+    longest = targets.size(1) if isinstance(lengths, Tensor) else max(lengths)
+    return scores.new_empty(batch), scores.new_empty(batch, steps, 2 * longest + 1)
+
+
+STAND_INS[aten._ctc_loss] = _alignment_results
+STAND_INS[aten._ctc_loss_backward] = like_second
+
+
+@rule([aten._ctc_loss, aten._ctc_loss_backward])
+def _alignment(call: Call) -> Signature | None:
+    batch, names = call["log_probs"].shape[1], ("input_lengths", "target_lengths")
+    listed = [name for name in names if isinstance(call[name], list | tuple)]
+    shapes = [(len(call[name]),) if name in listed else call[name].shape for name in names]
+    # Targets that are joined into one vector cannot be cut without reading their lengths.
+    if any(shape != (batch,) for shape in (*shapes, call["targets"].shape[:-1])):
+        return None
+
+    def own_lengths(share: Share) -> dict[str, list[int]]:
+        runs = share.positions("b")
+        return {name: [n for a, b in runs for n in call[name][a:b]] for name in listed}
+
+    def padded(share: Share, *args: Any) -> tuple[Tensor, Tensor]:
+        losses, table = share.op(*args)
+        room = call.results[1].shape[2] - table.size(2)
+        return losses, torch.constant_pad_nd(table, [0, room], -math.inf)
+
+    inputs = dict.fromkeys(("grad", "neg_log_likelihood", *names), "b")
+    inputs |= {"log_probs": "_ b _", "targets": "b _", "log_alpha": "b _ _"}
+    if call.op.overloadpacket is aten._ctc_loss:
+        return Signature(inputs, ["b", "b _ _"], arguments=own_lengths, local=padded)
+    return Signature(inputs, ["_ b _"], linear="grad", arguments=own_lengths)

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 
 from dtensor._planning.call import Call
-from dtensor._planning.metadata import LIKE_SELF
-from dtensor._planning.signature import Dims, Signature, Term
+from dtensor._planning.metadata import STAND_INS, like_second
+from dtensor._planning.signature import Dims, Factor, Signature, Term
 from dtensor._planning.table import rule
 from dtensor._rules.dims import leading
 
@@ -26,7 +26,7 @@ _SELECTING = [
     *("fractional_max_pool2d", "fractional_max_pool3d"),
 ]
 
-LIKE_SELF.add(aten.fractional_max_pool3d_backward)
+STAND_INS[aten.fractional_max_pool3d_backward] = like_second
 
 
 def _by_plane(name: str, linear: str) -> None:
@@ -68,7 +68,7 @@ def _patches(call: Call) -> Signature:
     images: list[Term] = [*batch, "c", None, None]
     columns: list[Term] = [*batch, ("c", "k"), None]
     source, result = (images, columns) if unfolds else (columns, images)
-    sizes = {"k": math.prod(call["kernel_size"])}
+    sizes: dict[Factor, int] = {"k": math.prod(call["kernel_size"])}
     return Signature([source], [result], linear="self", whole="k", sizes=sizes)
 
 

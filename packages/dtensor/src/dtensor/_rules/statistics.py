@@ -5,7 +5,6 @@ collectives the size of the result.
 """
 
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -24,7 +23,9 @@ aten = torch.ops.aten
 _COMBINED_BY = {0: "sum", 1: "sum", math.inf: "max", -math.inf: "min"}
 
 
-def moments(share: Share, tensor: Tensor, dims: Sequence[int]) -> tuple[Tensor, Tensor]:
+def moments(
+    share: Share, tensor: Tensor, dims: list[int] | tuple[int, ...]
+) -> tuple[Tensor, Tensor]:
     """The global mean over `dims`, and the sum of squared distances from it, with `dims` kept."""
     count = math.prod(share.size(dim) for dim in dims)
     total = tensor.sum(dims, keepdim=True, dtype=summation_dtype(tensor.dtype))
@@ -40,7 +41,7 @@ def moments(share: Share, tensor: Tensor, dims: Sequence[int]) -> tuple[Tensor, 
     return mean, (second - first * lost.conj_physical()).real.clamp_min(0)
 
 
-def largest(share: Share, tensor: Tensor, dims: Sequence[int]) -> Tensor:
+def largest(share: Share, tensor: Tensor, dims: list[int] | tuple[int, ...]) -> Tensor:
     """The global maximum of a floating-point tensor over `dims`, which are kept."""
     if tensor.numel() == 0:
         here = tensor.sum(dims, keepdim=True).fill_(-math.inf)
