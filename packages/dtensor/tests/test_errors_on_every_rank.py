@@ -7,6 +7,8 @@ from oracle import S0, S1, R, assert_same, collectives, on_mesh, place, sample
 
 import dtensor
 import funcol
+from dtensor import DTensor
+from proxy_trace import make_fx
 
 X, V = torch.arange(15.0).view(5, 3), torch.ones(4, 3)
 
@@ -101,6 +103,18 @@ def test_ranks_agree_only_where_they_must_and_uncounted(monkeypatch, placements,
 
     on_mesh(rank)
     assert len(calls) == exchanges
+
+
+def test_a_trace_holds_no_agreement():
+    def rank(mesh):
+        def read(local):
+            return X[DTensor.from_local(local, mesh, [S0], shape=(4,))].to_local()
+
+        graph = make_fx(read)(torch.tensor([0, 1]))
+        assert "funcol" not in graph.code
+        assert_same(graph(torch.tensor([4, 2])), X[[4, 2]])
+
+    on_mesh(rank)
 
 
 def _look_up_a_bad_token():

@@ -145,6 +145,12 @@ def test_embedding_bags(mode, options, grad):
         check(bags(mode, **options), *tensors, placements=placements, strict=True, grad=grad)
 
 
+@pytest.mark.parametrize("weight", [R, S0, S1], ids=str)
+def test_embedding_bags_in_half_precision(weight):
+    table = sample(*X, dtype=torch.bfloat16)
+    check(bags("sum"), ROWS, table, placements=[S0, weight])
+
+
 @pytest.mark.parametrize(
     "fn",
     [

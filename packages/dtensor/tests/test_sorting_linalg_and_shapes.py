@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from oracle import S0, S1, S2, check, check_all, collectives, on_mesh, place, sample
+from oracle import S0, S1, S2, R, check, check_all, collectives, on_mesh, place, sample
 from torch import fft, linalg
 
 from dtensor import Shard
@@ -96,6 +96,14 @@ def test_a_copy_of_a_view_shares_no_memory():
         return x
 
     check(write, sample(4, 3), placements=[S0], strict=True, grad=False)
+
+
+@pytest.mark.parametrize("placement", [R, S0, S1], ids=str)
+def test_kernels_that_conjugate_on_their_way(placement):
+    def solve(x):
+        return linalg.pinv(x), *linalg.lstsq(x, x * x, driver="gelss")[:2]
+
+    check(solve, sample(2, 4, 3, dtype=torch.cdouble), placements=[placement])
 
 
 def test_right_hand_sides_broadcast_and_are_not_taken_for_vectors():

@@ -163,3 +163,11 @@ def is_traced() -> bool:
     """Whether a dispatch mode may be recording operators, and so would miss a branch (2.0+)."""
     modes = torch.utils._python_dispatch._get_current_dispatch_mode_stack()
     return not all(getattr(mode, "only_counts", False) for mode in modes)
+
+
+@contextlib.contextmanager
+def honouring_conjugates() -> Iterator[None]:
+    """Inside `__torch_dispatch__`, kernels ignore the lazy conjugates that they make (2.0+)."""
+    keys, excluding = torch._C.DispatchKey, torch._C._SetExcludeDispatchKeyGuard
+    with excluding(keys.Conjugate, False), excluding(keys.Negative, False):
+        yield

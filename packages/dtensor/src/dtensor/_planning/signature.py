@@ -68,6 +68,7 @@ class Signature:
         local: Runs in place of the operator, as `local(share, *args, **kwargs)`.
         when: Use `local` only where one of these factors is divided. It is then also called on
             ranks that hold none of them.
+        always: Use `local` also where none of the factors in `when` is divided.
         communicates: Whether `local` calls the share's collectives.
     """
 
@@ -85,6 +86,7 @@ class Signature:
     arguments: Callable[[Any], Mapping[str, Any]] | None = None
     local: Callable[..., Any] | None = None
     when: Collection[Factor] | None = None
+    always: bool = False
     communicates: bool = False
 
     def __post_init__(self) -> None:

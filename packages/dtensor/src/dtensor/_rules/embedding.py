@@ -86,7 +86,7 @@ def _bags(call: Call) -> Signature | None:
     inputs = ["_ d" if mode == _MAX else "v d", *["_"] * (len(call.operands) - 1)]
     outputs: list[Dims] = ["_ d", "_", "_", "_ d" if mode == _MAX else "_"]
     reduce = ("sum", None, None, None)
-    return Signature(inputs, outputs, reduce=reduce, local=pool, when="v d")
+    return Signature(inputs, outputs, reduce=reduce, local=pool, when="v d", always=True)
 
 
 @rule([aten._embedding_bag_backward, aten._embedding_bag_dense_backward])

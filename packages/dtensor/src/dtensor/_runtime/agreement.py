@@ -17,7 +17,7 @@ from dtensor._planning.plan import Plan
 from dtensor._planning.schema import functional_variant
 from dtensor._runtime.oversight import is_strict
 from dtensor._runtime.share import Share
-from dtensor._torch import OperatorPacket, is_faking, size_hint, unobserved
+from dtensor._torch import OperatorPacket, is_faking, size_hint, unrecorded
 
 # A class comes before those that it derives from.
 _CLASSES = (
@@ -112,7 +112,7 @@ class Agreeing:
     def _agree(self, error: Exception | None = None) -> None:
         self.share.before_collective = None
         own, count = self.group.index(funcol.get_rank()), len(self.group)
-        with unobserved():
+        with unrecorded():
             first = self._least([count if error is None else own])[0]
             if first == count:
                 return

@@ -18,17 +18,32 @@ from dtensor._runtime.agreement import Agreeing, doubtful_dims
 from dtensor._runtime.pieces import blank, fill_with_identity
 from dtensor._runtime.rehearsal import rehearsed
 from dtensor._runtime.share import Share
-from dtensor._torch import kernel_of
+from dtensor._torch import honouring_conjugates, kernel_of
 
 Kernel = Callable[..., Any]
 
 
 def bind_kernel(plan: Plan, coordinate: Coordinate | None) -> Kernel:
-    op, signature = plan.call.op, plan.signature
     if coordinate is None:
         return functools.partial(_outside_mesh, plan)
-    if signature is None:
-        return kernel_of(op)
+    kernel = kernel_of(plan.call.op) if plan.signature is None else _by_rule(plan, coordinate)
+    tensors = [*plan.call.operands, *flattened(plan.results)]
+    is_complex = any(isinstance(tensor, Layout) and tensor.dtype.is_complex for tensor in tensors)
+    if is_complex and not plan.call.schema.is_view:
+        return functools.partial(run_complex, kernel)
+    return kernel
+
+
+def run_complex(kernel: Kernel, /, *args: Any, **kwargs: Any) -> Any:
+    """Run a kernel that may conjugate on its way, as `pinv` does. No result is left lazy."""
+    with honouring_conjugates():
+        return map_nested(
+            lambda item: item.resolve_conj().resolve_neg() if isinstance(item, Tensor) else item,
+            kernel(*args, **kwargs),
+        )
+
+
+def _by_rule(plan: Plan, coordinate: Coordinate) -> Kernel:
     share = Share(plan, coordinate)
     kernel = _local_kernel(plan, coordinate, share)
     if mesh_dims := doubtful_dims(plan):
@@ -47,7 +62,9 @@ def _local_kernel(plan: Plan, coordinate: Coordinate, share: Share) -> Kernel:
             return idle
         return rehearsed(idle, plan, lambda first: _local_kernel(plan, first, Share(plan, first)))
     kernel = kernel_of(op)
-    if signature.local and (signature.when is None or share.is_divided(*signature.when)):
+    if signature.local and (
+        signature.always or signature.when is None or share.is_divided(*signature.when)
+    ):
         kernel = functools.partial(signature.local, share)
     if signature.arguments is not None:
         kernel = _with_arguments(kernel, plan, signature.arguments(share))

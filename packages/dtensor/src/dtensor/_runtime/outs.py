@@ -16,7 +16,7 @@ from dtensor._runtime.oversight import Notice, announce
 from dtensor._runtime.pieces import copy_into
 from dtensor._runtime.planned import is_pointwise, run_planned
 from dtensor._runtime.sharded import Sharded
-from dtensor._torch import Operator
+from dtensor._torch import Operator, honouring_conjugates
 
 
 def run_with_outs(
@@ -120,7 +120,8 @@ def _run_whole(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> lis
 
     whole_args, whole_kwargs = map_nested(whole, inputs)
     blanks = map_nested(blank, outs)
-    op(*whole_args, **whole_kwargs, **blanks)
+    with honouring_conjugates():
+        op(*whole_args, **whole_kwargs, **blanks)
     for name, given, changed in zip(schema.names, args, whole_args, strict=False):
         if isinstance(given, Sharded) and name in schema.written:
             given.copy_(changed)
