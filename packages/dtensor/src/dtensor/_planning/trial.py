@@ -18,7 +18,6 @@ from dtensor._planning.metadata import Unknown, infer
 from dtensor._planning.plan import Plan, make_plan
 from dtensor._planning.route import route
 from dtensor._planning.table import rule_for
-from dtensor._planning.table import rule_for
 from dtensor._torch import (
     Operator,
     decomposition_of,
