@@ -101,8 +101,6 @@ def results_if_cheaper(plan: Plan) -> Any:
     call, decomposition = plan.call, usable_decomposition(plan.call.op)
     if decomposition is None or call.schema.written or call.schema.is_view:
         return Unknown
-    if rule_for(call.op) is not None:
-        return Unknown  # Its rule has declined, as for a bad call that a decomposition may accept.
     if (expected := infer(call)) is Unknown:
         return Unknown
     trial = _Trial(call.mesh)
