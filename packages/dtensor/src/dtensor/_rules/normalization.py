@@ -47,8 +47,8 @@ CORRECTED[aten.native_layer_norm_backward] = with_parameter_gradients
 CORRECTED[aten.native_group_norm_backward] = with_parameter_gradients
 
 
-def _on_contiguous(share: Share, *args: Any) -> Any:
-    """For kernels that leave it to their callers, who saw only the global strides."""
+def on_contiguous(share: Share, *args: Any) -> Any:
+    """For kernels that take contiguous operands for granted, which a part of one need not be."""
     return share.op(*(x.contiguous() if isinstance(x, Tensor) else x for x in args))
 
 
@@ -63,7 +63,8 @@ def _over_last_dims(call: Call) -> Signature:
     rows = leading(call["input"].ndim, count)
     if call.get("grad_out") is None:
         return Signature(inputs, [rows])
-    return Signature(inputs, [rows, [None] * len(call["normalized_shape"])], linear="grad_out")
+    parameters = [None] * len(call["normalized_shape"])
+    return Signature(inputs, [rows, parameters], linear="grad_out", local=on_contiguous)
 
 
 @rule([aten.native_group_norm, aten.native_group_norm_backward])
@@ -86,7 +87,7 @@ def _over_groups(call: Call) -> Signature | None:
         whole="r",
         sizes={"g": call["group"]},
         arguments=sizes,
-        local=_on_contiguous,
+        local=on_contiguous,
     )
 
 
@@ -94,4 +95,4 @@ def _over_groups(call: Call) -> Signature | None:
 def _over_all_but_one(call: Call) -> Signature:
     ndim = call.operands[0].ndim
     dims = numbered(ndim, whole=set(range(ndim)) - {call.dim()})
-    return Signature([dims] * len(call.operands), [dims], local=_on_contiguous)
+    return Signature([dims] * len(call.operands), [dims], local=on_contiguous)

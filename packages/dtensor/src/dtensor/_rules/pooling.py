@@ -10,6 +10,7 @@ from dtensor._planning.metadata import STAND_INS, like_second
 from dtensor._planning.signature import Dims, Factor, Signature, Term
 from dtensor._planning.table import rule
 from dtensor._rules.dims import leading
+from dtensor._rules.normalization import on_contiguous
 
 aten = torch.ops.aten
 
@@ -51,6 +52,8 @@ def _by_plane(name: str, linear: str) -> None:
             options["linear"] = linear
         if call.get("input_size") is not None:
             options["arguments"] = lambda share: {"input_size": share.shape}
+        if name.startswith(("fractional", "adaptive_max", "max_pool3d")):
+            options["local"] = on_contiguous
         if name.endswith("_backward"):
             options["unread"] = "self"
         return Signature(inputs, [leading(first.ndim, count)], **options)
