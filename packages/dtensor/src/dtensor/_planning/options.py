@@ -25,7 +25,8 @@ def choose(options: Options, call: Call) -> list[Layout]:
     """The layouts of the operands, then of the results, that are cheapest to reach."""
     operands = [seen_from(call.mesh, operand) for operand in call.operands]
     tensors = operands + [result for result in call.results if isinstance(result, Layout)]
-    rows = [[REPLICATE] * len(tensors), *(_row(pair, call, tensors) for pair in options.pairs)]
+    rows: list[list[Placement]] = [[REPLICATE] * len(tensors)]
+    rows += [_row(pair, call, tensors) for pair in options.pairs]
     chosen: list[list[Placement]] = []
     for mesh_dim in range(call.mesh.ndim):
         allowed = [

@@ -27,7 +27,7 @@ def check_replicas() -> TorchDispatchMode:
     Raises:
         ShardingError: On each rank of the mesh, naming the operator, the argument and the ranks.
     """
-    return _ReplicaCheck()
+    return _ReplicaCheck()  # type: ignore[no-untyped-call]
 
 
 @final
