@@ -4,11 +4,11 @@ import functools
 from collections.abc import Sequence
 from typing import Any, final
 
-from torch import Tensor
+from torch import Tag, Tensor
 
 from dtensor._layout.layout import Layout
 from dtensor._layout.strides import expanded_dims
-from dtensor._planning.call import map_nested
+from dtensor._planning.call import Call, map_nested
 from dtensor._planning.metadata import Unknown
 from dtensor._planning.plan import Plan
 from dtensor._planning.route import communicates, route
@@ -65,8 +65,11 @@ def wrap_results(cls: type[Sharded], local: Any, layouts: Any) -> Any:
     return layouts
 
 
-def _operand_mover(source: Layout, target: Layout, rank: int, written: bool) -> Move:
-    move, repeats = mover(source, target, rank), expanded_dims(source.shape, source.stride)
+def _operand_mover(call: Call, name: str, source: Layout, target: Layout, rank: int) -> Move:
+    written, repeats = name in call.schema.written, expanded_dims(source.shape, source.stride)
+    # A backward kernel may take what its forward pass saved to be dense, which a slice is not.
+    trusting = "backward" in call.op.name() and Tag.pointwise not in call.op.tags
+    move = mover(source, target, rank, trusting and not repeats)
     if not (written and repeats and rank in target.mesh.ranks):
         return move
     # Expanded again, so that the operator accepts or refuses it as on one device.
@@ -96,7 +99,7 @@ class _Step:
         self.results = results_outside_mesh(plan) if self.coordinate is None else plan.results
         operands = list(zip(call.slots, call.operands, plan.targets, strict=True))
         self.moves = [
-            (slot, _operand_mover(source, target, rank, slot.name in call.schema.written))
+            (slot, _operand_mover(call, slot.name, source, target, rank))
             for slot, source, target in operands
             if route(source, target)
         ]
