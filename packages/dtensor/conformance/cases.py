@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 from conformance import placing
-from conformance.operators import OPERATORS, seed_of
+from conformance.operators import OPERATORS, READS_MEMORY, seed_of
 
 _WIDER = {torch.complex32: torch.complex128, torch.complex64: torch.complex128}
 
@@ -53,6 +53,8 @@ class Case:
         # A size would come back as a tuple, which some operators treat differently.
         leaves, structure = tree_flatten(arguments, is_leaf=lambda x: isinstance(x, torch.Size))
         known = {id(leaf): as_operand(leaf) for leaf in leaves}
+        if name in READS_MEMORY:
+            known |= {id(leaf): leaf for leaf in leaves[1:] if getattr(leaf, "ndim", 0) == 1}
         leaves = [known[id(leaf)] for leaf in leaves]
         return cls(name, label, leaves, structure, sample.output_process_fn_grad)
 

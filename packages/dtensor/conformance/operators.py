@@ -35,6 +35,9 @@ LOSES_OUT = dict.fromkeys(
     ["linalg.matrix_rank", "linalg.matrix_rank.hermitian"],
     "out= is not tried: PyTorch drops it for every tensor subclass, before any operator is called",
 )
+READS_MEMORY = {
+    "tensor_split": "a vector of indices stays plain, because PyTorch reads its raw memory",
+}
 # These go on to compute with what they drew, so they get the tolerance of any other sum.
 COMPUTES_WITH_DRAWS = {
     "nn.functional.multi_head_attention_forward",

@@ -36,7 +36,8 @@ def common_arrangements(tensors, rng):
     for index, tensor in enumerate(tensors):
         options = [Shard(dim) for dim in range(tensor.ndim)]
         if index != sharded:
-            options += [Replicate(), *([Partial()] if tensor.is_floating_point() else [])]
+            pending = tensor.is_floating_point() and _adds(tensor)
+            options += [Replicate(), Partial()] if pending else [Replicate()]
         found.append(Arrangement((rng.choice(options),)))
     return found
 

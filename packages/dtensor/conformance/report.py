@@ -3,7 +3,14 @@
 import textwrap
 from collections import Counter
 
-from conformance.operators import GROWING, LOSES_OUT, OPERATORS, UNSPECIFIED, dtype_for
+from conformance.operators import (
+    GROWING,
+    LOSES_OUT,
+    OPERATORS,
+    READS_MEMORY,
+    UNSPECIFIED,
+    dtype_for,
+)
 
 BOUND_WHERE_BOTH_RIGHT, BOUND_OVER_ALL = 1.0, 1.1
 
@@ -23,7 +30,7 @@ def report_cases(findings, options):
     _list("Failed", failing)
 
     print("\nExclusions")
-    reasons = UNSPECIFIED | GROWING | LOSES_OUT
+    reasons = UNSPECIFIED | GROWING | READS_MEMORY | LOSES_OUT
     for reason in dict.fromkeys(reasons.values()):
         _list(reason, [name for name in findings if reasons.get(name) == reason])
     sparse = [name for name, found in findings.items() if found.notes["sparse"]]

@@ -167,7 +167,7 @@ def test_partial_operands():
         for fn in (*SEQUENTIAL.values(), *SAMPLES.values()):
             compare(mesh, fn, x, P, strict=False)
         assert compare(mesh, lambda x: F.dropout(x, 0.5), x, P).placements == (P,)
-        assert compare(mesh, lambda x: torch.normal(x, 0.0), x, P).placements == (P,)
+        assert compare(mesh, lambda x: torch.normal(x, 2.0), x, P, strict=False).placements == (R,)
 
     on_mesh(rank)
 

@@ -99,3 +99,8 @@ def test_repeated_joining_keeps_the_placement_small():
 
     (placement,) = check(grow, sample(3), placements=[S0])
     assert not placement.is_shard() or len(placement.sections(1)) <= 16
+
+
+def test_tensor_split_takes_sharded_indices():
+    tensors = sample(5, 6), torch.tensor([1, 2, 4])
+    check(lambda x, at: x.tensor_split(at, dim=1), *tensors, placements=[S0, S0])

@@ -192,6 +192,9 @@ def test_an_out_over_an_input_is_accepted_or_refused_as_on_one_device():
             torch.gather(x, 0, torch.arange(6), out=x)
         with pytest.raises(RuntimeError, match="single memory location"):
             torch.neg(x[1:], out=x[:-1])
+        empty = x.new_empty(0)
+        with pytest.raises(RuntimeError, match="single memory location"):
+            torch.cat([empty, x], out=empty)
         with pytest.raises(RuntimeError, match="single memory location"):
             torch.index_select(x, 0, torch.arange(3), out=x.clone()[:1].expand(3))
 

@@ -116,9 +116,12 @@ def _bernoulli(anchor: Sharded, generator: Generator | None, given: Arguments) -
 
 
 def _normal(anchor: Sharded, generator: Generator | None, given: Arguments) -> Any:
-    mean, std, out = given["mean"], _reduced(given["std"]), given.get("out")
+    # Added to one term of a pending sum, the noise would be rounded differently.
+    mean, std, out = _reduced(given["mean"]), _reduced(given["std"]), given.get("out")
     tensors = [x for x in (mean, std) if isinstance(x, Tensor)]
-    shape = aten.broadcast_tensors.default([_shape_only(x) for x in tensors])[0].shape
+    # Where `std` is a number, PyTorch broadcasts the mean against the output.
+    sized = tensors if out is None or isinstance(std, Tensor) else [mean, out]
+    shape = aten.broadcast_tensors.default([_shape_only(x) for x in sized])[0].shape
     like = max(tensors, key=lambda x: len(x._layout.splits) if isinstance(x, Sharded) else -1)
     like = like if like.shape == shape else like.expand(shape)
     if out is None:
@@ -132,11 +135,7 @@ def _normal(anchor: Sharded, generator: Generator | None, given: Arguments) -> A
     else:
         condition = Condition(_local(std) >= 0, "normal expects all elements of std >= 0.0")
         result = fill(noise, Distribution(_NORMAL, (), generator), condition).mul_(std)
-    if out is not None:
-        return out.add_(mean)
-    if isinstance(mean, Sharded) and any(p.is_partial() for p in mean._layout.placements):
-        return aten.add.Tensor(result, mean)  # In place, the sum could not stay pending.
-    return result.add_(mean)
+    return (result if out is None else out).add_(mean)
 
 
 def _shape_only(tensor: Tensor) -> Tensor:

@@ -6,6 +6,7 @@ from typing import Any, NoReturn, Self
 from torch import Tensor
 
 from dtensor._errors import ShardingError
+from dtensor._planning.call import map_nested
 from dtensor._runtime.sharded import Sharded
 from dtensor._runtime.values import whole_value
 
@@ -39,6 +40,13 @@ class DirectAccess(Sharded):
     def _overwrite(self, change: Callable[[Tensor], Tensor]) -> Self:
         self.copy_(change(whole_value(self).clone().requires_grad_(self.requires_grad)))
         return self
+
+    def tensor_split(self, *args: Any, **kwargs: Any) -> tuple[Tensor, ...]:
+        """Here the indices may be a DTensor, which `torch.tensor_split` refuses."""
+        args, kwargs = map_nested(
+            lambda arg: whole_value(arg) if isinstance(arg, Sharded) else arg, (args, kwargs)
+        )
+        return super().tensor_split(*args, **kwargs)  # type: ignore[no-any-return]
 
     def share_memory_(self) -> Self:
         """Move this rank's part to shared memory."""

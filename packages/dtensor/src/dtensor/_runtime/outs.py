@@ -88,6 +88,7 @@ def _run_whole(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> lis
     clashing = [out for out in flattened(outs) if any(_overlap(x, out) for x in flattened(inputs))]
     # These keep their places in one memory, so that the kernel accepts or refuses the overlap.
     memories: dict[int, Tensor] = {}
+    homes: dict[int, Tensor] = {}  # An input that is the output itself is resized with it.
 
     def in_shared_memory(tensor: Tensor) -> Tensor | None:
         if not isinstance(tensor, Sharded) or not any(_overlap(tensor, x) for x in clashing):
@@ -97,7 +98,8 @@ def _run_whole(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> lis
             root = memory.layout
             length = (root.offset + span(root.shape, root.stride)) * root.dtype.itemsize
             memories[id(memory)] = tensor._local_tensor.new_empty(length // layout.dtype.itemsize)
-        return memories[id(memory)].as_strided(layout.shape, layout.stride, layout.offset)
+        home = memories[id(memory)].as_strided(layout.shape, layout.stride, layout.offset)
+        return homes.setdefault(id(tensor), home)
 
     def whole(arg: Any) -> Any:
         if not isinstance(arg, Sharded):
