@@ -46,7 +46,7 @@ class DirectAccess(Sharded):
         args, kwargs = map_nested(
             lambda arg: whole_value(arg) if isinstance(arg, Sharded) else arg, (args, kwargs)
         )
-        return super().tensor_split(*args, **kwargs)  # type: ignore[no-any-return]
+        return super().tensor_split(*args, **kwargs)
 
     def share_memory_(self) -> Self:
         """Move this rank's part to shared memory."""
