@@ -2,8 +2,10 @@
 
 import os
 import sys
+import threading
 from collections.abc import Iterable, Sequence
 from types import FrameType
+from typing import final
 
 import torch
 
@@ -17,16 +19,29 @@ REPORT_BYTES = 1024
 _LIBRARIES = frozenset({"funcol", "dtensor", "subclass_core", "proxy_trace", "torch"})
 
 
+@final
+class _Origin(threading.local):
+    # The user's line, while this thread runs a collective that was asked for earlier.
+    line = ""
+
+
+origin = _Origin()
+
+
 def calls_agree(digests: Iterable[int], balances: Iterable[int]) -> bool:
     return len(set(digests)) == 1 and sum(balances) % WORD == 0
 
 
 def report(call: Call, frame: FrameType | None = None) -> str:
     """Describe a call and the user's line that made it, in this thread or below `frame`."""
+    return f"{call}    {origin.line or user_line(frame)}"
+
+
+def user_line(frame: FrameType | None = None) -> str:
     frame = frame or sys._getframe()
     while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] in _LIBRARIES:
         frame = frame.f_back
-    return f"{call}    {os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}"
+    return f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}"
 
 
 def encode_report(call: Call) -> torch.Tensor:

@@ -1,9 +1,10 @@
 """Every private PyTorch name that funcol uses, with the reason. Written against torch 2.13."""
 
 import contextlib
+import os
 from collections.abc import Iterator, Sequence
 from datetime import timedelta
-from typing import Any, cast
+from typing import Any, TypeVar, cast
 
 import torch
 import torch.distributed as dist
@@ -11,9 +12,12 @@ import torch.distributed as dist
 # `torch.distributed` has the two classes too, but hides them from type checkers.
 from torch._C._distributed_c10d import FileStore as FileStore
 from torch._C._distributed_c10d import Store as Store
+from torch._C._distributed_c10d import Work as Work
 from torch._C._distributed_c10d import _resolve_process_group
 from torch.autograd import forward_ad
 from torch.distributed import distributed_c10d as c10d
+
+_Function = TypeVar("_Function")
 
 # A call may skip the dispatcher only when nothing listens there; no public function tells.
 count_dispatch_modes = torch._C._len_torch_dispatch_stack
@@ -21,6 +25,9 @@ function_mode_enabled = torch._C._is_torch_function_mode_enabled
 transforms_active = torch._C._are_functorch_transforms_active
 is_functional_tensor = torch._is_functional_tensor
 jit_tracing = torch._C._is_tracing
+
+# The level is -1 outside every `dual_level`. Read in place, it spares the fastest path a call.
+forward_ad_state: Any = forward_ad
 
 # Autograd makes zeros that have no memory behind them. The dispatcher fills them in.
 is_zero_tensor = torch.Tensor._is_zerotensor
@@ -31,12 +38,25 @@ process_groups = c10d._world
 # Asking a sparse or a transformed tensor for its storage raises.
 has_storage = torch._C._has_storage
 
+_UNUSED_TAG = 0x7F0C01A5
+
+
+def count_storage_users(storage: torch.UntypedStorage) -> int:
+    """Count what holds a storage in C++, such as views and saved tensors. Python cannot see it."""
+    return torch._C._storage_Use_Count(storage._cdata)
+
 
 @contextlib.contextmanager
 def unobserved() -> Iterator[None]:
     """Hide a transport's own operators from dispatch modes, which would trace or fake them."""
     with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
         yield
+
+
+def constant_when_compiling(function: _Function) -> _Function:
+    """Do what `torch.compiler.assume_constant_result` does, without its import of Dynamo."""
+    cast(Any, function)._dynamo_marked_constant = True
+    return function
 
 
 def forward_ad_active() -> bool:
@@ -64,6 +84,11 @@ def find_process_group(name: str) -> dist.ProcessGroup | None:
         return None
 
 
+def beneath(group: dist.ProcessGroup) -> dist.ProcessGroup:
+    """Return what a transport may send through: under a "funcol" group, its gloo or NCCL one."""
+    return getattr(group, "beneath", group)
+
+
 def serves_cpu(group: dist.ProcessGroup) -> bool:
     """Tell whether the group takes CPU tensors. Its back end's name may not say."""
     return any(device.type == "cpu" for device in group._device_types)
@@ -76,6 +101,32 @@ def timeout_of(group: dist.ProcessGroup) -> timedelta:
         if options is not None:
             return cast(timedelta, options._timeout)
     return dist.default_pg_timeout
+
+
+def has_hung_up(rank: int) -> bool:
+    """Tell whether gloo has lost its connection to a rank of the default group. No getter tells.
+
+    A receive that nothing will answer is refused on a closed connection, and idle on an open one.
+    """
+    group = process_groups.default_pg
+    # A lazy gloo would block here until the peer connects.
+    if group is None or not serves_cpu(group) or os.environ.get("TORCH_GLOO_LAZY_INIT"):
+        return False
+    backend = beneath(group)._get_backend(torch.device("cpu"))
+    if type(backend) is not torch._C._distributed_c10d.ProcessGroupGloo:
+        return False
+    try:
+        with unobserved():
+            cast(Any, backend).recv([torch.empty(1, device="cpu")], rank, _UNUSED_TAG)
+    except RuntimeError:
+        return True
+    return False
+
+
+def new_gloo(name: str, rank: int, size: int, timeout: timedelta) -> Any:
+    """Make a gloo back end that PyTorch does not list, so that no other caller's work is in it."""
+    store = torch._C._distributed_c10d.PrefixStore(name, default_store())
+    return torch._C._distributed_c10d.ProcessGroupGloo(store, rank, size, timeout)
 
 
 def new_process_group(
@@ -92,3 +143,57 @@ def new_process_group(
     )
     process_groups.pg_group_ranks[group] = {member: index for index, member in enumerate(ranks)}
     return cast(dist.ProcessGroup, group)
+
+
+def make_fx_active() -> bool:
+    """Tell whether PyTorch's tracer is on. It sees only collectives that go through operators."""
+    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None
+
+
+def plain_process_group(settings: Any, purpose: str) -> dist.ProcessGroup:
+    """Make a gloo process group from a back end's settings. `dist.new_group` is not ready then."""
+    store = torch._C._distributed_c10d.PrefixStore(purpose, settings.store)
+    rank, size = settings.group_rank, settings.group_size
+    group = dist.ProcessGroup(store, rank, size)
+    gloo = torch._C._distributed_c10d.ProcessGroupGloo(store, rank, size, settings.timeout)
+    group._register_backend(torch.device("cpu"), dist.ProcessGroup.BackendType.GLOO, gloo)
+    group._set_default_backend(dist.ProcessGroup.BackendType.GLOO)
+    return group
+
+
+def add_cuda_backend(group: dist.ProcessGroup, settings: Any, options: Any) -> None:
+    """Give such a group NCCL for CUDA tensors, or else its gloo. Neither has a public way."""
+    if not torch.cuda.is_available():
+        return
+    kinds = dist.ProcessGroup.BackendType
+    kind, backend = kinds.GLOO, group._get_backend(torch.device("cpu"))
+    if dist.is_nccl_available():
+        nccl = torch._C._distributed_c10d.ProcessGroupNCCL
+        options = options or nccl.Options()
+        options._timeout = settings.timeout
+        store = torch._C._distributed_c10d.PrefixStore("cuda", settings.store)
+        kind, backend = kinds.NCCL, nccl(store, group.rank(), group.size(), options)
+    group._register_backend(torch.device("cuda"), kind, backend)
+
+
+def share_backends(source: dist.ProcessGroup, target: dist.ProcessGroup) -> None:
+    """Let `source`'s back ends serve all that `target` does not override, from C++ too."""
+    kinds = dist.ProcessGroup.BackendType
+    for device in source._device_types:
+        backend = source._get_backend(device)
+        kind = kinds.NCCL if cast(Any, backend).name() == "nccl" else kinds.GLOO
+        target._register_backend(device, kind, backend)
+    target._set_default_backend(kinds.GLOO)
+
+
+def publish_process_group(group: dist.ProcessGroup, name: str, ranks: Sequence[int]) -> None:
+    """Let a group be found by name, without joining the list after which PyTorch names others."""
+    group._set_group_name(cast(Any, name))
+    torch._C._distributed_c10d._register_process_group(cast(Any, name), group)
+    process_groups.pg_group_ranks[group] = {member: index for index, member in enumerate(ranks)}
+
+
+def withdraw_process_group(group: dist.ProcessGroup, name: str) -> None:
+    """Undo `publish_process_group`."""
+    torch._C._distributed_c10d._unregister_process_group(cast(Any, name))
+    process_groups.pg_group_ranks.pop(group, None)

@@ -1,0 +1,1 @@
+"""The "funcol" back end of `torch.distributed`."""
