@@ -1,7 +1,8 @@
-"""The project's tasks. Plain `nox` runs lint, types and tests."""
+"""The project's tasks. Plain `nox` runs lint, types, tests and sanitizers."""
 
 import re
 import shutil
+import subprocess
 import sys
 import tempfile
 from pathlib import Path
@@ -15,6 +16,16 @@ nox.options.default_venv_backend = "venv"
 ROOT = Path(__file__).parent.resolve()
 PACKAGES = ("subclass_core", "proxy_trace", "funcol", "dtensor")
 SWEPT = ("dtensor",)  # The packages that have a conformance/ folder.
+# Between them, these reach each kind of place where dtensor calls a collective.
+LEGACY_TESTS = (
+    "test_conversions.py",
+    "test_errors_on_every_rank.py",
+    "test_known_faults_in_reductions.py",
+    "test_known_faults_in_views.py",
+    "test_parallelize_module.py",
+    "test_random_numbers.py",
+    "test_redistribution.py",
+)
 SETTINGS = nox.project.load_toml(ROOT / "pyproject.toml")
 
 _wheels: dict[str, Path] = {}
@@ -54,6 +65,45 @@ def tests(session: nox.Session, package: str) -> None:
     extras = ["test"] if "test" in project(package).get("optional-dependencies", {}) else []
     session.install("-q", *group("test"), *local_requirements(session, package, *extras))
     session.run("pytest", "-c", "pyproject.toml", f"packages/{package}/tests", *session.posargs)
+
+
+@nox.session
+def sanitizers(session: nox.Session) -> None:
+    """Run funcol's protocol under ThreadSanitizer, then AddressSanitizer and UBSan."""
+    if sys.platform != "linux":
+        session.skip("The engine needs Linux.")
+    session.install("-q", *group("sanitizers"))
+    # Older sanitizers cannot start where addresses are widely randomised, and some containers
+    # forbid turning that off.
+    launcher = ["setarch", "-R"]
+    if not shutil.which("setarch") or subprocess.run([*launcher, "true"], check=False).returncode:
+        launcher = []
+    for checks in ("thread", "address,undefined"):
+        build = Path(session.create_tmp(), checks.replace(",", "-")).resolve()
+        options = ["-G", "Ninja", "-DFUNCOL_PYTHON=OFF", f"-DFUNCOL_SANITIZE={checks}"]
+        session.run("cmake", "-S", ROOT / "packages" / "funcol", "-B", build, *options, silent=True)
+        session.run("cmake", "--build", build, silent=True)
+        session.run(*launcher, build / "protocol_test", external=True)
+
+
+@nox.session(default=False)
+def soak(session: nox.Session) -> None:
+    """Run 100,000 mixed collectives with random delays. Arguments after `--` go to the script."""
+    link_torch(session)
+    session.install("-q", *local_requirements(session, "funcol"))
+    session.run("python", "packages/funcol/tests/soak.py", *session.posargs)
+
+
+@nox.session
+def legacy(session: nox.Session) -> None:
+    """Test dtensor on funcol's legacy back end: its main paths, or everything with `-- --all`."""
+    link_torch(session)
+    session.install("-q", *group("test"), *local_requirements(session, "dtensor", "test"))
+    folder = "packages/dtensor/tests"
+    options = [option for option in session.posargs if option != "--all"]
+    paths = [folder] if "--all" in session.posargs else [f"{folder}/{n}" for n in LEGACY_TESTS]
+    environment = {"TORCH_DISABLE_NATIVE_FUNCOL": "1"}
+    session.run("pytest", "-c", "pyproject.toml", *paths, *options, env=environment)
 
 
 @nox.session(default=False)

@@ -4,6 +4,8 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+import funcol
+
 pytest.register_assert_rewrite("oracle")
 
 settings.register_profile(
@@ -13,6 +15,10 @@ settings.load_profile("seeded")
 
 # Each simulated rank is a thread, which would start a pool of its own for tiny tensors.
 torch.set_num_threads(1)
+
+
+def pytest_report_header():
+    return f"funcol back end: {'native' if funcol.native_funcol_enabled() else 'legacy'}"
 
 
 @pytest.fixture(autouse=True)

@@ -64,8 +64,9 @@ def test_fake_and_meta_tensors_get_the_right_shapes(run_processes):
         assert fake == meta == [(4, 3), (4, 6), (4, 2 - rank), (4, 3), (4, 3)]
 
 
-def check_native_operators():
-    ops, name = torch.ops.funcol_native, "ranks:0,1"
+def check_operators():
+    ops = torch.ops.funcol_native if funcol.native_funcol_enabled() else torch.ops.funcol_legacy
+    name = "ranks:0,1"
     x = torch.arange(12.0).view(4, 3).requires_grad_()
     length = 2 - funcol.get_rank()
     calls = [
@@ -75,12 +76,13 @@ def check_native_operators():
         (ops.all_to_all_single, (x, [2, 2], [2, 2], name)),
         (ops.broadcast, (x, 1, name)),
         (ops.wait_tensor, (x,)),
+        (torch.ops.funcol.group_rank, (x.detach(), name)),
     ]
     return {outcome for call in calls for outcome in torch.library.opcheck(*call).values()}
 
 
-def test_native_operators_pass_opcheck(run_native):
-    assert run_native(2, check_native_operators) == [{"SUCCESS"}] * 2
+def test_operators_pass_opcheck(run_processes):
+    assert run_processes(2, check_operators) == [{"SUCCESS"}] * 2
 
 
 def call_legacy_operators():

@@ -27,7 +27,8 @@ def test_each_rank_has_its_own_back_end():
     def choose():
         if funcol.get_rank() == 0:
             funcol.use_backend("legacy")
-        barrier()
+        with funcol.use_backend("native"):
+            barrier()
         return funcol.native_funcol_enabled()
 
     assert funcol.simulate(choose, 2) == [False, True]

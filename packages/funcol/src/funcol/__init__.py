@@ -10,6 +10,7 @@ from funcol._collectives import (
     reduce_scatter_tensor,
 )
 from funcol._context import get_rank, get_world_size, is_initialized, process_group
+from funcol._distributed.process_group import register as _register_with_torch
 from funcol._errors import (
     BackendError,
     CollectiveError,
@@ -23,6 +24,23 @@ from funcol._errors import (
 from funcol._groups import GroupLike
 from funcol._simulate import simulate
 from funcol._spawn import spawn
+from funcol._variants import (
+    all_gather_into_tensor_coalesced,
+    all_gather_single,
+    all_gather_single_autograd,
+    all_gather_single_coalesced,
+    all_gather_tensor_autograd,
+    all_reduce_coalesced,
+    all_to_all_single_autograd,
+    permute_tensor,
+    reduce_scatter_single,
+    reduce_scatter_single_autograd,
+    reduce_scatter_single_coalesced,
+    reduce_scatter_tensor_autograd,
+    reduce_scatter_tensor_coalesced,
+)
+
+_register_with_torch()
 
 __version__ = "0.1.0"
 
@@ -37,16 +55,29 @@ __all__ = [
     "NotInitializedError",
     "PeerLostError",
     "RankFailedError",
+    "all_gather_into_tensor_coalesced",
+    "all_gather_single",
+    "all_gather_single_autograd",
+    "all_gather_single_coalesced",
     "all_gather_tensor",
+    "all_gather_tensor_autograd",
     "all_reduce",
+    "all_reduce_coalesced",
     "all_to_all_single",
+    "all_to_all_single_autograd",
     "broadcast",
     "get_rank",
     "get_world_size",
     "is_initialized",
     "native_funcol_enabled",
+    "permute_tensor",
     "process_group",
+    "reduce_scatter_single",
+    "reduce_scatter_single_autograd",
+    "reduce_scatter_single_coalesced",
     "reduce_scatter_tensor",
+    "reduce_scatter_tensor_autograd",
+    "reduce_scatter_tensor_coalesced",
     "simulate",
     "spawn",
     "use_backend",

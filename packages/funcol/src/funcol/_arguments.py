@@ -11,6 +11,9 @@ _EXACT = (torch.bool, *SIGNED, *UNSIGNED)
 _REAL = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _COMPLEX = (torch.complex32, torch.complex64, torch.complex128)
 
+# Dynamo shows a symbolic size as an int, and `operator.index` would pin it.
+_SIZES = (int, torch.SymInt)
+
 # Each reduction, the dtypes that it takes, and the way out for the others.
 _CAST = "Cast the tensor to float32 first."
 _REDUCTIONS = {
@@ -23,6 +26,14 @@ _REDUCTIONS = {
     "bor": (_EXACT, "View the tensor as integers first."),
     "bxor": (_EXACT, "View the tensor as integers first."),
 }
+
+
+def checked_tensor(tensor: torch.Tensor) -> torch.Tensor:
+    if not isinstance(tensor, torch.Tensor):
+        raise TypeError(
+            f"A collective takes a tensor, not {type(tensor).__name__}. Wrap it in torch.tensor()."
+        )
+    return tensor
 
 
 def checked_reduction(name: str, dtype: torch.dtype) -> str:
@@ -47,10 +58,21 @@ def checked_source(src: int, group_size: int) -> int:
     return src
 
 
+def checked_permutation(src_dst: Sequence[int], group_size: int) -> list[int]:
+    """Return the group rank that each group rank sends to."""
+    targets = [_checked_integer("an entry of src_dst", target) for target in src_dst]
+    if sorted(targets) != list(range(group_size)):
+        raise ValueError(
+            f"src_dst={targets} is not a permutation of a group of {group_size}. "
+            f"List each position from 0 to {group_size - 1} once."
+        )
+    return targets
+
+
 def checked_lengths(sizes: Sequence[int]) -> tuple[int, ...]:
     """Return the sizes as a tuple of integers. Symbolic ones stay symbolic."""
     try:
-        return tuple([n if isinstance(n, torch.SymInt) else operator.index(n) for n in sizes])
+        return tuple([n if type(n) in _SIZES else operator.index(n) for n in sizes])
     except TypeError:
         raise TypeError(
             f"{sizes!r} is not a list of sizes. Pass one integer for each rank."

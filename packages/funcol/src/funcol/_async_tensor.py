@@ -6,8 +6,9 @@ from typing import Any, cast, final
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
-from funcol._in_flight import complete, is_complete
+from funcol._in_flight import complete, deliveries, is_complete
 from subclass_core import WrapperTensor
 
 aten = torch.ops.aten
@@ -117,4 +118,7 @@ def wrap(result: Tensor) -> Tensor:
 
 def wait_tensor(tensor: Tensor) -> Tensor:
     """Return a collective's result, complete, as a plain tensor; or any other tensor as it is."""
-    return tensor.wait() if type(tensor) is AsyncCollectiveTensor else complete(tensor)
+    if type(tensor) is AsyncCollectiveTensor:
+        # The compiler takes its inputs apart, which waits. A copy is its way to a plain tensor.
+        return tensor.clone() if is_dynamo_compiling() else tensor.wait()
+    return tensor if is_dynamo_compiling() or not deliveries else complete(tensor)

@@ -5,13 +5,16 @@ import warnings
 from contextlib import AbstractContextManager
 from typing import Literal, final
 
+from torch.compiler import is_dynamo_compiling
+
 from funcol import _extension
 from funcol._errors import BackendError, CollectiveWarning
+from funcol._torch import constant_when_compiling
 
 Backend = Literal["native", "legacy"]
 
-_DISABLE = "TORCH_DISABLE_NATIVE_FUNCOL"
-_INSIST = "_USE_NATIVE_C10D_FUNCTIONAL"
+DISABLE = "TORCH_DISABLE_NATIVE_FUNCOL"
+INSIST = "_USE_NATIVE_C10D_FUNCTIONAL"
 
 
 @final
@@ -19,17 +22,28 @@ class _Switch:
     # What `use_backend` asked for; and what the environment gives, read at the first need.
     chosen: Backend | None = None
     default: Backend | None = None
+    # The first of those that is set. Compiled code is guarded on this one value.
+    current: Backend | None = None
+
+    def __setattr__(self, name: str, value: Backend | None) -> None:
+        super().__setattr__(name, value)
+        super().__setattr__("current", self.chosen or self.default)
 
 
 switch = _Switch()
 
 
 def current_backend() -> Backend:
-    return switch.chosen or switch.default or _read_default()
+    if is_dynamo_compiling():
+        _settle()
+    return switch.current or _read_default()
 
 
 def native_funcol_enabled() -> bool:
-    """Tell whether collectives use the native back end."""
+    """Tell whether collectives use the native back end.
+
+    To `torch.compile` it is a guarded constant: a switch recompiles.
+    """
     return current_backend() == "native"
 
 
@@ -63,16 +77,23 @@ class _Restore(AbstractContextManager[None]):
         switch.chosen = self._earlier
 
 
+@constant_when_compiling
+def _settle() -> None:
+    """Read the environment outside the trace, before Dynamo first looks at the switch."""
+    if switch.current is None:
+        _read_default()
+
+
 def _read_default() -> Backend:
-    disable, insist = environment_flag(_DISABLE), environment_flag(_INSIST)
+    disable, insist = environment_flag(DISABLE), environment_flag(INSIST)
     if disable and insist:
-        raise BackendError(f"{_DISABLE} and {_INSIST} contradict each other. Unset one of them.")
+        raise BackendError(f"{DISABLE} and {INSIST} contradict each other. Unset one of them.")
     if insist and _extension.why_missing:
-        raise BackendError(_missing_engine(f"{_INSIST} insists on the native back end, but"))
+        raise BackendError(_missing_engine(f"{INSIST} insists on the native back end, but"))
     switch.default = "legacy" if disable or _extension.why_missing else "native"
     if _extension.why_missing and not disable:
         message = _missing_engine("funcol uses its slower legacy back end, because")
-        warnings.warn(f"{message} {_DISABLE}=1 silences this.", CollectiveWarning, stacklevel=2)
+        warnings.warn(f"{message} {DISABLE}=1 silences this.", CollectiveWarning, stacklevel=2)
     return switch.default
 
 

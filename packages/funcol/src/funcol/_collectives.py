@@ -18,17 +18,19 @@ from funcol._arguments import (
     checked_lengths,
     checked_reduction,
     checked_source,
+    checked_tensor,
     exchange_layout,
     gather_layout,
     scatter_layout,
 )
 from funcol._async_tensor import AsyncCollectiveTensor, wait_tensor, wrap
-from funcol._backend import current_backend
+from funcol._backend import current_backend, switch
 from funcol._context import find_group
 from funcol._groups import Group, GroupLike, Request
 from funcol._observers import can_skip_dispatcher, is_observed
 from funcol._operators import operators, run_and_wait
 from funcol._torch import forward_ad_active
+from funcol._tracing import locate
 
 
 def all_reduce(self: Tensor, reduceOp: str, group: GroupLike, tag: str = "") -> Tensor:
@@ -38,10 +40,11 @@ def all_reduce(self: Tensor, reduceOp: str, group: GroupLike, tag: str = "") -> 
     of global ranks, a process group, its name, a 1-D mesh or `(mesh, dim)`. Lists of the same ranks
     with different `tag`s are independent groups.
     """
-    found = find_group(group, tag)
     if can_skip_dispatcher(self) and type(reduceOp) is str:
-        return _run(found, (_calls.all_reduce, reduceOp), self)
-    reduction = checked_reduction(reduceOp, _checked_tensor(self).dtype)
+        request = (_calls.all_reduce, reduceOp)
+        return _RUN[switch.current](find_group(group, tag), request, self)
+    found = locate(group, tag)
+    reduction = checked_reduction(reduceOp, checked_tensor(self).dtype)
     return _dispatch("all_reduce", self, reduction, found.name)
 
 
@@ -58,11 +61,12 @@ def all_gather_tensor(
     `sizes` is every rank's length along that dimension; by default they are equal.
     0-dimensional tensors are gathered into a vector.
     """
-    found = find_group(group, tag)
-    if _checked_tensor(self).ndim == 0:
+    if checked_tensor(self).ndim == 0:
         self = self.unsqueeze(0)
     if can_skip_dispatcher(self) and type(gather_dim) is int:
-        return _run(found, (_calls.all_gather, gather_dim, _frozen(sizes)), self)
+        request = (_calls.all_gather, gather_dim, _frozen(sizes))
+        return _RUN[switch.current](find_group(group, tag), request, self)
+    found = locate(group, tag)
     dim, sizes = gather_layout(self.shape, gather_dim, sizes, found.size)
     return _dispatch("all_gather_into_tensor", self, dim, list(sizes), found.name)
 
@@ -81,10 +85,11 @@ def reduce_scatter_tensor(
     `sizes` is every rank's length along that dimension; by default those of `torch.chunk`, and
     zero for the ranks that it leaves out.
     """
-    found = find_group(group, tag)
     if can_skip_dispatcher(self) and type(reduceOp) is str and type(scatter_dim) is int:
-        return _run(found, (_calls.reduce_scatter, reduceOp, scatter_dim, _frozen(sizes)), self)
-    reduction = checked_reduction(reduceOp, _checked_tensor(self).dtype)
+        request = (_calls.reduce_scatter, reduceOp, scatter_dim, _frozen(sizes))
+        return _RUN[switch.current](find_group(group, tag), request, self)
+    found = locate(group, tag)
+    reduction = checked_reduction(reduceOp, checked_tensor(self).dtype)
     dim, sizes = scatter_layout(self.shape, scatter_dim, sizes, found.size)
     return _dispatch(
         "reduce_scatter_tensor", self, reduction, dim, list(sizes), sizes[found.rank], found.name
@@ -103,27 +108,35 @@ def all_to_all_single(
     The split sizes count the rows received from each rank, and sent to each. `None` stands for an
     even split of the input's rows.
     """
-    found = find_group(group, tag)
     received, sent = output_split_sizes, input_split_sizes
     if can_skip_dispatcher(self):
-        return _run(found, (_calls.all_to_all, _frozen(received), _frozen(sent)), self)
-    received, sent = exchange_layout(_checked_tensor(self).shape, received, sent, found.size)
+        request = (_calls.all_to_all, _frozen(received), _frozen(sent))
+        return _RUN[switch.current](find_group(group, tag), request, self)
+    found = locate(group, tag)
+    received, sent = exchange_layout(checked_tensor(self).shape, received, sent, found.size)
     return _dispatch("all_to_all_single", self, list(received), list(sent), found.name)
 
 
 def broadcast(self: Tensor, src: int, group: GroupLike, tag: str = "") -> Tensor:
     """Give every rank the tensor of group rank `src`. All pass the same shape and dtype."""
-    found = find_group(group, tag)
     if can_skip_dispatcher(self) and type(src) is int:
-        return _run(found, (_calls.broadcast, src), self)
+        request = (_calls.broadcast, src)
+        return _RUN[switch.current](find_group(group, tag), request, self)
+    found = locate(group, tag)
     source = checked_source(src, found.size)
-    return _dispatch("broadcast", _checked_tensor(self), source, found.name)
+    return _dispatch("broadcast", checked_tensor(self), source, found.name)
 
 
-def _run(group: Group, request: Request, tensor: Tensor) -> Tensor:
-    if current_backend() == "native":
-        return group.run(request, tensor)
+def _start(group: Group, request: Request, tensor: Tensor) -> Tensor:
     return wrap(_in_flight.start(group, request, tensor.detach()))
+
+
+def _run_first(group: Group, request: Request, tensor: Tensor) -> Tensor:
+    return _RUN[current_backend()](group, request, tensor)
+
+
+# By the switch, which is unset until the environment has been read.
+_RUN = {"native": Group.run, "legacy": _start, None: _run_first}
 
 
 def _dispatch(name: str, tensor: Tensor, *arguments: Any) -> Tensor:
@@ -137,16 +150,9 @@ def _dispatch(name: str, tensor: Tensor, *arguments: Any) -> Tensor:
         tensor = wait_tensor(tensor)
     if is_observed(tensor):
         return run_and_wait(backend, name, tensor, *arguments)
-    result = operators[backend][name](tensor, *arguments)
-    return result if backend == "native" else wrap(result)
-
-
-def _checked_tensor(tensor: Tensor) -> Tensor:
-    if not isinstance(tensor, Tensor):
-        raise TypeError(
-            f"A collective takes a tensor, not {type(tensor).__name__}. Wrap it in torch.tensor()."
-        )
-    return tensor
+    if backend == "native":
+        return operators[backend][name](tensor, *arguments)
+    return wrap(_in_flight.call_deferred(operators[backend][name], tensor, *arguments))
 
 
 def _frozen(sizes: Sequence[int] | None) -> tuple[int, ...] | None:

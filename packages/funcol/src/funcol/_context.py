@@ -6,11 +6,12 @@ import weakref
 from typing import final
 
 import torch.distributed as dist
+from torch.compiler import is_dynamo_compiling
 
 from funcol._errors import NotInitializedError
 from funcol._groups import Group, GroupLike, World
 from funcol._process_world import ProcessWorld
-from funcol._torch import process_groups
+from funcol._torch import constant_when_compiling, process_groups
 
 
 @final
@@ -42,12 +43,12 @@ def is_initialized() -> bool:
 
 def get_rank() -> int:
     """Return the global rank of the caller."""
-    return current_world().rank
+    return (_traced_world() if is_dynamo_compiling() else current_world()).rank
 
 
 def get_world_size() -> int:
     """Return the number of ranks in the caller's job."""
-    return current_world().size
+    return (_traced_world() if is_dynamo_compiling() else current_world()).size
 
 
 def process_group(group: GroupLike, tag: str = "") -> dist.ProcessGroup:
@@ -55,12 +56,17 @@ def process_group(group: GroupLike, tag: str = "") -> dist.ProcessGroup:
 
     The first call for a list of ranks makes it, so all its members must call; no other rank need.
     """
-    found = find_group(group, tag)
-    return found.world.process_group(found)
+    if is_dynamo_compiling():
+        return _process_group(group, tag, get_rank(), get_world_size())
+    return _process_group(group, tag)
 
 
 def find_group(group: GroupLike, tag: str = "") -> Group:
-    world = current_world()
+    # `current_world`, written out: every collective comes this way.
+    world, process = thread.world, _process
+    if world is None:
+        joined = process is not None and process[1]() is process_groups.default_pg
+        world = process[0] if process and joined else _join()
     if not tag:
         try:
             return world.groups[tuple(group) if type(group) is list else group]
@@ -75,6 +81,27 @@ def leave_world(_: object = None) -> None:
     process, _process = _process, None
     if process is not None:
         process[0].close()
+
+
+@constant_when_compiling
+def _process_group(group: GroupLike, tag: str, *guarded: int) -> dist.ProcessGroup:
+    found = find_group(group, tag)
+    return found.world.process_group(found)
+
+
+def _traced_world() -> World:
+    """Return the world by a way that Dynamo can follow, and so guard."""
+    _join_outside_the_trace()
+    world = thread.world
+    if world is not None:
+        return world
+    assert _process is not None, "joining either sets the process's world or raises"
+    return _process[0]
+
+
+@constant_when_compiling
+def _join_outside_the_trace() -> None:
+    current_world()
 
 
 def _join() -> World:

@@ -50,6 +50,9 @@ class Group:
         self.ranks = ranks
         self.size = len(ranks)
         self.rank = ranks.index(world.rank)
+        # The back end of the latest collective, and how many have begun on either.
+        self.backend: Backend | None = None
+        self.begun = 0
         self._calls: dict[Hashable, Call] = {}
         # Keyed by the back end, and by whether the tensor is on the CPU.
         self._transports: dict[tuple[Backend, bool], Transport] = {}
@@ -59,17 +62,31 @@ class Group:
         """Carry out a collective on the native back end."""
         key = (request, tensor.dtype, tensor.shape, tensor.layout)
         call = self._calls.get(key) or self._describe(key)
-        route: tuple[Backend, bool] = ("native", tensor.is_cpu)
-        transport = self._transports.get(route) or self._connect(route)
+        transport = self._transports.get(("native", tensor.is_cpu))
+        if transport is None or self.backend != "native":
+            transport = self.transport("native", tensor.is_cpu)
+        self.begun += 1
         return transport.run(call, tensor.contiguous())
 
     def start(self, request: Request, tensor: Tensor) -> tuple[Call, Finish]:
         """Begin a collective on the legacy back end."""
         key = (request, tensor.dtype, tensor.shape, tensor.layout)
         call = self._calls.get(key) or self._describe(key)
-        route: tuple[Backend, bool] = ("legacy", tensor.is_cpu)
-        transport = self._transports.get(route) or self._connect(route)
+        transport = self.transport("legacy", tensor.is_cpu)
+        self.begun += 1
         return call, transport.start(call, tensor.contiguous())
+
+    def transport(self, backend: Backend, on_cpu: bool) -> Transport:
+        """Change to a back end and open its transport, as far as needed, with all members."""
+        route, solo = (backend, on_cpu), self.size == 1
+        with self._connecting:
+            if backend != self.backend and self._transports and not solo:
+                self.world.agree_on_backend(self, backend)
+            self.backend = backend
+            if route not in self._transports:
+                transport = SoloTransport() if solo else self.world.connect(self, *route)
+                self._transports[route] = transport
+            return self._transports[route]
 
     def close(self) -> None:
         while self._transports:
@@ -88,14 +105,6 @@ class Group:
         self._calls[key] = call
         return call
 
-    def _connect(self, route: tuple[Backend, bool]) -> Transport:
-        with self._connecting:
-            if route not in self._transports:
-                solo = self.size == 1
-                transport = SoloTransport() if solo else self.world.connect(self, *route)
-                self._transports[route] = transport
-            return self._transports[route]
-
 
 class World(abc.ABC):
     """One rank's job: real processes, or simulated ones."""
@@ -109,6 +118,10 @@ class World(abc.ABC):
     @abc.abstractmethod
     def connect(self, group: Group, backend: Backend, on_cpu: bool) -> Transport:
         """Open a transport. All members of the group call this, and no other rank."""
+
+    @abc.abstractmethod
+    def agree_on_backend(self, group: Group, backend: Backend) -> None:
+        """Raise, now or in the coming collective, unless all members make the same change."""
 
     @abc.abstractmethod
     def process_group(self, group: Group) -> dist.ProcessGroup:

@@ -6,7 +6,8 @@ and so that it goes away with a result that is dropped unread.
 
 import threading
 import weakref
-from typing import final
+from collections.abc import Callable
+from typing import Any, final
 
 import torch
 from torch import Tensor
@@ -23,21 +24,45 @@ class _Delivery:
         self.lock = threading.Lock()
 
 
-_deliveries: weakref.WeakKeyDictionary[torch.UntypedStorage, _Delivery] = (
-    weakref.WeakKeyDictionary()
-)
+# A plain dictionary, because `wait_tensor` asks at every call whether it is empty.
+deliveries: dict[weakref.ref[torch.UntypedStorage], _Delivery] = {}
+
+
+@final
+class _Deferral(threading.local):
+    allowed = False
+
+
+_deferral = _Deferral()
+
+
+def call_deferred(operator: Callable[..., Tensor], *arguments: Any) -> Tensor:
+    """Call a legacy operator, and let it return a result in flight. The caller must guard that."""
+    _deferral.allowed = True
+    try:
+        return operator(*arguments)
+    finally:
+        _deferral.allowed = False
+
+
+def run(group: Group, request: Request, tensor: Tensor) -> Tensor:
+    """Do a legacy operator's work: all of it, unless it is under `call_deferred`."""
+    # A result arrives through its storage, and lazy devices such as XLA have none to write to.
+    if _deferral.allowed and (tensor.is_cpu or tensor.is_cuda):
+        return start(group, request, tensor)
+    return group.start(request, tensor)[1]()
 
 
 def start(group: Group, request: Request, tensor: Tensor) -> Tensor:
     """Begin a collective and return its result, to be read only after `complete`."""
     call, finish = group.start(request, tensor)
     result = tensor.new_empty(call.result_shape)
-    _deliveries[result.untyped_storage()] = _Delivery(finish)
+    deliveries[weakref.ref(result.untyped_storage(), deliveries.pop)] = _Delivery(finish)
     return result
 
 
 def is_complete(tensor: Tensor) -> bool:
-    return not _deliveries or type(tensor) is not Tensor or _delivery(tensor) is None
+    return not deliveries or type(tensor) is not Tensor or _delivery(tensor) is None
 
 
 def complete(tensor: Tensor) -> Tensor:
@@ -45,13 +70,13 @@ def complete(tensor: Tensor) -> Tensor:
     if not is_complete(tensor) and (delivery := _delivery(tensor)) is not None:
         with delivery.lock:
             storage = tensor.untyped_storage()
-            if storage in _deliveries:
+            if weakref.ref(storage) in deliveries:
                 with unobserved():
                     # Through the storage: arriving is no write that autograd should count.
                     storage.copy_(delivery.finish().untyped_storage())
-                del _deliveries[storage]
+                del deliveries[weakref.ref(storage)]
     return tensor
 
 
 def _delivery(tensor: Tensor) -> _Delivery | None:
-    return _deliveries.get(tensor.untyped_storage()) if has_storage(tensor) else None
+    return deliveries.get(weakref.ref(tensor.untyped_storage())) if has_storage(tensor) else None

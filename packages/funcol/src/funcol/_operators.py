@@ -1,8 +1,8 @@
 """The operators of `torch.ops.funcol_native` and `torch.ops.funcol_legacy`.
 
-A result's shape follows from the arguments alone, so a fake kernel needs no process group. A legacy
-result must go through `wait_tensor` before it is read. A native one need not, but traced graphs
-hold the wait under both back ends, so that they have one form.
+A result's shape follows from the arguments alone, so a fake kernel needs no process group. Every
+operator returns a complete result, so no compiler pass can free or reuse a buffer in flight. Traced
+graphs still hold a `wait_tensor` after each collective, the form that PyTorch's passes know.
 """
 
 import functools
@@ -97,7 +97,7 @@ def _kernel(backend: Backend, operator: _Operator, tensor: Tensor, *arguments: A
     request = operator.request(group, *arguments[:-1])
     if backend == "native":
         return group.run(request, tensor)
-    return _in_flight.start(group, request, tensor)
+    return _in_flight.run(group, request, tensor)
 
 
 def _fake_kernel(operator: _Operator, tensor: Tensor, *arguments: Any) -> Tensor:
@@ -108,7 +108,7 @@ def _backward(backend: Backend, operator: _Operator, ctx: Any, grad: Tensor) -> 
     def run(name: str, tensor: Tensor, *arguments: Any) -> Tensor:
         if is_observed(tensor):
             return run_and_wait(backend, name, tensor, *arguments)
-        return _in_flight.complete(operators[backend][name](tensor, *arguments))
+        return operators[backend][name](tensor, *arguments)
 
     return operator.gradient(run, ctx, grad, *ctx.arguments), *(None for _ in ctx.arguments)
 

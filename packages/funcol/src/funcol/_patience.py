@@ -1,11 +1,12 @@
 """What happens while a rank waits for others: a warning, then an error."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import final
 
 from funcol._errors import CollectiveTimeoutError, CollectiveWarning, PeerLostError
 
+LONG_WAIT_SECONDS = 0.25
 _WARN_AFTER_SECONDS = 60.0
 
 
@@ -26,10 +27,14 @@ class Patience:
 
     def __init__(self, timeout: float) -> None:
         self.timeout = timeout
+        # Raises if it finds that a wait cannot end. It may be slow, so short waits go without.
+        self.look_around: Callable[[], None] = lambda: None
         self._warned_about = ""
 
     def check(self, waited: float, late: Sequence[int], activity: str) -> None:
         """Raise if the wait is past the timeout. Warn, once for each activity, if it is long."""
+        if waited >= LONG_WAIT_SECONDS:
+            self.look_around()
         if waited >= self.timeout:
             raise CollectiveTimeoutError(
                 f"{name_ranks(late)} did not reach {activity} within {self.timeout:g} s. Make sure "

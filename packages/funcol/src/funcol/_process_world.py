@@ -13,9 +13,13 @@ from funcol._errors import BackendError, CollectiveWarning
 from funcol._groups import Group, World
 from funcol._patience import Patience
 from funcol._rendezvous import Rendezvous
+from funcol._switching import Switching
+from funcol._transports.hierarchy import HierarchicalTransport
+from funcol._transports.hosts import find_hosts
 from funcol._transports.interface import Transport
+from funcol._transports.lifelines import LifelineError
 from funcol._transports.process_group import ProcessGroupTransport
-from funcol._transports.segment import OtherHostError, SegmentError
+from funcol._transports.segment import SegmentError
 from funcol._transports.shared_memory import SharedMemoryTransport
 
 
@@ -26,6 +30,7 @@ class ProcessWorld(World):
         everyone = self.find(range(self.size))
         self.groups[default.group_name] = everyone
         self._default_name = default.group_name
+        self._switching: dict[Group, Switching] = {}
         # From a group's name to its process group's. PyTorch owns the objects, and destroys them.
         self._process_groups: dict[str, str] = {everyone.name: default.group_name}
 
@@ -47,7 +52,10 @@ class ProcessWorld(World):
         return _named(self._process_groups[group.name])
 
     def connect(self, group: Group, backend: Backend, on_cpu: bool) -> Transport:
+        if group not in self._switching:
+            self._switching[group] = Switching(group, lambda: self._meet(group, "switch"))
         meeting = self._meet(group, "transport")
+        meeting.patience.look_around = self._switching[group].watch
         check_calls = backend == "native" or environment_flag("FUNCOL_CHECK_CALLS")
         choice = f"{backend} for {'CPU' if on_cpu else 'device'} tensors"
         choices = meeting.exchange(f"{choice}, {'with' if check_calls else 'without'} call checks")
@@ -60,9 +68,18 @@ class ProcessWorld(World):
             )
         if backend == "native" and on_cpu:
             try:
-                return SharedMemoryTransport(meeting)
-            except OtherHostError:
-                pass  # Between hosts, the process group is the intended way.
+                hosts = find_hosts(meeting)
+                if len(hosts) == 1:
+                    return SharedMemoryTransport(meeting)
+                return HierarchicalTransport(meeting, hosts)
+            except LifelineError as error:
+                warnings.warn(
+                    f"The ranks of group {list(group.ranks)} cannot all connect to each other "
+                    f"({error}), so it uses the slower process group, whose errors name no rank. "
+                    "Set GLOO_SOCKET_IFNAME to the interface between the hosts.",
+                    CollectiveWarning,
+                    stacklevel=2,
+                )
             except SegmentError as error:
                 warnings.warn(
                     f"Group {list(group.ranks)} got no shared memory ({error}), so it uses the "
@@ -71,7 +88,10 @@ class ProcessWorld(World):
                     stacklevel=2,
                 )
         name = self.process_group(group).group_name
-        return ProcessGroupTransport(name, group.ranks, check_calls=check_calls)
+        return ProcessGroupTransport(name, group.ranks, meeting.patience, check_calls=check_calls)
+
+    def agree_on_backend(self, group: Group, backend: Backend) -> None:
+        self._switching[group].agree(backend)
 
     def _meet(self, group: Group, purpose: str) -> Rendezvous:
         patience = Patience(self._timeout(group))
@@ -91,6 +111,7 @@ class ProcessWorld(World):
         for name, process_group in list(self._process_groups.items()):
             if name == process_group and _torch.find_process_group(name) is None:
                 del self._process_groups[name]
+                self._switching.pop(self.groups[name], None)
                 self.groups.pop(name).close()
 
 

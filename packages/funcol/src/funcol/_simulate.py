@@ -19,7 +19,7 @@ from funcol._arithmetic import evaluate
 from funcol._backend import Backend, switch
 from funcol._calls import Call
 from funcol._check import calls_agree, mismatch_error, report
-from funcol._errors import CollectiveError, CollectiveMismatchError
+from funcol._errors import BackendError, CollectiveError, CollectiveMismatchError
 from funcol._groups import Group, World
 from funcol._patience import peer_lost_error
 from funcol._transports.interface import Transport
@@ -73,6 +73,9 @@ class _Rank(World):
 
     def connect(self, group: Group, backend: Backend, on_cpu: bool) -> Transport:
         return _SimulatedTransport(self, group)
+
+    def agree_on_backend(self, group: Group, backend: Backend) -> None:
+        """Do nothing: the last rank to reach a collective compares the back ends."""
 
     def process_group(self, group: Group) -> dist.ProcessGroup:
         return cast(dist.ProcessGroup, _SimulatedProcessGroup(group))
@@ -191,9 +194,16 @@ class _Simulation(Generic[T]):
         self._arrived[group.name] = 0
         self._counts[group.name] += 1
         members = [self._ranks[rank] for rank in group.ranks]
-        _, calls, inputs = zip(*(rank.waiting for rank in members if rank.waiting), strict=True)
+        views, calls, inputs = zip(*(rank.waiting for rank in members if rank.waiting), strict=True)
         outcomes: Sequence[Tensor | Exception]
-        if calls_agree([call.digest for call in calls], [call.balance for call in calls]):
+        if any(view.backend != group.backend for view in views):
+            lines = "".join(f"  rank {view.world.rank}: {view.backend}\n" for view in views)
+            message = (
+                f"The ranks of group {list(group.ranks)} chose different back ends.\n{lines}"
+                "Call use_backend on every rank at the same point."
+            )
+            outcomes = [BackendError(message) for _ in members]
+        elif calls_agree([call.digest for call in calls], [call.balance for call in calls]):
             try:
                 # Another rank's input may require grad, whatever this rank's does.
                 outcomes = evaluate(calls, [x.detach() if x.requires_grad else x for x in inputs])

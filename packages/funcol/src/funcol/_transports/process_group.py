@@ -4,8 +4,10 @@ Back ends differ in the dtypes that they take, and gloo loses NaN in `min` and `
 sums are left to the back end. All else travels as bytes and is reduced on arrival.
 """
 
+import contextlib
 import math
 from collections.abc import Callable, Sequence
+from datetime import timedelta
 from typing import Any, final
 
 import torch
@@ -18,20 +20,25 @@ from funcol._arithmetic import ACCUMULATORS, concatenate, reduce
 from funcol._calls import WORD, Call, Kind
 from funcol._check import calls_agree, decode_reports, encode_report, mismatch_error, refuse_fault
 from funcol._errors import CollectiveError
+from funcol._patience import LONG_WAIT_SECONDS, Patience
 from funcol._transports.interface import Finish, Transport
 
 # The work in flight, and what turns its buffers into the result once it is done.
 _Started = tuple[Any, Finish]
 
+_SLICE = timedelta(seconds=LONG_WAIT_SECONDS)
 _SUMMED_BY_BACKEND = (torch.float32, torch.float64, torch.int32, torch.int64)
 
 
 @final
 class ProcessGroupTransport(Transport):
-    def __init__(self, name: str, ranks: tuple[int, ...], *, check_calls: bool) -> None:
+    def __init__(
+        self, name: str, ranks: tuple[int, ...], patience: Patience, *, check_calls: bool
+    ) -> None:
         # Holding the process group itself would keep it alive after `destroy_process_group`.
         self._name = name
         self._ranks = ranks
+        self._patience = patience
         self._check_calls = check_calls
         self._count = 0
 
@@ -45,15 +52,17 @@ class ProcessGroupTransport(Transport):
                 f"The process group of ranks {list(self._ranks)} has been destroyed. "
                 "Make a new one, or pass the ranks as the group."
             )
+        group = _torch.beneath(group)
         self._count += 1
         number = self._count
         if self._check_calls:
             self._check(group, call, tensor.device, number)
         refuse_fault(call)
         work, assemble = _STARTERS[call.kind](group, call, tensor)
+        on_cpu = tensor.is_cpu
 
         def finish() -> Tensor:
-            self._wait(work, call, number)
+            self._wait(work, call, number, on_cpu)
             return assemble()
 
         return finish
@@ -64,14 +73,20 @@ class ProcessGroupTransport(Transport):
         def gather(row: Tensor) -> Tensor:
             row = row if _torch.serves_cpu(group) else row.to(device)
             rows = row.new_empty(len(self._ranks), len(row))
-            self._wait(group.allgather([list(rows)], [row]), call, number)
+            self._wait(group.allgather([list(rows)], [row]), call, number, row.is_cpu)
             return rows
 
         words = [word - WORD * (word >= WORD // 2) for word in (call.digest, call.balance)]
         if not calls_agree(*gather(torch.tensor(words, device="cpu")).T.tolist()):
             raise mismatch_error(number, self._ranks, decode_reports(gather(encode_report(call))))
 
-    def _wait(self, work: Any, call: Call, number: int) -> None:
+    def _wait(self, work: Any, call: Call, number: int, on_cpu: bool) -> None:
+        # A wait that times out leaves gloo's work running, but aborts NCCL's.
+        while on_cpu and not work.is_completed():
+            with contextlib.suppress(RuntimeError):  # A failure is raised again below.
+                work.wait(_SLICE)
+                break
+            self._patience.look_around()
         try:
             work.wait()
         except RuntimeError as error:

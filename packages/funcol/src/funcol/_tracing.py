@@ -1,0 +1,48 @@
+"""Finding a group while Dynamo traces the caller.
+
+Dynamo cannot follow the look-up, so it runs that once and keeps the answer with no guard. All that
+the answer depends on is therefore read here, in traced code, where reading makes a guard.
+"""
+
+from operator import index
+from typing import Any, NamedTuple
+
+from torch.compiler import is_dynamo_compiling
+from torch.distributed import ProcessGroup
+
+from funcol._context import find_group, get_rank, get_world_size
+from funcol._groups import Group, GroupLike
+from funcol._torch import constant_when_compiling
+
+
+class Place(NamedTuple):
+    """What a graph needs to know about a group."""
+
+    name: str
+    rank: int
+    size: int
+
+
+def locate(group: GroupLike, tag: str) -> Group | Place:
+    if not is_dynamo_compiling():
+        return find_group(group, tag)
+    return Place(*_look_up(_as_constant(group), tag, get_rank(), get_world_size()))
+
+
+def _as_constant(group: Any) -> Any:
+    if isinstance(group, str | range):
+        return group
+    if isinstance(group, ProcessGroup):  # Dynamo refuses to ask one for what it lacks.
+        return group.group_name
+    if isinstance(group, list | tuple):
+        if len(group) == 2 and not isinstance(group[0], int) and hasattr(group[0], "get_group"):
+            return group[0].get_group(group[1]).group_name
+        # `index` pins a rank that Dynamo has made symbolic.
+        return tuple([index(n) if isinstance(n, int) else _as_constant(n) for n in group])
+    return (group.get_group() if hasattr(group, "get_group") else group).group_name
+
+
+@constant_when_compiling
+def _look_up(group: GroupLike, tag: str, *guarded: int) -> tuple[str, int, int]:
+    found = find_group(group, tag)
+    return found.name, found.rank, found.size

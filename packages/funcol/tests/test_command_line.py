@@ -1,0 +1,59 @@
+"""`python -m funcol` and `python -m funcol bench`."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+from resident_ranks import TIME_LIMIT
+
+from funcol import __main__, _backend, _extension
+
+
+@pytest.fixture
+def command(monkeypatch, capsys):
+    def run(*arguments):
+        monkeypatch.setattr(_backend.switch, "default", None)
+        monkeypatch.setattr(sys, "argv", ["funcol", *arguments])
+        __main__.main()
+        return capsys.readouterr().out
+
+    return run
+
+
+def test_the_report():
+    output = subprocess.check_output(
+        [sys.executable, "-m", "funcol"],
+        env={**os.environ, "FUNCOL_ISA": "portable"},
+        text=True,
+        timeout=TIME_LIMIT,
+    )
+    facts = dict(line.split(":", 1) for line in output.splitlines()[1:])
+    assert facts["back end"].strip().startswith("native (the default")
+    assert facts["instruction set"].strip().startswith("portable (set by FUNCOL_ISA")
+    assert facts["transport"].strip().startswith("shared memory")
+
+
+def test_the_report_says_why_legacy_is_on(command, monkeypatch):
+    monkeypatch.setattr(_extension, "why_missing", "it was not built")
+    assert "missing (it was not built)" in command()
+    monkeypatch.setenv(_backend.DISABLE, "1")
+    assert f"legacy ({_backend.DISABLE} is set)" in command()
+    monkeypatch.setenv(_backend.INSIST, "1")
+    with pytest.raises(SystemExit, match="Unset one"):
+        command()
+
+
+def test_bench(command):
+    lines = command("bench", "--sizes", "4K", "1MiB", "--seconds", "0.01").splitlines()
+    rows = [line.split() for line in lines[2:]]
+    assert [int(row[1]) for row in rows] == [2**12, 2**20] * 5
+    for _, size, latency, bandwidth in rows:
+        assert float(bandwidth) == pytest.approx(int(size) / float(latency) / 1e3, 0.1, 0.001)
+
+
+@pytest.mark.parametrize("option", ["--sizes", "--ranks"])
+def test_bench_refuses_zero(command, capsys, option):
+    with pytest.raises(SystemExit):
+        command("bench", option, "0")
+    assert "'0' is not a" in capsys.readouterr().err
