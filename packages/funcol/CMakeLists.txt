@@ -6,6 +6,7 @@ if(NOT CMAKE_SYSTEM_NAME STREQUAL "Linux")
 endif()
 
 option(FUNCOL_PYTHON "Build the Python binding as well as the protocol core" ON)
+set(FUNCOL_SANITIZE "" CACHE STRING "Build the protocol's test with these sanitizers")
 
 set(CMAKE_CXX_STANDARD 17)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
@@ -14,6 +15,10 @@ set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 # Fused multiply-adds would make a result's bits depend on the instruction set.
 add_compile_options(-Wall -Wextra -Wpedantic -ffp-contract=off -fno-trapping-math)
+if(FUNCOL_SANITIZE)
+  add_compile_options(-O1 -g1 -fsanitize=${FUNCOL_SANITIZE} -fno-sanitize-recover=all)
+  add_link_options(-fsanitize=${FUNCOL_SANITIZE})
+endif()
 
 add_library(funcol_core STATIC engine/channel.cpp engine/collectives.cpp engine/reduce.cpp)
 target_include_directories(funcol_core PUBLIC engine)
@@ -27,10 +32,16 @@ function(add_kernels name)
 endfunction()
 
 add_kernels(portable)
-if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64" AND NOT FUNCOL_SANITIZE)
   add_kernels(avx2 -mavx2)
   add_kernels(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mprefer-vector-width=512)
   target_compile_definitions(funcol_core PRIVATE FUNCOL_X86_KERNELS)
+endif()
+
+if(FUNCOL_SANITIZE)
+  find_package(Threads REQUIRED)
+  add_executable(protocol_test engine/tests/protocol_test.cpp)
+  target_link_libraries(protocol_test PRIVATE funcol_core Threads::Threads)
 endif()
 
 if(FUNCOL_PYTHON)

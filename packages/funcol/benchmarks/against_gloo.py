@@ -1,11 +1,13 @@
-"""Time funcol's two back ends beside PyTorch's functional collectives over gloo.
+"""Time funcol beside PyTorch's functional collectives over gloo.
 
 The contenders take turns within each round, so that a busy machine slows them alike. A time is the
 median over rounds of the slowest rank's, and includes the wait and the result's allocation.
+With no arguments it measures the targets: three sizes on 2 ranks, and 8 ranks on 2 cores.
 """
 
 import argparse
 import functools
+import os
 import statistics
 import time
 import warnings
@@ -28,9 +30,10 @@ COLLECTIVES = {
     "all_gather_tensor": (0,),
     "reduce_scatter_tensor": ("sum", 0),
     "all_to_all_single": (None, None),
-    "broadcast": (0,),
 }
-SECONDS_A_TURN = 0.02
+SECONDS_A_TURN = 0.04
+# How many times PyTorch's speed the native back end must reach, by ranks and KiB of input.
+TARGETS = {(2, 4): 50, (2, 1024): 10, (2, 16384): 5, (8, 4): 5}
 
 
 def seconds_a_call(call, wait, repeats):
@@ -44,10 +47,11 @@ def seconds_a_call(call, wait, repeats):
     return seconds.item()
 
 
-def compare(name, tensor, rounds):
+def compare(name, tensor, contenders, rounds):
     """Return each contender's time in each round."""
     turns, results = {}, []
-    for contender, (module, backend) in CONTENDERS.items():
+    for contender in contenders:
+        module, backend = CONTENDERS[contender]
         call = functools.partial(
             getattr(module, name), tensor, *COLLECTIVES[name], dist.group.WORLD
         )
@@ -59,15 +63,15 @@ def compare(name, tensor, rounds):
     if not all(torch.equal(result, results[0]) for result in results):
         raise RuntimeError(f"The contenders' results of {name} differ.")
 
-    times = {contender: [] for contender in CONTENDERS}
+    times = {contender: [] for contender in contenders}
     for _ in range(rounds):
-        for contender, (_, backend) in CONTENDERS.items():
-            with funcol.use_backend(backend):
+        for contender in contenders:
+            with funcol.use_backend(CONTENDERS[contender][1]):
                 times[contender].append(turns[contender]())
     return times
 
 
-def measure(kibibytes, rounds):
+def measure(names, kibibytes, contenders, rounds):
     # Some versions of PyTorch prefer other names for the same functions.
     warnings.filterwarnings("ignore", ".*is deprecated", FutureWarning)
     rank, ranks = dist.get_rank(), dist.get_world_size()
@@ -76,40 +80,60 @@ def measure(kibibytes, rounds):
     for size in kibibytes:
         # Whole numbers sum exactly in any order. PyTorch needs a length that splits evenly.
         tensor = torch.randint(100, (size * 256 // ranks * ranks,), dtype=torch.float32)
-        table[size] = {name: compare(name, tensor, rounds) for name in COLLECTIVES}
+        table[size] = {name: compare(name, tensor, contenders, rounds) for name in names}
     return table
 
 
-def report(table):
-    print("| Input | Collective | Native, µs | Legacy, µs | PyTorch, µs | PyTorch / native |")
-    print("|---|---|--:|--:|--:|--:|")
+def report(ranks, names, kibibytes, contenders, rounds):
+    """Print a table, and return the geometric mean of the ratios at each size."""
+    table = funcol.spawn(measure, ranks, args=(names, kibibytes, contenders, rounds))[0]
+    cores = len(os.sched_getaffinity(0))
+    print(f"{ranks} ranks of one thread on {cores} cores, float32, torch {torch.__version__}\n")
+    columns = " | ".join(f"{contender}, µs" for contender in contenders)
+    print(f"| Input | Collective | {columns} | pytorch / native (quartiles) |")
+    print("|---|---|" + "--:|" * (len(contenders) + 1))
+    means = {}
     for size, rows in table.items():
         medians = []
         for name, times in rows.items():
             ratios = [a / b for a, b in zip(times["pytorch"], times["native"], strict=True)]
-            medians.append(statistics.median(ratios))
+            low, median, high = statistics.quantiles(ratios, method="inclusive")
+            medians.append(median)
             cells = " | ".join(f"{statistics.median(each) * 1e6:,.1f}" for each in times.values())
-            spread = f"{medians[-1]:.1f} ({min(ratios):.1f} to {max(ratios):.1f})"
-            print(f"| {size} KiB | {name} | {cells} | {spread} |")
-        print(f"| {size} KiB | geometric mean | | | | {statistics.geometric_mean(medians):.1f} |")
+            print(f"| {size} KiB | {name} | {cells} | {median:.1f} ({low:.1f} to {high:.1f}) |")
+        means[ranks, size] = statistics.geometric_mean(medians)
+    print()
+    return means
 
 
-def positive(text):
-    if int(text) < 1:
-        raise argparse.ArgumentTypeError(f"{text} is too small. Pass 1 or more.")
-    return int(text)
+def at_least(smallest):
+    def integer(text):
+        if int(text) < smallest:
+            raise argparse.ArgumentTypeError(f"{text} is too small. Pass {smallest} or more.")
+        return int(text)
+
+    return integer
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--ranks", type=positive, default=2)
-    parser.add_argument("--rounds", type=positive, default=7)
-    parser.add_argument(
-        "--kib", type=positive, nargs="+", default=[4, 64, 1024, 16384], help="input sizes"
-    )
+    parser.add_argument("--ranks", type=at_least(1), help="measure only this number of ranks")
+    parser.add_argument("--rounds", type=at_least(2), default=9)
+    parser.add_argument("--kib", type=at_least(1), nargs="+", help="input sizes")
+    parser.add_argument("--legacy", action="store_true", help="time the legacy back end too")
     options = parser.parse_args()
-    print(f"{options.ranks} ranks of one thread, float32, torch {torch.__version__}\n")
-    report(funcol.spawn(measure, options.ranks, args=(options.kib, options.rounds))[0])
+    contenders = [name for name in CONTENDERS if name != "legacy" or options.legacy]
+    sizes = options.kib or [size for ranks, size in TARGETS if ranks == 2]
+    means = report(options.ranks or 2, list(COLLECTIVES), sizes, contenders, options.rounds)
+    if not (options.ranks or options.kib):
+        os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:2])  # The ranks inherit it.
+        means |= report(8, ["all_reduce"], [4], contenders, options.rounds)
+
+    print("| Ranks | Input | Geometric mean of pytorch / native | Target |\n|--:|---|--:|--:|")
+    for (ranks, size), mean in means.items():
+        target = TARGETS.get((ranks, size))
+        verdict = f"{target}, {'met' if mean >= target else 'missed'}" if target else ""
+        print(f"| {ranks} | {size} KiB | {mean:.1f} | {verdict} |")
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 // The module `funcol._engine`. It uses only CPython's stable ABI, and takes tensors as addresses.
 
 #include <Python.h>
+#include <sys/mman.h>
 
 #include <atomic>
 #include <cstring>
@@ -188,6 +189,17 @@ PyObject* segment_bytes(PyObject*, PyObject* args) {
   return PyLong_FromSize_t(Channel::segment_bytes(size));
 }
 
+PyObject* advise_huge_pages(PyObject*, PyObject* args) {
+  constexpr unsigned long long kHugePage = 2 << 20;
+  unsigned long long address, length;
+  if (!PyArg_ParseTuple(args, "KK", &address, &length)) return nullptr;
+  const auto start = (address + kHugePage - 1) / kHugePage * kHugePage;
+  const auto end = (address + length) / kHugePage * kHugePage;
+  // A system without huge pages refuses, which costs only speed.
+  if (start < end) madvise(reinterpret_cast<void*>(start), end - start, MADV_HUGEPAGE);
+  Py_RETURN_NONE;
+}
+
 PyMethodDef channel_methods[] = {
     {"run", reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(channel_run)), METH_FASTCALL,
      "run(plan, source, target, watch, context)\n\n"
@@ -220,6 +232,8 @@ int add_types(PyObject* module) {
 }
 
 PyMethodDef module_methods[] = {
+    {"advise_huge_pages", advise_huge_pages, METH_VARARGS,
+     "advise_huge_pages(address, length)\n\nAsk for huge pages in a range about to be filled."},
     {"instruction_sets", instruction_sets, METH_NOARGS, "What this CPU runs, best first."},
     {"segment_bytes", segment_bytes, METH_VARARGS, "The shared memory for a group of this size."},
     {nullptr, nullptr, 0, nullptr},

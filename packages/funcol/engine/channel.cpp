@@ -25,6 +25,7 @@ constexpr auto kSpinFor = 50us;
 constexpr auto kYieldFor = 2ms;
 constexpr auto kYieldWhenCrowdedFor = 200us;
 constexpr auto kWatchEvery = 50ms;
+constexpr auto kMoveAtMostEvery = 10ms;
 constexpr int kSpinsBetweenClockReads = 32;
 
 void relax() {
@@ -66,6 +67,7 @@ Status Channel::step(const Description& own, Watcher& watcher) {
   ++step_;
   Flag& mine = flag(rank_);
   mine.description = own;
+  mine.core.store(sched_getcpu(), std::memory_order_relaxed);
   // Release would do for the data. Sequential consistency, here and in `sleep_on`, also ensures
   // that either this rank sees a sleeper or the sleeper sees the new step.
   mine.step.store(step_, std::memory_order_seq_cst);
@@ -94,6 +96,20 @@ std::vector<int> Channel::late() const {
   return ranks;
 }
 
+// Linux draws threads that wake each other onto one core, and can leave them taking turns there
+// for seconds beside an idle one. Narrowing the affinity for a moment moves this thread at once.
+void Channel::move_to_free_core() {
+  cpu_set_t allowed;
+  if (sched_getaffinity(0, sizeof allowed, &allowed) != 0) return;
+  cpu_set_t vacant = allowed;
+  for (int rank = 0; rank < size_; ++rank) CPU_CLR(core_of(rank), &vacant);
+  if (CPU_COUNT(&vacant) == 0 || sched_setaffinity(0, sizeof vacant, &vacant) != 0) return;
+  sched_setaffinity(0, sizeof allowed, &allowed);
+  for (int slot = 0; slot < 2; ++slot) {
+    flags_[2 * rank_ + slot].core.store(sched_getcpu(), std::memory_order_relaxed);
+  }
+}
+
 bool Channel::wait_for_peers(Watcher& watcher) {
   int awaited = 0;
   const auto all_arrived = [&] {
@@ -104,7 +120,15 @@ bool Channel::wait_for_peers(Watcher& watcher) {
 
   const auto start = Clock::now();
   const auto waited = [start] { return Clock::now() - start; };
-  while (!crowded_ && waited() < kSpinFor) {
+  const auto shares_core = [&] {
+    return core_of(rank_) >= 0 && core_of(awaited) == core_of(rank_);
+  };
+  // Only one of the two moves, or they would meet again.
+  if (!crowded_ && awaited < rank_ && shares_core() && start >= next_move_) {
+    next_move_ = start + kMoveAtMostEvery;
+    move_to_free_core();
+  }
+  while (!crowded_ && !shares_core() && waited() < kSpinFor) {
     for (int spin = 0; spin < kSpinsBetweenClockReads; ++spin) {
       relax();
       if (all_arrived()) return true;

@@ -72,6 +72,7 @@ class Channel {
   struct alignas(2 * kCacheLine) Flag {
     std::atomic<std::uint32_t> step;      // Also the futex word. It may wrap around.
     std::atomic<std::uint32_t> sleepers;  // Spares the owner a system call when there are none.
+    std::atomic<int> core;                // Where the owner last ran. Only a hint.
     Description description;
   };
   static_assert(std::atomic<std::uint32_t>::is_always_lock_free);
@@ -84,6 +85,8 @@ class Channel {
     return buffers_ + (2 * rank + step % 2) * capacity_;
   }
   bool arrived(int rank) const { return flag(rank).step.load(std::memory_order_acquire) == step_; }
+  int core_of(int rank) const { return flag(rank).core.load(std::memory_order_relaxed); }
+  void move_to_free_core();
   bool wait_for_peers(Watcher& watcher);
   void sleep_on(int rank);
 
@@ -95,6 +98,7 @@ class Channel {
   std::byte* const buffers_;
   std::uint32_t step_ = 0;
   std::size_t longest_ = 0;
+  Clock::time_point next_move_{};
 };
 
 }  // namespace funcol

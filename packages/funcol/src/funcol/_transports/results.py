@@ -1,0 +1,91 @@
+"""Memory for large results.
+
+The system clears and maps fresh memory a page at a time, which takes several times as long as the
+collective that fills it. So the storages of recent large results are kept, and one is used again
+once nothing else refers to it. They are PyTorch's own, so a result can be resized like any tensor.
+"""
+
+import math
+import sys
+import threading
+import weakref
+from typing import NamedTuple, final
+
+import torch
+from torch import Tensor, UntypedStorage
+
+from funcol._extension import engine
+from funcol._torch import count_storage_users
+
+# Below this, the C library's allocator keeps freed memory itself.
+SMALLEST_KEPT_BYTES = 128 * 1024
+_MOST_KEPT_BYTES = 128 * 1024 * 1024
+_MOST_KEPT_STORAGES = 8
+
+
+class _Kept(NamedTuple):
+    storage: UntypedStorage
+    address: int
+    nbytes: int
+
+    def count_references(self) -> tuple[int, int, int]:
+        """Count tensors, and Python's references: a storage has only one Python object."""
+        return (
+            count_storage_users(self.storage),
+            sys.getrefcount(self.storage),
+            weakref.getweakrefcount(self.storage),
+        )
+
+    def is_unchanged(self) -> bool:
+        """`resize_` and `share_memory_` swap the memory, and `numpy` fixes its size for good."""
+        storage = self.storage
+        same = storage.nbytes() == self.nbytes and storage.data_ptr() == self.address
+        return same and storage.resizable() and not storage.is_shared()
+
+
+@final
+class ResultMemory:
+    def __init__(self) -> None:
+        self._kept: list[_Kept] = []  # The latest first: it is the likeliest to be in the cache.
+        self._lock = threading.Lock()
+        # Measured, since the counts depend on the versions of Python and PyTorch.
+        self._unused = _Kept(UntypedStorage(0, device="cpu"), 0, 0).count_references()
+
+    def allocate(self, like: Tensor, shape: tuple[int, ...]) -> Tensor:
+        """Return `like.new_empty(shape)`, in memory that is mapped already if there is some."""
+        nbytes = math.prod(shape) * like.element_size()
+        # A wait for the lock would never end in a signal handler, or in a forked child.
+        if nbytes < SMALLEST_KEPT_BYTES or not self._lock.acquire(blocking=False):
+            return like.new_empty(shape)
+        try:
+            if kept := self._take(nbytes):
+                self._kept.insert(0, kept)
+                result = torch.empty(0, dtype=like.dtype, device=like.device)
+                return result.set_(kept.storage, 0, shape)
+            self._make_room(nbytes)
+            result = like.new_empty(shape)
+            engine.advise_huge_pages(result.data_ptr(), nbytes)
+            if nbytes <= _MOST_KEPT_BYTES:
+                self._kept.insert(0, _Kept(result.untyped_storage(), result.data_ptr(), nbytes))
+            return result
+        finally:
+            self._lock.release()
+
+    def _take(self, nbytes: int) -> _Kept | None:
+        for index, kept in enumerate(self._kept):
+            if kept.nbytes == nbytes and kept.count_references() == self._unused:
+                del self._kept[index]
+                return kept if kept.is_unchanged() else None
+        return None
+
+    def _make_room(self, nbytes: int) -> None:
+        # A storage that has grown counts at its present size.
+        while self._kept and (
+            len(self._kept) >= _MOST_KEPT_STORAGES
+            or nbytes + sum(kept.storage.nbytes() for kept in self._kept) > _MOST_KEPT_BYTES
+        ):
+            self._kept.pop()
+
+
+# One for the process, so that the bound does not grow with the number of groups.
+result_memory = ResultMemory()
