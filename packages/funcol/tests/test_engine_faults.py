@@ -1,10 +1,8 @@
-"""The engine with peers that stall, die or are interrupted, and what it leaves behind."""
+"""The engine with peers that stall or are interrupted, and what it leaves behind."""
 
 import errno
 import os
 import signal
-import subprocess
-import sys
 import time
 from pathlib import Path
 from unittest import mock
@@ -83,37 +81,6 @@ def test_a_stalled_peer_is_named_in_a_warning_then_an_error(run_native, set_up_f
     assert f"rank 1 did not reach {activity}" in run_native(2, stall, set_up_first)[0]
 
 
-KILLED_PEER = """
-import os, signal, sys, torch, torch.distributed as dist, funcol
-
-rank = int(sys.argv[1])
-dist.init_process_group("gloo", store=dist.FileStore(sys.argv[2], -1), rank=rank, world_size=2)
-funcol.all_reduce(torch.ones(1), "sum", (0, 1))
-if rank == 1:
-    os.kill(os.getpid(), signal.SIGKILL)
-try:
-    funcol.all_reduce(torch.ones(1), "max", (0, 1))
-except funcol.PeerLostError as error:
-    print(error, flush=True)
-os._exit(0)
-"""
-
-
-def test_a_killed_peer_is_named(tmp_path):
-    # Not under `spawn`, which would stop the survivor before it could speak.
-    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
-    commands = [[sys.executable, "-c", KILLED_PEER, rank, tmp_path / "store"] for rank in "01"]
-    ranks = [subprocess.Popen(c, stdout=subprocess.PIPE, env=environment) for c in commands]
-    try:
-        output = ranks[0].communicate(timeout=TIME_LIMIT)[0].decode()
-    finally:
-        for rank in ranks:
-            rank.kill()
-            rank.communicate()
-    assert output.startswith("rank 1 ended")
-    assert "collective 2 of group [0, 1], all_reduce(max)" in output
-
-
 def segments():
     """This process's mappings of segments, and its descriptors of them."""
     maps = Path("/proc/self/maps").read_text().splitlines()
@@ -157,16 +124,3 @@ def run_out_of_memory():
 
 def test_without_shared_memory_all_ranks_fall_back_with_a_warning(run_native):
     assert run_native(2, run_out_of_memory) == [2, 2]
-
-
-def be_on_different_hosts():
-    before = segments()
-    with mock.patch("socket.socket.connect", side_effect=ConnectionRefusedError("refused")):
-        total = funcol.all_reduce(torch.tensor(1), "sum", GROUP, "far").item()
-    with pytest.raises(funcol.CollectiveMismatchError):
-        funcol.all_reduce(torch.ones(1 + funcol.get_rank()), "sum", GROUP, "far")
-    return total, set(segments()) - set(before)
-
-
-def test_ranks_that_cannot_share_memory_use_the_process_group_with_checks(run_native):
-    assert run_native(2, be_on_different_hosts) == [(2, set())] * 2

@@ -2,7 +2,7 @@
 
 A segment is an anonymous file. It has no name in any mount, so the kernel frees it with its last
 user however the job ends, and the size of `/dev/shm` does not matter. The group's first rank hands
-it to the others over an abstract Unix socket; who can reach that socket is on the same host.
+it to the others over an abstract Unix socket, which `hosts` has found that they all can reach.
 """
 
 import contextlib
@@ -22,10 +22,6 @@ if sys.platform != "win32":
     import fcntl
 
 _CREDENTIALS = struct.Struct("iII")  # struct ucred: process, user, group
-
-
-class OtherHostError(Exception):
-    """Some members cannot reach the first one's memory."""
 
 
 class SegmentError(Exception):
@@ -73,16 +69,16 @@ def share_segment(meeting: Rendezvous, size: int) -> Segment:
         except OSError as error:
             problem = str(error)
         addresses, problems = zip(*meeting.exchange([address, problem]), strict=True)
-        _raise_any(meeting, problems, SegmentError)
+        raise_any(meeting, problems, SegmentError)
 
         try:
             if not first:
                 link.connect(addresses[0])
-                if not _same_user(link):
+                if not same_user(link):
                     problem = "the group's first rank belongs to another user"
         except OSError as error:
             problem = str(error)
-        _raise_any(meeting, meeting.exchange(problem), OtherHostError)
+        raise_any(meeting, meeting.exchange(problem), SegmentError)
 
         try:
             if first:
@@ -93,7 +89,7 @@ def share_segment(meeting: Rendezvous, size: int) -> Segment:
             segment = Segment(descriptor, size, meeting.rank)
         except OSError as error:
             problem = str(error)
-    _raise_any(meeting, meeting.exchange(problem), SegmentError)
+    raise_any(meeting, meeting.exchange(problem), SegmentError)
     return segment
 
 
@@ -104,6 +100,7 @@ def _allocate(size: int, stack: contextlib.ExitStack) -> int:
     else:
         descriptor = os.open("/dev/shm", os.O_TMPFILE | os.O_RDWR, 0o600)
     stack.callback(os.close, descriptor)
+    os.fchmod(descriptor, 0o600)
     # With every page reserved now, a shortage is an error here and not a SIGBUS later.
     os.posix_fallocate(descriptor, 0, size)
     return descriptor
@@ -112,12 +109,12 @@ def _allocate(size: int, stack: contextlib.ExitStack) -> int:
 def _hand_out(listener: socket.socket, descriptor: int, count: int) -> None:
     while count:
         with listener.accept()[0] as link:
-            if _same_user(link):
+            if same_user(link):
                 socket.send_fds(link, [b"."], [descriptor])
                 count -= 1
 
 
-def _same_user(link: socket.socket) -> bool:
+def same_user(link: socket.socket) -> bool:
     # An abstract socket has no permissions of its own.
     peer = link.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
     return bool(_CREDENTIALS.unpack(peer)[1] == os.geteuid())
@@ -131,7 +128,7 @@ def _receive(link: socket.socket) -> int:
     return descriptors[0]
 
 
-def _raise_any(meeting: Rendezvous, problems: Sequence[str], error: type[Exception]) -> None:
+def raise_any(meeting: Rendezvous, problems: Sequence[str], error: type[Exception]) -> None:
     for rank, problem in zip(meeting.ranks, problems, strict=True):
         if problem:
             raise error(f"rank {rank}: {problem}")

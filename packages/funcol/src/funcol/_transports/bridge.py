@@ -1,0 +1,69 @@
+"""The process group of a group's leaders: the only way by which tensors leave a host."""
+
+import ctypes
+import time
+from collections.abc import Sequence
+from datetime import timedelta
+from typing import final
+
+import torch
+from torch import Tensor
+
+from funcol import _torch
+from funcol._errors import CollectiveError
+from funcol._rendezvous import Rendezvous
+from funcol._transports.lookout import Lookout
+
+_WATCH_EVERY = timedelta(milliseconds=50)
+
+
+@final
+class Bridge:
+    def __init__(self, meeting: Rendezvous, leaders: Sequence[int], lookout: Lookout) -> None:
+        self._others = [peer for peer in leaders if peer != meeting.rank]
+        self._lookout = lookout
+        # Longer than the lookout's, whose error names the rank.
+        timeout = timedelta(seconds=2 * meeting.patience.timeout + 30)
+        self._group = _torch.new_gloo(
+            f"{meeting.key}/leaders", leaders.index(meeting.rank), len(leaders), timeout
+        )
+
+    def swap(self, pieces: Sequence[Tensor], sizes: Sequence[int]) -> Sequence[Tensor]:
+        """Send vector `i` to host `i`, and return the vectors, of `sizes`, that the hosts sent."""
+        sent = torch.cat(list(pieces))
+        received, width = sent.new_empty(sum(sizes)), sent.element_size()
+        work = self._group.alltoall_base(
+            as_bytes(received),
+            as_bytes(sent),
+            [size * width for size in sizes],
+            [piece.nbytes for piece in pieces],
+        )
+        try:
+            self._wait(work)
+        except BaseException:
+            if not work.is_completed():
+                # gloo cannot cancel work, and its destructor would wait for it, even at exit.
+                ctypes.pythonapi.Py_IncRef(ctypes.py_object((self._group, work, sent, received)))
+            raise
+        return received.split_with_sizes(list(sizes))
+
+    def _wait(self, work: _torch.Work) -> None:
+        start = time.monotonic()
+        while not work.is_completed():
+            try:
+                work.wait(_WATCH_EVERY)
+            except RuntimeError:
+                waited = time.monotonic() - start
+                self._lookout.watch(waited, lambda: [] if work.is_completed() else self._others)
+        try:
+            work.wait()
+        except RuntimeError as error:
+            self._lookout.explain()
+            raise CollectiveError(
+                f"{self._lookout.activity}, failed between hosts: {error}\nCheck the network."
+            ) from error
+
+
+def as_bytes(tensor: Tensor) -> Tensor:
+    # A contiguous tensor of one element or none may have any strides, which `view` refuses.
+    return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8)

@@ -1,0 +1,234 @@
+"""Collectives of a group that spans hosts: shared memory within each, leaders between them.
+
+A collective compares the calls, brings each host's data to its leader, swaps it between the
+leaders, and hands it out. `hosts` lists positions in the group, in any interleaving.
+"""
+
+import functools
+import math
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any, final
+
+import torch
+from torch import Tensor
+
+from funcol import _calls
+from funcol._arguments import with_length
+from funcol._arithmetic import ACCUMULATORS, concatenate, reduce
+from funcol._calls import WORD, Call, Kind, Operand
+from funcol._check import REPORT_BYTES, calls_agree, decode_reports, encode_report, mismatch_error
+from funcol._errors import CollectiveError
+from funcol._rendezvous import Rendezvous
+from funcol._transports.bridge import Bridge, as_bytes
+from funcol._transports.hosts import Hosts
+from funcol._transports.interface import Transport
+from funcol._transports.lookout import Lookout
+from funcol._transports.segment import SegmentError, raise_any
+from funcol._transports.shared_memory import SharedMemoryTransport
+from funcol._transports.solo import SoloTransport
+
+# Up to here a second trip between hosts costs more than sending every host the whole message.
+_ONE_SHOT_BYTES = 64 * 1024
+
+
+@final
+class HierarchicalTransport(Transport):
+    def __init__(self, meeting: Rendezvous, hosts: Hosts) -> None:
+        self._ranks, self._rank, self._hosts = meeting.ranks, meeting.rank, hosts
+        self._host = next(index for index, host in enumerate(hosts) if self._rank in host)
+        self._near = hosts[self._host]
+        self._by_host = [member for host in hosts for member in host]
+        leaders = [host[0] for host in hosts]
+        self._lookout = Lookout(meeting, leaders)
+        self._local: Transport = SoloTransport()
+        self._bridge: Bridge | None = None
+        self._turn = threading.RLock()
+        self._in_step = True
+        try:
+            problem = ""
+            try:
+                if len(self._near) > 1:
+                    watch = functools.partial(_watch_host, self._lookout, self._near)
+                    self._local = SharedMemoryTransport(meeting.among(self._near), watch)
+            except SegmentError as error:
+                problem = f"on its host, {error}"
+            raise_any(meeting, meeting.exchange(problem), SegmentError)
+            if self._rank in leaders:
+                self._bridge = Bridge(meeting, leaders, self._lookout)
+        except BaseException:
+            self.close()
+            raise
+
+    def run(self, call: Call, tensor: Tensor) -> Tensor:
+        with self._turn:
+            if not self._in_step:
+                raise CollectiveError(
+                    f"Group {list(self._ranks)} cannot run {call}: an earlier collective was cut "
+                    "short, so its ranks are out of step. Destroy the default process group and "
+                    "make it again, or restart the job."
+                )
+            self._in_step = False
+            try:
+                self._lookout.begin(call)
+                agreed, layouts = self._compare(call)
+                self._lookout.compared = True
+                if agreed:
+                    result = self._carry_out(call, tensor.detach(), layouts)
+                else:
+                    reports = self._gather(encode_report(call), [REPORT_BYTES] * len(self._ranks))
+                self._lookout.finish()
+            except BaseException as error:
+                self._lookout.give_up(error)
+                raise
+            self._in_step = True
+            if agreed:
+                return result
+            texts = decode_reports(torch.cat(reports))
+            raise mismatch_error(self._lookout.number, self._ranks, texts)
+
+    def close(self) -> None:
+        self._in_step = False
+        self._local.close()
+        self._lookout.close()
+        self._bridge = None
+
+    def _compare(self, call: Call) -> tuple[bool, Tensor]:
+        """Return whether all calls fit, and what each rank of this host sends and receives."""
+        size = len(self._ranks)
+        words = [word - WORD * (word >= WORD // 2) for word in (call.digest, call.balance)]
+        words += [*call.sent, *call.received] if call.kind is Kind.ALL_TO_ALL else [0] * 2 * size
+        rows = self._locally(_calls.all_gather, torch.tensor([words], device="cpu"), 0, None)
+        verdict = rows.new_zeros(1)
+        if self._bridge:
+            own = rows[:, :2].flatten()
+            parts = self._bridge.swap([own] * len(self._hosts), [2 * len(h) for h in self._hosts])
+            verdict[0] = calls_agree(*torch.cat(list(parts)).view(size, 2).T.tolist())
+        return bool(self._locally(_calls.broadcast, verdict, 0)), rows[:, 2:]
+
+    def _carry_out(self, call: Call, tensor: Tensor, layouts: Tensor) -> Tensor:
+        if call.kind is Kind.ALL_REDUCE:
+            flat = self._all_reduce(call, tensor)
+        elif call.kind is Kind.REDUCE_SCATTER:
+            flat = self._reduce_scatter(call, tensor)
+        elif call.kind is Kind.ALL_TO_ALL:
+            flat = self._all_to_all(call, tensor, layouts)
+        elif call.kind is Kind.BROADCAST:
+            sizes = [tensor.nbytes * (peer == call.source) for peer in range(len(self._ranks))]
+            flat = self._gather(as_bytes(tensor)[: sizes[self._rank]], sizes)[call.source]
+        else:
+            shapes = [with_length(call.result_shape, call.dim, n) for n in call.received]
+            sizes = [math.prod(shape) * tensor.element_size() for shape in shapes]
+            parts = zip(self._gather(as_bytes(tensor), sizes), shapes, strict=True)
+            return concatenate([_filled(tensor, shape, part) for part, shape in parts], call.dim)
+        return _filled(tensor, call.result_shape, flat)
+
+    def _gather(self, data: Tensor, sizes: Sequence[int]) -> list[Tensor]:
+        """Return every member's bytes, in group order."""
+        own = self._locally(_calls.all_gather, data, 0, tuple(sizes[peer] for peer in self._near))
+        if self._bridge:
+            totals = [sum(sizes[peer] for peer in host) for host in self._hosts]
+            whole = torch.cat(list(self._bridge.swap([own] * len(totals), totals)))
+        else:
+            whole = data.new_empty(sum(sizes))
+        whole = self._locally(_calls.broadcast, whole, 0)
+        parts = whole.split_with_sizes([sizes[peer] for peer in self._by_host])
+        placed = dict(zip(self._by_host, parts, strict=True))
+        return [placed[peer] for peer in range(len(sizes))]
+
+    def _all_reduce(self, call: Call, tensor: Tensor) -> Tensor:
+        partial, count = self._reduce_host(call, tensor).view(-1), len(self._hosts)
+        if not self._bridge:
+            total = tensor.new_empty(len(partial))
+        elif count == 2 or partial.nbytes <= _ONE_SHOT_BYTES:
+            total = self._reduce_hosts(self._bridge, call, [partial] * count)
+        else:
+            slices = partial.tensor_split(count)
+            own = self._reduce_hosts(self._bridge, call, slices)
+            total = torch.cat(list(self._bridge.swap([own] * count, [len(s) for s in slices])))
+        return self._locally(_calls.broadcast, total, 0)
+
+    def _reduce_scatter(self, call: Call, tensor: Tensor) -> Tensor:
+        pieces = self._reduce_host(call, tensor).split_with_sizes(call.sent, call.dim)
+        total = tensor.new_empty(0)
+        if self._bridge:
+            bundles = [torch.cat([pieces[peer].flatten() for peer in host]) for host in self._hosts]
+            total = self._reduce_hosts(self._bridge, call, bundles)
+        return self._hand_out(total, [pieces[peer].numel() for peer in self._near])
+
+    def _all_to_all(self, call: Call, tensor: Tensor, layouts: Tensor) -> Tensor:
+        size, near = len(self._ranks), range(len(self._near))
+        rows = (layouts * (math.prod(tensor.shape[1:]) * tensor.element_size())).tolist()
+        sent, received = [row[:size] for row in rows], [row[size:] for row in rows]
+        data = self._collect(as_bytes(tensor), [sum(row) for row in sent])
+        if self._bridge:
+            # Between hosts, blocks go in the order of their senders and then of their receivers.
+            blocks = data.split_with_sizes([length for row in sent for length in row])
+            bundles = [
+                torch.cat([blocks[i * size + peer] for i in near for peer in host])
+                for host in self._hosts
+            ]
+            lengths = [[received[i][peer] for peer in host for i in near] for host in self._hosts]
+            arrived = self._bridge.swap(bundles, [sum(row) for row in lengths])
+            inbox: dict[tuple[int, int], Tensor] = {}
+            for host, bundle, row in zip(self._hosts, arrived, lengths, strict=True):
+                keys = [(i, peer) for peer in host for i in near]
+                inbox.update(zip(keys, bundle.split_with_sizes(row), strict=True))
+            data = torch.cat([inbox[key] for key in sorted(inbox)])
+        return self._hand_out(data, [sum(row) for row in received])
+
+    def _reduce_host(self, call: Call, tensor: Tensor) -> Tensor:
+        """Half types stay wide, and averages undivided, until every host's part is in."""
+        wide = tensor.to(ACCUMULATORS.get(tensor.dtype, tensor.dtype))
+        return self._locally(_calls.all_reduce, wide, _undivided(call.reduction))
+
+    def _reduce_hosts(self, bridge: Bridge, call: Call, pieces: Sequence[Tensor]) -> Tensor:
+        parts = bridge.swap(pieces, [len(pieces[self._host])] * len(pieces))
+        total = reduce(parts, _undivided(call.reduction))
+        if call.reduction == "avg":
+            (torch.view_as_real(total) if total.is_complex() else total).div_(len(self._ranks))
+        return total.to(call.operand.dtype)
+
+    def _collect(self, data: Tensor, sizes: Sequence[int]) -> Tensor:
+        """Bring the vectors of this host's ranks to its leader."""
+        nothing = (0,) * len(sizes)
+        received = tuple(sizes) if self._bridge else nothing
+        return self._locally(_calls.all_to_all, data, received, (len(data), *nothing[1:]))
+
+    def _hand_out(self, data: Tensor, sizes: Sequence[int]) -> Tensor:
+        """Split the leader's vector among this host's ranks."""
+        nothing = (0,) * len(sizes)
+        received = (sizes[self._near.index(self._rank)], *nothing[1:])
+        sent = tuple(sizes) if self._bridge else nothing
+        return self._locally(_calls.all_to_all, data, received, sent)
+
+    def _locally(self, describe: Callable[..., Call], tensor: Tensor, *arguments: Any) -> Tensor:
+        place = self._near.index(self._rank)
+        operand = Operand(tensor.dtype, tuple(tensor.shape), place, len(self._near))
+        return self._local.run(_described(describe, operand, *arguments), tensor)
+
+
+@functools.lru_cache(maxsize=4096)
+def _described(describe: Callable[..., Call], *arguments: Any) -> Call:
+    return describe(*arguments)
+
+
+def _watch_host(
+    lookout: Lookout,
+    near: Sequence[int],
+    waited: float,
+    late: Callable[[], Sequence[int]],
+    absent: Sequence[int],
+) -> None:
+    lookout.watch(waited, lambda: [near[i] for i in late()], [near[i] for i in absent])
+
+
+def _undivided(reduction: str) -> str:
+    return "sum" if reduction == "avg" else reduction
+
+
+def _filled(like: Tensor, shape: Sequence[int], data: Tensor) -> Tensor:
+    """A result must own its memory: a view would forbid writes and keep its base alive."""
+    result = like.new_empty(shape)
+    as_bytes(result).copy_(as_bytes(data))
+    return result
