@@ -168,6 +168,19 @@ def test_half_types_accumulate_in_float32(run, dtype, large):
     check(run, "all_reduce", inputs, ("sum",), [torch.tensor([large + 2], dtype=dtype)] * 3)
 
 
+def sum_twice(count, dtype):
+    generator = torch.Generator().manual_seed(funcol.get_rank())
+    x = torch.randn(count, generator=generator).to(dtype)
+    return [funcol.wait_tensor(funcol.all_reduce(x, "sum", (0, 1, 2))) for _ in range(2)]
+
+
+@pytest.mark.parametrize("count", [1001, 100_003])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_sums_that_round_have_the_same_bits_on_every_rank_and_run(run, count, dtype):
+    first, *others = (total for totals in run(3, sum_twice, count, dtype) for total in totals)
+    assert all(torch.equal(first, other) for other in others)
+
+
 def reduce_lazy_tensors():
     z = torch.tensor([1 + 2j]).conj()
     x = torch.ones(2, requires_grad=True)

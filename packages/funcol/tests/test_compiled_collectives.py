@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
 import funcol
+from funcol._backend import switch
 
 GROUP = (0, 1)
 
@@ -42,6 +43,17 @@ def test_switching_recompiles_once(run_native):
         for backend in ("native", "legacy")
     ]
     assert run_native(2, switch_back_and_forth) == [(graphs, [12, 22, 12, 22])] * 2
+
+
+def test_the_environment_may_first_be_read_while_compiling(monkeypatch):
+    monkeypatch.setattr(switch, "default", None)
+    monkeypatch.setenv("TORCH_DISABLE_NATIVE_FUNCOL", "1")
+    graphs = Graphs()
+    compiled = torch.compile(
+        lambda x: x + int(funcol.native_funcol_enabled()), backend=graphs, fullgraph=True
+    )
+    assert [compiled(torch.zeros(())).item() for _ in range(2)] == [0, 0]
+    assert len(graphs) == 1
 
 
 def every_collective(x):

@@ -10,6 +10,7 @@ import pytest
 import torch
 
 import funcol
+from funcol._in_flight import deliveries
 
 GROUP = (0, 1)
 
@@ -110,17 +111,22 @@ def test_views_do_not_wait_and_printing_does(run_legacy):
     )
 
 
-def drop_a_result():
-    result = funcol.all_reduce(torch.ones(1000), "sum", GROUP)
+def drop_a_result(requires_grad):
+    gc.collect()
+    records = len(deliveries)
+    result = funcol.all_reduce(torch.ones(1000, requires_grad=requires_grad), "sum", GROUP)
+    assert not result.completed
     memory = weakref.ref(result.elem.untyped_storage())
     assert memory() is not None
     del result
     gc.collect()
+    assert len(deliveries) == records
     return memory() is None, funcol.all_reduce(torch.ones(()), "sum", GROUP).item()
 
 
-def test_a_dropped_result_is_freed(run_legacy):
-    assert run_legacy(2, drop_a_result) == [(True, 2.0)] * 2
+@pytest.mark.parametrize("requires_grad", [False, True])
+def test_a_dropped_result_is_freed(run_legacy, requires_grad):
+    assert run_legacy(2, drop_a_result, requires_grad) == [(True, 2.0)] * 2
 
 
 def test_waiting_for_a_plain_tensor_returns_it():

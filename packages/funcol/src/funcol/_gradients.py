@@ -15,15 +15,16 @@ from funcol._context import find_group
 
 _LINEAR = ("sum", "avg")
 
+
+def _read_group_rank(like: Tensor, name: str) -> Tensor:
+    return like.new_full((), find_group(name).rank, dtype=torch.int64)
+
+
 _LIBRARY = torch.library.Library("funcol", "DEF")
 _LIBRARY.define(
     "group_rank(Tensor like, str group_name) -> Tensor", tags=(torch.Tag.pt2_compliant_tag,)
 )
-_LIBRARY.impl(
-    "group_rank",
-    lambda like, name: like.new_full((), find_group(name).rank, dtype=torch.int64),
-    "CompositeExplicitAutograd",
-)
+_LIBRARY.impl("group_rank", _read_group_rank, "CompositeExplicitAutograd")
 torch.library.register_fake(
     "funcol::group_rank", lambda like, name: like.new_empty((), dtype=torch.int64), lib=_LIBRARY
 )
