@@ -83,7 +83,8 @@ def sanitizers(session: nox.Session) -> None:
         options = ["-G", "Ninja", "-DFUNCOL_PYTHON=OFF", f"-DFUNCOL_SANITIZE={checks}"]
         session.run("cmake", "-S", ROOT / "packages" / "funcol", "-B", build, *options, silent=True)
         session.run("cmake", "--build", build, silent=True)
-        session.run(*launcher, build / "protocol_test", external=True)
+        environment = {"TSAN_OPTIONS": "halt_on_error=1"}
+        session.run(*launcher, build / "protocol_test", env=environment, external=True)
 
 
 @nox.session(default=False)

@@ -2,6 +2,7 @@
 
 import enum
 import hashlib
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, final
@@ -60,11 +61,13 @@ class Call:
     fault: str = ""
     digest: int = field(init=False)
     balance: int = field(init=False)
+    result_bytes: int = field(init=False)
     # The call in the engine's terms, filled in at its first use there.
     plan: bytes = b""
 
     def __post_init__(self) -> None:
         dtype, shape, rank, _ = self.operand
+        self.result_bytes = math.prod(self.result_shape) * dtype.itemsize
         self.balance = 0
         shared: tuple[object, ...] = (shape, self.sent)
         if self.kind is Kind.ALL_GATHER:

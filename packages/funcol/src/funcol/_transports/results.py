@@ -61,7 +61,7 @@ class ResultMemory:
             if kept := self._take(nbytes):
                 self._kept.insert(0, kept)
                 result = torch.empty(0, dtype=like.dtype, device=like.device)
-                return result.set_(kept.storage, 0, shape)
+                return result.set_(kept.storage).resize_(shape)
             self._make_room(nbytes)
             result = like.new_empty(shape)
             engine.advise_huge_pages(result.data_ptr(), nbytes)
