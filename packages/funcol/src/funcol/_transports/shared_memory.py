@@ -1,6 +1,7 @@
 """Collectives between the processes of one host, through the compiled engine."""
 
 import os
+from collections.abc import Callable, Sequence
 from typing import final
 
 import torch
@@ -15,12 +16,18 @@ from funcol._patience import peer_lost_error
 from funcol._rendezvous import Rendezvous
 from funcol._transports.interface import Transport
 from funcol._transports.plan import encode
+from funcol._transports.results import SMALLEST_KEPT_BYTES, result_memory
 from funcol._transports.segment import share_segment
+
+# Judges waits for a larger group. It gets the seconds waited, a way to ask which peers are late,
+# and the peers that have left.
+Overseer = Callable[[float, Callable[[], Sequence[int]], Sequence[int]], None]
 
 
 @final
 class SharedMemoryTransport(Transport):
-    def __init__(self, meeting: Rendezvous) -> None:
+    def __init__(self, meeting: Rendezvous, overseer: Overseer | None = None) -> None:
+        self._overseer = overseer
         size, instructions = len(meeting.ranks), instruction_set()
         self._ranks = meeting.ranks
         self._patience = meeting.patience
@@ -39,7 +46,9 @@ class SharedMemoryTransport(Transport):
     def run(self, call: Call, tensor: Tensor) -> Tensor:
         if not call.plan:
             call.plan = encode(call)
-        if call.result_shape is call.operand.shape:
+        if call.result_bytes >= SMALLEST_KEPT_BYTES:
+            result = result_memory.allocate(tensor, call.result_shape)
+        elif call.result_shape is call.operand.shape:
             result = torch.empty_like(tensor)
         else:
             result = tensor.new_empty(call.result_shape)
@@ -69,6 +78,9 @@ class SharedMemoryTransport(Transport):
     def _watch(self, call: Call, waited: float) -> None:
         """Raise if a wait should end. The engine asks many times a second while it sleeps."""
         absent = [peer for peer in self._channel.late() if not self._segment.is_present(peer)]
+        if self._overseer:
+            self._overseer(waited, self._channel.late, absent)
+            return
         # Asked again: a peer may have arrived, finished and ended since the first answer.
         late = self._channel.late()
         activity = f"collective {self._number()} of group {list(self._ranks)}, {call}"
