@@ -16,15 +16,17 @@ nox.options.default_venv_backend = "venv"
 ROOT = Path(__file__).parent.resolve()
 PACKAGES = ("subclass_core", "proxy_trace", "funcol", "dtensor")
 SWEPT = ("dtensor",)  # The packages that have a conformance/ folder.
-# Between them, these reach each kind of place where dtensor calls a collective.
+# Quick files that make many collectives: moves, reductions, agreement on errors and writes.
 LEGACY_TESTS = (
     "test_conversions.py",
+    "test_counter_based_rng.py",
+    "test_embedding_and_argmax.py",
     "test_errors_on_every_rank.py",
     "test_known_faults_in_reductions.py",
     "test_known_faults_in_views.py",
     "test_parallelize_module.py",
-    "test_random_numbers.py",
     "test_redistribution.py",
+    "test_writes.py",
 )
 SETTINGS = nox.project.load_toml(ROOT / "pyproject.toml")
 
