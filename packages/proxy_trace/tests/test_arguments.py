@@ -9,21 +9,23 @@ from replay import assert_replays
 from proxy_trace import TraceError, make_fx
 
 
-def test_one_example_for_two_parameters():
+def test_one_example_for_two_parameters(mode):
     example = torch.ones(3)
-    assert_replays(lambda x, y: x - 2 * y, example, example)
+    assert_replays(lambda x, y: x - 2 * y, example, example, tracing_mode=mode)
 
 
-def test_an_example_that_the_function_also_closes_over():
+def test_an_example_that_the_function_also_closes_over(mode):
     example = torch.ones(3)
-    assert_replays(lambda x: x - 2 * example, example)
+    assert_replays(lambda x: x - 2 * example, example, tracing_mode=mode)
 
 
-def test_keyword_and_default_arguments():
+def test_keyword_and_default_arguments(mode):
     def function(x, scale=2, *others, shift, power=1, **named):
         return (x * scale + shift + sum(others) + sum(named.values())) ** power
 
-    module = make_fx(function)(torch.ones(2), shift=torch.ones(2), a=torch.ones(2))
+    module = make_fx(function, tracing_mode=mode)(
+        torch.ones(2), shift=torch.ones(2), a=torch.ones(2)
+    )
     x, y, z = torch.randn(3, 2)
     torch.testing.assert_close(module(x, shift=y, a=z), function(x, shift=y, a=z))
     torch.testing.assert_close(module(a=z, shift=y, x=x, scale=2), function(x, shift=y, a=z))
@@ -63,16 +65,18 @@ def test_a_call_that_differs_from_the_example_is_refused(x, number, message):
         module(x, number)
 
 
-def test_a_conjugate_view_does_not_pass_for_an_ordinary_tensor():
+def test_a_conjugate_view_does_not_pass_for_an_ordinary_tensor(mode):
     x = torch.randn(3, dtype=torch.complex64)
     with pytest.raises(TraceError, match="conjugate"):
-        make_fx(lambda x: x.imag)(x.conj())(x)
+        make_fx(lambda x: x.imag, tracing_mode=mode)(x.conj())(x)
 
 
-def test_the_offset_matters_only_where_storage_is_addressed():
+def test_the_offset_matters_only_where_storage_is_addressed(mode):
     x = torch.arange(6.0)
-    torch.testing.assert_close(make_fx(torch.sin)(x[:3])(x[3:]), x[3:].sin())
-    module = make_fx(lambda x: x.as_strided((2,), (1,), x.storage_offset()))(x[:3])
+    torch.testing.assert_close(make_fx(torch.sin, tracing_mode=mode)(x[:3])(x[3:]), x[3:].sin())
+    module = make_fx(lambda x: x.as_strided((2,), (1,), x.storage_offset()), tracing_mode=mode)(
+        x[:3]
+    )
     with pytest.raises(TraceError, match="storage offset"):
         module(x[3:])
 
@@ -84,9 +88,9 @@ def test_the_check_can_be_turned_off():
     torch.testing.assert_close(module(x), x.sin())
 
 
-def test_a_returned_argument_is_the_argument():
+def test_a_returned_argument_is_the_argument(mode):
     x = torch.ones(2)
-    assert make_fx(lambda x: x.add_(1))(torch.ones(2))(x) is x
+    assert make_fx(lambda x: x.add_(1), tracing_mode=mode)(torch.ones(2))(x) is x
 
 
 @pytest.mark.parametrize(

@@ -58,14 +58,18 @@ def assign_data(x):
         (lambda x: torch.tensor([x[0], x[1]]), "torch.stack"),
         (lambda x: torch.Tensor([x[0], x[1]]), "Python value"),
         (lambda x: x[[x.argmax(), x.argmin()], ...], "torch.stack"),
-        (lambda x: x * torch.rand(()).item(), "Python value"),
         (lambda x: copy.deepcopy(x), "storage"),
         (assign_data, r"\.data"),
     ],
 )
-def test_other_ways_out_of_the_graph_are_refused(function, message):
+def test_other_ways_out_of_the_graph_are_refused(function, message, mode):
     with pytest.raises(TraceError, match=message):
-        make_fx(function)(torch.ones(3))
+        make_fx(function, tracing_mode=mode)(torch.ones(3))
+
+
+def test_a_random_number_is_not_kept():
+    with pytest.raises(TraceError, match="Python value"):
+        make_fx(lambda x: x * torch.rand(()).item())(torch.ones(3))
 
 
 def test_a_tensor_from_outside_may_change_so_reading_it_is_refused():

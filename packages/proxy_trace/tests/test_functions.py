@@ -60,8 +60,8 @@ FUNCTIONS = {
 
 @pytest.mark.filterwarnings("ignore:`torch.jit.script` is deprecated")  # PyTorch's jvp calls it.
 @pytest.mark.parametrize("name", FUNCTIONS)
-def test_a_replay_equals_the_function(name):
-    assert_replays(FUNCTIONS[name], torch.randn(4, 6))
+def test_a_replay_equals_the_function(name, mode):
+    assert_replays(FUNCTIONS[name], torch.randn(4, 6), tracing_mode=mode)
 
 
 STEPS = [
@@ -136,9 +136,9 @@ def test_a_copy_runs_and_checks_like_the_original(copier):
             module(*arguments)
 
 
-def test_a_graph_can_be_traced_again():
-    module = make_fx(FUNCTIONS["arithmetic"])(torch.ones(2))
-    assert operators(assert_replays(module, torch.ones(2))) == operators(module)
+def test_a_graph_can_be_traced_again(mode):
+    module = make_fx(FUNCTIONS["arithmetic"], tracing_mode=mode)(torch.ones(2))
+    assert operators(assert_replays(module, torch.ones(2), tracing_mode=mode)) == operators(module)
 
 
 def test_a_trace_inside_a_trace_is_refused():
@@ -146,7 +146,7 @@ def test_a_trace_inside_a_trace_is_refused():
         make_fx(lambda x: make_fx(torch.sin)(x)(x))(torch.ones(2))
 
 
-def test_decompositions_are_traced_in_place_of_their_operators():
+def test_decompositions_are_traced_in_place_of_their_operators(mode):
     table = {
         aten.silu.default: lambda x: x * x.sigmoid(),
         aten.sigmoid.default: lambda x: 1 / (1 + (-x).exp()),
@@ -154,7 +154,10 @@ def test_decompositions_are_traced_in_place_of_their_operators():
         aten.abs.default: lambda x: x.neg().abs(),
     }
     module = assert_replays(
-        lambda x: functional.silu(x).cos().abs(), torch.ones(3), decomposition_table=table
+        lambda x: functional.silu(x).cos().abs(),
+        torch.ones(3),
+        decomposition_table=table,
+        tracing_mode=mode,
     )
     assert not {"silu", "sigmoid"} & set(operators(module))
     assert operators(module)[-3:] == ["cos", "neg", "abs"]
@@ -164,7 +167,7 @@ def test_decompositions_are_traced_in_place_of_their_operators():
     ("options", "message"),
     [
         ({"f": 3}, "needs a function"),
-        ({"tracing_mode": "fake"}, "Pass 'real'"),
+        ({"tracing_mode": "quick"}, "Pass 'real'"),
         ({"pre_dispatch": True}, "not supported"),
         ({"decomposition_table": {aten.add: torch.sub}}, "one of its overloads"),
     ],

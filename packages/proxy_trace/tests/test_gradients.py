@@ -73,14 +73,16 @@ def test_a_replay_has_the_gradient_of_the_function(function, example_requires_gr
 
 
 @pytest.mark.parametrize("function", DIFFERENTIABLE + CUSTOM)
-def test_forward_and_backward_in_one_graph(function):
-    assert_replays(lambda x: torch.autograd.grad(function(x).square().sum(), x), leaf())
+def test_forward_and_backward_in_one_graph(function, mode):
+    assert_replays(
+        lambda x: torch.autograd.grad(function(x).square().sum(), x), leaf(), tracing_mode=mode
+    )
 
 
 @pytest.mark.parametrize("function", CUSTOM)
-def test_a_gradient_that_the_graph_lost_is_refused(function):
+def test_a_gradient_that_the_graph_lost_is_refused(function, mode):
     x = leaf()
-    result = make_fx(function)(leaf())(x)
+    result = make_fx(function, tracing_mode=mode)(leaf())(x)
     torch.testing.assert_close(result, function(x))
     with pytest.raises(TraceError, match="cannot be differentiated"):
         result.sum().backward()
@@ -95,42 +97,42 @@ def test_a_trace_made_with_gradients_off_does_not_drop_them_silently():
     assert not module(x.detach()).requires_grad
 
 
-def test_a_write_whose_gradient_the_graph_lost_is_refused():
-    module = make_fx(lambda x: x.mul_(Reversed.apply(x)))(leaf() + 1)
+def test_a_write_whose_gradient_the_graph_lost_is_refused(mode):
+    module = make_fx(lambda x: x.mul_(Reversed.apply(x)), tracing_mode=mode)(leaf() + 1)
     with pytest.raises(TraceError, match="cannot extend that history"):
         module(leaf() + 1)
 
 
-def test_forward_and_backward_of_a_transformer_layer():
+def test_forward_and_backward_of_a_transformer_layer(mode):
     model = nn.TransformerEncoderLayer(8, 2, 16, dropout=0.1, batch_first=True)
 
     def step(weights, x):
         loss = torch.func.functional_call(model, weights, x).square().mean()
         return loss, torch.autograd.grad(loss, list(weights.values()))
 
-    assert_replays(step, dict(model.named_parameters()), torch.randn(2, 3, 8))
+    assert_replays(step, dict(model.named_parameters()), torch.randn(2, 3, 8), tracing_mode=mode)
 
 
-def test_an_optimizer_step_reads_the_gradients_of_the_call():
+def test_an_optimizer_step_reads_the_gradients_of_the_call(mode):
     def step(weight):
         torch.optim.SGD([weight], lr=0.1).step()
 
     example, weight = leaf(), leaf()
     example.grad, weight.grad = torch.randn(2, 3)
     expected = weight.detach() - 0.1 * weight.grad
-    make_fx(step)(example)(weight)
+    make_fx(step, tracing_mode=mode)(example)(weight)
     torch.testing.assert_close(weight, expected)
 
 
-def test_backward_adds_to_the_gradient_that_an_argument_has():
+def test_backward_adds_to_the_gradient_that_an_argument_has(mode):
     example, x = leaf(), leaf()
     example.grad, x.grad = torch.ones(3), torch.ones(3)
-    make_fx(lambda x: x.square().sum().backward())(example)(x)
+    make_fx(lambda x: x.square().sum().backward(), tracing_mode=mode)(example)(x)
     torch.testing.assert_close(x.grad, 1 + 2 * x)
 
 
-def test_backward_gives_an_argument_its_first_gradient():
-    module, x = make_fx(lambda x: x.square().sum().backward())(leaf()), leaf()
+def test_backward_gives_an_argument_its_first_gradient(mode):
+    module, x = make_fx(lambda x: x.square().sum().backward(), tracing_mode=mode)(leaf()), leaf()
     module(x)
     torch.testing.assert_close(x.grad, 2 * x)
     with pytest.raises(TraceError, match=r"`x\.grad`"):

@@ -50,17 +50,21 @@ class Scaled(WrapperTensor, fallback="unwrap"):
         (lambda x: Tagged(x).t_().clone().elem, ["t", "clone"]),
     ],
 )
-def test_inner_operators_are_recorded_once_and_in_order(function, expected):
-    assert operators(assert_replays(function, torch.ones(2, 3))) == expected
+def test_inner_operators_are_recorded_once_and_in_order(function, expected, mode):
+    assert operators(assert_replays(function, torch.ones(2, 3), tracing_mode=mode)) == expected
 
 
-def test_a_subclass_made_inside_is_returned_with_new_data():
-    module = make_fx(lambda x: Tagged(Tagged(x, "inner"), "outer").sin())(torch.ones(3))
+def test_a_subclass_made_inside_is_returned_with_new_data(mode):
+    module = make_fx(lambda x: Tagged(Tagged(x, "inner"), "outer").sin(), tracing_mode=mode)(
+        torch.ones(3)
+    )
     x = torch.randn(3)
     result = module(x)
     assert (result.tag, result.elem.tag) == ("outer", "inner")
     torch.testing.assert_close(result.elem.elem, x.sin())
-    torch.testing.assert_close(make_fx(lambda x: Cosine(x + 1))(x * 0)(x).inner, x + 1)
+    torch.testing.assert_close(
+        make_fx(lambda x: Cosine(x + 1), tracing_mode=mode)(x * 0)(x).inner, x + 1
+    )
 
 
 @pytest.mark.parametrize(
@@ -73,31 +77,36 @@ def test_a_subclass_made_inside_is_returned_with_new_data():
         (lambda x: Tagged(Scaled(x, x.sum())), lambda x: x.exp().elem),
     ],
 )
-def test_a_subclass_argument_brings_its_own_data(wrap, function):
+def test_a_subclass_argument_brings_its_own_data(wrap, function, mode):
     x = wrap(torch.randn(3))
-    torch.testing.assert_close(make_fx(function)(wrap(torch.ones(3)))(x), function(x))
+    torch.testing.assert_close(
+        make_fx(function, tracing_mode=mode)(wrap(torch.ones(3)))(x), function(x)
+    )
 
 
-def test_a_write_to_a_subclass_argument():
+def test_a_write_to_a_subclass_argument(mode):
     x = Tagged(torch.zeros(3))
-    assert make_fx(lambda x: x.add_(2))(Tagged(torch.ones(3)))(x) is x
+    assert make_fx(lambda x: x.add_(2), tracing_mode=mode)(Tagged(torch.ones(3)))(x) is x
     torch.testing.assert_close(x.elem, torch.full((3,), 2.0))
 
 
-def test_a_subclass_weight_that_the_function_closes_over():
+def test_a_subclass_weight_that_the_function_closes_over(mode):
     weight = Scaled(torch.randn(3, 3), torch.tensor(0.5))
-    assert operators(assert_replays(lambda x: x @ weight, torch.ones(2, 3))) == ["mul", "mm"]
+    assert operators(assert_replays(lambda x: x @ weight, torch.ones(2, 3), tracing_mode=mode)) == [
+        "mul",
+        "mm",
+    ]
 
 
-def test_forward_and_backward_through_a_subclass():
+def test_forward_and_backward_through_a_subclass(mode):
     def function(x):
         wrapper = Tagged(x).requires_grad_()
         return torch.autograd.grad(wrapper.sin().square().sum(), wrapper)[0].elem
 
-    assert_replays(function, torch.ones(3))
+    assert_replays(function, torch.ones(3), tracing_mode=mode)
 
 
-def test_a_subclass_under_another_mode():
+def test_a_subclass_under_another_mode(mode):
     class Negating(TorchDispatchMode):
         def __torch_dispatch__(self, op, types, args=(), kwargs=None):
             return -op(*args, **kwargs or {})
@@ -106,7 +115,11 @@ def test_a_subclass_under_another_mode():
         with Negating():
             return Cosine(x) * 2
 
-    assert operators(assert_replays(function, torch.ones(3))) == ["cos", "mul", "neg"]
+    assert operators(assert_replays(function, torch.ones(3), tracing_mode=mode)) == [
+        "cos",
+        "mul",
+        "neg",
+    ]
 
 
 @pytest.mark.parametrize(
@@ -123,19 +136,21 @@ def test_another_kind_of_argument_is_refused(argument, message):
         make_fx(lambda x: x + 1)(Tagged(torch.ones(3)))(argument)
 
 
-def test_what_a_replay_would_not_do_to_a_subclass_is_refused():
+def test_what_a_replay_would_not_do_to_a_subclass_is_refused(mode):
     with pytest.raises(TraceError, match="changed the fields or the shape of `x`"):
-        make_fx(lambda x: x.t_())(Tagged(torch.ones(2, 3)))
+        make_fx(lambda x: x.t_(), tracing_mode=mode)(Tagged(torch.ones(2, 3)))
     weight = Scaled(torch.ones(3), torch.ones(()), requires_grad=True)
-    result = make_fx(lambda x: x * 2)(weight)(weight)
+    result = make_fx(lambda x: x * 2, tracing_mode=mode)(weight)(weight)
     with pytest.raises(TraceError, match="cannot be differentiated"):
         result.sum().backward()
     with pytest.raises(TraceError, match=r"sets the `\.grad` of a Scaled"):
-        make_fx(lambda x: (x * weight).sum().backward())(torch.ones(3))
+        make_fx(lambda x: (x * weight).sum().backward(), tracing_mode=mode)(torch.ones(3))
 
 
-def test_backward_gives_a_subclass_argument_its_gradient():
-    module = make_fx(lambda x: x.sin().sum().backward())(Tagged(torch.ones(3), requires_grad=True))
+def test_backward_gives_a_subclass_argument_its_gradient(mode):
+    module = make_fx(lambda x: x.sin().sum().backward(), tracing_mode=mode)(
+        Tagged(torch.ones(3), requires_grad=True)
+    )
     x = Tagged(torch.randn(3), requires_grad=True)
     module(x)
     torch.testing.assert_close(x.grad.elem, x.elem.cos())

@@ -9,7 +9,16 @@ import torch
 from torch.fx import Graph, Node
 
 from proxy_trace._errors import refusal, user_stack
-from proxy_trace._torch import FakeTensor, FakeTensorMode, hidden_from_dispatch, storage_of
+from proxy_trace._fakes import Fakes
+from proxy_trace._formulas import SYMBOLIC
+from proxy_trace._sizes import Sizes
+from proxy_trace._torch import (
+    FakeTensor,
+    FakeTensorMode,
+    fake_alias,
+    hidden_from_dispatch,
+    storage_of,
+)
 
 aten = torch.ops.aten
 
@@ -41,11 +50,13 @@ class Memory:
 class GraphBuilder:
     """Adds nodes, and maps tensors to them without keeping the tensors alive."""
 
-    def __init__(self, *, record_stack_traces: bool) -> None:
+    def __init__(self, fakes: Fakes | None, *, record_stack_traces: bool) -> None:
         self.graph = Graph()
         self.attributes: dict[str, Any] = {}
         self._record_stack_traces = record_stack_traces
-        self._fake_mode = FakeTensorMode(allow_fallback_kernels=True)
+        self.fakes = fakes
+        self.sizes = Sizes(self.graph, self.call)
+        self._fake_mode = fakes.mode if fakes else FakeTensorMode(allow_fallback_kernels=True)
         self._nodes: dict[int, tuple[weakref.ref[torch.Tensor], Node]] = {}
         self._memories: weakref.WeakKeyDictionary[torch.UntypedStorage, Memory] = (
             weakref.WeakKeyDictionary()
@@ -56,7 +67,7 @@ class GraphBuilder:
         node.target = node.name  # FX has made the name a unique identifier.
         if isinstance(value, torch.Tensor):
             self.bind(value, node, varies=True)
-        elif isinstance(value, _LITERALS):
+        elif isinstance(value, _LITERALS + SYMBOLIC):
             node.meta["val"] = value
         return node
 
@@ -94,11 +105,8 @@ class GraphBuilder:
                 "A storage was passed to an operator, and a graph cannot follow storages.",
                 "Use tensor operators, such as clone() in place of deepcopy.",
             )
-        if isinstance(value, torch.SymInt | torch.SymFloat | torch.SymBool):
-            raise refusal(
-                f"An operator got the symbolic number {value}, which real mode cannot follow.",
-                "Trace with tensors of concrete sizes.",
-            )
+        if isinstance(value, SYMBOLIC):
+            return self.sizes.node_of(value)
         return self.attribute("object", value)
 
     def bind(self, tensor: torch.Tensor, node: Node, *, varies: bool) -> None:
@@ -143,6 +151,8 @@ class GraphBuilder:
         """A fake tensor with the metadata of `tensor`, or None for a kind that has no fake."""
         if tensor.is_quantized or tensor.is_nested or tensor.is_mkldnn:
             return None
+        if isinstance(tensor, FakeTensor) and tensor.layout == torch.strided:
+            return fake_alias(tensor)
         mode = tensor.fake_mode if isinstance(tensor, FakeTensor) else self._fake_mode
         device = tensor.device
         if tensor.layout != torch.strided:

@@ -6,6 +6,7 @@ import torch
 from torch.fx.node import has_side_effect
 
 from proxy_trace._errors import TraceError
+from proxy_trace._torch import expect
 
 
 def same_value(first: Any, second: Any) -> bool:
@@ -45,4 +46,19 @@ def check_shape(tensor: Any, expected: list[int], where: str) -> None:
             f"A shape that depends on data was {list(expected)} when traced, but is "
             f"{list(tensor.shape)}.\n  at {where}\n"
             "Trace again with these inputs, or mask with torch.where, which keeps the shape."
+        )
+
+
+@has_side_effect
+def check_condition(holds: Any, condition: str, where: str) -> None:
+    """Raise unless what an operator required of a number that depends on data is true."""
+    if isinstance(holds, torch.fx.Proxy):
+        holds.tracer.create_proxy("call_function", check_condition, (holds, condition, where), {})
+    elif isinstance(holds, torch.SymBool):  # Another trace is running this graph.
+        expect(holds)
+    elif not holds:
+        raise TraceError(
+            f"The trace assumed {condition} of a length or a value that depends on data, and "
+            f"these inputs break that.\n  near {where}\n"
+            "Mask with torch.where, which keeps the shape."
         )

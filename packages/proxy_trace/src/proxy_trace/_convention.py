@@ -10,7 +10,8 @@ from proxy_trace._errors import TraceError
 from proxy_trace._grad_fields import GradFields
 from proxy_trace._gradients import refuse_backward
 from proxy_trace._signature import CallForm
-from proxy_trace._specs import Spec
+from proxy_trace._sizes import Guard
+from proxy_trace._specs import Check, Spec
 from proxy_trace._torch import pytree, version_of
 
 
@@ -42,6 +43,8 @@ class Convention:
     grad_enabled: bool
     """Whether gradients were on when the trace began."""
     lost_gradient: str | None
+    pin_offset: bool
+    guards: tuple[Guard, ...]
 
     def call(
         self,
@@ -53,10 +56,12 @@ class Convention:
     ) -> Any:
         leaves = self.form.leaves(args, kwargs, check)
         flat: list[Any] = []
+        comparison = Check(self.pin_offset) if check else None
         for path, spec, leaf in zip(self.form.paths, self.inputs, leaves, strict=True):
-            spec.flatten(path, leaf, flat, check)
-        self.grads.flatten(self.form.paths, leaves, flat, check)
-        if check:
+            spec.flatten(path, leaf, flat, comparison)
+        self.grads.flatten(self.form.paths, leaves, flat, comparison)
+        if comparison:
+            comparison.finish(self.guards)
             self.grads.check_constants(module)
 
         lost = self.lost_gradient if torch.is_grad_enabled() else None
@@ -78,7 +83,7 @@ class Convention:
         chosen = [
             index
             for index, output in enumerate(self.outputs)
-            if output.spec is not None
+            if isinstance(outputs[index], torch.Tensor)
             and output.argument is None
             and (output.requires_grad or unknown)
         ]

@@ -27,7 +27,10 @@ def user_stack() -> traceback.StackSummary:
 
 def user_line() -> str:
     """Where the traced function is now, as `file:line (source)`."""
-    stack = user_stack()
+    return _last_line(user_stack())
+
+
+def _last_line(stack: traceback.StackSummary) -> str:
     if not stack:
         return "PyTorch's own code"
     frame = stack[-1]
@@ -36,3 +39,13 @@ def user_line() -> str:
 
 def refusal(cause: str, way_out: str) -> TraceError:
     return TraceError(f"{cause}\n  at {user_line()}\n{way_out}")
+
+
+def line_of(error: BaseException) -> str:
+    """The user's line at which `error` was raised."""
+    frames = [
+        (frame, line)
+        for frame, line in traceback.walk_tb(error.__traceback__)
+        if frame.f_globals.get("__name__", "").partition(".")[0] not in _LIBRARIES
+    ]
+    return _last_line(traceback.StackSummary.extract(frames))

@@ -4,7 +4,7 @@ A gradient that the function uses is one more input of the graph, and one that i
 more output.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,7 +14,7 @@ from proxy_trace._builder import GraphBuilder
 from proxy_trace._errors import TraceError
 from proxy_trace._gradients import GradientLog, grad_of
 from proxy_trace._inputs import Input
-from proxy_trace._specs import Spec, flat_values, mismatch, spec_of
+from proxy_trace._specs import Check, Spec, flat_values, mismatch
 from proxy_trace._torch import redispatches
 
 Owner = int | str
@@ -31,7 +31,7 @@ class GradFields:
     assigned: dict[Owner, Spec | None]
 
     def flatten(
-        self, paths: tuple[str, ...], leaves: list[Any], flat: list[Any], check: bool
+        self, paths: tuple[str, ...], leaves: list[Any], flat: list[Any], check: Check | None
     ) -> None:
         for index, spec in self.of_arguments.items():
             path, grad = f"{paths[index]}.grad", grad_of(leaves[index])
@@ -65,7 +65,7 @@ class GradTracker:
         self._given: dict[int, Input] = {}
         for index, leaf in enumerate(inputs):
             if (grad := grad_of(leaf.example)) is not None:
-                self._given[index] = Input.of(builder, f"{leaf.path}.grad", grad)
+                self._given[index] = Input.of(builder, f"{leaf.path}.grad", grad, leaf)
                 leaf.stand_in.grad = self._given[index].stand_in
 
     def assigned(self) -> dict[Owner, torch.Tensor | None]:
@@ -89,16 +89,14 @@ class GradTracker:
                 )
         return found
 
-    def finish(
-        self, assigned: dict[Owner, torch.Tensor | None], describe: Callable[[Any], Spec]
-    ) -> GradFields:
+    def finish(self, assigned: dict[Owner, Spec | None]) -> GradFields:
         """Erase the placeholders of unused gradients. Call it once the graph has its output."""
         of_arguments: dict[int, Spec | None] = {}
         for index, leaf in enumerate(self._inputs):
             nodes = self._given[index].nodes if index in self._given else []
             touched = index in assigned or id(leaf.stand_in) in self._log.grads_read
             if touched or any(node.users for node in nodes):
-                of_arguments[index] = describe(self._given[index].example) if nodes else None
+                of_arguments[index] = self._given[index].spec if nodes else None
             else:
                 for node in nodes:
                     self._builder.graph.erase_node(node)
@@ -111,8 +109,13 @@ class GradTracker:
                 of_constants[names[key]] = None
             elif id(first) in names:
                 of_constants[names[key]] = names[id(first)]
-        specs = {owner: None if grad is None else spec_of(grad) for owner, grad in assigned.items()}
-        return GradFields(of_arguments, of_constants, specs)
+        return GradFields(of_arguments, of_constants, assigned)
+
+    def restore(self) -> None:
+        """Take back the gradients of a trace that had no data to compute them from."""
+        for tensor, first in self._log.first_grads.values():
+            if tensor.grad is not first:
+                tensor.grad = first
 
     def _constant_names(self) -> dict[int, str]:
         return {id(value): name for name, value in self._builder.attributes.items()}

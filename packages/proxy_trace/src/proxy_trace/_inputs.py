@@ -2,7 +2,7 @@
 
 import operator
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -11,8 +11,10 @@ from torch.fx import Node
 from proxy_trace._builder import GraphBuilder
 from proxy_trace._checks import same_value
 from proxy_trace._errors import TraceError
+from proxy_trace._fakes import Fakes, Symbols
+from proxy_trace._formulas import SYMBOLIC
 from proxy_trace._objects import Snapshot
-from proxy_trace._specs import flat_values
+from proxy_trace._specs import Spec, flat_values, spec_of
 from proxy_trace._torch import redispatches
 from proxy_trace._wrappers import take_apart
 
@@ -25,13 +27,25 @@ class Input:
     example: Any
     stand_in: Any
     nodes: list[Node]
+    spec: Spec
+    """What a call must pass, taken before the function could change the stand-in."""
+    symbols: Symbols
     _state: list[Any]
     _snapshot: Snapshot | None
 
     @staticmethod
-    def of(builder: GraphBuilder, path: str, example: Any) -> "Input":
+    def of(builder: GraphBuilder, path: str, example: Any, owner: "Input | None" = None) -> "Input":
+        """`owner` is the argument whose gradient this is."""
+        symbols = {} if owner is None else owner.symbols
         if isinstance(example, torch.Tensor):
-            stand_in = _with_autograd_state(_stand_in(example), example)
+            if (fakes := builder.fakes) is None:
+                bare = _stand_in(example)
+            else:
+                varies = fakes.symbolic and _may_vary(example if owner is None else owner.example)
+                bare = _fake_stand_in(fakes, example, symbols if varies else None)
+            stand_in = _with_autograd_state(bare, example)
+        elif isinstance(example, SYMBOLIC):
+            stand_in = example
         elif type(example).__hash__ is None and not isinstance(example, slice):
             raise TraceError(
                 f"`{path}` is a {type(example).__name__}, which can change without the graph "
@@ -41,8 +55,10 @@ class Input:
             stand_in = example
         name = re.sub(r"\W+", "_", path).strip("_")
         nodes = [builder.placeholder(f"{name}_1", value) for value in flat_values(stand_in)]
-        snapshot = None if isinstance(example, torch.Tensor) else Snapshot.of(example)
-        return Input(path, example, stand_in, nodes, _wrapper_state(stand_in), snapshot)
+        snapshot = None if isinstance(example, (torch.Tensor, *SYMBOLIC)) else Snapshot.of(example)
+        spec = spec_of(example if builder.fakes is None else stand_in)
+        state = _wrapper_state(stand_in)
+        return Input(path, example, stand_in, nodes, spec, symbols, state, snapshot)
 
     def check_unchanged(self) -> None:
         """Writes to a wrapper's inner tensors are operators; replacing its fields is not."""
@@ -65,6 +81,30 @@ class Input:
 
 def _wrapper_state(value: Any) -> list[Any]:
     return [take_apart(value)[0], *flat_values(value)] if redispatches(type(value)) else []
+
+
+def _may_vary(example: torch.Tensor) -> bool:
+    """Weights keep their sizes, and so does a wrapper whose size no inner tensor tells."""
+    if isinstance(example, torch.nn.Parameter):
+        return False
+    return any(inner.shape == example.shape for inner in flat_values(example))
+
+
+def _fake_stand_in(
+    fakes: Fakes, example: torch.Tensor, symbols: Symbols | None, inside: bool = False
+) -> torch.Tensor:
+    if not redispatches(type(example)):
+        return fakes.like(example, symbols, by_value=inside)
+    shell, inner = take_apart(example)
+    stand_ins = [_fake_stand_in(fakes, tensor, symbols, inside=True) for tensor in inner]
+    for tensor, stand_in in zip(inner, stand_ins, strict=True):
+        if symbols is not None and tensor.shape == example.shape:
+            size, stride = tuple(stand_in.shape), stand_in.stride()
+            if tensor.stride() != shell.stride:
+                stride = tuple(fakes.symbolic_geometry(shell.size, shell.stride, symbols, True)[1])
+            shell = replace(shell, size=size, stride=stride)
+            break
+    return shell.fill(stand_ins)
 
 
 def _stand_in(example: torch.Tensor) -> torch.Tensor:
@@ -91,7 +131,7 @@ def _with_autograd_state(stand_in: torch.Tensor, example: torch.Tensor) -> torch
     if not example.requires_grad:
         return stand_in
     if example.is_leaf:
-        if isinstance(example, torch.nn.Parameter) and type(stand_in) is torch.Tensor:
+        if isinstance(example, torch.nn.Parameter) and not redispatches(type(stand_in)):
             return torch.nn.Parameter(stand_in)
         return stand_in.requires_grad_()
     with torch.enable_grad():

@@ -2,7 +2,8 @@
 
 import functools
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,7 +11,9 @@ import torch
 
 from proxy_trace._builder import GraphBuilder
 from proxy_trace._convention import Convention, Output, requires_grad_of
-from proxy_trace._errors import TraceError, refusal
+from proxy_trace._errors import TraceError, line_of, refusal
+from proxy_trace._fakes import Fakes
+from proxy_trace._formulas import SYMBOLIC
 from proxy_trace._grad_fields import GradTracker
 from proxy_trace._gradients import GradientLog, detach_untracked
 from proxy_trace._inputs import Input
@@ -19,13 +22,20 @@ from proxy_trace._objects import tensors_within
 from proxy_trace._reads import ReadWatcher
 from proxy_trace._recorder import Decompositions, Recorder
 from proxy_trace._signature import CallForm
-from proxy_trace._specs import flat_values, spec_of
-from proxy_trace._torch import active_modes, pytree, redispatches
+from proxy_trace._specs import Spec, flat_values, result_spec, symbols_of
+from proxy_trace._torch import (
+    active_modes,
+    enable_python_dispatcher,
+    is_undecidable,
+    pytree,
+    redispatches,
+)
 
 
 @dataclass(frozen=True)
 class _Options:
     decompositions: Decompositions
+    tracing_mode: str
     guard_reads: bool
     record_stack_traces: bool
 
@@ -49,14 +59,16 @@ def make_fx(
     a call differs from the example in anything but the elements of its tensors.
 
     Args:
-        f: A function or a module. It runs once, on the examples' memory.
+        f: A function or a module. It runs once.
         decomposition_table: Maps an operator to a function that is traced in its place. The
             function may return `NotImplemented` to keep the operator.
-        tracing_mode: Only "real" is supported.
-        _allow_non_fake_inputs: Concerns fake tensors, so it has no effect in real mode.
+        tracing_mode: "real" runs `f` on the examples' memory. "fake" runs it on tensors without
+            data. "symbolic" does too, and computes sizes in the graph, so that it holds for
+            other sizes.
+        _allow_non_fake_inputs: Has no effect: `f` may always close over real tensors.
         pre_dispatch: Only False is supported.
         record_module_stack: Only False is supported.
-        _allow_fake_constant: Concerns fake tensors, so it has no effect in real mode.
+        _allow_fake_constant: Has no effect: `f` may always close over fake tensors.
         _error_on_data_dependent_ops: If False, `item()`, `tolist()` and branches on data are
             allowed, and each replay checks that they read the same values.
         record_stack_traces: Put the user's frames in each call's `meta["stack_trace"]`.
@@ -72,8 +84,8 @@ def make_fx(
     """
     if not callable(f):
         raise TraceError(f"make_fx needs a function or a module, but got a {type(f).__name__}.")
-    if tracing_mode != "real":
-        raise TraceError(f"tracing_mode={tracing_mode!r} is not supported. Pass 'real'.")
+    if tracing_mode not in ("real", "fake", "symbolic"):
+        raise TraceError(f"tracing_mode is {tracing_mode!r}. Pass 'real', 'fake' or 'symbolic'.")
     unsupported = {
         "pre_dispatch": pre_dispatch,
         "record_module_stack": record_module_stack,
@@ -89,7 +101,9 @@ def make_fx(
                 f"The decomposition table has the key {key}, which would match no call. Name one "
                 f"of its overloads, such as {key}.{key.overloads()[0]}."
             )
-    options = _Options(decompositions, not _error_on_data_dependent_ops, record_stack_traces)
+    options = _Options(
+        decompositions, tracing_mode, not _error_on_data_dependent_ops, record_stack_traces
+    )
 
     @functools.wraps(f, updated=())
     def trace(*args: Any, **kwargs: Any) -> TracedModule:
@@ -106,33 +120,50 @@ def _trace(
             "make_fx was called inside another trace.",
             "Trace the inner function first. Its graph can then be called inside the outer one.",
         )
-    builder = GraphBuilder(record_stack_traces=options.record_stack_traces)
+    form = CallForm.of(fn, args, kwargs)
+    examples = form.leaves(args, kwargs, check=False)
+    fakes = None
+    if options.tracing_mode != "real":
+        tensors = [value for example in examples for value in flat_values(example)]
+        fakes = Fakes(tensors, symbolic=options.tracing_mode == "symbolic")
+    builder = GraphBuilder(fakes, record_stack_traces=options.record_stack_traces)
     log = GradientLog()
     watcher = ReadWatcher(builder, log, guard_reads=options.guard_reads)
     recorder = Recorder(builder, log, watcher, options.decompositions)
 
-    form = CallForm.of(fn, args, kwargs)
-    examples = form.leaves(args, kwargs, check=False)
     inputs = [Input.of(builder, *pair) for pair in zip(form.paths, examples, strict=True)]
     grads = GradTracker(builder, log, inputs)
+    for node in list(builder.graph.nodes):
+        builder.sizes.define(node.meta.get("val"), node)
     stand_ins = [leaf.stand_in for leaf in inputs]
     args, kwargs = form.with_leaves(args, kwargs, stand_ins)
     grad_enabled = torch.is_grad_enabled()
+    known_symbols: set[str] = set().union(*(symbols_of(leaf.spec) for leaf in inputs))
 
-    with watcher, recorder:
-        result = fn(*args, **kwargs)
-        # Flattening a wrapper may run operators, such as the wait of a pending collective.
-        results, structure = pytree.tree_flatten(result)
-        flat_results = [flat_values(leaf) for leaf in results if isinstance(leaf, torch.Tensor)]
+    with ExitStack() as stack:
+        if fakes is not None:
+            stack.callback(grads.restore)
+        if known_symbols:
+            stack.enter_context(enable_python_dispatcher())
+        flat: list[Any] = []
+        with _explaining_branches(), watcher, recorder:
+            results, structure = pytree.tree_flatten(fn(*args, **kwargs))
+            # Flattening a wrapper may run operators, such as the wait of a pending collective.
+            specs = [result_spec(leaf, flat) if _is_computed(leaf) else None for leaf in results]
 
-    _check_containers(form, args, kwargs, stand_ins)
-    for leaf in inputs:
-        leaf.check_unchanged()
-    outputs = tuple(_output(leaf, stand_ins) for leaf in results)
-    assigned = grads.assigned()
-    flat_results += [flat_values(grad) for grad in assigned.values() if grad is not None]
-    nodes = tuple(builder.node_of(tensor) for flat in flat_results for tensor in flat)
-    builder.graph.output(nodes[0] if structure.is_leaf() and len(nodes) == 1 else nodes)
+        _check_containers(form, args, kwargs, stand_ins)
+        for leaf in inputs:
+            leaf.check_unchanged()
+        outputs = tuple(_output(*pair, stand_ins) for pair in zip(results, specs, strict=True))
+        assigned = {
+            owner: None if grad is None else result_spec(grad, flat)
+            for owner, grad in grads.assigned().items()
+        }
+        builder.sizes.assert_assumptions()
+        nodes = tuple(map(builder.argument, flat))
+        builder.graph.output(nodes[0] if structure.is_leaf() and len(nodes) == 1 else nodes)
+        builder.sizes.erase_unused()
+        grad_fields = grads.finish(assigned)
 
     if not grad_enabled:
         log.lost = "a function that was traced with gradients off"
@@ -141,20 +172,38 @@ def _trace(
     if log.lost is None:
         detach_untracked(builder.graph, log.untracked)
 
-    describe = functools.partial(spec_of, pin_offset=recorder.addresses_storage)
-    grad_fields = grads.finish(assigned, describe)
     module = TracedModule(builder.attributes, builder.graph)
     module._convention = Convention(
         form=form,
-        inputs=tuple(describe(example) for example in examples),
+        inputs=tuple(leaf.spec for leaf in inputs),
         grads=grad_fields,
         tracked=tuple(grad_enabled and wanted for wanted in requires_grad_of(examples)),
         outputs=outputs,
         structure=structure,
         grad_enabled=grad_enabled,
         lost_gradient=log.lost,
+        pin_offset=recorder.addresses_storage,
+        guards=builder.sizes.guards(known_symbols),
     )
     return module
+
+
+@contextmanager
+def _explaining_branches() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        if isinstance(error, TraceError) or not is_undecidable(error):
+            raise
+        raise TraceError(
+            "A Python value or a branch depends on a tensor's data, and fake tensors have none.\n"
+            f"  at {line_of(error)}\nKeep it in a tensor (torch.where in place of a branch), or "
+            "pass tracing_mode='real' and _error_on_data_dependent_ops=False."
+        ) from error
+
+
+def _is_computed(leaf: Any) -> bool:
+    return isinstance(leaf, (torch.Tensor, *SYMBOLIC))
 
 
 def _check_containers(
@@ -171,10 +220,10 @@ def _check_containers(
         )
 
 
-def _output(leaf: Any, stand_ins: list[Any]) -> Output:
+def _output(leaf: Any, spec: Spec | None, stand_ins: list[Any]) -> Output:
     argument = next((index for index, given in enumerate(stand_ins) if given is leaf), None)
-    if isinstance(leaf, torch.Tensor):
-        return Output(spec_of(leaf), argument, requires_grad=leaf.requires_grad)
+    if spec is not None:
+        return Output(spec, argument, requires_grad=getattr(leaf, "requires_grad", False))
     if argument is None and tensors_within(leaf):
         raise TraceError(
             f"The function returns a {type(leaf).__name__} that holds tensors, so a replay would "

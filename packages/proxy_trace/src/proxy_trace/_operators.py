@@ -32,6 +32,8 @@ class Traits:
     """It only reports metadata, which the checks on the inputs already pin."""
     dynamic_shape: bool
     addresses_storage: bool
+    reshapes: bool
+    """It changes the metadata of its first argument in place."""
     written: tuple[tuple[int, str], ...]
     """The position and name of each argument that it writes to."""
 
@@ -55,6 +57,7 @@ def traits_of(op: Operator) -> Traits:
         query=op.namespace == "profiler" or (returns_no_tensor and not reads_data),
         dynamic_shape=torch.Tag.dynamic_output_shape in tags,
         addresses_storage=op.overloadpacket in _ADDRESSES_STORAGE,
+        reshapes=torch.Tag.inplace_view in tags,
         written=tuple(
             (position, parameter.name)
             for position, parameter in enumerate(schema.arguments)

@@ -11,7 +11,12 @@ from proxy_trace._checks import check_value
 from proxy_trace._errors import TraceError, refusal, user_line
 from proxy_trace._gradients import GradientLog
 from proxy_trace._operators import tensors_in
-from proxy_trace._torch import call_past_function_mode, hidden_from_function_modes, redispatches
+from proxy_trace._torch import (
+    FakeTensor,
+    call_past_function_mode,
+    hidden_from_function_modes,
+    redispatches,
+)
 from subclass_core import skip_dynamo
 
 _Tensor: Any = torch.Tensor
@@ -31,7 +36,7 @@ _PRINTING = {_Tensor.__repr__, _Tensor.__format__}
 _BACKWARD = {_Tensor.backward, torch.autograd.backward, torch.autograd.grad}
 _GET_GRAD, _SET_GRAD, _SET_DATA = _Tensor.grad.__get__, _Tensor.grad.__set__, _Tensor.data.__set__
 _WATCHED = {_Tensor.tolist, _Tensor.register_hook, _GET_GRAD, _SET_GRAD, _SET_DATA}.union(
-    _EXPORTS, _CONVERSIONS, _FROM_LISTS, _INDEXING, _PRINTING, _BACKWARD
+    _EXPORTS, _CONVERSIONS, _FROM_LISTS, _INDEXING, _PRINTING, _BACKWARD, {_Tensor.__deepcopy__}
 )
 
 
@@ -98,6 +103,11 @@ class ReadWatcher(TorchFunctionMode):
             raise refusal(
                 f"{_EXPORTS[func]} hands a tensor's memory to code that the graph cannot follow.",
                 "Use tensor operators, or register that code as an operator with torch.library.",
+            )
+        elif func is _Tensor.__deepcopy__ and isinstance(args[0], FakeTensor):
+            raise refusal(
+                "deepcopy copies a tensor's storage, and a graph cannot follow storages.",
+                "Use clone().",
             )
         elif func is _Tensor.register_hook:
             self._log.lose("a tensor with a backward hook")

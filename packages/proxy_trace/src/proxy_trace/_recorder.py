@@ -10,12 +10,15 @@ from torch.fx import Node
 from proxy_trace._builder import GraphBuilder
 from proxy_trace._checks import check_shape, check_value
 from proxy_trace._errors import refusal, user_line
+from proxy_trace._formulas import SYMBOLIC
 from proxy_trace._gradients import GradientLog
 from proxy_trace._operators import Traits, shape_follows_data, tensors_in, traits_of
 from proxy_trace._reads import ReadWatcher, data_read
 from proxy_trace._torch import (
+    FakeTensor,
     Operator,
     TorchDispatchMode,
+    follows_data,
     hidden_from_dispatch,
     hidden_from_function_modes,
     redispatches,
@@ -25,6 +28,8 @@ from proxy_trace._wrappers import take_apart
 from subclass_core import skip_dynamo
 
 aten = torch.ops.aten
+
+_DEVICE = torch.ops.prim.device.default
 
 Decompositions = Mapping[Any, Callable[..., Any]]
 
@@ -63,6 +68,8 @@ class Recorder(TorchDispatchMode):
         args: tuple[Any, ...] = (),
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
+        if func is _DEVICE and type(args[0]) is FakeTensor:  # Autograd asks all the time.
+            return args[0].fake_device
         kwargs = kwargs or {}
         if not isinstance(func, Operator):
             raise refusal(
@@ -84,7 +91,8 @@ class Recorder(TorchDispatchMode):
                 return run_composite(func, *args, **kwargs)
         with hidden_from_function_modes():
             if traits.query:
-                return func(*args, **kwargs)
+                plain = func.namespace == "profiler"
+                return func(*args, **kwargs) if plain else self._run(func, traits, args, kwargs)
             if func is aten.lift_fresh.default:
                 return self._record_literal(args[0])
             return self._record(func, traits, args, kwargs)
@@ -117,13 +125,20 @@ class Recorder(TorchDispatchMode):
         finally:
             self._decomposing.remove(op)
 
+    def _run(
+        self, op: Operator, traits: Traits, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
+        fakes = self._builder.fakes
+        return op(*args, **kwargs) if fakes is None else fakes.run(op, traits, args, kwargs)
+
     def _record_literal(self, tensor: torch.Tensor) -> torch.Tensor:
         """`torch.tensor(...)`: each replay gets a new copy, which it is free to write to."""
         with hidden_from_dispatch():
             snapshot = tensor.clone()
         source = self._builder.attribute("tensor", snapshot)
         node = self._builder.call(aten.lift_fresh_copy.default, (source,))
-        result: torch.Tensor = aten.lift_fresh.default(tensor)
+        lift = aten.lift_fresh.default
+        result: torch.Tensor = self._run(lift, traits_of(lift), (tensor,), {})
         self._builder.bind(result, node, varies=False)
         return result
 
@@ -136,10 +151,15 @@ class Recorder(TorchDispatchMode):
         inputs = tensors_in([args, list(kwargs.values())])
         self._log.meet(inputs)
         varies = not traits.repeatable or any(map(builder.varies, inputs))
-        result = op(*args, **kwargs)
+        result = self._run(op, traits, args, kwargs)
         if not varies and isinstance(result, int | float | complex):
             return result
 
+        sizes = builder.sizes
+        if sizes.follows_data:
+            sizes.assert_assumptions()
+            if traits.written and builder.fakes is not None:
+                builder.fakes.forget_lengths()
         node = builder.call(op, node_args, node_kwargs)
         self._log.note(node)
         self.addresses_storage |= traits.addresses_storage
@@ -150,11 +170,18 @@ class Recorder(TorchDispatchMode):
         if varies:
             for tensor in written:
                 builder.mark_varying(tensor)
-            if traits.dynamic_shape and shape_follows_data(op, args):
-                for tensor in tensors_in(result):
+        if varies and traits.dynamic_shape and shape_follows_data(op, args):
+            for tensor in tensors_in(result):
+                if not isinstance(tensor, FakeTensor):
                     shape = list(tensor.shape)
                     builder.call(check_shape, (builder.node_of(tensor), shape, user_line()))
         return result
+
+    def _define_new_symbols(self, value: Any, node: Node) -> None:
+        sizes = self._builder.sizes
+        if isinstance(value, SYMBOLIC) or (isinstance(value, FakeTensor) and follows_data(value)):
+            sizes.follows_data = True
+            sizes.define(value, node)
 
     def _bind(
         self, op: Operator, value: Any, node: Node, varies: bool, unmoved: list[torch.Tensor]
@@ -166,13 +193,17 @@ class Recorder(TorchDispatchMode):
                 node.meta["val"] = builder.describe(value)
             else:
                 builder.bind(value, node, varies=varies)
+            self._define_new_symbols(value, node)
+        elif isinstance(value, SYMBOLIC):
+            node.meta["val"] = value
+            self._define_new_symbols(value, node)
         elif isinstance(value, list | tuple):
             parts = []
             for index, item in enumerate(value):
                 part = builder.call(operator.getitem, (node, index))
                 self._bind(op, item, part, varies, unmoved)
                 parts.append(part.meta["val"])
-            node.meta["val"] = type(value)(parts)
+            node.meta["val"] = parts if isinstance(value, list) else tuple(parts)
         elif value is None or isinstance(value, int | float | complex | str):
             node.meta["val"] = value
             if value is not None and traits_of(op).reads_data:

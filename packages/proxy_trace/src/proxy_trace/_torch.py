@@ -3,16 +3,26 @@
 Written against torch 2.13. None of these imports loads Dynamo or SymPy.
 """
 
+import itertools
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
+# Lets composite operators take symbolic sizes, through their Python kernels (2.0+).
+from torch._dispatch.python import enable_python_dispatcher
+
 # The type of `torch.ops.aten.add.Tensor` has no public name (2.0+).
 from torch._ops import OpOverload as Operator
 
 # What PyTorch's passes expect in `meta["val"]` (2.0+).
-from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch._subclasses.fake_tensor import (
+    DataDependentOutputException,
+    DynamicOutputShapeException,
+    FakeTensor,
+    FakeTensorMode,
+    UnsupportedOperatorException,
+)
 
 # The container registry that libraries add their types to (2.2+).
 from torch.utils import _pytree as pytree
@@ -28,6 +38,7 @@ __all__ = [
     "TorchDispatchMode",
     "active_modes",
     "call_past_function_mode",
+    "enable_python_dispatcher",
     "hidden_from_dispatch",
     "hidden_from_function_modes",
     "in_backward",
@@ -51,8 +62,19 @@ call_past_function_mode: Callable[..., Any] | None = getattr(
     torch.overrides, "redispatch_function", None
 )
 
+# How a fake operator says that it cannot run (2.0+).
+NEEDS_DATA = (DataDependentOutputException, DynamicOutputShapeException)
+NO_FAKE_KERNEL = UnsupportedOperatorException
+
+# Assumes a symbolic condition, which is then checked at run time (2.1+).
+expect: Callable[[Any], None] = torch._check
+
+# The number of active dispatch modes, PyTorch's own included (2.0+).
+count_modes: Callable[[], int] = torch._C._len_torch_dispatch_stack
+
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 _NO_DISPATCH = torch.Tensor.__torch_dispatch__
+_SERIAL = itertools.count()
 
 
 def schema_of(op: Operator) -> torch.FunctionSchema:
@@ -104,3 +126,65 @@ def in_custom_function() -> bool:
     Unlike `no_grad`, it turns forward-mode differentiation off too (2.0+).
     """
     return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
+
+
+def active_fake_mode() -> Any:
+    """The fake mode that the caller has entered, or None (2.1+)."""
+    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE)
+
+
+def copy_bits(tensor: torch.Tensor, conjugate: bool, negative: bool) -> None:
+    """Set the lazy conjugation and negation of a tensor without making a view (2.0+)."""
+    torch._C._set_conj(tensor, conjugate)
+    torch._C._set_neg(tensor, negative)
+
+
+def fake_alias(tensor: FakeTensor) -> FakeTensor:
+    """A fake that keeps the present metadata of `tensor`, made without a fake operator (2.1+)."""
+    mode = tensor.fake_mode
+    before, mode.in_kernel_invocation = mode.in_kernel_invocation, True
+    try:
+        with hidden_from_dispatch(), torch._C._DisablePythonDispatcher():
+            with torch._C._AutoDispatchBelowADInplaceOrView():
+                meta = torch.ops.aten.detach.default(tensor)
+            return FakeTensor(mode, meta, tensor.fake_device)
+    finally:
+        mode.in_kernel_invocation = before
+
+
+def has_symbolic_sizes(tensor: torch.Tensor) -> bool:
+    """Whether a size, a stride or the offset is symbolic (2.1+)."""
+    return bool(tensor._has_symbolic_sizes_strides)
+
+
+def expression_of(number: Any, *, simplified: bool) -> Any:
+    """The SymPy expression of a symbolic number, with or without what guards imply (2.1+)."""
+    return number.node.expr if simplified else number.node._expr
+
+
+def new_shape_env() -> Any:
+    """The keeper of symbols and guards. It loads SymPy, so it is imported late (2.1+)."""
+    from torch.fx.experimental.symbolic_shapes import ShapeEnv
+
+    return ShapeEnv(duck_shape=False)
+
+
+def new_size(env: Any, example: int) -> Any:
+    """A symbolic size of at least 2. A symbol must have one of Dynamo's sources (2.1+)."""
+    from torch._dynamo.source import ConstantSource
+    from torch.fx.experimental.symbolic_shapes import DimDynamic
+
+    source = ConstantSource(f"size{next(_SERIAL)}")
+    symbol = env.create_symbol(example, source, DimDynamic.DYNAMIC)
+    return env.create_symintnode(symbol, hint=example, source=source)
+
+
+def is_undecidable(error: BaseException) -> bool:
+    """Whether `error` reports a branch on a symbol that depends on data (2.1+)."""
+    return "GuardOnDataDependentSymNode" in f"{type(error).__name__} {error}"
+
+
+def follows_data(tensor: FakeTensor) -> bool:
+    """Whether the tensor's mode has made a symbol for something that depends on data (2.3+)."""
+    env = tensor.fake_mode.shape_env
+    return env is not None and bool(env.pending_fresh_unbacked_symbols)

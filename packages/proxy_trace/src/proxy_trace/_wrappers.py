@@ -1,12 +1,13 @@
 """Takes a wrapper subclass apart into its inner tensors, and puts one together again."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, cast
 
 import torch
 
 from proxy_trace._errors import TraceError
+from proxy_trace._formulas import SYMBOLIC
 from proxy_trace._objects import attributes_of, tensors_within
 from proxy_trace._torch import pytree
 from subclass_core import make_shell
@@ -26,6 +27,35 @@ class Shell:
     storage_offset: int
     dtype: torch.dtype
     device: torch.device
+    computed: tuple[int, ...] = ()
+    """The leaves of the geometry and the metadata that the graph computes."""
+
+    def without_symbols(self) -> tuple["Shell", list[Any]]:
+        """A shell with gaps for its symbolic numbers, and those numbers."""
+        leaves, structure = self._leaves()
+        gaps = tuple(index for index, leaf in enumerate(leaves) if isinstance(leaf, SYMBOLIC))
+        if not gaps:
+            return self, []
+        kept = [None if index in gaps else leaf for index, leaf in enumerate(leaves)]
+        return self._with_leaves(kept, structure, gaps), [leaves[index] for index in gaps]
+
+    def with_numbers(self, numbers: Iterator[Any]) -> "Shell":
+        if not self.computed:
+            return self
+        leaves, structure = self._leaves()
+        for index in self.computed:
+            leaves[index] = next(numbers)
+        return self._with_leaves(leaves, structure, ())
+
+    def _leaves(self) -> tuple[list[Any], pytree.TreeSpec]:
+        return pytree.tree_flatten((self.size, self.stride, self.storage_offset, self.metadata))
+
+    def _with_leaves(
+        self, leaves: list[Any], structure: pytree.TreeSpec, computed: tuple[int, ...]
+    ) -> "Shell":
+        size, stride, offset, metadata = pytree.tree_unflatten(leaves, structure)
+        geometry = {"size": size, "stride": stride, "storage_offset": offset}
+        return replace(self, **geometry, metadata=metadata, computed=computed)
 
     def fill(self, inner: Sequence[torch.Tensor]) -> torch.Tensor:
         if _flattens(self.cls):
