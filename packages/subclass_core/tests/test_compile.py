@@ -71,3 +71,38 @@ def test_eager_use_does_not_import_dynamo():
     )
     result = subprocess.run([sys.executable, "-c", code], capture_output=True, check=True)
     assert result.stdout.strip() == b"False"
+
+
+def test_metadata_and_sizes_reach_compiled_code():
+    def function(x):
+        return Tagged(x.elem.sin(), tag=x.tag + "!") * x.shape[0]
+
+    compiled = torch.compile(function, backend="aot_eager", fullgraph=True, dynamic=True)
+    for rows, tag in [(3, "a"), (5, "a"), (5, "b")]:
+        x = torch.randn(rows, 2)
+        result = compiled(Tagged(x, tag))
+        assert result.tag == tag + "!"
+        assert_same(result, x.sin() * rows)
+
+
+def test_compiled_code_writes_through_a_view():
+    x = torch.randn(3, 2)
+    wrapper = Tagged(x.clone())
+    torch.compile(lambda x: x[1:].mul_(2) + 1, backend="aot_eager", fullgraph=True)(wrapper)
+    x[1:] *= 2
+    assert_same(wrapper, x)
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_an_exported_module_reads_and_builds_wrappers(strict):
+    class Model(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.weight = torch.nn.Parameter(Tagged(torch.randn(2, 3)))
+
+        def forward(self, x):
+            return (Tagged(x, tag="input") @ self.weight).elem + self.weight.elem[0]
+
+    model, x = Model(), torch.randn(4, 2)
+    exported = torch.export.export(model, (torch.randn(4, 2),), strict=strict)
+    assert_same(exported.module()(x), model(x))

@@ -138,3 +138,29 @@ def test_by_default_the_error_shows_how_to_add_the_operator():
 def test_registering_what_would_never_run_is_refused(ops, message):
     with pytest.raises(SubclassError, match=message):
         Box.implements(*ops)
+
+
+@pytest.mark.parametrize("wrap", [Tagged, Box, nested])
+@pytest.mark.parametrize(
+    "function",
+    [
+        torch.linalg.pinv,
+        lambda x: torch.linalg.pinv(x.conj()),
+        lambda x: torch.linalg.lstsq(x, x * 1j + 1, driver="gelsd").solution,
+        lambda x: torch.linalg.solve(x[:3], x[1:], left=False),
+        lambda x: x.mH @ x,
+        lambda x: x.conj().imag + 1,
+        lambda x: x.clone().conj().mul_(2j).clone(),
+    ],
+)
+def test_kernels_that_conjugate_lazily(wrap, function):
+    x = torch.randn(4, 3, dtype=torch.complex128)
+    torch.testing.assert_close(plain(function(wrap(x))), function(x))
+
+
+def test_a_handler_may_conjugate_lazily():
+    class Conjugating(WrapperTensor):
+        elem: torch.Tensor
+
+    Conjugating.implements(torch.ops.aten.neg)(lambda op, x: x.elem.conj() + x.elem.conj().imag)
+    assert (-Conjugating(torch.tensor([1 + 2j]))).tolist() == [-1 - 2j]

@@ -37,6 +37,11 @@ class AsyncCollectiveTensor(WrapperTensor, fallback="unwrap"):
     def unwrap(self) -> Tensor:
         return complete(self.elem)
 
+    def assign_data(self, source: Tensor) -> None:
+        """Carry out `self.data = source`. `Module.to` assigns a plain tensor, the cast's result."""
+        is_wrapped = isinstance(source, AsyncCollectiveTensor)
+        super().assign_data(source if is_wrapped else AsyncCollectiveTensor(source.detach()))
+
     # PyTorch does all of the following without an operator, so the fallback never sees them.
 
     def tolist(self) -> Any:
@@ -59,7 +64,13 @@ class AsyncCollectiveTensor(WrapperTensor, fallback="unwrap"):
         return self.unwrap().detach().requires_grad_(self.requires_grad).__reduce_ex__(protocol)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
-        return copy.deepcopy(self.wait(), memo)
+        if not self.is_leaf:
+            return copy.deepcopy(self.wait(), memo)  # PyTorch refuses, as for any such tensor.
+        result = copy.deepcopy(self.unwrap().detach(), memo).requires_grad_(self.requires_grad)
+        if isinstance(self, torch.nn.Parameter):
+            result = torch.nn.Parameter(result, self.requires_grad)
+        result.grad = copy.deepcopy(self.grad, memo)
+        return result
 
     def __format__(self, spec: str) -> str:
         return format(self.unwrap(), spec) if self.ndim == 0 else object.__format__(self, spec)

@@ -29,11 +29,15 @@ __all__ = [
     "assign_shell",
     "copy_lazy_signs",
     "core_decompositions",
+    "fake_mode",
+    "frames_offered_to_dynamo",
     "is_composite",
     "make_shell",
     "rebuild_shell",
     "rebuild_with_state",
+    "record_construction",
     "run_composite",
+    "run_with_lazy_signs",
     "schema_of",
     "set_geometry",
     "share_storage",
@@ -74,6 +78,9 @@ share_storage: Callable[[torch.Tensor, torch.Tensor], None] = torch._functionali
 
 _SKIP_WITH_CALLEES = _FrameExecStrategy(_FrameAction.SKIP, _FrameAction.SKIP)
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+_CONJUGATE, _NEGATIVE = torch._C.DispatchKey.Conjugate, torch._C.DispatchKey.Negative
+_is_excluded = torch._C._dispatch_tls_is_dispatch_key_excluded
+_set_excluded = torch._C._dispatch_tls_set_dispatch_key_excluded
 _META_ONLY = torch._C.DispatchKeySet(torch._C.DispatchKey.Meta)
 _SET_STORAGE = torch.ops.aten.set_.source_Storage_storage_offset
 
@@ -86,13 +93,32 @@ def skip_code(code: CodeType) -> None:
 def copy_lazy_signs(shell: torch.Tensor, source: torch.Tensor) -> None:
     """Mark `shell` as a conjugate or negative view if `source` is one (2.0+).
 
-    PyTorch resolves these marks before an operator reaches a subclass and ignores them from then
-    on, so a mark on the inner tensor alone would be lost.
+    PyTorch reads these marks from the wrapper, in `is_conj()` and `resolve_conj()` for instance,
+    so a mark on the inner tensor alone would be missed.
     """
     if source.is_conj():
         torch._C._set_conj(shell, True)
     if source.is_neg():
         torch._C._set_neg(shell, True)
+
+
+def run_with_lazy_signs(
+    handler: Callable[..., Any], op: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Any:
+    """Call `handler` with lazy conjugates and negations in force (2.0+).
+
+    PyTorch turns both off around `__torch_dispatch__`. A kernel that conjugates on its way, as
+    that of `linalg.pinv` does, would then compute with the unconjugated values.
+    """
+    if not _is_excluded(_CONJUGATE):
+        return handler(op, *args, **kwargs)
+    _set_excluded(_CONJUGATE, False)
+    _set_excluded(_NEGATIVE, False)
+    try:
+        return handler(op, *args, **kwargs)
+    finally:
+        _set_excluded(_CONJUGATE, True)
+        _set_excluded(_NEGATIVE, True)
 
 
 def schema_of(op: Operator) -> torch.FunctionSchema:
@@ -142,3 +168,41 @@ def set_geometry(
     with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
         storage = wrapper.untyped_storage()
         _SET_STORAGE.redispatch(_META_ONLY, wrapper, storage, storage_offset, size, stride)
+
+
+def record_construction(wrapper: torch.Tensor, /, *args: Any, **kwargs: Any) -> None:
+    """Put a constructor's call into the graph that `torch.export` is tracing (2.7+)."""
+    # This loads Dynamo, which an export has done already.
+    from torch._export.wrappers import mark_subclass_constructor_exportable_experimental as mark
+
+    def __init__(*args: Any, **kwargs: Any) -> None:
+        """PyTorch marks only a function of this name."""
+
+    mark(__init__)(wrapper, *args, **kwargs)
+
+
+def fake_mode() -> Any:
+    """A new mode whose tensors have no data; its class has no public name (2.0+)."""
+    return torch._subclasses.FakeTensorMode()
+
+
+def frames_offered_to_dynamo(fn: Callable[[], object]) -> set[CodeType]:
+    """Run `fn` eagerly, and return the code at which Dynamo could have started to compile (2.7+).
+
+    Counting graphs would miss a frame that Dynamo tries and gives up on.
+    """
+    from torch._dynamo.types import ConvertFrameReturn  # Loads Dynamo.
+
+    offered = set()
+
+    def decline(frame: Any, *state: Any) -> Any:
+        offered.add(frame.f_code)
+        return ConvertFrameReturn(apply_to_code=False)
+
+    set_callback: Any = torch._C._dynamo.eval_frame.set_eval_frame
+    previous = set_callback(decline)
+    try:
+        fn()
+    finally:
+        set_callback(previous)
+    return offered

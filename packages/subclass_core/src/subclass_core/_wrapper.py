@@ -12,7 +12,14 @@ from subclass_core._errors import SubclassError
 from subclass_core._fields import Fields
 from subclass_core._fieldwise import shell_like
 from subclass_core._operators import Fallback, Handler, OperatorTable, overloads_of
-from subclass_core._torch import DISABLED_TORCH_FUNCTION, Operator, copy_lazy_signs, make_shell
+from subclass_core._torch import (
+    DISABLED_TORCH_FUNCTION,
+    Operator,
+    copy_lazy_signs,
+    make_shell,
+    record_construction,
+    run_with_lazy_signs,
+)
 
 _Handler = TypeVar("_Handler", bound=Handler)
 
@@ -99,6 +106,8 @@ class WrapperTensor(torch.Tensor):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         """Accept the arguments of any `__new__`, which has done the work."""
+        if torch.compiler.is_exporting():
+            record_construction(self, *args, **kwargs)
 
     @classmethod
     def implements(cls, *ops: object) -> Callable[[_Handler], _Handler]:
@@ -173,7 +182,7 @@ class WrapperTensor(torch.Tensor):
     ) -> Any:
         kwargs = kwargs or {}
         handler, aliasing = cls._operators[func]
-        result = handler(func, *args, **kwargs)
+        result = run_with_lazy_signs(handler, func, args, kwargs)
         if result is NotImplemented:
             return result
         return correct_aliases(aliasing, args, kwargs, result)
