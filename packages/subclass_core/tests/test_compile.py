@@ -106,3 +106,20 @@ def test_an_exported_module_reads_and_builds_wrappers(strict):
     model, x = Model(), torch.randn(4, 2)
     exported = torch.export.export(model, (torch.randn(4, 2),), strict=strict)
     assert_same(exported.module()(x), model(x))
+
+
+def test_an_exported_module_takes_a_wrapper():
+    exported = torch.export.export(torch.nn.Tanh(), (Tagged(torch.randn(3)),))
+    x = torch.randn(3)
+    assert_same(exported.module()(Tagged(x)), x.tanh())
+
+
+def test_a_compiled_constructor_stops_gradients_as_in_eager_code():
+    def function(x):
+        return Tagged(x * 2).sin(), x.cos()
+
+    x = torch.randn(3, requires_grad=True)
+    results = torch.compile(function, backend="aot_eager", fullgraph=True)(x)
+    assert [result.requires_grad for result in results] == [False, True]
+    assert_same(results[0], function(x)[0].elem)
+    assert_same(torch.autograd.grad(results[1].sum(), x)[0], -x.sin())
