@@ -60,8 +60,9 @@ FUNCTIONS = {
 
 @pytest.mark.filterwarnings("ignore:`torch.jit.script` is deprecated")  # PyTorch's jvp calls it.
 @pytest.mark.parametrize("name", FUNCTIONS)
-def test_a_replay_equals_the_function(name, mode):
-    assert_replays(FUNCTIONS[name], torch.randn(4, 6), tracing_mode=mode)
+@pytest.mark.parametrize("pre_dispatch", [False, True])
+def test_a_replay_equals_the_function(name, mode, pre_dispatch):
+    assert_replays(FUNCTIONS[name], torch.randn(4, 6), tracing_mode=mode, pre_dispatch=pre_dispatch)
 
 
 STEPS = [
@@ -168,7 +169,7 @@ def test_decompositions_are_traced_in_place_of_their_operators(mode):
     [
         ({"f": 3}, "needs a function"),
         ({"tracing_mode": "quick"}, "Pass 'real'"),
-        ({"pre_dispatch": True}, "not supported"),
+        ({"proxy_module_inputs": True}, "not supported"),
         ({"decomposition_table": {aten.add: torch.sub}}, "one of its overloads"),
     ],
 )

@@ -11,6 +11,7 @@ from torch.fx import Graph, Node
 from proxy_trace._errors import refusal, user_stack
 from proxy_trace._fakes import Fakes
 from proxy_trace._formulas import SYMBOLIC
+from proxy_trace._module_stack import ModuleStack
 from proxy_trace._sizes import Sizes
 from proxy_trace._torch import (
     FakeTensor,
@@ -50,10 +51,13 @@ class Memory:
 class GraphBuilder:
     """Adds nodes, and maps tensors to them without keeping the tensors alive."""
 
-    def __init__(self, fakes: Fakes | None, *, record_stack_traces: bool) -> None:
+    def __init__(
+        self, fakes: Fakes | None, modules: ModuleStack | None, *, record_stack_traces: bool
+    ) -> None:
         self.graph = Graph()
         self.attributes: dict[str, Any] = {}
         self._record_stack_traces = record_stack_traces
+        self._modules = modules
         self.fakes = fakes
         self.sizes = Sizes(self.graph, self.call)
         self._fake_mode = fakes.mode if fakes else FakeTensorMode(allow_fallback_kernels=True)
@@ -82,6 +86,8 @@ class GraphBuilder:
         node = self.graph.create_node("call_function", target, args, kwargs, name)
         if self._record_stack_traces:
             node.meta["stack_trace"] = "".join(user_stack().format())
+        if self._modules is not None:
+            node.meta["nn_module_stack"] = self._modules.current()
         return node
 
     def attribute(self, prefix: str, value: Any) -> Node:

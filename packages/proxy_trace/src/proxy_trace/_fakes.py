@@ -67,6 +67,17 @@ class Fakes:
         copy_bits(fake, *bits)
         return fake
 
+    def number_like(self, number: Any) -> Any:
+        """A symbolic argument, such as a size that Dynamo passes, in this trace's terms."""
+        if number.node.shape_env is self.mode.shape_env:
+            return number
+        if not isinstance(number, torch.SymInt):
+            return float(number) if isinstance(number, torch.SymFloat) else bool(number)
+        hint = number.node.hint
+        if self.symbolic and hint is not None and hint >= 2:
+            return new_size(self.mode.shape_env, hint)
+        return int(number)
+
     def run(
         self, op: Operator, traits: Traits, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
@@ -79,6 +90,10 @@ class Fakes:
                     f"{op} changes the shape of a tensor that the function closes over.",
                     "Pass that tensor as an argument, or use the out-of-place operator.",
                 )
+        if op is torch.ops.aten.convolution.default:
+            # With symbolic kernel sizes, SymPy takes minutes over the sizes of a deep network.
+            for length in args[1].shape[2:]:
+                int(length)
         try:
             if count_modes():
                 with self.mode:

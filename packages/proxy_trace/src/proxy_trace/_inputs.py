@@ -36,6 +36,7 @@ class Input:
     @staticmethod
     def of(builder: GraphBuilder, path: str, example: Any, owner: "Input | None" = None) -> "Input":
         """`owner` is the argument whose gradient this is."""
+        stand_in: Any
         symbols = {} if owner is None else owner.symbols
         if isinstance(example, torch.Tensor):
             if (fakes := builder.fakes) is None:
@@ -45,7 +46,7 @@ class Input:
                 bare = _fake_stand_in(fakes, example, symbols if varies else None)
             stand_in = _with_autograd_state(bare, example)
         elif isinstance(example, SYMBOLIC):
-            stand_in = example
+            stand_in = example if builder.fakes is None else builder.fakes.number_like(example)
         elif type(example).__hash__ is None and not isinstance(example, slice):
             raise TraceError(
                 f"`{path}` is a {type(example).__name__}, which can change without the graph "
@@ -134,6 +135,11 @@ def _with_autograd_state(stand_in: torch.Tensor, example: torch.Tensor) -> torch
         if isinstance(example, torch.nn.Parameter) and not redispatches(type(stand_in)):
             return torch.nn.Parameter(stand_in)
         return stand_in.requires_grad_()
+    return as_interior(stand_in)
+
+
+def as_interior(stand_in: torch.Tensor) -> torch.Tensor:
+    """`stand_in` as a tensor that requires grad and is not a leaf."""
     with torch.enable_grad():
         anchor = torch.empty(0, requires_grad=True)
         result: torch.Tensor = _Interior.apply([stand_in], anchor)  # type: ignore[no-untyped-call]

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from proxy_trace._builder import GraphBuilder
+from proxy_trace._composites import Composites
 from proxy_trace._convention import Convention, Output, requires_grad_of
 from proxy_trace._errors import TraceError, line_of, refusal
 from proxy_trace._fakes import Fakes
@@ -18,7 +19,8 @@ from proxy_trace._grad_fields import GradTracker
 from proxy_trace._gradients import GradientLog, detach_untracked
 from proxy_trace._inputs import Input
 from proxy_trace._module import TracedModule
-from proxy_trace._objects import tensors_within
+from proxy_trace._module_stack import ModuleStack
+from proxy_trace._objects import instances_within, tensors_within
 from proxy_trace._reads import ReadWatcher
 from proxy_trace._recorder import Decompositions, Recorder
 from proxy_trace._signature import CallForm
@@ -27,6 +29,7 @@ from proxy_trace._torch import (
     active_modes,
     enable_python_dispatcher,
     is_undecidable,
+    needs_fixed_sizes,
     pytree,
     redispatches,
 )
@@ -38,6 +41,8 @@ class _Options:
     tracing_mode: str
     guard_reads: bool
     record_stack_traces: bool
+    pre_dispatch: bool
+    record_module_stack: bool
 
 
 def make_fx(
@@ -66,8 +71,8 @@ def make_fx(
             data. "symbolic" does too, and computes sizes in the graph, so that it holds for
             other sizes.
         _allow_non_fake_inputs: Has no effect: `f` may always close over real tensors.
-        pre_dispatch: Only False is supported.
-        record_module_stack: Only False is supported.
+        pre_dispatch: Keep composite operators, such as `linear`, whole.
+        record_module_stack: Put the running modules in each call's `meta["nn_module_stack"]`.
         _allow_fake_constant: Has no effect: `f` may always close over fake tensors.
         _error_on_data_dependent_ops: If False, `item()`, `tolist()` and branches on data are
             allowed, and each replay checks that they read the same values.
@@ -86,14 +91,8 @@ def make_fx(
         raise TraceError(f"make_fx needs a function or a module, but got a {type(f).__name__}.")
     if tracing_mode not in ("real", "fake", "symbolic"):
         raise TraceError(f"tracing_mode is {tracing_mode!r}. Pass 'real', 'fake' or 'symbolic'.")
-    unsupported = {
-        "pre_dispatch": pre_dispatch,
-        "record_module_stack": record_module_stack,
-        "proxy_module_inputs": proxy_module_inputs,
-    }
-    for name, value in unsupported.items():
-        if value:
-            raise TraceError(f"{name}={value!r} is not supported. Leave it out.")
+    if proxy_module_inputs:
+        raise TraceError("proxy_module_inputs=True is not supported. Leave it out.")
     decompositions = dict(decomposition_table.items()) if decomposition_table else {}
     for key in decompositions:
         if hasattr(key, "overloads"):
@@ -102,7 +101,12 @@ def make_fx(
                 f"of its overloads, such as {key}.{key.overloads()[0]}."
             )
     options = _Options(
-        decompositions, tracing_mode, not _error_on_data_dependent_ops, record_stack_traces
+        decompositions,
+        tracing_mode,
+        not _error_on_data_dependent_ops,
+        record_stack_traces,
+        pre_dispatch,
+        record_module_stack,
     )
 
     @functools.wraps(f, updated=())
@@ -118,7 +122,7 @@ def _trace(
     if any(isinstance(mode, Recorder) for mode in active_modes()):
         raise refusal(
             "make_fx was called inside another trace.",
-            "Trace the inner function first. Its graph can then be called inside the outer one.",
+            "Use get_isolated_graphmodule, whose graph can be called inside the outer trace.",
         )
     form = CallForm.of(fn, args, kwargs)
     examples = form.leaves(args, kwargs, check=False)
@@ -126,9 +130,11 @@ def _trace(
     if options.tracing_mode != "real":
         tensors = [value for example in examples for value in flat_values(example)]
         fakes = Fakes(tensors, symbolic=options.tracing_mode == "symbolic")
-    builder = GraphBuilder(fakes, record_stack_traces=options.record_stack_traces)
+    modules = ModuleStack(fn) if options.record_module_stack else None
+    builder = GraphBuilder(fakes, modules, record_stack_traces=options.record_stack_traces)
     log = GradientLog()
-    watcher = ReadWatcher(builder, log, guard_reads=options.guard_reads)
+    composites = Composites(builder, log) if options.pre_dispatch else None
+    watcher = ReadWatcher(builder, log, composites, guard_reads=options.guard_reads)
     recorder = Recorder(builder, log, watcher, options.decompositions)
 
     inputs = [Input.of(builder, *pair) for pair in zip(form.paths, examples, strict=True)]
@@ -141,13 +147,16 @@ def _trace(
     known_symbols: set[str] = set().union(*(symbols_of(leaf.spec) for leaf in inputs))
 
     with ExitStack() as stack:
+        # A cast that autocast has cached would enter the graph as a constant, or leave it fake.
+        torch.clear_autocast_cache()
+        stack.callback(torch.clear_autocast_cache)
         if fakes is not None:
             stack.callback(grads.restore)
         if known_symbols:
             stack.enter_context(enable_python_dispatcher())
         flat: list[Any] = []
         with _explaining_branches(), watcher, recorder:
-            results, structure = pytree.tree_flatten(fn(*args, **kwargs))
+            results, structure = pytree.tree_flatten(fn(*args, **kwargs), is_leaf=_is_size)
             # Flattening a wrapper may run operators, such as the wait of a pending collective.
             specs = [result_spec(leaf, flat) if _is_computed(leaf) else None for leaf in results]
 
@@ -162,8 +171,11 @@ def _trace(
         builder.sizes.assert_assumptions()
         nodes = tuple(map(builder.argument, flat))
         builder.graph.output(nodes[0] if structure.is_leaf() and len(nodes) == 1 else nodes)
+        if composites is not None:
+            composites.collapse()
         builder.sizes.erase_unused()
         grad_fields = grads.finish(assigned)
+        known_symbols.update(*(symbols_of(s) for s in grad_fields.of_arguments.values() if s))
 
     if not grad_enabled:
         log.lost = "a function that was traced with gradients off"
@@ -192,7 +204,19 @@ def _trace(
 def _explaining_branches() -> Iterator[None]:
     try:
         yield
+    except TypeError as error:
+        if not ("unhashable" in str(error) and "SymInt" in str(error)):
+            raise
+        raise TraceError(
+            f"A symbolic size is used as a key.\n  at {line_of(error)}\n"
+            "Fix that size with int(), or pass tracing_mode='fake'."
+        ) from error
     except RuntimeError as error:
+        if not isinstance(error, TraceError) and needs_fixed_sizes(error):
+            raise TraceError(
+                f"PyTorch cannot run this operator with symbolic sizes.\n  at {line_of(error)}\n"
+                "Pass tracing_mode='fake' or 'real'."
+            ) from error
         if isinstance(error, TraceError) or not is_undecidable(error):
             raise
         raise TraceError(
@@ -202,7 +226,14 @@ def _explaining_branches() -> Iterator[None]:
         ) from error
 
 
+def _is_size(value: Any) -> bool:
+    """As a container, a `torch.Size` would come back as a tuple."""
+    return isinstance(value, torch.Size)
+
+
 def _is_computed(leaf: Any) -> bool:
+    if isinstance(leaf, torch.Size):
+        return any(isinstance(size, SYMBOLIC) for size in leaf)
     return isinstance(leaf, (torch.Tensor, *SYMBOLIC))
 
 
@@ -228,5 +259,10 @@ def _output(leaf: Any, spec: Spec | None, stand_ins: list[Any]) -> Output:
         raise TraceError(
             f"The function returns a {type(leaf).__name__} that holds tensors, so a replay would "
             "return the example's. Return the tensors, or register the type as a pytree node."
+        )
+    if argument is None and instances_within(leaf, SYMBOLIC):
+        raise TraceError(
+            f"The function returns a {type(leaf).__name__} that holds symbolic numbers, which a "
+            "replay cannot fill in. Return the numbers, or register the type as a pytree node."
         )
     return Output(constant=leaf)

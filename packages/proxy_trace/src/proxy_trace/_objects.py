@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from proxy_trace._checks import same_value
+from proxy_trace._formulas import SYMBOLIC
 
 
 @dataclass(frozen=True)
@@ -44,12 +45,19 @@ def attributes_of(value: object) -> dict[str, Any]:
 
 def tensors_within(root: object) -> list[torch.Tensor]:
     """The tensors that can be reached from `root` through containers and attributes."""
+    return instances_within(root, (torch.Tensor,))
+
+
+def instances_within(root: object, kinds: tuple[type, ...]) -> list[Any]:
+    """The values of these kinds that can be reached from `root`, without entering a tensor."""
     pending, seen, found = [root], set(), []
     while pending:
         value = pending.pop()
-        if isinstance(value, torch.Tensor):
+        if isinstance(value, kinds):
             found.append(value)
-        elif id(value) not in seen:
+        elif isinstance(value, slice):
+            pending += (value.start, value.stop, value.step)
+        elif id(value) not in seen and not isinstance(value, (torch.Tensor, *SYMBOLIC)):
             seen.add(id(value))
             if isinstance(value, dict):
                 pending += value.values()

@@ -8,13 +8,17 @@ from torch.overrides import TorchFunctionMode
 
 from proxy_trace._builder import GraphBuilder
 from proxy_trace._checks import check_value
+from proxy_trace._composites import Composites
 from proxy_trace._errors import TraceError, refusal, user_line
 from proxy_trace._gradients import GradientLog
 from proxy_trace._operators import tensors_in
 from proxy_trace._torch import (
     FakeTensor,
+    active_modes,
     call_past_function_mode,
     hidden_from_function_modes,
+    in_backward,
+    in_transform,
     redispatches,
 )
 from subclass_core import skip_dynamo
@@ -51,10 +55,18 @@ def data_read(what: str) -> TraceError:
 class ReadWatcher(TorchFunctionMode):
     """Refuses or guards each way for data to leave the tensors that the recorder cannot see."""
 
-    def __init__(self, builder: GraphBuilder, log: GradientLog, *, guard_reads: bool) -> None:
+    def __init__(
+        self,
+        builder: GraphBuilder,
+        log: GradientLog,
+        composites: Composites | None,
+        *,
+        guard_reads: bool,
+    ) -> None:
         super().__init__()
         self._builder = builder
         self._log = log
+        self.composites = composites
         self.guard_reads = guard_reads
         self.printing = False
 
@@ -67,6 +79,8 @@ class ReadWatcher(TorchFunctionMode):
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
         kwargs = kwargs or {}
+        if self.composites is not None and func not in _WATCHED and self._may_intercept():
+            return self.composites.intercept(func, args, kwargs)
         if func not in _WATCHED or self.printing:
             return func(*args, **kwargs)
         if func in _BACKWARD and call_past_function_mode is not None:
@@ -82,6 +96,12 @@ class ReadWatcher(TorchFunctionMode):
         with hidden_from_function_modes():
             self._inspect(func, args, kwargs)
         return func(*args, **kwargs)
+
+    def _may_intercept(self) -> bool:
+        """Transforms, other modes and subclasses must get operators where they usually do."""
+        modes: list[Any] = active_modes()
+        on_top = bool(modes) and getattr(modes[-1], "watcher", None) is self
+        return on_top and not (self.printing or in_transform() or in_backward() or modes[-1].nested)
 
     def _inspect(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
         if func in _INDEXING:
@@ -122,6 +142,8 @@ class ReadWatcher(TorchFunctionMode):
             )
 
     def _varies(self, tensor: torch.Tensor) -> bool:
+        if isinstance(tensor, FakeTensor) and tensor.constant is None:
+            return True  # Even where no input affects it, there is nothing to read.
         # A wrapper has no data of its own: the read of its inner tensor is what counts.
         return not redispatches(type(tensor)) and self._builder.varies(tensor)
 

@@ -1,7 +1,8 @@
 """The dispatch mode that runs each operator and adds it to the graph."""
 
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -50,10 +51,12 @@ class Recorder(TorchDispatchMode):
         super().__init__()  # type: ignore[no-untyped-call]
         self._builder = builder
         self._log = log
-        self._watcher = watcher
+        self.watcher = watcher
         self._decompositions = decompositions
         self._decomposing: set[Operator] = set()
         self.addresses_storage = False
+        self.nested = 0
+        """How many operators are being taken apart."""
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -76,8 +79,13 @@ class Recorder(TorchDispatchMode):
                 f"{func} holds functions of its own, which the tracer cannot record.",
                 "Write it with tensor operators, such as torch.where.",
             )
-        if self._watcher.printing:
+        if self.watcher.printing:
             return func(*args, **kwargs)
+        composites = self.watcher.composites
+        if composites is not None and composites.skipped_keys is not None:
+            replace = self._decompose if func in self._decompositions else None
+            with self._nesting():
+                return composites.resume(self, func, args, kwargs, replace)
         if types and (subclasses := [cls for cls in types if redispatches(cls)]):
             return self._redispatch(func, subclasses, args, kwargs)
         if func in self._decompositions and func not in self._decomposing:
@@ -97,6 +105,14 @@ class Recorder(TorchDispatchMode):
                 return self._record_literal(args[0])
             return self._record(func, traits, args, kwargs)
 
+    @contextmanager
+    def _nesting(self) -> Iterator[None]:
+        self.nested += 1
+        try:
+            yield
+        finally:
+            self.nested -= 1
+
     def _redispatch(
         self, op: Operator, types: list[type], args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
@@ -108,7 +124,7 @@ class Recorder(TorchDispatchMode):
             self._log.lose(f"the subclass {cls.__name__}")
             wrapper: Any = next((t for t in tensors if type(t) is cls), cls)
             recorded = len(self._builder.graph.nodes)
-            with self, self._watcher:
+            with self._nesting(), self, self.watcher:
                 result = wrapper.__torch_dispatch__(op, tuple(types), args, kwargs)
             if result is NotImplemented:
                 continue
@@ -120,7 +136,7 @@ class Recorder(TorchDispatchMode):
     def _decompose(self, op: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         self._decomposing.add(op)  # A decomposition may call the operator that it replaces.
         try:
-            with self, self._watcher:
+            with self._nesting(), self, self.watcher:
                 return self._decompositions[op](*args, **kwargs)
         finally:
             self._decomposing.remove(op)
@@ -207,7 +223,7 @@ class Recorder(TorchDispatchMode):
         elif value is None or isinstance(value, int | float | complex | str):
             node.meta["val"] = value
             if value is not None and traits_of(op).reads_data:
-                if not self._watcher.guard_reads:
+                if not self.watcher.guard_reads:
                     is_item = op is aten._local_scalar_dense.default
                     raise data_read("item(), or a branch on a tensor," if is_item else str(op))
                 builder.call(check_value, (node, value, user_line()))

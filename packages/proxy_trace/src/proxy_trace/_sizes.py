@@ -51,7 +51,7 @@ class Sizes:
         self._graph, self._call = graph, call
         self._env: Any = None
         self._nodes: dict[Formula, Node] = {}
-        self._reads: list[Node] = []
+        self._added: list[Node] = []
         self._asserted: set[Any] = set()
         self.follows_data = False
         """Whether some symbol stands for a value or a length that depends on data."""
@@ -120,7 +120,7 @@ class Sizes:
         return tuple(guard for guard in bounds + found if symbols_in(guard.formula) <= known)
 
     def erase_unused(self) -> None:
-        for node in self._reads:
+        for node in reversed(self._added):
             if not node.users:
                 self._graph.erase_node(node)
 
@@ -134,7 +134,7 @@ class Sizes:
     def _read(self, name: str, target: Any, args: tuple[Any, ...], value: Any) -> None:
         node = self._nodes[name] = self._call(target, args)
         node.meta["val"] = value
-        self._reads.append(node)
+        self._added.append(node)
 
     def _emit(self, formula: Formula) -> Any:
         if not isinstance(formula, Apply | str):
@@ -151,6 +151,7 @@ class Sizes:
         # Outside guards, a fraction only comes from a division that is known to be exact.
         function = operator.floordiv if formula.function is exact_quotient else formula.function
         node = self._call(function, operands)
+        self._added.append(node)
         with self._env.suppress_guards():
             node.meta["val"] = function(*values)
         self._nodes[formula] = node

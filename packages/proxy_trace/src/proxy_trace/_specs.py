@@ -12,7 +12,7 @@ import torch
 from proxy_trace._checks import same_value
 from proxy_trace._errors import TraceError
 from proxy_trace._formulas import SYMBOLIC, Formula, evaluate, formula_of, symbols_in
-from proxy_trace._objects import Snapshot
+from proxy_trace._objects import Snapshot, instances_within
 from proxy_trace._sizes import Guard
 from proxy_trace._torch import redispatches
 from proxy_trace._wrappers import Shell, take_apart
@@ -153,7 +153,20 @@ class WrapperSpec:
         return self.shell.with_numbers(flat).fill(inner)
 
 
-Spec: TypeAlias = NumberSpec | ValueSpec | TensorSpec | WrapperSpec
+@dataclass(frozen=True)
+class SizeSpec:
+    """A `torch.Size` among the results, whose entries the graph computes."""
+
+    rank: int
+
+    def flatten(self, name: str, value: Any, flat: list[Any], check: Check | None) -> None:
+        flat += value
+
+    def build(self, flat: Iterator[Any]) -> Any:
+        return torch.Size([next(flat) for _ in range(self.rank)])
+
+
+Spec: TypeAlias = SizeSpec | NumberSpec | ValueSpec | TensorSpec | WrapperSpec
 
 
 def spec_of(value: Any) -> Spec:
@@ -173,12 +186,21 @@ def spec_of(value: Any) -> Spec:
 
 def result_spec(value: Any, flat: list[Any]) -> Spec:
     """Describe a result, and add to `flat` the values that the graph must return for it."""
+    if isinstance(value, torch.Size):
+        flat += value
+        return SizeSpec(len(value))
     if not redispatches(type(value)):
         flat.append(value)
         return TensorSpec({})
     shell, tensors = take_apart(value)
     inner = tuple(result_spec(tensor, flat) for tensor in tensors)
     shell, numbers = shell.without_symbols()
+    if instances_within(shell.metadata, SYMBOLIC):
+        raise TraceError(
+            f"The function returns a {type(value).__name__} whose metadata holds a symbolic size "
+            "inside an object, where a replay cannot fill it in. Keep sizes in plain tuples, "
+            "return the inner tensors, or pass tracing_mode='fake'."
+        )
     flat += numbers
     return WrapperSpec(shell, {}, inner)
 
@@ -213,7 +235,7 @@ def _is_trivial(size: Any) -> bool:
 
 def symbols_of(spec: Spec) -> set[str]:
     """The symbols that get a value when an argument is compared with `spec`."""
-    if isinstance(spec, ValueSpec):
+    if isinstance(spec, ValueSpec | SizeSpec):
         return set()
     if isinstance(spec, NumberSpec):
         formulas = [spec.formula]

@@ -4,7 +4,8 @@ Written against torch 2.13. None of these imports loads Dynamo or SymPy.
 """
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -28,7 +29,7 @@ from torch._subclasses.fake_tensor import (
 from torch.utils import _pytree as pytree
 
 # The hook below autograd, where every call is an ATen operator (2.0+).
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack as active_modes
 
 __all__ = [
@@ -68,6 +69,16 @@ NO_FAKE_KERNEL = UnsupportedOperatorException
 
 # Assumes a symbolic condition, which is then checked at run time (2.1+).
 expect: Callable[[Any], None] = torch._check
+
+# The code of the frame that runs a module's hooks and `forward` (2.0+).
+MODULE_CALL = torch.nn.Module._call_impl.__code__
+
+# Guards that skip autograd, and that put saved dispatch keys back (2.1+).
+past_autograd: Callable[[], Any] = torch._C._AutoDispatchBelowADInplaceOrView
+with_dispatch_keys: Callable[..., Any] = torch._C._ForceDispatchKeyGuard
+
+# Whether a `torch.func` transform is running (2.0+).
+in_transform: Callable[[], bool] = torch._C._are_functorch_transforms_active
 
 # The number of active dispatch modes, PyTorch's own included (2.0+).
 count_modes: Callable[[], int] = torch._C._len_torch_dispatch_stack
@@ -145,7 +156,7 @@ def fake_alias(tensor: FakeTensor) -> FakeTensor:
     before, mode.in_kernel_invocation = mode.in_kernel_invocation, True
     try:
         with hidden_from_dispatch(), torch._C._DisablePythonDispatcher():
-            with torch._C._AutoDispatchBelowADInplaceOrView():
+            with past_autograd():
                 meta = torch.ops.aten.detach.default(tensor)
             return FakeTensor(mode, meta, tensor.fake_device)
     finally:
@@ -179,6 +190,12 @@ def new_size(env: Any, example: int) -> Any:
     return env.create_symintnode(symbol, hint=example, source=source)
 
 
+def needs_fixed_sizes(error: BaseException) -> bool:
+    """Whether `error` comes from C++ code that has met a symbolic size (2.1+)."""
+    signs = ("on tensor with symbolic sizes", "modify sizes for customized tensor")
+    return any(sign in str(error) for sign in signs)
+
+
 def is_undecidable(error: BaseException) -> bool:
     """Whether `error` reports a branch on a symbol that depends on data (2.1+)."""
     return "GuardOnDataDependentSymNode" in f"{type(error).__name__} {error}"
@@ -188,3 +205,21 @@ def follows_data(tensor: FakeTensor) -> bool:
     """Whether the tensor's mode has made a symbol for something that depends on data (2.3+)."""
     env = tensor.fake_mode.shape_env
     return env is not None and bool(env.pending_fresh_unbacked_symbols)
+
+
+def dispatch_keys() -> tuple[Any, Any]:
+    """The dispatch keys that this thread includes and excludes (2.1+)."""
+    return torch._C._dispatch_tls_local_include_set(), torch._C._dispatch_tls_local_exclude_set()
+
+
+@contextmanager
+def without_modes() -> Iterator[None]:
+    """Set aside every function mode and dispatch mode (2.1+)."""
+    count = torch._C._len_torch_function_stack()
+    popped = [torch._C._pop_torch_function_stack() for _ in range(count)]
+    try:
+        with _disable_current_modes():
+            yield
+    finally:
+        for mode in reversed(popped):
+            torch._C._push_on_torch_function_stack(mode)

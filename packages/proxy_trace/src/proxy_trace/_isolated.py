@@ -1,0 +1,64 @@
+"""A trace that the modes around it, another trace among them, do not see."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from proxy_trace._inputs import as_interior
+from proxy_trace._make_fx import make_fx
+from proxy_trace._module import TracedModule
+from proxy_trace._recorder import Decompositions
+from proxy_trace._torch import FakeTensor, pytree, redispatches, without_modes
+from proxy_trace._wrappers import take_apart
+
+
+def get_isolated_graphmodule(
+    func: Callable[..., Any],
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any] | None = None,
+    tracing_mode: str = "real",
+    decomposition_table: Decompositions | None = None,
+) -> TracedModule:
+    """Trace `func(*args, **kwargs)` with every active mode set aside.
+
+    It works inside another trace and adds nothing to it. Writes to the arguments go to copies.
+    The result is called like `func`, and calling it inside the outer trace is recorded there.
+
+    Example:
+        >>> graph = get_isolated_graphmodule(torch.cos, (torch.ones(2),), {})
+        >>> graph(torch.zeros(2))
+        tensor([1., 1.])
+    """
+    examples = (tuple(args), dict(kwargs or {}))
+    with without_modes():
+        if any(isinstance(leaf, FakeTensor) for leaf in pytree.tree_leaves(examples)):
+            # An outer trace without data has none to lend.
+            tracing_mode = "fake" if tracing_mode == "real" else tracing_mode
+        elif tracing_mode == "real":
+            examples = pytree.tree_map_only(torch.Tensor, _copy_argument, examples)
+        return make_fx(func, decomposition_table, tracing_mode)(*examples[0], **examples[1])
+
+
+def _copy_argument(tensor: torch.Tensor) -> torch.Tensor:
+    copy = _copy(tensor)
+    if not tensor.requires_grad:
+        return copy
+    if not tensor.is_leaf:
+        return as_interior(copy)
+    copy.requires_grad_()
+    copy.grad = None if tensor.grad is None else _copy(tensor.grad)
+    return copy
+
+
+def _copy(tensor: torch.Tensor) -> torch.Tensor:
+    """Unlike `clone`, it keeps any strides and offset, which the graph will ask of its calls."""
+    if redispatches(type(tensor)):
+        shell, inner = take_apart(tensor)
+        return shell.fill(list(map(_copy, inner)))
+    tensor = tensor.detach()
+    if tensor.layout != torch.strided or tensor.is_quantized or isinstance(tensor, FakeTensor):
+        return tensor.clone()
+    geometry = (tensor.storage_offset(), tensor.size(), tensor.stride())
+    with torch.inference_mode(tensor.is_inference()):
+        return tensor.set_(tensor.untyped_storage().clone(), *geometry)
