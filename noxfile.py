@@ -15,7 +15,7 @@ nox.options.default_venv_backend = "venv"
 
 ROOT = Path(__file__).parent.resolve()
 PACKAGES = ("subclass_core", "proxy_trace", "funcol", "dtensor")
-SWEPT = ("dtensor",)  # The packages that have a conformance/ folder.
+SWEPT = ("proxy_trace", "dtensor")  # The packages that have a conformance/ folder.
 # Quick files that make many collectives: moves, reductions, agreement on errors and writes.
 LEGACY_TESTS = (
     "test_conversions.py",
@@ -110,13 +110,13 @@ def legacy(session: nox.Session) -> None:
 
 
 @nox.session(default=False)
-def conformance(session: nox.Session) -> None:
+@nox.parametrize("package", SWEPT, ids=SWEPT)
+def conformance(session: nox.Session, package: str) -> None:
     """Try every operator of PyTorch's `op_db`. Arguments after `--` go to each sweep."""
     link_torch(session)
-    for package in SWEPT:
-        session.install("-q", *local_requirements(session, package, "conformance"))
-        with session.chdir(ROOT / "packages" / package):
-            session.run("python", "-m", "conformance", *session.posargs)
+    session.install("-q", *local_requirements(session, package, "conformance"))
+    with session.chdir(ROOT / "packages" / package):
+        session.run("python", "-m", "conformance", *session.posargs)
 
 
 def group(name: str) -> tuple[str, ...]:

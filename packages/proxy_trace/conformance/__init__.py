@@ -1,0 +1,9 @@
+"""Every operator of PyTorch's `op_db`, traced and then replayed on new values.
+
+See docs/conformance.md. Run `python -m conformance --help` in packages/proxy_trace.
+"""
+
+import os
+
+# Operators with no deterministic kernel say so on every call, from C++.
+os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
