@@ -20,6 +20,7 @@ from proxy_trace._torch import (
     in_backward,
     in_transform,
     redispatches,
+    without_python_kernels,
 )
 from subclass_core import skip_dynamo
 
@@ -38,6 +39,10 @@ _FROM_LISTS = {torch.tensor, torch.as_tensor, torch.asarray, _Tensor.new_tensor,
 _INDEXING = {_Tensor.__getitem__, _Tensor.__setitem__}
 _PRINTING = {_Tensor.__repr__, _Tensor.__format__}
 _BACKWARD = {_Tensor.backward, torch.autograd.backward, torch.autograd.grad}
+# The Python kernel that symbolic mode would use copies where eager code returns its input, and
+# draws numbers where eager code draws none.
+_DROPOUT = {torch.nn.functional.dropout, torch.dropout, torch.ops.aten.dropout}
+_DROPOUT.add(torch.ops.aten.dropout.default)
 _GET_GRAD, _SET_GRAD, _SET_DATA = _Tensor.grad.__get__, _Tensor.grad.__set__, _Tensor.data.__set__
 _WATCHED = {_Tensor.tolist, _Tensor.register_hook, _GET_GRAD, _SET_GRAD, _SET_DATA}.union(
     _EXPORTS, _CONVERSIONS, _FROM_LISTS, _INDEXING, _PRINTING, _BACKWARD, {_Tensor.__deepcopy__}
@@ -81,6 +86,9 @@ class ReadWatcher(TorchFunctionMode):
         kwargs = kwargs or {}
         if self.composites is not None and func not in _WATCHED and self._may_intercept():
             return self.composites.intercept(func, args, kwargs)
+        if func in _DROPOUT:
+            with without_python_kernels():
+                return func(*args, **kwargs)
         if func not in _WATCHED or self.printing:
             return func(*args, **kwargs)
         if func in _BACKWARD and call_past_function_mode is not None:

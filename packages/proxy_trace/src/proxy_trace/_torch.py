@@ -53,6 +53,9 @@ __all__ = [
     "version_of",
 ]
 
+# Undoes `enable_python_dispatcher` for a while (2.0+).
+without_python_kernels: Callable[[], Any] = torch._C._DisablePythonDispatcher
+
 # Guards that keep the tracer's own bookkeeping from being seen by any mode (2.0+).
 hidden_from_dispatch: Callable[[], Any] = torch._C._DisableTorchDispatch
 hidden_from_function_modes: Callable[[], Any] = torch._C.DisableTorchFunction
