@@ -105,3 +105,22 @@ def test_a_failed_trace_leaves_no_mode_active(function, error):
     with pytest.raises(error):
         make_fx(function)(torch.ones(3))
     assert torch._C._len_torch_dispatch_stack() == torch._C._len_torch_function_stack() == 0
+
+
+SIZED_BY_DATA = {
+    "tensor_split": lambda x, sizes: torch.tensor_split(x, sizes - 1)[0],
+    "pad_packed_sequence": lambda x, sizes: torch.nn.utils.rnn.pad_packed_sequence(
+        torch.nn.utils.rnn.PackedSequence(x, sizes)
+    )[0],
+}
+
+
+@pytest.mark.parametrize("function", SIZED_BY_DATA.values(), ids=SIZED_BY_DATA)
+def test_sizes_that_a_kernel_reads_from_memory_are_refused_or_checked(function):
+    x, sizes = torch.randn(4, 2), torch.tensor([2, 2])
+    with pytest.raises(TraceError):
+        make_fx(function)(x, sizes)
+    module = make_fx(function, _error_on_data_dependent_ops=False)(x, sizes)
+    torch.testing.assert_close(module(x + 1, sizes), function(x + 1, sizes))
+    with pytest.raises(TraceError):
+        module(x, torch.tensor([3, 1]))

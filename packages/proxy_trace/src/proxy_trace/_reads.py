@@ -19,6 +19,7 @@ from proxy_trace._torch import (
     hidden_from_function_modes,
     in_backward,
     in_transform,
+    pad_packed_sequence,
     redispatches,
     without_python_kernels,
 )
@@ -37,6 +38,9 @@ _EXPORTS = {
 _CONVERSIONS = {_Tensor.__float__, _Tensor.__int__, _Tensor.__index__, _Tensor.__complex__}
 _FROM_LISTS = {torch.tensor, torch.as_tensor, torch.asarray, _Tensor.new_tensor, _Tensor.new}
 _INDEXING = {_Tensor.__getitem__, _Tensor.__setitem__}
+# Their C++ reads a tensor of sizes, one of the later arguments, straight from memory.
+_SIZED_BY_DATA = {torch.tensor_split, _Tensor.tensor_split, torch.ops.aten.tensor_split}
+_SIZED_BY_DATA |= {torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu, pad_packed_sequence}
 _PRINTING = {_Tensor.__repr__, _Tensor.__format__}
 _BACKWARD = {_Tensor.backward, torch.autograd.backward, torch.autograd.grad}
 # The Python kernel that symbolic mode would use copies where eager code returns its input, and
@@ -84,6 +88,9 @@ class ReadWatcher(TorchFunctionMode):
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
         kwargs = kwargs or {}
+        if func in _SIZED_BY_DATA and not self.printing:
+            with hidden_from_function_modes():
+                self._read_sizes([*args, *kwargs.values()][1:])
         if self.composites is not None and func not in _WATCHED and self._may_intercept():
             return self.composites.intercept(func, args, kwargs)
         if func in _DROPOUT:
@@ -104,6 +111,11 @@ class ReadWatcher(TorchFunctionMode):
         with hidden_from_function_modes():
             self._inspect(func, args, kwargs)
         return func(*args, **kwargs)
+
+    def _read_sizes(self, arguments: Sequence[Any]) -> None:
+        for argument in arguments:
+            if isinstance(argument, torch.Tensor) and argument.dtype == torch.int64:
+                self._read_list(argument, "A tensor of sizes")
 
     def _may_intercept(self) -> bool:
         """Transforms, other modes and subclasses must get operators where they usually do."""
@@ -155,11 +167,11 @@ class ReadWatcher(TorchFunctionMode):
         # A wrapper has no data of its own: the read of its inner tensor is what counts.
         return not redispatches(type(tensor)) and self._builder.varies(tensor)
 
-    def _read_list(self, tensor: torch.Tensor) -> None:
+    def _read_list(self, tensor: torch.Tensor, what: str = "tolist()") -> None:
         if not self._varies(tensor):
             return
         if not self.guard_reads:
-            raise data_read("tolist()")
+            raise data_read(what)
         values = self._builder.graph.call_method("tolist", (self._builder.node_of(tensor),))
         self._builder.call(check_value, (values, tensor.tolist(), user_line()))
 

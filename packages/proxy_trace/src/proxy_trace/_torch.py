@@ -56,6 +56,9 @@ __all__ = [
 # Undoes `enable_python_dispatcher` for a while (2.0+).
 without_python_kernels: Callable[[], Any] = torch._C._DisablePythonDispatcher
 
+# What `torch.nn.utils.rnn.pad_packed_sequence` calls, and so what a function mode sees (2.0+).
+pad_packed_sequence: Callable[..., Any] = torch._pad_packed_sequence
+
 # Guards that keep the tracer's own bookkeeping from being seen by any mode (2.0+).
 hidden_from_dispatch: Callable[[], Any] = torch._C._DisableTorchDispatch
 hidden_from_function_modes: Callable[[], Any] = torch._C.DisableTorchFunction
