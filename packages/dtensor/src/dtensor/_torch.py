@@ -4,16 +4,23 @@ Written against torch 2.13. None of these imports loads Dynamo or SymPy.
 """
 
 import contextlib
+import sys
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
+
+# The only way to make Dynamo treat an object of ours as a constant (2.11+).
+from torch._library import opaque_object
 
 # What `torch.library.custom_op` returns; `torch.library` does not export the name (2.4+).
 from torch._library.custom_ops import CustomOpDef
 
 # The types of `torch.ops.aten.add.Tensor` and `torch.ops.aten.add` have no public name (2.0+).
 from torch._ops import OpOverload, OpOverloadPacket
+
+# What stands for a plain tensor while AOTAutograd traces a backward pass (2.2+).
+from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
 
 # The base class of dispatch modes is documented, but only this module has it (2.0+).
@@ -24,6 +31,7 @@ from torch.utils._pytree import tree_flatten, tree_unflatten
 
 __all__ = [
     "CustomOpDef",
+    "FunctionalTensor",
     "Operator",
     "OperatorPacket",
     "TorchDispatchMode",
@@ -92,6 +100,46 @@ def size_hint(size: Any) -> int:
         return size
     hint = size.node.hint
     return 2 if hint is None else int(hint)
+
+
+def constant_of(size: Any) -> int | None:
+    """The value of a symbolic size that guards have left only one (2.2+)."""
+    expression = size.node.expr
+    return int(expression) if expression.is_number else None
+
+
+def follows_from_guards(condition: Any) -> bool:
+    """Whether a symbolic condition is certain. Whoever made its symbols loaded this module."""
+    return torch.fx.experimental.symbolic_shapes.statically_known_true(condition)
+
+
+def with_symbols_at(size: Any, value: int) -> int:
+    """What a symbolic size comes to if each symbol is `value`, with no guard (2.0+)."""
+    expression = size.node.expr
+    try:
+        return int(expression.subs(dict.fromkeys(expression.free_symbols, value)))
+    except ZeroDivisionError:
+        return value
+
+
+@contextlib.contextmanager
+def symbolic_tensors(symbol: Any) -> Iterator[None]:
+    """`fake_tensors`, whose sizes may be symbols of the trace that `symbol` belongs to (2.4+).
+
+    Only Python's meta kernels leave sizes symbolic. What depends on values raises, since a symbol
+    for it would belong to no operator of the graph.
+    """
+    shape_env = symbol.node.shape_env
+    with without_modes(), torch._dispatch.python.enable_python_dispatcher():
+        with torch._subclasses.FakeTensorMode(shape_env=shape_env):
+            before = len(shape_env.pending_fresh_unbacked_symbols)
+            try:
+                yield
+            finally:
+                made = shape_env.pending_fresh_unbacked_symbols[before:]
+                del shape_env.pending_fresh_unbacked_symbols[before:]
+    if made:
+        raise NotImplementedError("The size of a result depends on values.")
 
 
 def root_of_torch_mesh(mesh: Any) -> Any:
@@ -171,3 +219,58 @@ def honouring_conjugates() -> Iterator[None]:
     keys, excluding = torch._C.DispatchKey, torch._C._SetExcludeDispatchKeyGuard
     with excluding(keys.Conjugate, False), excluding(keys.Negative, False):
         yield
+
+
+# Before 2.13 a constant's class needs this base, whose metaclass slows `isinstance` down.
+if TYPE_CHECKING or torch.__version__ >= (2, 13):
+    ConstantBase = object
+else:
+    from torch._opaque_base import OpaqueBase as ConstantBase  # noqa: F401
+
+
+def register_constant(cls: type, members: tuple[str, ...]) -> None:
+    """Have Dynamo guard on instances by `==`, and evaluate `members` while it traces."""
+    real = dict.fromkeys(members, opaque_object.MemberType.USE_REAL)
+    if hasattr(opaque_object, "register_custom_class"):  # 2.14+
+        opaque_object.register_custom_class(cls, typ="constant", members=real)
+    else:
+        opaque_object.register_opaque_type(cls, typ="value", members=real)
+
+
+def is_dynamo_active() -> bool:
+    """Whether Dynamo is tracing on this thread. Unlike the public test, for code that it runs."""
+    tracer = sys.modules.get("torch._dynamo.symbolic_convert")
+    return getattr(getattr(tracer, "tls", None), "current_tx", None) is not None
+
+
+def guard_on_result(function: Callable[[], object]) -> None:
+    """Reuse the graph that Dynamo is making only while a module's `function` gives the same."""
+    from torch._dynamo import guards, source, symbolic_convert
+
+    tracer = symbolic_convert.InstructionTranslator.current_tx()
+    if tracer.output.should_exit:  # The back end is running, and the trace has its guards.
+        return
+    named = source.AttrSource(tracer.import_source(function.__module__), function.__name__)
+    result = source.CallFunctionNoArgsSource(named)
+    guards.install_guard(result.make_guard(guards.GuardBuilder.EQUALS_MATCH))
+
+
+# The methods through which autograd's engine enters a node written in Python; the second is 2.12+.
+BACKWARD_ENTRIES = ("apply", "apply_boxed")
+
+_WRAPPER_FRAMES = 12
+
+
+def compiled_node() -> Any:
+    """The autograd node of the compiled graph whose outputs are being wrapped, if there is one.
+
+    The outputs do not point to it yet, and nothing of ours runs once they do. It is the `ctx` of
+    AOTAutograd's `CompiledFunction.forward`, a few frames up (2.11 to 2.14).
+    """
+    frame: Any = sys._getframe(1)
+    for _ in range(_WRAPPER_FRAMES):
+        if (frame := frame.f_back) is None:
+            break
+        if frame.f_code.co_qualname.endswith(".CompiledFunction.forward"):
+            return frame.f_locals.get("ctx")
+    return None

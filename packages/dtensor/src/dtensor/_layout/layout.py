@@ -11,6 +11,8 @@ import torch
 from dtensor._layout import split
 from dtensor._layout.mesh import Coordinate, DeviceMesh
 from dtensor._layout.placement import REPLICATE, Partial, Placement, Shard
+from dtensor._layout.positions import Positions, total
+from dtensor._layout.sizes import is_static, known, simplest
 from dtensor._layout.strides import contiguous_strides, dense_strides
 
 Splits = tuple[tuple[int, Shard], ...]
@@ -144,13 +146,31 @@ class Layout:
             shape[shard.dim] = split.local_length(shard, shape[shard.dim], ways, index)
         return tuple(shape)
 
-    def positions(self, dim: int, coordinate: Coordinate) -> split.Runs:
+    def positions(self, dim: int, coordinate: Coordinate) -> Positions:
         """The global positions along `dim` that the rank at `coordinate` holds, in local order."""
-        held: split.Runs = ((0, self.shape[dim]),)
+        held: Positions = ((0, simplest(self.shape[dim])),)
         for mesh_dim, shard in self.splits_of(dim):
             ways, index = self.mesh.shape[mesh_dim], coordinate[mesh_dim]
-            held = split.compose(held, split.runs(shard, split.total(held), ways, index))
+            held = split.compose(held, split.runs(shard, total(held), ways, index))
         return held
+
+    def common(self, dim: int, here: Coordinate, other: Layout, there: Coordinate) -> Positions:
+        """The local positions along `dim` of what the rank at `there` also holds under `other`."""
+        held, wanted = self.positions(dim, here), other.positions(dim, there)
+        if not is_static(simplest(self.shape[dim])):
+            mine, theirs = self.splits_of(dim), other.splits_of(dim)
+            if not mine:
+                return wanted
+            if not theirs or (self.mesh == other.mesh and mine == theirs):
+                return ((0, total(held)),) if all(here[m] == there[m] for m, _ in theirs) else ()
+        return split.locate(held, wanted)
+
+    def same_as(self, other: Layout) -> bool:
+        """`is`, also for symbolic layouts, which are not interned."""
+        if type(self) is Layout and type(other) is Layout:
+            return self is other
+        fields = ("mesh", "dtype", "order", "placements", "shape", "stride", "offset")
+        return all(getattr(self, name) == getattr(other, name) for name in fields)
 
     def __reduce__(self) -> tuple[Any, ...]:
         fields = (self.shape, self.dtype, self.stride, self.offset, self.order)
@@ -212,13 +232,13 @@ def canonical_splits(
 def lengths_left(
     splits: Iterable[tuple[int, Shard]], dim: int, length: int, mesh_shape: Sequence[int]
 ) -> list[int]:
-    """The distinct local lengths that `splits` leave of dimension `dim`, the longest first."""
+    """The local lengths that `splits` leave of `dim`, the longest first, with no known repeat."""
     lengths = [length]
     for mesh_dim, shard in splits:
         if shard.dim == dim:
             ways = mesh_shape[mesh_dim]
             found = [split.local_length(shard, n, ways, i) for n in lengths for i in range(ways)]
-            lengths = [n for i, n in enumerate(found) if n not in found[:i]]
+            lengths = [n for i, n in enumerate(found) if not any(known(n == m) for m in found[:i])]
     return lengths
 
 

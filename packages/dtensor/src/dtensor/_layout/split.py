@@ -7,30 +7,36 @@ functions accept a ragged last unit or run.
 from collections.abc import Sequence
 from math import gcd, isqrt
 
-import torch
-
 from dtensor._layout.placement import Sections, Shard, shortest_pattern
+from dtensor._layout.positions import Positions, Runs, as_range, is_listed, nested, repeating, total
+from dtensor._layout.sizes import is_static, known, larger, simplest, smaller
 
-Runs = tuple[tuple[int, int], ...]
-"""Ascending, disjoint (start, stop) ranges of positions along a dimension."""
-
-
-def smaller(a: int, b: int) -> int:
-    """`min`, without a guard where a size is symbolic."""
-    if type(a) is int and type(b) is int:
-        return a if a < b else b
-    result: int = torch.sym_min(a, b)
-    return result
+__all__ = ["Runs", "smaller", "total"]
 
 
 def chunk(period: int, unit: int, ways: int) -> int:
     """How many elements of a section the first rank gets; no rank gets more."""
+    if not is_static(period, unit):
+        return _piece(period, unit, ways, 0)[1]
     return smaller((period + unit * ways - 1) // (unit * ways) * unit, period)
 
 
 def _piece(period: int, unit: int, ways: int, index: int) -> tuple[int, int]:
-    size = chunk(period, unit, ways)
-    return smaller(size * index, period), smaller(size * (index + 1), period)
+    if type(period) is int and type(unit) is int:
+        size = chunk(period, unit, ways)
+        return smaller(size * index, period), smaller(size * (index + 1), period)
+    return _bound(period, unit, ways, index), _bound(period, unit, ways, index + 1)
+
+
+def _bound(period: int, unit: int, ways: int, index: int) -> int:
+    """Where the piece of rank `index` starts, in the simplest terms: they end up in kernels."""
+    if index in (0, ways):
+        return simplest(period) if index else 0
+    if not known(period % unit == 0):
+        return smaller((period + unit * ways - 1) // (unit * ways) * unit * index, period)
+    units = simplest(period // unit)
+    dealt = (units + ways - 1) // ways * index
+    return simplest((dealt if index == 1 else smaller(dealt, units)) * unit)
 
 
 def count_before(shard: Shard, length: int, ways: int, index: int, position: int) -> int:
@@ -38,45 +44,59 @@ def count_before(shard: Shard, length: int, ways: int, index: int, position: int
     sections = shard.sections(length)
     if shard.period is None:
         start, stop = _piece(*sections[0], ways, index)
+        if position is length:
+            return stop - start
         return smaller(stop, position) - smaller(start, position)
-    repeats, rest = divmod(position, sum(period for period, _ in sections))
+    whole = sum(period for period, _ in sections)
+    repeats, rest = simplest(position // whole), simplest(position % whole)
     count = base = 0
     for period, unit in sections:
         start, stop = _piece(period, unit, ways, index)
-        count += repeats * (stop - start) + smaller(base + stop, rest) - smaller(base + start, rest)
+        count += repeats * (stop - start)
+        if not known(rest == 0):
+            count += smaller(base + stop, rest) - smaller(base + start, rest)
         base += period
     return count
 
 
 def local_length(shard: Shard, length: int, ways: int, index: int) -> int:
     """How many elements rank `index` holds."""
-    return count_before(shard, length, ways, index, length)
+    return simplest(count_before(shard, length, ways, index, length))
 
 
-def runs(shard: Shard, length: int, ways: int, index: int) -> Runs:
+def runs(shard: Shard, length: int, ways: int, index: int) -> Positions:
     """The positions that rank `index` holds. A split with no period gives exactly one range."""
+    length = simplest(length)
     sections = shard.sections(length)
     if shard.period is None:
         return (_piece(*sections[0], ways, index),)
-    pieces = [(period, *_piece(period, unit, ways, index)) for period, unit in sections]
-    found = []
-    base = 0
-    while base < length:
-        for period, start, stop in pieces:
-            found.append((min(base + start, length), min(base + stop, length)))
-            base += period
-    return _merged(found)
+    pattern, whole = [], 0
+    for period, unit in sections:
+        start, stop = _piece(period, unit, ways, index)
+        pattern.append((whole + start, whole + stop))
+        whole += period
+    if not is_static(length, whole) or not is_listed(tuple(pattern)):
+        return repeating(tuple(pattern), whole, local_length(shard, length, ways, index))
+    return _merged(
+        [
+            (min(base + start, length), min(base + stop, length))
+            for base in range(0, length, whole)
+            for start, stop in pattern
+        ]
+    )
 
 
-def total(positions: Runs) -> int:
-    """How many positions there are."""
-    return sum(stop - start for start, stop in positions)
-
-
-def compose(outer: Runs, inner: Runs) -> Runs:
+def compose(outer: Positions, inner: Positions) -> Positions:
     """The positions that `inner` selects by counting along `outer`."""
-    if len(outer) == 1:
-        return tuple((outer[0][0] + start, outer[0][0] + stop) for start, stop in inner)
+    if outer and (bounds := as_range(outer)) is not None:
+        if known(bounds[0] == 0):
+            return inner
+        if isinstance(inner, tuple):
+            return tuple((bounds[0] + start, bounds[0] + stop) for start, stop in inner)
+    if not (is_listed(outer) and is_listed(inner)):
+        return nested(outer, inner)
+    assert isinstance(outer, tuple)
+    assert isinstance(inner, tuple)
     counted, base = [], 0
     for start, stop in outer:
         counted.append((base, base + stop - start))
@@ -89,8 +109,14 @@ def compose(outer: Runs, inner: Runs) -> Runs:
     )
 
 
-def locate(held: Runs, wanted: Runs) -> Runs:
-    """The positions common to both, counted along `held`."""
+def locate(held: Positions, wanted: Positions) -> Runs:
+    """The positions common to both, counted along `held`. Symbolic ones must be one range each."""
+    assert isinstance(held, tuple)
+    assert isinstance(wanted, tuple)
+    if not (is_listed(held) and is_listed(wanted)):
+        ((first, last),), (bounds,) = held, wanted
+        start, stop = (smaller(larger(bound, first), last) - first for bound in bounds)
+        return ((start, stop),)
     shifts, base = [], 0
     for start, stop in held:
         shifts.append(base - start)
@@ -131,6 +157,9 @@ def unit_for(period: int, size: int, ways: int) -> int | None:
     """The smallest unit that gives the first rank `size` elements of a section, if there is one."""
     if chunk(period, 1, ways) == size:
         return 1
+    period, size = simplest(period), simplest(size)
+    if not is_static(period, size):
+        return None
     common = gcd(period, size)
     small = [unit for unit in range(1, isqrt(common) + 1) if common % unit == 0]
     divisors = small + [common // unit for unit in reversed(small)]
@@ -139,26 +168,38 @@ def unit_for(period: int, size: int, ways: int) -> int | None:
 
 def on_first_rank(shard: Shard, length: int, ways: int) -> bool:
     """Whether the first rank gets every element."""
-    return all(chunk(period, unit, ways) == period for period, unit in shard.sections(length))
+    return ways == 1 or all(period <= unit for period, unit in shard.sections(length))
+
+
+def coincide(first: Shard, second: Shard, length: int, ways: int) -> bool:
+    """Whether two canonical splits deal alike, which for symbolic sizes may take a guard."""
+    if first.dim != second.dim or first.period is not None or second.period is not None:
+        return first == second
+    (one,), (other,) = first.sections(length), second.sections(length)
+    if is_static(*one, *other):
+        return first == second
+    return known(one[1] == other[1]) or bool(chunk(*one, ways) == chunk(*other, ways))
 
 
 def canonical(shard: Shard, length: int, ways: int) -> Shard:
     """The one spelling of this split: the shortest pattern, with the smallest units."""
     if shard.is_plain:
         return shard
-    sections = shard.sections(length)
-    if not all(type(size) is int for section in sections for size in (length, *section)):
-        return shard
-    if ways == 1 or length == 0:
+    length = simplest(length)
+    sections = [(simplest(period), simplest(unit)) for period, unit in shard.sections(length)]
+    if ways == 1 or known(length == 0):
         return Shard(shard.dim)
-    if on_first_rank(shard, length, ways):
+    if all(known(period <= unit) for period, unit in sections):
         return Shard(shard.dim, unit=length)
     reduced: Sections = shortest_pattern(
-        tuple(
-            (period, unit_for(period, chunk(period, unit, ways), ways) or unit)
-            for period, unit in sections
-        )
+        tuple((period, _smallest_unit(period, unit, ways)) for period, unit in sections)
     )
-    if len(reduced) == 1 and reduced[0][0] == length:
+    if len(reduced) == 1 and known(reduced[0][0] == length):
         return Shard(shard.dim, unit=reduced[0][1])
     return Shard.of_sections(shard.dim, reduced)
+
+
+def _smallest_unit(period: int, unit: int, ways: int) -> int:
+    if is_static(period, unit):
+        return unit_for(period, chunk(period, unit, ways), ways) or unit
+    return 1 if known(period % (unit * ways) == 0) else unit

@@ -2,8 +2,7 @@
 
 from collections.abc import Sequence
 
-import torch
-
+from dtensor._layout.sizes import larger
 from dtensor._torch import size_hint
 
 
@@ -34,7 +33,7 @@ def strides_in_order(shape: Sequence[int], order: Sequence[int]) -> tuple[int, .
     for dim in reversed(order):
         strides[dim] = step
         size = shape[dim]
-        step = step * ((size or 1) if type(size) is int else torch.sym_max(size, 1))
+        step = step * ((size or 1) if type(size) is int else larger(size, 1))
     return tuple(strides)
 
 

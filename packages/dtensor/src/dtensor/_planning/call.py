@@ -4,9 +4,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple, final
 
-from dtensor._layout.layout import Layout
+from dtensor._layout.layout import Layout, SymbolicLayout
 from dtensor._layout.mesh import DeviceMesh
 from dtensor._layout.meshes import common_mesh
+from dtensor._layout.sizes import SYMBOLS
 from dtensor._planning.schema import describe
 from dtensor._torch import Operator
 
@@ -69,6 +70,17 @@ class Call:
     def get(self, name: str, default: Any = None) -> Any:
         """The argument `name`, or `default` if this overload has none."""
         return self._values.get(name, default)
+
+    def symbol(self) -> Any:
+        """One of the symbolic numbers in the call, or None if it has none."""
+        for item in flattened((self.args, self.kwargs)):
+            numbers: tuple[Any, ...] = (item,)
+            if isinstance(item, SymbolicLayout):
+                numbers = (*item.shape, *item.stride, item.offset)
+            for number in numbers:
+                if isinstance(number, SYMBOLS):
+                    return number
+        return None
 
     def named(self, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
         """The arguments that a local function got, by name and with the schema's defaults."""

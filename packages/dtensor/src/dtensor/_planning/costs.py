@@ -5,7 +5,7 @@ import math
 from dtensor._layout import split
 from dtensor._layout.layout import Layout, Splits
 from dtensor._layout.placement import Partial, Placement, Shard
-from dtensor._torch import size_hint
+from dtensor._layout.sizes import estimate
 
 LATENCY = 65536
 """What starting a collective costs."""
@@ -14,7 +14,7 @@ LATENCY = 65536
 def share_bytes(layout: Layout, mesh_dim: int) -> float:
     """The bytes that the ranks along `mesh_dim` hold between them."""
     ways = math.prod(layout.mesh.shape[m] for m, _ in layout.splits if m != mesh_dim)
-    return math.prod(map(size_hint, layout.shape)) * layout.dtype.itemsize / ways
+    return math.prod(map(estimate, layout.shape)) * layout.dtype.itemsize / ways
 
 
 def move_cost(operand: Layout, mesh_dim: int, target: Placement, splits: Splits) -> float:
@@ -23,8 +23,10 @@ def move_cost(operand: Layout, mesh_dim: int, target: Placement, splits: Splits)
     if source.is_replicate() or ways == 1:
         return 0
     if isinstance(source, Shard) and isinstance(target, Shard):
-        if source == target and _outer(operand.splits, mesh_dim) == _outer(splits, mesh_dim):
-            return 0
+        if (outer := _outer(operand.splits, mesh_dim)) == _outer(splits, mesh_dim):
+            length = operand.shape[source.dim]
+            if source == target if outer else split.coincide(source, target, length, ways):
+                return 0
         if all(split.on_first_rank(s, operand.shape[s.dim], ways) for s in (source, target)):
             return 0
     elif source == target:

@@ -7,6 +7,7 @@ from typing import final
 
 from dtensor._errors import ShardingError
 from dtensor._layout.layout import Layout
+from dtensor._layout.sizes import simplest
 from dtensor._planning.call import Call
 from dtensor._planning.signature import Dims, Factor, Signature, Window, parse, parse_dims
 
@@ -39,7 +40,7 @@ def fit(signature: Signature, call: Call) -> Factors | None:
         if expanded is None:
             return None
         axes.append(expanded)
-    shapes = [() if tensor is None else tensor.shape for tensor in tensors]
+    shapes = [() if tensor is None else [*map(simplest, tensor.shape)] for tensor in tensors]
     sizes, whole = dict(signature.sizes), set(signature.whole)
 
     for _, _, factor, size in _plain(axes, shapes):
@@ -106,6 +107,6 @@ def _solve(compound: tuple[Factor, ...], size: int, sizes: dict[Factor, int]) ->
     unknown = [factor for factor in compound if factor not in sizes]
     known = math.prod(sizes[factor] for factor in compound if factor in sizes)
     if len(unknown) == 1 and known != 0 and size % known == 0:
-        sizes[unknown[0]] = size // known
+        sizes[unknown[0]] = simplest(size // known)
         return True
     return not unknown and bool(known == size)

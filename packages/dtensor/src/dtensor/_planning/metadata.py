@@ -7,9 +7,10 @@ from typing import Any
 import torch
 
 from dtensor._layout.layout import Layout
+from dtensor._layout.sizes import known
 from dtensor._layout.strides import span
 from dtensor._planning.call import Call, map_nested
-from dtensor._torch import fake_tensors, unobserved
+from dtensor._torch import fake_tensors, symbolic_tensors, unobserved
 
 _META = torch.device("meta")
 
@@ -46,19 +47,22 @@ def infer(call: Call) -> Any:
     """
     if call.op.overloadpacket in _OF_ONE_DTYPE and len({x.dtype for x in call.operands}) > 1:
         return Unknown
-    # The real kernel gives the warnings.
     faked = call.op.overloadpacket in DEVICE_DEPENDENT
     device = torch.device(call.mesh.device_type) if faked else _META
-    with fake_tensors() if faked else unobserved(), warnings.catch_warnings(action="ignore"):
-        args, kwargs = map_nested(lambda arg: _stand_in(arg, device), (call.args, call.kwargs))
-        if kwargs.get("pin_memory"):
-            kwargs["pin_memory"] = False
-        try:
+    if (symbol := call.symbol()) is not None:
+        context = symbolic_tensors(symbol)
+    else:
+        context = fake_tensors() if faked else unobserved()
+    try:
+        with context, warnings.catch_warnings(action="ignore"):  # The real kernel gives them.
+            args, kwargs = map_nested(lambda arg: _stand_in(arg, device), (call.args, call.kwargs))
+            if kwargs.get("pin_memory"):
+                kwargs["pin_memory"] = False
             result = STAND_INS.get(call.op.overloadpacket, call.op)(*args, **kwargs)
-        except Exception:
-            return Unknown
-        if (correct := CORRECTED.get(call.op.overloadpacket)) is not None:
-            result = correct(call, result)
+            if (correct := CORRECTED.get(call.op.overloadpacket)) is not None:
+                result = correct(call, result)
+    except Exception:
+        return Unknown
     return map_nested(
         lambda item: Layout.like(item, call.mesh) if isinstance(item, torch.Tensor) else item,
         result,
@@ -70,7 +74,7 @@ def _stand_in(value: Any, device: torch.device) -> Any:
         return device
     if not isinstance(value, Layout):
         return value
-    if value.offset == 0:
+    if known(value.offset == 0):
         return torch.empty_strided(value.shape, value.stride, dtype=value.dtype, device=device)
     length = value.offset + span(value.shape, value.stride)
     storage = torch.empty(length, dtype=value.dtype, device=device)

@@ -9,6 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dtensor._layout import split
 from dtensor._layout.layout import Layout, Splits, canonical_splits, lengths_left
 from dtensor._layout.placement import Sections, Shard
+from dtensor._layout.sizes import is_static, larger, simplest
 from dtensor._planning.factors import Axis, Factors
 from dtensor._planning.signature import Factor, Window
 
@@ -59,7 +60,8 @@ def _of_compound(
                 continue
             lengths = lengths_left(splits[factor][:depth], 0, sizes[factor], mesh_shape)
             sections = shard.sections(lengths[0])
-            if not outermost and (len(lengths) > 1 or lengths[0] % _period(sections) != 0):
+            uneven = any(length != lengths[0] for length in lengths[1:])
+            if not outermost and (uneven or lengths[0] % _period(sections) != 0):
                 return None
             scaled = tuple((period * inner, unit * inner) for period, unit in sections)
             chain.append((mesh_dim, Shard.of_sections(0, scaled)))
@@ -76,7 +78,7 @@ def _of_window(
         return None
     ((mesh_dim, shard),) = chain
     if length == 0 or split.on_first_rank(shard, size, mesh_shape[mesh_dim]):
-        return ((mesh_dim, Shard(0, unit=length or 1)),)
+        return ((mesh_dim, Shard(0, unit=larger(length, 1))),)
     sections = shard.sections(size)
     starts = [_period(sections[:count]) for count in range(len(sections))]
     if (offset := window.start % _period(sections)) not in starts:
@@ -114,7 +116,7 @@ def lift(
         # Which dimension is said to be split does not matter when one rank holds everything.
         for other in axes:
             for factor in (other.factor,) if isinstance(other, Window) else other:
-                yield factor, Shard(0, unit=factors.sizes[factor] or 1)
+                yield factor, Shard(0, unit=larger(factors.sizes[factor], 1))
 
 
 def _divided(shard: Shard, length: int, inner: int, ways: int) -> Shard | None:
@@ -155,7 +157,9 @@ def _joined(
         length = window.stop - window.start
         kept = isinstance(placement, Shard) and placement.dim == dim
         own = (placement if kept and isinstance(placement, Shard) else Shard(0)).sections(length)
-        sections += own * min(length // _period(own), _MOST_SECTIONS + 1)
+        if not is_static(repeats := simplest(length // _period(own))):
+            return
+        sections += own * min(repeats, _MOST_SECTIONS + 1)
         position = window.stop
     if factors.sizes[factor] > position:
         sections += ((factors.sizes[factor] - position, 1),)

@@ -4,10 +4,11 @@ import enum
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from dtensor._layout import split
 from dtensor._layout.layout import Layout
 from dtensor._layout.meshes import lifted
 from dtensor._layout.placement import REPLICATE, Partial, Placement
+from dtensor._layout.positions import total
+from dtensor._layout.sizes import is_static, simplest
 from dtensor._planning.cache import cached
 
 
@@ -114,6 +115,9 @@ class _Journey:
                 self.go(Kind.ALL_GATHER, [mesh_dim], REPLICATE)
 
     def exchange(self, target: Layout, mesh_dims: tuple[int, ...]) -> None:
+        for mesh_dim, shard in reversed(self.at.splits):
+            if not _can_intersect(self.at, target, shard.dim):
+                self.go(Kind.ALL_GATHER, [mesh_dim], REPLICATE)
         local = all(_holds_its_part(self.at, target, rank) for rank in target.mesh.ranks)
         self.hops.append(
             Hop(Kind.REARRANGE if local else Kind.ALL_TO_ALL, self.at, target, mesh_dims)
@@ -140,6 +144,17 @@ def _beyond_common(layout: Layout, other: Layout) -> list[int]:
     return found
 
 
+def _can_intersect(source: Layout, target: Layout, dim: int) -> bool:
+    """No formula gives what two different periodic splits of a symbolic length have in common."""
+    mine, theirs = source.splits_of(dim), target.splits_of(dim)
+    return (
+        is_static(simplest(source.shape[dim]))
+        or not theirs
+        or all(shard.period is None for _, shard in (*mine, *theirs))
+        or (source.mesh == target.mesh and mine == theirs)
+    )
+
+
 def _holds_its_part(source: Layout, target: Layout, rank: int) -> bool:
     here, there = source.mesh.coordinate_of(rank), target.mesh.coordinate_of(rank)
     assert there is not None
@@ -147,8 +162,7 @@ def _holds_its_part(source: Layout, target: Layout, rank: int) -> bool:
     if any(size == 0 for size in shape):
         return True
     return here is not None and all(
-        split.total(split.locate(source.positions(dim, here), target.positions(dim, there))) == size
-        for dim, size in enumerate(shape)
+        total(source.common(dim, here, target, there)) == size for dim, size in enumerate(shape)
     )
 
 

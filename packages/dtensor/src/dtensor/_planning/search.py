@@ -13,12 +13,12 @@ import torch
 from dtensor._layout.layout import Layout, Splits, canonical_splits
 from dtensor._layout.meshes import seen_from
 from dtensor._layout.placement import REPLICATE, Partial, Placement, Shard, reductions_commute
+from dtensor._layout.sizes import estimate
 from dtensor._planning import costs
 from dtensor._planning.call import Call
 from dtensor._planning.factors import Factors, factors_of
 from dtensor._planning.projection import FactorSplits, lift, project
 from dtensor._planning.signature import SEPARATE, Factor, Linearity, Signature
-from dtensor._torch import size_hint
 
 
 @final
@@ -112,7 +112,7 @@ class Search:
             for factor in factors_of(axis)
         )
         for factor in factors:
-            if size_hint(self.factors.sizes[factor]) >= self.call.mesh.shape[mesh_dim]:
+            if estimate(self.factors.sizes[factor]) >= self.call.mesh.shape[mesh_dim]:
                 yield self._divide(choice, mesh_dim, factor, Shard(0))
 
     def _divide(self, choice: Choice, mesh_dim: int, factor: Factor, shard: Shard) -> Choice | None:

@@ -12,6 +12,7 @@ import torch
 
 from dtensor._layout.layout import Layout
 from dtensor._layout.mesh import DeviceMesh
+from dtensor._layout.sizes import estimate
 from dtensor._planning.call import Call, flattened, map_nested
 from dtensor._planning.costs import LATENCY
 from dtensor._planning.metadata import Unknown, infer
@@ -23,7 +24,6 @@ from dtensor._torch import (
     decomposition_of,
     is_composite,
     run_composite,
-    size_hint,
     without_modes,
 )
 from subclass_core import WrapperTensor, make_shell
@@ -130,6 +130,6 @@ def _cost(plan: Plan) -> int:
     hops = [hop for pair in pairs for hop in route(*pair) if hop.communicates]
     talks = plan.signature is not None and plan.signature.communicates and bool(plan.splits)
     return talks * LATENCY + sum(
-        LATENCY + math.prod(map(size_hint, hop.source.shape)) * hop.source.dtype.itemsize
+        LATENCY + math.prod(map(estimate, hop.source.shape)) * hop.source.dtype.itemsize
         for hop in hops
     )

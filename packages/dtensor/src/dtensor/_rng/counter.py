@@ -6,12 +6,12 @@ import torch
 from torch import Generator, Tensor
 
 from dtensor._layout.layout import Layout
+from dtensor._layout.positions import indices
 from dtensor._layout.split import compose
 from dtensor._layout.strides import contiguous_strides, expanded_dims
 from dtensor._rng.blocks import PIECE, blocks
 from dtensor._rng.distributions import Distribution
 from dtensor._rng.generators import has_values
-from dtensor._runtime.pieces import indices
 from dtensor._torch import unrecorded
 
 _WORD = 2**32 - 1

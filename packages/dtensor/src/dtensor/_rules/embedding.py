@@ -51,7 +51,7 @@ def _own_rows(
     """A table and indices in which other ranks' rows are zeros, and so still count in a mean."""
     if not share.is_divided("v"):
         return weight, index, padding
-    count, (rows, held) = len(weight), share.locate("v", index)
+    count, (rows, held) = weight.size(0), share.locate("v", index)
     rows = rows.masked_fill(~held, count).masked_fill(index == padding, count + 1)
     rows = rows.masked_fill((index < 0) | (index >= share.size("v")), count + 2)
     table = torch.cat([weight, weight.new_zeros(2, weight.size(1))])
@@ -70,7 +70,7 @@ def _bags(call: Call) -> Signature | None:
         offsets, scales = given["offsets"], given.get("per_sample_weights")
         table, rows, skipped = _own_rows(share, given["weight"], given["indices"], padding)
         width = table.size(1)
-        table = table if width else table.new_zeros(len(table), 1)
+        table = table if width else table.new_zeros(table.size(0), 1)
         results = share.op(
             table, rows, offsets, *options, scales, call["include_last_offset"], skipped
         )

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from dtensor._layout.sizes import larger, smaller
 from dtensor._planning.call import Call
 from dtensor._planning.signature import Signature, Term, Window
 from dtensor._planning.table import rule
@@ -26,7 +27,7 @@ def window_of_slice(call: Call, dim: int, size: int, length: int) -> Window | No
     if call["step"] != 1:
         return None
     start = call["start"] or 0
-    start = torch.sym_max(start + size, 0) if start < 0 else torch.sym_min(start, size)
+    start = larger(start + size, 0) if start < 0 else smaller(start, size)
     return Window(dim, start, start + length)
 
 

@@ -176,7 +176,8 @@ def _alignment(call: Call) -> Signature | None:
 
     def own_lengths(share: Share) -> dict[str, list[int]]:
         runs = share.positions("b")
-        return {name: [n for a, b in runs for n in call[name][a:b]] for name in listed}
+        assert isinstance(runs, tuple) or not listed  # A list has fixed the size of the batch.
+        return {name: [n for a, b in runs for n in call[name][a:b]] for name in listed}  # type: ignore[union-attr]
 
     def padded(share: Share, *args: Any) -> tuple[Tensor, Tensor]:
         losses, table = share.op(*args)

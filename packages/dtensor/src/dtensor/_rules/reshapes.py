@@ -6,6 +6,7 @@ from typing import Any, final
 
 import torch
 
+from dtensor._layout.sizes import is_static, known, simplest
 from dtensor._planning.call import Call
 from dtensor._planning.signature import Factor, Signature, Term
 from dtensor._planning.table import rule
@@ -20,9 +21,9 @@ class _Side:
     """One of the two shapes, as it is taken apart from the left."""
 
     def __init__(self, shape: Sequence[int]) -> None:
-        self.shape, self.dim = shape, 0
+        self.shape, self.dim = [simplest(size) for size in shape], 0
         self.factors: list[list[Factor]] = [[] for _ in shape]
-        self.left = shape[0] if shape else 1
+        self.left = self.shape[0] if shape else 1
 
     @property
     def done(self) -> bool:
@@ -31,7 +32,7 @@ class _Side:
     def take(self, factor: Factor, size: int) -> None:
         """Make `factor` the next one of the current dimension."""
         self.factors[self.dim].append(factor)
-        self.left //= size
+        self.left = simplest(self.left // size)
         if self.left == 1:
             self.dim += 1
             self.left = 1 if self.done else self.shape[self.dim]
@@ -39,6 +40,15 @@ class _Side:
     @property
     def terms(self) -> list[Term]:
         return [tuple(factors) or None for factors in self.factors]
+
+
+def _divisor_among(first: int, second: int) -> int | None:
+    """The one of two sizes that divides the other. Only what their symbols leave open is guarded."""
+    for holds in (known, bool):
+        for size, other in ((first, second), (second, first)):
+            if holds(other % size == 0):
+                return size
+    return None
 
 
 def reshaping(before: Sequence[int], after: Sequence[int], **options: Any) -> Signature:
@@ -63,10 +73,10 @@ def reshaping(before: Sequence[int], after: Sequence[int], **options: Any) -> Si
                 whole.append(share(1, old))
         elif new.left == 1:
             whole.append(share(1, new))
-        elif new.left % old.left == 0 or old.left % new.left == 0:
-            share(old.left if new.left % old.left == 0 else new.left, old, new)
+        elif (divisor := _divisor_among(old.left, new.left)) is not None:
+            share(divisor, old, new)
         else:
-            if (common := math.gcd(int(old.left), int(new.left))) > 1:
+            if is_static(old.left, new.left) and (common := math.gcd(old.left, new.left)) > 1:
                 share(common, old, new)
             # The rest is mixed, up to where a dimension ends in both shapes.
             taken = {old: 1, new: 1}

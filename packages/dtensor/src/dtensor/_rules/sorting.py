@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 
 from dtensor._layout.layout import Layout
+from dtensor._layout.positions import as_range
+from dtensor._layout.sizes import estimate
 from dtensor._planning.call import Call, map_nested
 from dtensor._planning.signature import Dims, Signature
 from dtensor._planning.table import rule
@@ -15,7 +17,7 @@ from dtensor._rules.dims import numbered, reduced, replaced
 from dtensor._runtime.agreement import has_values
 from dtensor._runtime.pieces import fill_with_identity, put
 from dtensor._runtime.share import Share
-from dtensor._torch import is_traced, size_hint
+from dtensor._torch import is_traced
 
 aten = torch.ops.aten
 
@@ -39,9 +41,9 @@ def _cumsum(call: Call) -> Signature:
     def scan(share: Share, tensor: Tensor, *_: Any, **__: Any) -> Tensor:
         terms = tensor.to(dtype)
         totals = share.all_gather(terms.sum(dim, keepdim=True, dtype=wide), dim, dim)
-        sums, own = terms.cumsum(dim, dtype=wide), share.positions(dim)
-        for place, runs in enumerate(share.all_positions(dim)):
-            if own and runs and runs[0][0] < own[0][0]:
+        sums, own = terms.cumsum(dim, dtype=wide), as_range(share.positions(dim))
+        for place, bounds in enumerate(map(as_range, share.all_positions(dim))):
+            if own and bounds and bounds[0] < own[0]:
                 sums += totals.narrow(dim, place, 1)
         return sums.to(dtype)
 
@@ -58,10 +60,10 @@ def _order_statistic(call: Call) -> Signature:
 @rule(aten.topk)
 def _topk(call: Call) -> Signature:
     tensor, dim, k, largest = call["self"], call.dim(), call["k"], call["largest"]
-    candidates = (size_hint(k) + 1) * math.prod(call.mesh.shape)
+    candidates = (estimate(k) + 1) * math.prod(call.mesh.shape)
     # A candidate travels with its position. Unsorted results come in an order that only the
     # whole row decides.
-    saves = tensor.ndim and 4 * candidates <= size_hint(tensor.shape[dim])
+    saves = tensor.ndim and 4 * candidates <= estimate(tensor.shape[dim])
     if not (saves and call["sorted"] and lookups.can_mask(tensor.dtype)):
         return _along(call)
 

@@ -58,7 +58,7 @@ def _as_result(cls: type[Sharded], tensor: Any, like: Any, operands: list[Any]) 
         local, layout = tensor, replicated_layout(tensor, like.mesh)
     wanted = like.placed(layout.placements, layout.order, layout.mesh)
     is_view = not isinstance(tensor, Sharded) or tensor._memory is not None
-    if wanted is not layout or is_view or any(tensor is operand for operand in operands):
+    if not wanted.same_as(layout) or is_view or any(tensor is operand for operand in operands):
         inside = layout.mesh.get_coordinate() is not None
         local = (
             blank(local, local.shape, wanted.stride).copy_(local) if inside else local.new_empty(0)

@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 
 import funcol
-from dtensor._layout import split
 from dtensor._layout.layout import Layout
+from dtensor._layout.positions import Positions, total
 from dtensor._planning.route import Hop
 from dtensor._runtime.pieces import put, take
 
-_Part = dict[int, split.Runs]
+_Part = dict[int, Positions]
 
 
 def bind_exchange(hop: Hop, rank: int) -> Callable[[Tensor], Tensor]:
@@ -66,15 +66,17 @@ def _part(
     assert near is not None
     if any(p.is_replicate() and here[m] != near[m] for m, p in enumerate(source.placements)):
         return None
-    part = {}
-    for dim in range(source.ndim):
-        held, wanted = source.positions(dim, here), target.positions(dim, there)
-        part[dim] = split.locate(held, wanted) if at_sender else split.locate(wanted, held)
+    part = {
+        dim: source.common(dim, here, target, there)
+        if at_sender
+        else target.common(dim, there, source, here)
+        for dim in range(source.ndim)
+    }
     return part if all(part.values()) else None
 
 
 def _shape(part: _Part) -> list[int]:
-    return [split.total(runs) for runs in part.values()]
+    return [total(runs) for runs in part.values()]
 
 
 def _count(part: _Part | None) -> int:

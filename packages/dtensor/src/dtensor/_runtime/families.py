@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from dtensor._layout.layout import Layout, SymbolicLayout
+from dtensor._layout.sizes import is_static
 from dtensor._layout.strides import memory_order, strides_in_order
 from dtensor._planning.cache import new_table, recall, remember
 from dtensor._planning.plan import Plan
@@ -101,6 +102,8 @@ def _resized(result: _Result, local: Tensor | None) -> Layout | None:
     if local is None or local.ndim != like.ndim:
         return None
     shape = list(local.shape)
+    if not is_static(*shape):
+        return None
     for dim, length in result.local_lengths.items():
         if shape[dim] != length:
             return None

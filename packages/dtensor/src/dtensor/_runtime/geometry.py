@@ -49,7 +49,7 @@ def _as_strided(
         stride=call["stride"],
         offset=layout.offset if offset is None else offset,
     )
-    if geometry is layout.replicated():
+    if geometry.same_as(layout.replicated()):
         return aten.alias.default(tensor)
     _check_within_memory(tensor, geometry)
     return restrided(tensor, geometry, str(op))

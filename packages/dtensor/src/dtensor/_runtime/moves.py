@@ -11,6 +11,7 @@ from dtensor._layout import split
 from dtensor._layout.layout import Layout
 from dtensor._layout.mesh import Coordinate
 from dtensor._layout.placement import Partial, Shard
+from dtensor._layout.positions import Formula, Positions, chained, total
 from dtensor._layout.strides import memory_order
 from dtensor._planning.cache import cached
 from dtensor._planning.route import Hop, Kind, route
@@ -79,7 +80,7 @@ def _bind(hop: Hop, rank: int) -> Move:
     return _BINDERS[hop.kind](hop, coordinate)
 
 
-def _deal(hop: Hop, coordinate: Coordinate) -> tuple[int, list[split.Runs]]:
+def _deal(hop: Hop, coordinate: Coordinate) -> tuple[int, list[Positions]]:
     """The dimension whose innermost split `hop` makes or undoes, and each peer's positions."""
     (mesh_dim,) = hop.mesh_dims
     makes = hop.kind in (Kind.SLICE, Kind.REDUCE_SCATTER)
@@ -90,9 +91,11 @@ def _deal(hop: Hop, coordinate: Coordinate) -> tuple[int, list[split.Runs]]:
     return shard.dim, [split.runs(shard, length, ways, index) for index in range(ways)]
 
 
-def _by_rank(dim: int, dealt: list[split.Runs]) -> dict[int, split.Runs]:
+def _by_rank(dim: int, dealt: list[Positions]) -> dict[int, Positions]:
     """The positions in the order in which a collective has them; nothing if that is their own."""
-    runs = tuple(run for share in dealt for run in share)
+    if any(isinstance(share, Formula) for share in dealt):
+        return {dim: chained(dealt)}
+    runs = tuple(run for share in dealt if isinstance(share, tuple) for run in share)
     return {} if all(a[1] == b[0] for a, b in itertools.pairwise(runs)) else {dim: runs}
 
 
@@ -125,7 +128,7 @@ def _split_into_terms(hop: Hop, coordinate: Coordinate) -> Move:
 def _all_gather(hop: Hop, coordinate: Coordinate) -> Move:
     dim, dealt = _deal(hop, coordinate)
     group = hop.source.mesh.ranks_along(coordinate, hop.mesh_dims)
-    sizes, by_rank = [split.total(share) for share in dealt], _by_rank(dim, dealt)
+    sizes, by_rank = [total(share) for share in dealt], _by_rank(dim, dealt)
 
     def all_gather(local: Tensor) -> Tensor:
         gathered = funcol.wait_tensor(funcol.all_gather_tensor(local, dim, group, sizes=sizes))
@@ -147,7 +150,7 @@ def _all_reduce(hop: Hop, coordinate: Coordinate) -> Move:
 def _reduce_scatter(hop: Hop, coordinate: Coordinate) -> Move:
     dim, dealt = _deal(hop, coordinate)
     group = hop.source.mesh.ranks_along(coordinate, hop.mesh_dims)
-    sizes, by_rank = [split.total(share) for share in dealt], _by_rank(dim, dealt)
+    sizes, by_rank = [total(share) for share in dealt], _by_rank(dim, dealt)
     reduction = _reduction(hop.source, hop)
     return lambda local: funcol.wait_tensor(
         funcol.reduce_scatter_tensor(take(local, by_rank), reduction, dim, group, sizes=sizes)

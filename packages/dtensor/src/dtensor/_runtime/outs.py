@@ -75,7 +75,7 @@ def _overlap(first: Any, second: Tensor) -> bool:
 
 
 def _same_elements(first: Any, second: Any) -> bool:
-    return first is second or first._layout.replicated() is second._layout.replicated()
+    return first is second or first._layout.replicated().same_as(second._layout.replicated())
 
 
 def _run_whole(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:

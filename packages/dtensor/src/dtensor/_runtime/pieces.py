@@ -5,22 +5,12 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor
 
-from dtensor._layout.split import Runs, total
+from dtensor._layout.positions import Positions, as_range, indices
+from dtensor._layout.sizes import known
 from dtensor._layout.strides import dense_strides
 
 
-def indices(positions: Runs, device: torch.device) -> Tensor:
-    """The positions, one by one."""
-    if len(positions) <= 1:
-        return torch.arange(*(positions[0] if positions else (0,)), device=device)
-    count = total(positions)
-    starts, stops = torch.tensor(positions, device=device).unbind(1)
-    lengths = stops - starts
-    shifts = (stops - lengths.cumsum(0)).repeat_interleave(lengths, output_size=count)
-    return torch.arange(count, device=device) + shifts
-
-
-def take(tensor: Tensor, positions: Mapping[int, Runs]) -> Tensor:
+def take(tensor: Tensor, positions: Mapping[int, Positions]) -> Tensor:
     """The part of `tensor` at `positions`, by dimension. It is a view where it can be."""
     tensor, scattered = _narrowed(tensor, positions)
     for dim in scattered:
@@ -28,7 +18,7 @@ def take(tensor: Tensor, positions: Mapping[int, Runs]) -> Tensor:
     return tensor
 
 
-def put(tensor: Tensor, positions: Mapping[int, Runs], part: Tensor) -> None:
+def put(tensor: Tensor, positions: Mapping[int, Positions], part: Tensor) -> None:
     """Write `part` where `take` would read it."""
     tensor, scattered = _narrowed(tensor, positions)
     if not scattered:
@@ -39,13 +29,15 @@ def put(tensor: Tensor, positions: Mapping[int, Runs], part: Tensor) -> None:
     _as_bits(tensor).movedim(scattered, front)[grid] = _as_bits(part).movedim(scattered, front)
 
 
-def _narrowed(tensor: Tensor, positions: Mapping[int, Runs]) -> tuple[Tensor, tuple[int, ...]]:
+def _narrowed(tensor: Tensor, positions: Mapping[int, Positions]) -> tuple[Tensor, tuple[int, ...]]:
     """`tensor` cut along the dimensions that have one range, and the other dimensions."""
+    scattered = []
     for dim, runs in positions.items():
-        if len(runs) <= 1:
-            start, stop = runs[0] if runs else (0, 0)
-            tensor = tensor.narrow(dim, start, stop - start)
-    return tensor, tuple(dim for dim, runs in positions.items() if len(runs) > 1)
+        if (bounds := as_range(runs)) is None:
+            scattered.append(dim)
+        else:
+            tensor = tensor.narrow(dim, bounds[0], bounds[1] - bounds[0])
+    return tensor, tuple(scattered)
 
 
 def _as_bits(tensor: Tensor) -> Tensor:
@@ -57,7 +49,7 @@ def _as_bits(tensor: Tensor) -> Tensor:
 def copy_into(target: Tensor, values: Tensor) -> None:
     """`copy_`, which here also writes to an expanded tensor, from the first of each repetition."""
     for dim, step in enumerate(target.stride()):
-        if step == 0 and target.size(dim) > 1:
+        if known(step == 0) and target.size(dim) > 1:
             target, values = target.narrow(dim, 0, 1), values.narrow(dim, 0, 1)
     target.copy_(values)
 

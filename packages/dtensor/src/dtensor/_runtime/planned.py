@@ -7,6 +7,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
+from dtensor._layout.sizes import SYMBOLS
 from dtensor._planning.cache import new_table, recall, remember
 from dtensor._planning.call import Call, flattened, map_nested
 from dtensor._planning.plan import Plan, make_plan
@@ -79,6 +80,8 @@ def _localized(cls: type[Sharded], op: Operator, args: Any, key: list[Any]) -> l
             key.append((Tensor, arg.shape, arg.stride(), arg.dtype))
             if arg.requires_grad:  # Also with gradients off, as inside an autograd.Function.
                 keep_gradient_plain(arg)
+        elif kind in SYMBOLS:
+            key.append([])  # No cache takes this key. Hashing the symbol would fix its value.
         else:
             key.append(kind if kind is torch.Generator else (kind, arg))
         local.append(arg)

@@ -10,10 +10,11 @@ import funcol
 from dtensor._layout import split
 from dtensor._layout.layout import Layout
 from dtensor._layout.mesh import Coordinate
+from dtensor._layout.positions import Positions, as_range, indices, total
+from dtensor._layout.sizes import smaller
 from dtensor._planning.call import flattened
 from dtensor._planning.plan import Plan
 from dtensor._planning.signature import Factor
-from dtensor._runtime.pieces import indices
 
 
 @final
@@ -42,10 +43,10 @@ class Share:
         }
         self._positions = {factor: self._held(factor, coordinate) for factor in self._splits}
 
-    def _held(self, factor: Factor, coordinate: Coordinate) -> split.Runs:
-        held: split.Runs = ((0, self._sizes[factor]),)
+    def _held(self, factor: Factor, coordinate: Coordinate) -> Positions:
+        held: Positions = ((0, self._sizes[factor]),)
         for m, shard in self._splits.get(factor, ()):
-            own = split.runs(shard, split.total(held), self._mesh.shape[m], coordinate[m])
+            own = split.runs(shard, total(held), self._mesh.shape[m], coordinate[m])
             held = split.compose(held, own)
         return held
 
@@ -64,21 +65,25 @@ class Share:
 
     def length(self, factor: Factor) -> int:
         """How much of `factor` this rank has."""
-        return split.total(self.positions(factor))
+        return total(self.positions(factor))
 
-    def positions(self, factor: Factor) -> split.Runs:
-        """This rank's (start, stop) ranges of `factor`, ascending."""
+    def positions(self, factor: Factor) -> Positions:
+        """This rank's (start, stop) ranges of `factor`, ascending; or a formula for them."""
         return self._positions.get(factor, ((0, self._sizes[factor]),))
 
-    def all_positions(self, factor: Factor) -> list[split.Runs]:
+    def all_positions(self, factor: Factor) -> list[Positions]:
         """The `positions` of each rank that divides `factor`, in the order of `all_gather`."""
         ranks = self._mesh.ranks_along(self._coordinate, self._mesh_dims((factor,)))
         return [self._held(factor, self._mesh.coordinate_of(rank) or ()) for rank in ranks]
 
     def count_before(self, factor: Factor, position: int) -> int:
         """The local position that the global `position` falls at or before."""
-        runs = self.positions(factor)
-        return sum(split.smaller(b, position) - split.smaller(a, position) for a, b in runs)
+        length = self._sizes[factor]
+        position = smaller(position, length)
+        for m, shard in self._splits.get(factor, ()):
+            place = (shard, length, self._mesh.shape[m], self._coordinate[m])
+            position, length = split.count_before(*place, position), split.local_length(*place)
+        return position
 
     def indices(self, factor: Factor, device: torch.device) -> Tensor:
         """The global position of each of this rank's elements of `factor`."""
@@ -86,13 +91,13 @@ class Share:
 
     def locate(self, factor: Factor, index: Tensor) -> tuple[Tensor, Tensor]:
         """The local position of each global `index`, and whether this rank has it (else 0)."""
-        runs = self.positions(factor)
-        if len(runs) <= 1:
-            start, stop = runs[0] if runs else (0, 0)
+        bounds = (0, 0) if self.length(factor) == 0 else as_range(self.positions(factor))
+        if bounds is not None:
+            start, stop = bounds
             local, held = index - start, (index >= start) & (index < stop)
         else:
             own = self.indices(factor, index.device)
-            local = torch.searchsorted(own, index.contiguous()).clamp_(max=len(own) - 1)
+            local = torch.searchsorted(own, index.contiguous()).clamp_(max=own.size(0) - 1)
             local, held = local.to(index.dtype), own[local] == index
         return local * held, held
 
