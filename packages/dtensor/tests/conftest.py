@@ -1,7 +1,10 @@
 """Settings that make every run of the suite try the same cases."""
 
+import os
+
 import pytest
 import torch
+from compiling import Jobs
 from hypothesis import HealthCheck, settings
 
 import funcol
@@ -24,3 +27,13 @@ def pytest_report_header():
 @pytest.fixture(autouse=True)
 def _seed():
     torch.manual_seed(0)
+
+
+@pytest.fixture(scope="session")
+def on_ranks():
+    """Runs a function on real ranks that stay up; see `compiling.py`."""
+    # Inductor would start a pool of workers in each rank.
+    os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
+    jobs = Jobs()
+    yield jobs
+    jobs.close()

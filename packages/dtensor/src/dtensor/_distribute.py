@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from dtensor._errors import ShardingError
 from dtensor._layout.checks import checked_layout
@@ -13,8 +14,10 @@ from dtensor._layout.placement import Placement
 from dtensor._runtime import boundary
 from dtensor._runtime.replicas import broadcast_values
 from dtensor._tensor import DTensor
+from subclass_core import skip_dynamo
 
 
+@skip_dynamo
 def distribute_tensor(
     tensor: Tensor,
     device_mesh: Any = None,
@@ -42,6 +45,11 @@ def distribute_tensor(
     if isinstance(tensor, DTensor):
         return tensor.redistribute(device_mesh, placements, order=order)
     mesh = as_mesh(device_mesh)
+    if is_dynamo_compiling():
+        from dtensor._compile import nodes
+
+        options = {"src_data_rank": src_data_rank, "order": order}
+        return nodes.distribute_tensor(tensor, mesh, placements, **options)  # type: ignore[no-any-return]
     if src_data_rank is not None and src_data_rank not in range(mesh.size()):
         raise ShardingError(
             f"src_data_rank is {src_data_rank!r}, but {mesh} has {mesh.size()} ranks. Give a "

@@ -7,8 +7,11 @@ from typing import Any, Self, final
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 import funcol
+from dtensor._compile import tangents
+from dtensor._compile.guards import guard_on_situation
 from dtensor._errors import ShardingError
 from dtensor._layout.checks import checked_layout, checked_placements, layout_from_local
 from dtensor._layout.layout import Layout, rebuild_layout
@@ -21,6 +24,7 @@ from dtensor._runtime.replicas import agree_on_shape, broadcast_replicas
 from dtensor._runtime.sharded import replicated_layout
 from dtensor._runtime.shortcuts import Shortcuts
 from dtensor._torch import Operator
+from subclass_core import skip_dynamo
 
 torch.serialization.add_safe_globals([rebuild_layout, rebuild_mesh])
 
@@ -65,6 +69,7 @@ class DTensor(Shortcuts, DirectAccess):
         return cls._wrap(local.detach(), layout).requires_grad_(requires_grad)  # type: ignore[return-value]
 
     @staticmethod
+    @skip_dynamo
     def from_local(
         local_tensor: Tensor,
         device_mesh: Any = None,
@@ -92,6 +97,11 @@ class DTensor(Shortcuts, DirectAccess):
             ShardingError: The placements do not fit the mesh or the shape, or `local_tensor` is
                 not this rank's part of such a tensor.
         """
+        if is_dynamo_compiling():
+            from dtensor._compile import nodes
+
+            options = {"run_check": run_check, "shape": shape, "stride": stride, "order": order}
+            return nodes.from_local(local_tensor, as_mesh(device_mesh), placements, **options)  # type: ignore[no-any-return]
         local, mesh = _checked_local(local_tensor), as_mesh(device_mesh)
         if run_check:
             shape = agree_on_shape(local, mesh, placements, shape, order)
@@ -101,6 +111,7 @@ class DTensor(Shortcuts, DirectAccess):
         result: DTensor = boundary.from_local(DTensor, local, layout)
         return result
 
+    @skip_dynamo
     def to_local(self, *, grad_placements: Sequence[Placement] | None = None) -> Tensor:
         """This rank's part, which shares the DTensor's memory.
 
@@ -114,6 +125,7 @@ class DTensor(Shortcuts, DirectAccess):
         result: Tensor = boundary.to_local(self, self._grad_placements(grad_placements))
         return result
 
+    @skip_dynamo
     def redistribute(
         self,
         device_mesh: Any = None,
@@ -147,6 +159,7 @@ class DTensor(Shortcuts, DirectAccess):
             result = boundary.redistribute_as(self, target, backward_dtype or forward)
         return result
 
+    @skip_dynamo
     def full_tensor(self, *, grad_placements: Sequence[Placement] | None = None) -> Tensor:
         """The whole tensor, as a plain one with memory of its own, on every rank of the mesh.
 
@@ -208,7 +221,19 @@ class DTensor(Shortcuts, DirectAccess):
         layout = Layout.of(
             mesh, placements, outer_size, local.dtype, stride=outer_stride, order=order
         )
+        guard_on_situation()
+        tangents.accept_plain_gradients(cls)
         return cls._wrap(local, layout)
+
+    def __coerce_tangent_metadata__(self) -> Tensor:
+        return tangents.expected(self)
+
+    def __coerce_same_metadata_as_tangent__(
+        self, metadata: Any, expected_type: type | None = None
+    ) -> Any:
+        if expected_type not in (None, Tensor, DTensor):
+            return None
+        return tangents.coerced(DTensor, self, metadata)
 
     def assign_data(self, source: Tensor) -> None:
         """Carry out `self.data = source`. A plain tensor counts as replicated."""

@@ -13,8 +13,9 @@ import torch.distributed as dist
 from torch.distributed import device_mesh as torch_mesh
 
 import funcol
+from dtensor._compile.guards import guard_on_situation
 from dtensor._errors import ShardingError
-from dtensor._torch import root_of_torch_mesh
+from dtensor._torch import ConstantBase, register_constant, root_of_torch_mesh
 
 Coordinate = tuple[int, ...]
 
@@ -27,7 +28,7 @@ _entered = _Entered()
 
 
 @final
-class DeviceMesh:
+class DeviceMesh(ConstantBase):
     """Ranks arranged in a grid, whose dimensions may have names.
 
     Args:
@@ -116,11 +117,12 @@ class DeviceMesh:
 
     def get_rank(self) -> int:
         """The caller's global rank."""
+        guard_on_situation()
         return funcol.get_rank()
 
     def get_coordinate(self) -> Coordinate | None:
         """The caller's position in the grid, or None if it is not in the mesh."""
-        return self.coordinate_of(funcol.get_rank())
+        return self.coordinate_of(self.get_rank())
 
     def get_local_rank(self, mesh_dim: int | str | None = None) -> int:
         """The caller's position along `mesh_dim`, which a 1-D mesh need not name."""
@@ -207,6 +209,22 @@ class DeviceMesh:
         grid = _nest(self.ranks, self.shape)
         names = f", mesh_dim_names={self.mesh_dim_names}" if self.mesh_dim_names else ""
         return f"DeviceMesh({self.device_type!r}, {grid}{names})"
+
+    def __fx_repr__(self) -> tuple[str, dict[str, Any]]:
+        """How a graph's code spells this mesh, and the names that it needs."""
+        origin = self.origin and f"({self.origin[0].__fx_repr__()[0]}, {self.origin[1]})"
+        fields = ", ".join(map(repr, self._key[1][:-1]))
+        return f"rebuild_mesh({fields}, {origin})", {"rebuild_mesh": rebuild_mesh}
+
+
+register_constant(
+    DeviceMesh,
+    (
+        *("device_type", "ranks", "shape", "mesh_dim_names", "ndim", "size"),
+        *("get_rank", "get_coordinate", "get_local_rank", "coordinate_of", "ranks_along"),
+        *("_index", "_own_coordinate", "__getitem__", "__eq__", "__ne__", "__repr__"),
+    ),
+)
 
 
 def rebuild_mesh(

@@ -8,6 +8,7 @@ from typing import final
 import torch
 
 from dtensor._errors import ShardingError
+from dtensor._torch import ConstantBase, register_constant
 
 REDUCTIONS = ("sum", "avg", "product", "min", "max", "band", "bor", "bxor")
 
@@ -15,7 +16,7 @@ Sections = tuple[tuple[int, int], ...]
 """The (period, unit) of each section of a pattern that repeats along a dimension."""
 
 
-class Placement:
+class Placement(ConstantBase):
     """The base class of `Shard`, `Replicate` and `Partial`."""
 
     __slots__ = ()
@@ -31,6 +32,10 @@ class Placement:
     def is_partial(self, reduce_op: str | None = None) -> bool:
         """Whether this is a `Partial`, of `reduce_op` if that is given."""
         return isinstance(self, Partial) and reduce_op in (None, self.reduce_op)
+
+    def __fx_repr__(self) -> tuple[str, dict[str, type]]:
+        """How a graph's code spells this placement, and the names that it needs."""
+        return repr(self), {type(self).__name__: type(self)}
 
 
 @final
@@ -142,6 +147,11 @@ class Partial(Placement):
 
 
 REPLICATE = Replicate()
+
+_QUERIES = ("is_shard", "is_replicate", "is_partial", "__eq__", "__ne__", "__repr__", "__str__")
+register_constant(Shard, (*_QUERIES, "dim", "unit", "period", "is_plain", "along", "sections"))
+register_constant(Replicate, _QUERIES)
+register_constant(Partial, (*_QUERIES, "reduce_op"))
 
 
 def reductions_commute(placements: tuple[Placement, ...] | list[Placement]) -> bool:

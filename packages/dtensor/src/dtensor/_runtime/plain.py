@@ -8,7 +8,9 @@ from torch.nn import Parameter
 from torch.utils.hooks import unserializable_hook
 
 from dtensor._runtime.sharded import Sharded
-from dtensor._torch import gradient_hooks, view_base
+from dtensor._torch import FunctionalTensor, gradient_hooks, view_base
+
+_PLAIN = (Tensor, Parameter, FunctionalTensor)
 
 
 def keep_gradient_plain(tensor: Tensor) -> None:
@@ -17,7 +19,7 @@ def keep_gradient_plain(tensor: Tensor) -> None:
     The hook sits on the base of a view, where the gradients of all uses have been added up. So
     an input to several column-parallel layers costs one all-reduce, not one a layer.
     """
-    if type(tensor) is not Tensor and type(tensor) is not Parameter:
+    if type(tensor) not in _PLAIN:
         return
     base = view_base(tensor)
     if base is not None and base.requires_grad:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
 
 from dtensor._distribute import distribute_tensor
 from dtensor._errors import ShardingError
@@ -57,21 +58,33 @@ def as_placements(layouts: Any, argument: str) -> tuple[Placement, ...]:
 
 def placed_along(tensor: DTensor, mesh: DeviceMesh, placement: Placement) -> DTensor:
     """`tensor` as `placement` along the 1-D `mesh`."""
+    if is_dynamo_compiling():
+        from dtensor._compile import nodes
+
+        return nodes.placed_along(tensor, mesh, placement)  # type: ignore[no-any-return]
     result: DTensor = boundary.redistribute(tensor, output_layout(tensor._layout, mesh, placement))
     return result
 
 
 def placed_output(output: DTensor, mesh: DeviceMesh, placement: Placement, local: bool) -> Tensor:
     """`output` as `placement` along the 1-D `mesh`, and then perhaps as its local tensor."""
+    if is_dynamo_compiling():
+        from dtensor._compile import nodes
+
+        return nodes.placed_output(output, mesh, placement, local)  # type: ignore[no-any-return]
     target = output_layout(output._layout, mesh, placement)
-    # Data that other mesh dimensions shard stays a DTensor: it came in as one.
-    if not local or (target.mesh != mesh and not target.is_replicated):
+    if not (local and can_be_local(target, mesh)):
         result: Tensor = boundary.redistribute(output, target)
     elif target is output._layout and not output.requires_grad:
         result = output.to_local()
     else:
         result = boundary.copy_to_local(output, target)  # The model may write to it.
     return result
+
+
+def can_be_local(output: Layout, mesh: DeviceMesh) -> bool:
+    """Data that other mesh dimensions shard stays a DTensor: it came in as one."""
+    return output.mesh == mesh or output.is_replicated
 
 
 @cached

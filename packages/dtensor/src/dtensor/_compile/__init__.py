@@ -1,0 +1,1 @@
+"""What `torch.compile` needs in order to trace DTensors."""

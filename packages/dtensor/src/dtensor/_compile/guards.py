@@ -1,0 +1,21 @@
+"""Keeping a graph from running on another rank, or another back end, than it was traced for.
+
+A graph holds one rank's slices and one back end's collectives. Dynamo does not see them being
+chosen, since that happens below the operators that it records.
+"""
+
+import funcol
+from dtensor._torch import guard_on_result, is_dynamo_active
+
+
+def situation() -> tuple[int, int, bool] | None:
+    """All that a graph depends on, apart from its inputs."""
+    if not funcol.is_initialized():
+        return None
+    return funcol.get_rank(), funcol.get_world_size(), funcol.native_funcol_enabled()
+
+
+def guard_on_situation() -> None:
+    """If Dynamo is making a graph on this thread, tie that graph to the present `situation`."""
+    if is_dynamo_active():
+        guard_on_result(situation)

@@ -1,0 +1,33 @@
+"""Functions that Dynamo records as single calls. Importing this module loads Dynamo.
+
+Dynamo would trace the backward pass of an `autograd.Function` for a gradient that lies like the
+result, and so miss the communication that any other needs. Behind these calls AOTAutograd traces
+it, with the gradient as it really lies. Dynamo is also spared all work on layouts.
+"""
+
+from typing import Any
+
+from torch.compiler import allow_in_graph
+
+from dtensor import _distribute, _tensor
+from dtensor.parallel import _style
+
+
+@allow_in_graph
+def from_local(*args: Any, **kwargs: Any) -> Any:
+    return _tensor.DTensor.from_local(*args, **kwargs)
+
+
+@allow_in_graph
+def distribute_tensor(*args: Any, **kwargs: Any) -> Any:
+    return _distribute.distribute_tensor(*args, **kwargs)
+
+
+@allow_in_graph
+def placed_along(*args: Any) -> Any:
+    return _style.placed_along(*args)
+
+
+@allow_in_graph
+def placed_output(*args: Any) -> Any:
+    return _style.placed_output(*args)

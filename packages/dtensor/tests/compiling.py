@@ -1,0 +1,70 @@
+"""Real ranks for tests of `torch.compile`. They stay up, so that PyTorch's compilers load once.
+
+@every_compiler
+def test_something(on_ranks, compiler, backend):
+    on_ranks(function_of_a_test_module, compiler, size=2, backend=backend)
+"""
+
+import sys
+import warnings
+from pathlib import Path
+
+import pytest
+import torch
+
+import funcol
+
+sys.path.append(str(Path(__file__).parents[2] / "funcol" / "tests"))
+from resident_ranks import ResidentRanks
+
+COMPILERS = ("eager", "aot_eager", "inductor")
+DEFAULT_BACKEND = "native" if funcol.native_funcol_enabled() else "legacy"
+
+
+def compilers(*usual):
+    """Parametrize over compilers and back ends. All but `usual` on the default are exhaustive."""
+    cases = [
+        pytest.param(
+            compiler,
+            backend,
+            marks=()
+            if compiler in usual and backend == DEFAULT_BACKEND
+            else pytest.mark.exhaustive,
+        )
+        for compiler in COMPILERS
+        for backend in ("native", "legacy")
+    ]
+    return pytest.mark.parametrize(("compiler", "backend"), cases)
+
+
+every_compiler = compilers(*COMPILERS)
+quick_compilers = compilers("eager", "aot_eager")
+
+
+class Jobs:
+    """One job of each size, started at its first use and again after a failure."""
+
+    def __init__(self):
+        self._jobs = {}
+
+    def __call__(self, fn, *args, size=2, backend=DEFAULT_BACKEND):
+        """Every rank's `fn(*args)`, with nothing compiled yet and the seed 0."""
+        if size not in self._jobs or self._jobs[size].closed:
+            self._jobs[size] = ResidentRanks(size)
+        return self._jobs[size].run(backend, _afresh, fn, *args)
+
+    def close(self):
+        for job in self._jobs.values():
+            if not job.closed:
+                job.close()
+
+
+def _afresh(fn, *args):
+    with warnings.catch_warnings():
+        # PyTorch's compilers use deprecated parts of PyTorch, and read `.grad` of any input.
+        warnings.filterwarnings("ignore", category=DeprecationWarning, module="torch")
+        warnings.filterwarnings("ignore", "The .grad attribute of a Tensor that is not a leaf")
+        torch.set_num_threads(1)
+        torch.compiler.reset()
+        torch.manual_seed(0)
+        return fn(*args)
