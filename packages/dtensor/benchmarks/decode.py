@@ -18,6 +18,7 @@ from torch.distributed.device_mesh import init_device_mesh as their_mesh
 import dtensor
 import dtensor.parallel as ours
 import funcol
+from dtensor._runtime import matvec
 
 RANKS, PROMPT = 2, 32
 
@@ -28,8 +29,9 @@ def sharded(library, mesh, rotary, **options):
 
 
 @torch.no_grad()
-def measure(rounds, tokens, rotary, growing):
+def measure(rounds, tokens, rotary, growing, blas):
     torch.set_num_threads(1)
+    matvec.is_available &= not blas
     mesh = dtensor.init_device_mesh("cpu", (RANKS,))
     models = {
         "ours": sharded(ours, mesh, rotary),
@@ -66,8 +68,9 @@ def main():
     parser.add_argument("--tokens", type=int, default=12, help="tokens in a round")
     parser.add_argument("--rotary", action="store_true", help="add rotary position embeddings")
     parser.add_argument("--growing", action="store_true", help="keep every token in the cache")
+    parser.add_argument("--blas", action="store_true", help="leave our matrix-vector kernel out")
     options = parser.parse_args()
-    arguments = (options.rounds, options.tokens, options.rotary, options.growing)
+    arguments = (options.rounds, options.tokens, options.rotary, options.growing, options.blas)
     times = funcol.spawn(measure, RANKS, args=arguments)[0]
     for name, seconds in times.items():
         line = f"{name:12} {statistics.median(seconds) * 1e3:6.1f} ms a token"

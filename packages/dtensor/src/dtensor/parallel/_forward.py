@@ -13,12 +13,13 @@ from dtensor._layout.mesh import DeviceMesh
 from dtensor._layout.placement import Placement
 from dtensor._planning.route import route
 from dtensor._runtime.kernel import bind_kernel
+from dtensor._runtime.matvec import fastest_linear
 from dtensor._runtime.moves import mover
 from dtensor._runtime.planned import plan_of
 from dtensor._runtime.replay import Recipe, learn, run_if_unobserved
 from dtensor._tensor import DTensor
 from dtensor._torch import autocast_enabled, kernel_of
-from dtensor.parallel._style import output_layout, placed_output
+from dtensor.parallel._style import can_be_local, output_layout, placed_output
 from funcol import get_rank
 
 _LINEAR = torch.ops.aten.linear.default
@@ -56,11 +57,14 @@ class LayerForward:
             return found
         (tensor,) = args
         prepared = self.prepare(tensor)
-        result = self._place(nn.Linear.forward(self.layer, prepared))  # type: ignore[arg-type]
         if isinstance(operands[1], DTensor) and _is_unmoved(prepared, tensor):
-            recipe = functools.partial(self._recipe, (prepared, *operands[1:]), result)
+            recipe = functools.partial(self._recipe, (prepared, *operands[1:]))
             learn((self.name, False, operands, None), recipe)
-        return result
+            # The first call takes the shortcut too, so that it has the bits of later ones.
+            found = run_if_unobserved(self.name, False, operands, None)
+            if found is not None and found is not False:
+                return found
+        return self._place(nn.Linear.forward(self.layer, prepared))  # type: ignore[arg-type]
 
     def _run(self, *args: Any, **kwargs: Any) -> Any:
         if args:
@@ -72,18 +76,21 @@ class LayerForward:
     def _place(self, output: Any) -> Any:
         return placed_output(output, self.mesh, self.output, self.local_output)
 
-    def _recipe(self, operands: tuple[Any, ...], result: Tensor) -> Recipe | None:
+    def _recipe(self, operands: tuple[Any, ...]) -> Recipe | None:
         """The layer as one function of local tensors, where its operands need no collective."""
-        plan, rank = plan_of(DTensor, _LINEAR, operands), get_rank()
+        try:
+            plan, rank = plan_of(DTensor, _LINEAR, operands), get_rank()
+        except Exception:
+            return None  # The ordinary way raises, in the words that one device has.
         pairs = list(zip(plan.call.operands, plan.targets, strict=True))
         if plan.signature is None or any(hop.communicates for p in pairs for hop in route(*p)):
             return None
         kernel = bind_kernel(plan, plan.call.mesh.coordinate_of(rank))
-        linear = torch.nn.functional.linear if kernel is kernel_of(_LINEAR) else kernel
+        linear = fastest_linear(*plan.targets[:2]) if kernel is kernel_of(_LINEAR) else kernel
         target = output_layout(plan.results, self.mesh, self.output)
         place = mover(plan.results, target, rank) if route(plan.results, target) else None
         moves = [mover(*pair, rank) for pair in pairs] if any(route(*p) for p in pairs) else None
-        layout = target if isinstance(result, DTensor) else None
+        layout = None if self.local_output and can_be_local(target, self.mesh) else target
         if moves is None and place is None:
             return Recipe(linear, layout)
 
