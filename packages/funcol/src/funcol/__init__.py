@@ -1,5 +1,6 @@
 """Functional collectives for PyTorch, on a native shared-memory engine."""
 
+from funcol import _replicas  # noqa: F401 (defines operators that saved graphs hold)
 from funcol._async_tensor import AsyncCollectiveTensor, wait_tensor
 from funcol._backend import native_funcol_enabled, use_backend
 from funcol._collectives import (
@@ -22,6 +23,8 @@ from funcol._errors import (
     RankFailedError,
 )
 from funcol._groups import GroupLike
+from funcol._ordering import keep_in_order
+from funcol._pretend import pretend
 from funcol._simulate import simulate
 from funcol._spawn import spawn
 from funcol._variants import (
@@ -69,8 +72,10 @@ __all__ = [
     "get_rank",
     "get_world_size",
     "is_initialized",
+    "keep_in_order",
     "native_funcol_enabled",
     "permute_tensor",
+    "pretend",
     "process_group",
     "reduce_scatter_single",
     "reduce_scatter_single_autograd",

@@ -5,8 +5,9 @@ A small compiled module carries them out, in a fraction of the time that Python 
 it has no recipe yet; or False if it is to go the ordinary way. Without the module, all calls do.
 """
 
+import contextlib
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -63,3 +64,13 @@ def check_rank() -> None:
     if getattr(_thread, "rank", rank := get_rank()) != rank:
         _recipes.clear()
     _thread.rank = rank
+
+
+@contextlib.contextmanager
+def set_aside() -> Iterator[None]:
+    """For a while in which this thread is another rank: no recipe passes in or out."""
+    _recipes.clear()
+    try:
+        yield
+    finally:
+        _recipes.clear()

@@ -1,0 +1,30 @@
+"""One rank of a mesh that does not exist: DTensors plan and trace there with no other process."""
+
+import contextlib
+import math
+from collections.abc import Iterator, Sequence
+
+import funcol
+from dtensor._errors import ShardingError
+from dtensor._layout.mesh import DeviceMesh, init_device_mesh
+from dtensor._runtime import replay
+
+
+@contextlib.contextmanager
+def pretended_mesh(
+    device_type: str, shape: Sequence[int], rank: int, names: Sequence[str] | None = None
+) -> Iterator[DeviceMesh]:
+    """Make this thread `rank` of a mesh of `shape`, whether or not it has a process group.
+
+    Operators work on fake tensors, and on real ones where they need no communication.
+    """
+    if not shape or not all(type(size) is int and size > 0 for size in shape):
+        raise ShardingError(f"{list(shape)} ranks make no mesh. Give sizes of 1 or more.")
+    count = math.prod(shape)
+    if type(rank) is not int or not 0 <= rank < count:
+        raise ShardingError(
+            f"rank {rank!r} is out of range for a world_size of {count}. Give a rank from 0 to "
+            f"{count - 1}."
+        )
+    with funcol.pretend(rank, count), replay.set_aside():
+        yield init_device_mesh(device_type, tuple(shape), mesh_dim_names=names)

@@ -1,0 +1,157 @@
+"""A rank's graph under construction.
+
+A value in it is a node where all ranks hold the whole tensor, and a `Part` where they do not. A
+call on parts runs on DTensors, as in eager code, and what that does locally joins the graph.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, final
+
+import torch
+from torch import Tensor
+from torch.fx import Graph, GraphModule, Node
+
+from dtensor._layout.layout import Layout
+from dtensor._layout.mesh import DeviceMesh
+from dtensor._planning.call import flattened, map_nested
+from dtensor._tensor import DTensor
+from dtensor.export._fragments import connect_blanks, is_inexact, trace_fragment
+from dtensor.export._sizes import SYMBOLIC, Sizes
+from dtensor.export._torch import known_equal
+
+aten = torch.ops.aten
+
+_PROVENANCE = ("nn_module_stack", "stack_trace", "torch_fn", "source_fn_stack", "custom")
+
+
+@final
+@dataclass(frozen=True, eq=False)
+class Part:
+    """This rank's part of a tensor."""
+
+    node: Node
+    layout: Layout
+
+
+@final
+class Builder:
+    """Attributes:
+    constants: The placeholders that the local operators need, such as indices, with their values.
+    origin: The node of the source graph that new nodes stand for.
+    """
+
+    def __init__(self, source: Graph, mesh: DeviceMesh) -> None:
+        self.graph, self.mesh, self.sizes = Graph(), mesh, Sizes(source)
+        self.constants: dict[Node, Tensor] = {}
+        self.origin: Node | None = None
+        self._entered: dict[Node, Node] = {}
+
+    def call(self, target: Any, *args: Any, value: Any = None) -> Node:
+        node = self.graph.call_function(target, args)
+        node.meta["val"] = value
+        return self._attributed(node)
+
+    def run(self, fn: Callable[..., Any], *args: Any, differentiable: bool = True) -> Any:
+        """Add `fn(*args)`, which gets DTensors for parts and plain tensors for nodes."""
+        args = map_nested(self._enter if differentiable else lambda arg: arg, args)
+        operands = [_node_of(arg) for arg in flattened(args) if isinstance(arg, Node | Part)]
+        nodes = list(dict.fromkeys([*self.sizes.nodes.values(), *operands]))
+        results: list[Any] = []
+
+        def local(*values: Any) -> list[Any]:
+            given = dict(zip(nodes, values, strict=True))
+
+            def revived(arg: Any) -> Any:
+                if isinstance(arg, Part):
+                    return DTensor._wrap(given[arg.node], arg.layout)
+                return given[arg] if isinstance(arg, Node) else arg
+
+            results.append(fn(*map_nested(revived, args)))
+            return [_local(item) for item in flattened(results) if _is_computed(item)]
+
+        fragment = trace_fragment(local, [node.meta["val"] for node in nodes])
+        if differentiable:
+            connect_blanks(fragment.graph)
+        outputs = iter(self._spliced(fragment, nodes))
+
+        def stored(item: Any) -> Any:
+            if not _is_computed(item):
+                return item
+            node = next(outputs)
+            if isinstance(item, DTensor) and not _is_as_plain(item):
+                return Part(node, item._layout)
+            return self.leave(node) if differentiable and isinstance(item, Tensor) else node
+
+        return map_nested(stored, results[0])
+
+    def layout_after(self, fn: Callable[[Tensor], Any], part: Part) -> Layout:
+        """The layout of the DTensor that `fn` makes of `part`. Nothing is added to the graph."""
+        with self.sizes.mode:
+            layout: Layout = fn(DTensor._wrap(part.node.meta["val"], part.layout))._layout
+        return layout
+
+    def leave(self, node: Node) -> Node:
+        """`node`, which the ranks have computed together, as a value that each holds alone."""
+        return self._crossing(torch.ops.shardwise.leave_ranks.default, node, self.mesh.size())
+
+    def _enter(self, arg: Any) -> Any:
+        if not isinstance(arg, Node):
+            return arg
+        if arg not in self._entered:  # One all-reduce of the gradient, for all uses.
+            group = self.mesh.get_group().group_name
+            self._entered[arg] = self._crossing(torch.ops.shardwise.enter_ranks.default, arg, group)
+        return self._entered[arg]
+
+    def _crossing(self, op: Any, node: Node, argument: Any) -> Node:
+        value = node.meta.get("val")
+        if self.mesh.size() == 1 or not is_inexact(value):
+            return node
+        return self.call(op, node, argument, value=op(value, argument))
+
+    def _spliced(self, fragment: GraphModule, inputs: list[Node]) -> list[Any]:
+        copies = dict(zip(fragment.graph.find_nodes(op="placeholder"), inputs, strict=True))
+        for node in fragment.graph.nodes:
+            if node.op == "get_attr":
+                copies[node] = self._constant(getattr(fragment, node.target), node.meta["val"])
+            elif node.op == "call_function":
+                copies[node] = self._attributed(self.graph.node_copy(node, copies.__getitem__))
+        (outputs,) = fragment.graph.output_node().args
+        return [copies[out] if isinstance(out, Node) else out for out in flattened([outputs])]
+
+    def _constant(self, tensor: Tensor, value: Tensor) -> Node:
+        for node, other in self.constants.items():
+            if (other.dtype, other.device) == (tensor.dtype, tensor.device) and other.equal(tensor):
+                return node
+        with self.graph.inserting_before(next(iter(self.graph.nodes))):
+            node = self.graph.placeholder(f"c_sharding_constant_{len(self.constants)}")
+        node.meta["val"], self.constants[node] = value, tensor
+        return node
+
+    def _attributed(self, node: Node) -> Node:
+        if self.origin is not None:
+            node.meta |= {
+                key: value for key, value in self.origin.meta.items() if key in _PROVENANCE
+            }
+        return node
+
+
+def _node_of(value: Node | Part) -> Node:
+    return value.node if isinstance(value, Part) else value
+
+
+def _is_computed(item: Any) -> bool:
+    return isinstance(item, (Tensor, *SYMBOLIC))
+
+
+def _local(item: Any) -> Any:
+    return item._current() if isinstance(item, DTensor) else item
+
+
+def _is_as_plain(tensor: DTensor) -> bool:
+    """Whether the local tensor is the global one, with the strides that later views count on."""
+    layout, local = tensor._layout, tensor._local_tensor
+    return layout.is_replicated and all(
+        known_equal(size, 1) or known_equal(own, wanted)
+        for size, own, wanted in zip(layout.shape, local.stride(), layout.stride, strict=True)
+    )
