@@ -31,12 +31,13 @@ torch.library.register_fake(
 
 
 def save_arguments(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    ctx.arguments = inputs[1:]
+    """Keep the arguments between the tensor and `after`."""
+    ctx.arguments = inputs[1:-1]
     ctx.shape = inputs[0].shape
 
 
 def save_reduction(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    ctx.arguments = inputs[1:]
+    ctx.arguments = inputs[1:-1]
     if inputs[1] not in _LINEAR:
         ctx.save_for_backward(inputs[0])
 

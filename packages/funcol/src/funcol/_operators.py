@@ -3,6 +3,8 @@
 A result's shape follows from the arguments alone, so a fake kernel needs no process group. Every
 operator returns a complete result, so no compiler pass can free or reuse a buffer in flight. Traced
 graphs still hold a `wait_tensor` after each collective, the form that PyTorch's passes know.
+
+Each collective has one more argument than is listed here, `after`, which only `_ordering` gives.
 """
 
 import functools
@@ -19,10 +21,11 @@ from funcol._context import find_group
 from funcol._errors import CollectiveMismatchError
 from funcol._groups import Group, Request
 from funcol._observers import is_observed
+from funcol._ordering import AFTER, TAGS, keep_in_order
 
 
 class _Operator(NamedTuple):
-    schema: str
+    arguments: str
     # From the group and the arguments between the tensor and the group's name, to a request.
     request: Callable[..., Request] | None
     # From the input's shape and those same arguments, to the result's shape.
@@ -44,42 +47,38 @@ def _scatter_request(
 
 _OPERATORS = {
     "all_reduce": _Operator(
-        "(Tensor input, str reduce_op, str group_name) -> Tensor",
+        "Tensor input, str reduce_op, str group_name",
         lambda group, reduction: (_calls.all_reduce, reduction),
         lambda shape, reduction: shape,
         _gradients.all_reduce,
         _gradients.save_reduction,
     ),
     "all_gather_into_tensor": _Operator(
-        "(Tensor input, int dim, SymInt[] sizes, str group_name) -> Tensor",
+        "Tensor input, int dim, SymInt[] sizes, str group_name",
         lambda group, dim, sizes: (_calls.all_gather, dim, tuple(sizes)),
         lambda shape, dim, sizes: with_length(shape, dim % len(shape), sum(sizes)),
         _gradients.all_gather_into_tensor,
     ),
     "reduce_scatter_tensor": _Operator(
-        "(Tensor input, str reduce_op, int dim, SymInt[] sizes, SymInt length, str group_name)"
-        " -> Tensor",
+        "Tensor input, str reduce_op, int dim, SymInt[] sizes, SymInt length, str group_name",
         _scatter_request,
         lambda shape, reduction, dim, sizes, length: with_length(shape, dim % len(shape), length),
         _gradients.reduce_scatter_tensor,
         _gradients.save_reduction,
     ),
     "all_to_all_single": _Operator(
-        "(Tensor input, SymInt[] output_split_sizes, SymInt[] input_split_sizes, str group_name)"
-        " -> Tensor",
+        "Tensor input, SymInt[] output_split_sizes, SymInt[] input_split_sizes, str group_name",
         lambda group, received, sent: (_calls.all_to_all, tuple(received), tuple(sent)),
         lambda shape, received, sent: with_length(shape, 0, sum(received)),
         _gradients.all_to_all_single,
     ),
     "broadcast": _Operator(
-        "(Tensor input, int src, str group_name) -> Tensor",
+        "Tensor input, int src, str group_name",
         lambda group, src: (_calls.broadcast, src),
         lambda shape, src: shape,
         _gradients.broadcast,
     ),
-    "wait_tensor": _Operator(
-        "(Tensor input) -> Tensor", None, lambda shape: shape, _gradients.wait_tensor
-    ),
+    "wait_tensor": _Operator("Tensor input", None, lambda shape: shape, _gradients.wait_tensor),
 }
 
 
@@ -93,6 +92,8 @@ def _kernel(backend: Backend, operator: _Operator, tensor: Tensor, *arguments: A
     if operator.request is None:
         # An operator may not return its input: compilers reuse buffers on the schema's word.
         return tensor.clone(memory_format=torch.contiguous_format)
+    if type(arguments[-1]) is not str:
+        arguments = arguments[:-1]
     group = find_group(arguments[-1])
     request = operator.request(group, *arguments[:-1])
     if backend == "native":
@@ -101,6 +102,8 @@ def _kernel(backend: Backend, operator: _Operator, tensor: Tensor, *arguments: A
 
 
 def _fake_kernel(operator: _Operator, tensor: Tensor, *arguments: Any) -> Tensor:
+    if arguments and type(arguments[-1]) is not str:
+        arguments = arguments[:-1]
     return tensor.new_empty(operator.shape(tensor.shape, *arguments[:-1]))
 
 
@@ -110,14 +113,18 @@ def _backward(backend: Backend, operator: _Operator, ctx: Any, grad: Tensor) -> 
             return run_and_wait(backend, name, tensor, *arguments)
         return operators[backend][name](tensor, *arguments)
 
-    return operator.gradient(run, ctx, grad, *ctx.arguments), *(None for _ in ctx.arguments)
+    gradient = operator.gradient(run, ctx, grad, *ctx.arguments)
+    return gradient, *(None for _ in ctx.needs_input_grad[1:])
 
 
 def _register(backend: Backend, library: torch.library.Library) -> dict[str, Callable[..., Tensor]]:
     # `torch.library.custom_op` would import Dynamo at the first call.
     for name, operator in _OPERATORS.items():
         qualified = f"{library.ns}::{name}"
-        library.define(name + operator.schema, tags=(torch.Tag.pt2_compliant_tag,))
+        if operator.request is None:
+            library.define(f"{name}({operator.arguments}) -> Tensor", tags=TAGS[:1])
+        else:
+            library.define(f"{name}({operator.arguments}, {AFTER}) -> Tensor", tags=TAGS)
         library.impl(
             name, functools.partial(_kernel, backend, operator), "CompositeExplicitAutograd"
         )
@@ -132,9 +139,9 @@ def _register(backend: Backend, library: torch.library.Library) -> dict[str, Cal
         )
     namespace = getattr(torch.ops, library.ns)
     overloads = {name: getattr(namespace, name).default for name in _OPERATORS}
-    for overload in overloads.values():
-        # The other ranks need this one's call even where its own result is unused.
-        torch.fx.node.has_side_effect(overload)
+    for name, operator in _OPERATORS.items():
+        if operator.request is not None:
+            keep_in_order(overloads[name], lib=library)
     return overloads
 
 

@@ -14,8 +14,12 @@ from torch._C._distributed_c10d import FileStore as FileStore
 from torch._C._distributed_c10d import Store as Store
 from torch._C._distributed_c10d import Work as Work
 from torch._C._distributed_c10d import _resolve_process_group
+
+# The compiler traces under this mode, which so sees each operator just before it is recorded.
+from torch._subclasses.functional_tensor import FunctionalTensorMode as FunctionalTensorMode
 from torch.autograd import forward_ad
 from torch.distributed import distributed_c10d as c10d
+from torch.utils.checkpoint import CheckpointPolicy
 
 _Function = TypeVar("_Function")
 
@@ -39,6 +43,10 @@ process_groups = c10d._world
 has_storage = torch._C._has_storage
 
 _UNUSED_TAG = 0x7F0C01A5
+
+# The keys of a node's metadata by which AOTAutograd's partitioner learns in which pass the node
+# runs, and whether the backward pass may run it again.
+PASS_MARK, RECOMPUTE_MARK = "partitioner_tag", "recompute"
 
 
 def count_storage_users(storage: torch.UntypedStorage) -> int:
@@ -148,6 +156,50 @@ def new_process_group(
 def make_fx_active() -> bool:
     """Tell whether PyTorch's tracer is on. It sees only collectives that go through operators."""
     return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None
+
+
+def schema_of(op: Any) -> torch.FunctionSchema | None:
+    """Return an overload's signature, which has no public name; None for anything else."""
+    return op._schema if isinstance(op, torch._ops.OpOverload) else None
+
+
+def graph_being_compiled() -> torch.fx.Graph | None:
+    """Return the graph that `torch.compile` is recording operators in, if it is."""
+    tracer: Any = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY)
+    if tracer is None or torch.compiler.is_exporting():
+        return None
+    return None if torch._guards.CompileContext.try_get() is None else tracer.tracer.graph
+
+
+def tangents_of(graph: torch.fx.Graph) -> list[torch.fx.Node]:
+    """Return the inputs of the backward pass, which AOTAutograd too knows by their names."""
+    return [node for node in graph.find_nodes(op="placeholder") if "tangents" in node.name]
+
+
+def is_of_backward_pass(node: torch.fx.Node) -> bool:
+    return node.meta.get(PASS_MARK) in ("is_backward", "must_be_in_backward")
+
+
+def marks_against_recomputing(in_backward: bool | None) -> dict[str, Any]:
+    """Return the metadata that holds a node in its pass. None stands for a graph of one pass."""
+    saved = {RECOMPUTE_MARK: None if in_backward else CheckpointPolicy.MUST_SAVE}
+    if in_backward is None:
+        return saved
+    return saved | {PASS_MARK: "must_be_in_backward" if in_backward else "must_be_in_forward"}
+
+
+def set_last_argument(node: torch.fx.Node, name: str, value: torch.fx.Node) -> None:
+    """Set an operator's last argument, also where Inductor looks up its operands' strides."""
+    others = len(cast(Any, node.target)._schema.arguments) - 1
+    node.args, node.kwargs = node.args[:others], {**node.kwargs, name: value}
+    if "eager_input_vals" in node.meta:
+        args, kwargs = node.meta["eager_input_vals"]
+        node.meta["eager_input_vals"] = (args[:others], {**kwargs, name: value.meta["val"]})
+
+
+def leave_in_cache_key(text: str) -> None:
+    """Put text in Dynamo's graph, and so in the disk cache's key. The assertion always holds."""
+    torch.ops.aten._assert_scalar.default(True, text)
 
 
 def plain_process_group(settings: Any, purpose: str) -> dist.ProcessGroup:
