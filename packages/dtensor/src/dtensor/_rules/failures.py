@@ -3,6 +3,7 @@
 import torch
 
 from dtensor._planning.call import Call
+from dtensor._rules.linalg import CHOLESKY
 from dtensor._runtime.agreement import may_refuse
 
 aten = torch.ops.aten
@@ -35,7 +36,7 @@ may_refuse([aten.div, aten.floor_divide, aten.remainder, aten.fmod], "other", wh
 may_refuse(aten._linalg_check_errors, "info", on_any_device=True)
 may_refuse(
     [
-        *(aten.cholesky, aten.cholesky_inverse, aten.linalg_pinv, aten._linalg_svd),
+        *(*CHOLESKY, aten.cholesky_inverse, aten.linalg_pinv, aten._linalg_svd),
         *(aten._linalg_eigh, aten.linalg_eig, aten._linalg_eigvals),
     ],
     "self A",

@@ -15,6 +15,8 @@ from dtensor._runtime.share import Share
 
 aten = torch.ops.aten
 
+CHOLESKY = [aten.cholesky] if hasattr(aten, "cholesky") else []  # Torch 2.14 has removed it.
+
 
 def _batched(call: Call, cores: str, **options: Any) -> Signature | None:
     """`cores` has each tensor's last dimensions. Those before them are a batch that broadcasts."""
@@ -45,7 +47,7 @@ def batched(ops: Any, cores: str, **options: Any) -> None:
     rule(ops)(lambda call: _batched(call, cores, **options))
 
 
-batched([aten.cholesky, aten.cholesky_inverse, aten.linalg_matrix_exp], "_ _ -> _ _")
+batched([*CHOLESKY, aten.cholesky_inverse, aten.linalg_matrix_exp], "_ _ -> _ _")
 batched([aten.linalg_cholesky_ex, aten.linalg_inv_ex], "_ _ -> _ _, ")
 batched([aten.linalg_lu_factor_ex, aten.linalg_ldl_factor_ex], "_ _ -> _ _, _, ")
 batched([aten._linalg_eigh, aten.linalg_eig], "_ _ -> _, _ _")
