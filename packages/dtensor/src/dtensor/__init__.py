@@ -1,5 +1,6 @@
 """Tensors sharded over a mesh of ranks, which give the answers of one device."""
 
+import dtensor._compile.exported  # Defines operators that exported programs hold.
 import dtensor._rules  # noqa: F401 (fills the table of rules)
 from dtensor._distribute import distribute_tensor
 from dtensor._errors import GatherWarning, ShardingError

@@ -10,9 +10,11 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
+from torch.compiler import is_exporting
 
 from dtensor._layout.layout import Layout
 from dtensor._layout.placement import Partial, Placement, Shard
+from dtensor._runtime import recorded
 from dtensor._runtime.moves import move
 from dtensor._runtime.sharded import Sharded, replicated_layout
 from subclass_core import skip_dynamo
@@ -23,6 +25,8 @@ class _Function(torch.autograd.Function):
 
 
 def from_local(cls: type[Sharded], local: Tensor, layout: Layout) -> Any:
+    if is_exporting() and recorded.is_wanted():
+        return recorded.from_local(local, layout)
     if not (local.requires_grad and torch.is_grad_enabled()):
         return cls._wrap(local.detach(), layout)
     for placement in layout.placements:
@@ -32,6 +36,8 @@ def from_local(cls: type[Sharded], local: Tensor, layout: Layout) -> Any:
 
 
 def to_local(tensor: Sharded, grad_placements: Sequence[Placement] | None = None) -> Any:
+    if is_exporting() and recorded.is_wanted():
+        return recorded.to_local(tensor, tensor._layout, grad_placements, False)
     if not (tensor.requires_grad and torch.is_grad_enabled()):
         return tensor._current().detach()
     return _ToLocal.apply(tensor, tensor._layout, grad_placements, False)
@@ -41,12 +47,16 @@ def copy_to_local(
     tensor: Sharded, target: Layout, grad_placements: Sequence[Placement] | None = None
 ) -> Any:
     """The caller's part under `target`, in memory of its own."""
+    if is_exporting() and recorded.is_wanted():
+        return recorded.to_local(tensor, target, grad_placements, True)
     if not (tensor.requires_grad and torch.is_grad_enabled()):
         return move(tensor._current(), tensor._layout, target, copy=True)
     return _ToLocal.apply(tensor, target, grad_placements, True)
 
 
 def redistribute(tensor: Sharded, target: Layout) -> Any:
+    if is_exporting() and recorded.is_wanted():
+        return recorded.redistribute(tensor, target, None)
     if target is tensor._layout:
         return tensor
     if not (tensor.requires_grad and torch.is_grad_enabled()):
@@ -56,6 +66,8 @@ def redistribute(tensor: Sharded, target: Layout) -> Any:
 
 def redistribute_as(tensor: Sharded, target: Layout, backward_dtype: torch.dtype) -> Any:
     """`redistribute`, sending values in the dtype of `target` and their gradient in another."""
+    if is_exporting() and recorded.is_wanted():
+        return recorded.redistribute(tensor, target, backward_dtype)
     return _Redistribute.apply(tensor, target, backward_dtype)
 
 

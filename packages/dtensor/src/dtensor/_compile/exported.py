@@ -1,0 +1,67 @@
+"""What the operators of `_runtime/recorded.py` do. Autograd sees their parts, as in eager code."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dtensor._errors import ShardingError
+from dtensor._layout.layout import Layout
+from dtensor._runtime import boundary, recorded, replay
+from dtensor._tensor import DTensor
+
+_read_where = functools.lru_cache(recorded.read_where)
+
+
+def _kernel(fn: Callable[..., Any]) -> Callable[..., Any]:
+    def run(*args: Any) -> Any:
+        with recorded.in_kernel():
+            return fn(*args)
+
+    recorded.LIBRARY.impl(fn.__name__, run, "CompositeImplicitAutograd")
+    return fn
+
+
+@_kernel
+def from_local(local: Tensor, where: str, shape: Sequence[int], stride: Sequence[int]) -> Any:
+    replay.check_rank()
+    mesh, placements, order = _read_where(where)
+    layout = Layout.of(mesh, placements, shape, local.dtype, stride=stride, order=order)
+    return boundary.from_local(DTensor, local, layout)
+
+
+@_kernel
+def to_local(tensor: Tensor, where: str, grad: str | None, copy: bool) -> Any:
+    sharded, placements = _checked(tensor), recorded.read_placements(grad)
+    target = _placed(sharded._layout, where)
+    if copy:
+        return boundary.copy_to_local(sharded, target, placements)
+    # With other sizes than the example's, the planner may have placed the tensor differently.
+    return boundary.to_local(boundary.redistribute(sharded, target), placements)
+
+
+@_kernel
+def redistribute(
+    tensor: Tensor, where: str, dtype: torch.dtype, backward_dtype: torch.dtype | None
+) -> Any:
+    sharded = _checked(tensor)
+    if backward_dtype is None:
+        return boundary.redistribute(sharded, _placed(sharded._layout, where))
+    target = _placed(sharded._layout.dense(dtype), where)
+    return boundary.redistribute_as(sharded, target, backward_dtype)
+
+
+def _placed(layout: Layout, where: str) -> Layout:
+    mesh, placements, order = _read_where(where)
+    return layout.placed(placements, order, mesh)
+
+
+def _checked(tensor: Tensor) -> DTensor:
+    if not isinstance(tensor, DTensor):
+        raise ShardingError(
+            "This program was exported with a DTensor where it now has a plain tensor. Pass inputs "
+            "that lie as the examples did, and call run_decompositions() before saving, not after."
+        )
+    return tensor

@@ -1,0 +1,104 @@
+"""The ways into, out of and between DTensors as operators, which `torch.export` can record.
+
+An export sees only operators, and these ways are Python functions. A saved graph cannot hold a
+mesh or a placement either, so each operator takes them as text. The kernels are in
+`_compile/exported.py`, and `run_decompositions()` replaces each by what it does locally.
+"""
+
+import ast
+import contextlib
+import threading
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dtensor._errors import ShardingError
+from dtensor._layout.layout import Layout
+from dtensor._layout.mesh import DeviceMesh, rebuild_mesh
+from dtensor._layout.placement import REPLICATE, Partial, Placement, Shard
+
+LIBRARY = torch.library.Library("dtensor", "FRAGMENT")
+LIBRARY.define(
+    "from_local(Tensor(a) local, str where, SymInt[] shape, SymInt[] stride) -> Tensor(a)"
+)
+LIBRARY.define("to_local(Tensor(a) input, str where, str? grad, bool copy) -> Tensor(a)")
+LIBRARY.define(
+    "redistribute(Tensor(a) input, str where, ScalarType dtype, ScalarType? backward_dtype)"
+    " -> Tensor(a)"
+)
+
+
+class _Thread(threading.local):
+    in_kernel = False
+
+
+_thread = _Thread()
+
+
+def is_wanted() -> bool:
+    """Asked during an export: whether the caller is a model, and not one of these operators."""
+    return not (torch.compiler.is_dynamo_compiling() or _thread.in_kernel)
+
+
+@contextlib.contextmanager
+def in_kernel() -> Iterator[None]:
+    before, _thread.in_kernel = _thread.in_kernel, True
+    try:
+        yield
+    finally:
+        _thread.in_kernel = before
+
+
+def from_local(local: Tensor, layout: Layout) -> Any:
+    return torch.ops.dtensor.from_local.default(local, _where(layout), layout.shape, layout.stride)
+
+
+def to_local(tensor: Tensor, target: Layout, grad: Sequence[Placement] | None, copy: bool) -> Any:
+    grad_text = None if grad is None else repr([_spelled(placement) for placement in grad])
+    return torch.ops.dtensor.to_local.default(tensor, _where(target), grad_text, copy)
+
+
+def redistribute(tensor: Tensor, target: Layout, backward_dtype: torch.dtype | None) -> Any:
+    where = _where(target)
+    return torch.ops.dtensor.redistribute.default(tensor, where, target.dtype, backward_dtype)
+
+
+def _where(layout: Layout) -> str:
+    return repr((_fields(layout.mesh), [_spelled(p) for p in layout.placements], layout.order))
+
+
+def _fields(mesh: DeviceMesh) -> tuple[Any, ...]:
+    origin = mesh.origin and (_fields(mesh.origin[0]), mesh.origin[1])
+    return mesh.device_type, mesh.ranks, mesh.shape, mesh.mesh_dim_names, origin
+
+
+def _spelled(placement: Placement) -> Any:
+    if not isinstance(placement, Shard):
+        return placement.reduce_op if isinstance(placement, Partial) else None
+    if any(isinstance(size, torch.SymInt) for pair in placement.sections(0) for size in pair):
+        raise ShardingError(
+            f"{placement} depends on a dynamic size, so an exported program cannot name it. "
+            "Redistribute the tensor to a plain Shard or to Replicate first."
+        )
+    return placement.dim, placement.unit, placement.period
+
+
+def read_where(text: str) -> tuple[DeviceMesh, list[Placement], tuple[int, ...]]:
+    mesh, placements, order = ast.literal_eval(text)
+    return _mesh(*mesh), [_placement(each) for each in placements], order
+
+
+def read_placements(text: str | None) -> list[Placement] | None:
+    return None if text is None else [_placement(each) for each in ast.literal_eval(text)]
+
+
+def _mesh(device_type: str, ranks: Any, shape: Any, names: Any, origin: Any) -> DeviceMesh:
+    return rebuild_mesh(device_type, ranks, shape, names, origin and (_mesh(*origin[0]), origin[1]))
+
+
+def _placement(spelled: Any) -> Placement:
+    if isinstance(spelled, tuple):
+        return Shard(spelled[0], unit=spelled[1], period=spelled[2])
+    return REPLICATE if spelled is None else Partial(spelled)
