@@ -10,9 +10,9 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 import funcol
-from dtensor._compile import tangents
+from dtensor._compile import guards, symbolic, tangents, ties, trails
 from dtensor._compile.guards import guard_on_situation
-from dtensor._errors import ShardingError
+from dtensor._errors import EagerOnlyError, ShardingError
 from dtensor._layout.checks import checked_layout, checked_placements, layout_from_local
 from dtensor._layout.layout import Layout, rebuild_layout
 from dtensor._layout.mesh import DeviceMesh, as_mesh, rebuild_mesh
@@ -23,7 +23,7 @@ from dtensor._runtime.dispatch import find_handler, handlers
 from dtensor._runtime.replicas import agree_on_shape, broadcast_replicas
 from dtensor._runtime.sharded import replicated_layout
 from dtensor._runtime.shortcuts import Shortcuts
-from dtensor._torch import Operator
+from dtensor._torch import Operator, may_break_graph, view_being_remade
 from subclass_core import skip_dynamo
 
 torch.serialization.add_safe_globals([rebuild_layout, rebuild_mesh])
@@ -61,6 +61,8 @@ class DTensor(Shortcuts, DirectAccess):
         stride: Sequence[int] | None = None,
     ) -> Self:
         local = _checked_local(local_tensor)
+        if requires_grad and may_break_graph():
+            raise EagerOnlyError("A graph cannot return a new leaf that requires a gradient.")
         if dtype is not None and dtype != local.dtype:
             raise ShardingError(
                 f"dtype is {dtype}, but the local tensor has {local.dtype}. Convert it first."
@@ -204,10 +206,18 @@ class DTensor(Shortcuts, DirectAccess):
             return handler(cls, func, args, kwargs or {})
         return result
 
+    _numbers = property(symbolic.carrier)
+    _view_numbers = property(trails.carrier)
+
     def __tensor_flatten__(self) -> tuple[list[str], Any]:
         self._current()
-        layout = self._layout
-        return ["_local_tensor"], (layout.mesh, layout.placements, layout.order)
+        layout, trail = self._layout, trails.stored(self)
+        names, placements = ["_local_tensor"], layout.placements
+        if symbolic.is_open(layout):
+            names, placements = [*names, "_numbers"], symbolic.opened(placements)  # type: ignore[assignment]
+        if trail is not None and trails.symbols(self):
+            names.append("_view_numbers")
+        return names, (layout.mesh, placements, layout.order, ties.tie_of(self), trail)
 
     @classmethod
     def __tensor_unflatten__(
@@ -217,13 +227,27 @@ class DTensor(Shortcuts, DirectAccess):
         outer_size: Sequence[int],
         outer_stride: Sequence[int],
     ) -> DTensor:
-        local, (mesh, placements, order) = inner_tensors["_local_tensor"], metadata
+        local, (mesh, placements, order, tie, trail) = inner_tensors["_local_tensor"], metadata
+        if "_numbers" in inner_tensors:
+            placements = symbolic.closed(placements, inner_tensors["_numbers"])
         layout = Layout.of(
             mesh, placements, outer_size, local.dtype, stride=outer_stride, order=order
         )
         guard_on_situation()
         tangents.accept_plain_gradients(cls)
-        return cls._wrap(local, layout)
+        tensor = cls._wrap(local, layout)
+        trails.restore(tensor, trail, inner_tensors.get("_view_numbers"))
+        if tie is not None:
+            ties.restore(tensor, tie)
+        return tensor
+
+    def as_strided(self, *args: Any, **kwargs: Any) -> Tensor:
+        if not is_dynamo_compiling() and (remaking := view_being_remade()) is not None:
+            return trails.follow(*remaking)
+        return Tensor.as_strided(self, *args, **kwargs)
+
+    def _stable_hash_for_caching(self) -> str:
+        return f"{super()._stable_hash_for_caching()} {guards.cache_key()}"
 
     def __coerce_tangent_metadata__(self) -> Tensor:
         return tangents.expected(self)

@@ -5,7 +5,7 @@ Written against torch 2.13. None of these imports loads Dynamo or SymPy.
 
 import contextlib
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -142,6 +142,32 @@ def symbolic_tensors(symbol: Any) -> Iterator[None]:
         raise NotImplementedError("The size of a result depends on values.")
 
 
+def size_tracker(given: Sequence[Any]) -> Callable[[Any], Any]:
+    """A function from a size that was computed out of a tracer's sight to one that it has seen.
+
+    PyTorch's tracer looks an unseen size up by its symbols. Arithmetic on it can then replace a
+    symbol's entry by one that depends on itself, which ends in a `RecursionError` (2.10+).
+    """
+    mode = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY)
+    if mode is None or not given:
+        return lambda size: size
+    from torch.utils._sympy.interp import sympy_interp
+    from torch.utils._sympy.reference import PythonReferenceAnalysis
+
+    seen = {size.node.expr: size for size in given if isinstance(size, torch.SymInt)}
+
+    def tracked(size: Any) -> Any:
+        if type(size) is int:
+            return size
+        expression, entries = size.node.expr, mode.tracer.sympy_expr_tracker
+        if expression not in seen and expression.free_symbols <= entries.keys():
+            symbols = {s: seen.get(s, entries[s].value) for s in expression.free_symbols}
+            seen[expression] = sympy_interp(PythonReferenceAnalysis, symbols, expression)
+        return seen.get(expression, size)
+
+    return tracked
+
+
 def root_of_torch_mesh(mesh: Any) -> Any:
     """The mesh that one of PyTorch's meshes was cut from, or itself (2.10+)."""
     return mesh._get_root_mesh()
@@ -207,6 +233,11 @@ def is_faking() -> bool:
     return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
 
 
+def in_compiler() -> bool:
+    """Whether `torch.compile` is at work on this thread, in Dynamo or in a back end (2.2+)."""
+    return torch._guards.CompileContext.try_get() is not None
+
+
 def is_traced() -> bool:
     """Whether a dispatch mode may be recording operators, and so would miss a branch (2.0+)."""
     modes = torch.utils._python_dispatch._get_current_dispatch_mode_stack()
@@ -243,6 +274,14 @@ def is_dynamo_active() -> bool:
     return getattr(getattr(tracer, "tls", None), "current_tx", None) is not None
 
 
+def may_break_graph() -> bool:
+    """Whether Dynamo is tracing on this thread, and may leave a call to eager code (2.9+)."""
+    if not is_dynamo_active():
+        return False
+    tracer = torch._dynamo.symbolic_convert.InstructionTranslator.current_tx()
+    return not (tracer.one_graph or tracer.error_on_graph_break or tracer.output.should_exit)
+
+
 def guard_on_result(function: Callable[[], object]) -> None:
     """Reuse the graph that Dynamo is making only while a module's `function` gives the same."""
     from torch._dynamo import guards, source, symbolic_convert
@@ -274,3 +313,14 @@ def compiled_node() -> Any:
         if frame.f_code.co_qualname.endswith(".CompiledFunction.forward"):
             return frame.f_locals.get("ctx")
     return None
+
+
+def view_being_remade() -> tuple[Any, Any] | None:
+    """The base and the graph's output, if AOTAutograd called our caller to remake a view.
+
+    It gives a subclass no other say in how that is done (2.11 to 2.14).
+    """
+    frame = sys._getframe(1).f_back
+    if frame is None or frame.f_code.co_name != "gen_alias_from_base":
+        return None
+    return frame.f_locals["aliased_base_tensor"], frame.f_locals["target_meta_tensor"]

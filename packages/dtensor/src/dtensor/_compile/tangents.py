@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
+from dtensor._compile import symbolic
 from dtensor._layout.layout import Layout
 from dtensor._runtime import boundary
 from dtensor._runtime.sharded import Sharded
@@ -20,6 +21,8 @@ def expected(output: Sharded) -> Sharded:
 
     It lies like `output`, except that the terms of a reduction all get the whole gradient.
     """
+    if symbolic.is_open(output._layout):
+        output = symbolic.with_plain_shards(output)
     return output._wrap(output._local_tensor, output._layout.reduced())
 
 

@@ -71,16 +71,13 @@ class Call:
         """The argument `name`, or `default` if this overload has none."""
         return self._values.get(name, default)
 
-    def symbol(self) -> Any:
-        """One of the symbolic numbers in the call, or None if it has none."""
-        for item in flattened((self.args, self.kwargs)):
-            numbers: tuple[Any, ...] = (item,)
-            if isinstance(item, SymbolicLayout):
-                numbers = (*item.shape, *item.stride, item.offset)
-            for number in numbers:
-                if isinstance(number, SYMBOLS):
-                    return number
-        return None
+    def symbols(self) -> list[Any]:
+        """The symbolic numbers among the arguments, and in their layouts."""
+        numbers = flattened((self.args, self.kwargs))
+        for layout in self.operands:
+            if isinstance(layout, SymbolicLayout):
+                numbers += [*layout.shape, *layout.stride, layout.offset]
+        return [number for number in numbers if isinstance(number, SYMBOLS)]
 
     def named(self, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
         """The arguments that a local function got, by name and with the schema's defaults."""

@@ -7,10 +7,11 @@ from typing import Any
 import torch
 
 from dtensor._layout.layout import Layout
+from dtensor._layout.placement import REPLICATE
 from dtensor._layout.sizes import known
 from dtensor._layout.strides import span
 from dtensor._planning.call import Call, map_nested
-from dtensor._torch import fake_tensors, symbolic_tensors, unobserved
+from dtensor._torch import fake_tensors, size_tracker, symbolic_tensors, unobserved
 
 _META = torch.device("meta")
 
@@ -49,8 +50,8 @@ def infer(call: Call) -> Any:
         return Unknown
     faked = call.op.overloadpacket in DEVICE_DEPENDENT
     device = torch.device(call.mesh.device_type) if faked else _META
-    if (symbol := call.symbol()) is not None:
-        context = symbolic_tensors(symbol)
+    if symbols := call.symbols():
+        context = symbolic_tensors(symbols[0])
     else:
         context = fake_tensors() if faked else unobserved()
     try:
@@ -63,10 +64,18 @@ def infer(call: Call) -> Any:
                 result = correct(call, result)
     except Exception:
         return Unknown
-    return map_nested(
-        lambda item: Layout.like(item, call.mesh) if isinstance(item, torch.Tensor) else item,
-        result,
-    )
+    tracked = size_tracker(symbols)
+
+    def described(item: Any) -> Any:
+        if not isinstance(item, torch.Tensor):
+            return item
+        shape, stride, offset = map_nested(
+            tracked, (item.shape, item.stride(), item.storage_offset())
+        )
+        placements = (REPLICATE,) * call.mesh.ndim
+        return Layout.of(call.mesh, placements, shape, item.dtype, stride=stride, offset=offset)
+
+    return map_nested(described, result)
 
 
 def _stand_in(value: Any, device: torch.device) -> Any:

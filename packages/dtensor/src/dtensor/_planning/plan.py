@@ -45,7 +45,7 @@ def make_plan(call: Call) -> Plan:
     whole.results = infer(call)
     if rule is None or whole.results is Unknown:
         return whole
-    if _is_replicated(call) and call.symbol() is not None:
+    if _is_replicated(call) and call.symbols():
         return whole  # A rule could only add guards.
     call.results = flattened(whole.results)
     signature = rule(call)

@@ -3,6 +3,7 @@
 import torch
 
 from dtensor._planning.call import Call
+from dtensor._planning.schema import describe
 from dtensor._planning.signature import SEPARATE, Signature
 from dtensor._planning.table import rule
 
@@ -16,7 +17,11 @@ rule(aten.linear.default, "... k, n k, n -> ... n", linear=SEPARATE, added="bias
 rule(aten._int_mm, "m k, k n -> m n")
 rule(aten._weight_int8pack_mm, "m _, n _, n -> m n")
 rule([aten._cdist_forward, aten._euclidean_dist], "... p _, ... r _ -> ... p r")
-rule(aten._cdist_backward, "... p r, ... p _, ... r _, ... p r -> ... p _", linear="grad")
+rule(
+    aten._cdist_backward,
+    "... p r, ... p _, ... r _, ... p r -> ... p _",
+    linear=describe(aten._cdist_backward.default).names[0],  # Torch 2.14 has renamed it.
+)
 
 
 def _added_to(op: object, first: str, second: str, result: str) -> None:

@@ -43,7 +43,7 @@ class _Side:
 
 
 def _divisor_among(first: int, second: int) -> int | None:
-    """The one of two sizes that divides the other. Only what their symbols leave open is guarded."""
+    """The one of two sizes that divides the other, with a guard only if neither is known to."""
     for holds in (known, bool):
         for size, other in ((first, second), (second, first)):
             if holds(other % size == 0):

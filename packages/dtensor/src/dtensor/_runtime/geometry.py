@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from dtensor._compile.trails import recording
 from dtensor._errors import ShardingError
 from dtensor._layout.layout import Layout
 from dtensor._layout.strides import may_overlap, span
@@ -144,11 +145,11 @@ def _unsafe_view(
 
 
 HANDLERS: dict[Operator, Callable[..., Any]] = {
-    aten.as_strided.default: _as_strided,
+    aten.as_strided.default: recording(_as_strided),
     aten.resize_.default: _resize,
     aten.resize_as_.default: _resize,
     aten.set_.source_Tensor: _set,
     aten._unsafe_view.default: _unsafe_view,
-    aten._conj.default: _lazy_view,
-    aten._neg_view.default: _lazy_view,
+    aten._conj.default: recording(_lazy_view),
+    aten._neg_view.default: recording(_lazy_view),
 }

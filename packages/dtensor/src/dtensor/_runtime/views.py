@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor
 
 import funcol
+from dtensor._compile import trails
 from dtensor._layout.layout import Layout
 from dtensor._layout.strides import may_overlap, span
 from dtensor._planning.call import map_nested
@@ -19,6 +20,7 @@ from dtensor._runtime.moves import Move, mover
 from dtensor._runtime.oversight import Notice
 from dtensor._runtime.pieces import copy_into
 from dtensor._runtime.sharded import Sharded
+from dtensor._torch import FunctionalTensor
 
 Step = Callable[[Sequence[Any], dict[str, Any], list[Any], dict[str, Any]], Any]
 """From a call's arguments, and the same with local tensors, to its result."""
@@ -58,12 +60,14 @@ def bind_view(plan: Plan, kernel: Kernel) -> Step:
         if not isinstance(base, Sharded):
             return kernel(*local_args, **local_kwargs)
         if moves or results is Unknown:
-            return mirrored(args, kwargs, local_args[1:])
+            return trails.record(op, args, kwargs, mirrored(args, kwargs, local_args[1:]))
         try:
             views = kernel(*local_args, **local_kwargs)
         except RuntimeError:
             # The global strides allow this view, but the local tensor lies differently in memory.
-            return mirrored(args, kwargs, local_args[1:])
+            return trails.record(op, args, kwargs, mirrored(args, kwargs, local_args[1:]))
+        if type(local_args[0]) is FunctionalTensor:
+            return trails.record(op, args, kwargs, wrap(base, views, base._mirror))
         return wrap(base, views, base._mirror)
 
     return step

@@ -1,0 +1,73 @@
+"""Taking a placement with a symbolic unit or period out of a graph.
+
+AOTAutograd stores an output's metadata once, for all calls, and computes only its inner tensors.
+So such numbers leave the graph as the sizes of one more inner tensor, which has no elements.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from torch import Tensor
+
+from dtensor._layout.layout import Layout
+from dtensor._layout.placement import Placement, Shard
+from dtensor._layout.sizes import is_static
+from dtensor._runtime.pieces import blank
+from dtensor._runtime.sharded import Sharded
+
+
+class OpenShard(NamedTuple):
+    """A `Shard` without its numbers."""
+
+    dim: int
+    periods: int
+
+
+def _numbers(placement: Placement) -> list[int]:
+    """The unit, or each period and its unit; nothing unless one of them is symbolic."""
+    if not isinstance(placement, Shard):
+        return []
+    numbers = [number for section in placement.sections(0) for number in section]
+    return [] if is_static(*numbers) else numbers[placement.period is None :]
+
+
+def is_open(layout: Layout) -> bool:
+    return type(layout) is not Layout and any(map(_numbers, layout.placements))
+
+
+def opened(placements: Sequence[Placement]) -> tuple[Placement | OpenShard, ...]:
+    return tuple(
+        OpenShard(p.dim, len(numbers) // 2) if isinstance(p, Shard) and (numbers := _numbers(p)) else p
+        for p in placements
+    )
+
+
+def carrier(tensor: Sharded) -> Tensor:
+    """The inner tensor whose sizes are the numbers that `opened` leaves out."""
+    shape = [0, *(n for placement in tensor._layout.placements for n in _numbers(placement))]
+    return tensor._local_tensor.new_empty_strided(shape, [0] * len(shape))
+
+
+def closed(placements: Sequence[Placement | OpenShard], numbers: Tensor) -> list[Placement]:
+    """The inverse of `opened`, given the `carrier`."""
+    sizes = iter(numbers.shape[1:])
+
+    def close(shard: OpenShard) -> Shard:
+        if not shard.periods:
+            return Shard(shard.dim, unit=next(sizes))
+        sections = tuple((next(sizes), next(sizes)) for _ in range(shard.periods))
+        return Shard.of_sections(shard.dim, sections)
+
+    return [close(p) if isinstance(p, OpenShard) else p for p in placements]
+
+
+def with_plain_shards(tensor: Sharded) -> Sharded:
+    """An uninitialised stand-in whose metadata holds no symbol, as that of an input must not."""
+    layout = tensor._layout
+    placements = [Shard(p.dim) if isinstance(p, OpenShard) else p for p in opened(layout.placements)]
+    layout = layout.placed(placements, layout.order)
+    coordinate = layout.mesh.get_coordinate()
+    if coordinate is None:
+        return tensor._wrap(tensor._local_tensor, layout)
+    local = blank(tensor._local_tensor, layout.local_shape(coordinate), layout.stride)
+    return tensor._wrap(local, layout)
