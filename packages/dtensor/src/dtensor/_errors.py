@@ -11,3 +11,7 @@ class ShardingError(RuntimeError, ValueError):
 
 class GatherWarning(UserWarning):
     """An operator with no sharding rule gathered a large tensor on every rank."""
+
+
+class EagerOnlyError(ShardingError, NotImplementedError):
+    """A graph cannot hold this call. Dynamo answers the second base class with a graph break."""

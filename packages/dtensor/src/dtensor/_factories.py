@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch.compiler import is_dynamo_compiling
 
 from dtensor._errors import ShardingError
 from dtensor._layout.checks import check_fit, check_shape, checked_placements
@@ -38,6 +39,11 @@ def empty(
         ShardingError: The size is malformed, the layout is sparse, or the placements do not fit
             the mesh or the shape.
     """
+    if is_dynamo_compiling():
+        from dtensor._compile import nodes
+
+        options = {"device_mesh": as_mesh(device_mesh), "placements": placements}
+        return _finished(nodes.empty(*size, dtype=dtype, layout=layout, **options), requires_grad)
     if layout != torch.strided:
         raise ShardingError(f"A DTensor cannot have the layout {layout}. Use torch.strided.")
     shape, mesh = _shape_of(size), as_mesh(device_mesh)
@@ -68,6 +74,12 @@ def full(
 
     The other arguments are those of `empty`.
     """
+    if is_dynamo_compiling():
+        from dtensor._compile import nodes
+
+        options = {"device_mesh": as_mesh(device_mesh), "placements": placements}
+        filled = nodes.full(size, fill_value, dtype=dtype, layout=layout, **options)
+        return _finished(filled, requires_grad)
     dtype = torch.full((), fill_value, dtype=dtype, device="cpu").dtype
     blank = empty(size, dtype=dtype, layout=layout, device_mesh=device_mesh, placements=placements)
     target = blank._layout

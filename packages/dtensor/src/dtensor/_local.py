@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from dtensor._errors import ShardingError
 from dtensor._layout import split
@@ -92,16 +93,16 @@ def local_map(
         items, structure = tree_flatten(args)
         wanted = _one_each("in_placements", in_placements, len(items))
         grads = _one_each("in_grad_placements", in_grad_placements, len(items))
-        layouts = []
+        inputs = []
         for index, item in enumerate(items):
             if isinstance(item, DTensor):
-                item = _placed_input(item, wanted[index], redistribute_inputs)
-                layouts.append(item._layout)
+                item = placed_input(item, wanted[index], redistribute_inputs)
+                inputs.append(item)
                 items[index] = item.to_local(grad_placements=grads[index])
         result = func(*tree_unflatten(items, structure), **kwargs)
-        if not layouts:
+        if not inputs:
             return result
-        mesh = layouts[0].mesh if device_mesh is None else as_mesh(device_mesh)
+        mesh = inputs[0].device_mesh if device_mesh is None else as_mesh(device_mesh)
         items, structure = tree_flatten(result)
         single = not isinstance(out_placements, tuple) or any(
             isinstance(entry, Placement) for entry in out_placements
@@ -109,8 +110,7 @@ def local_map(
         placed = _one_each(
             "out_placements", [out_placements] if single else out_placements, len(items)
         )
-        even = all(map(_is_even, layouts))
-        outputs = [_output(*pair, mesh, even) for pair in zip(items, placed, strict=True)]
+        outputs = [_output(*pair, mesh, inputs) for pair in zip(items, placed, strict=True)]
         return tree_unflatten(outputs, structure)
 
     return mapped
@@ -125,9 +125,13 @@ def _one_each(name: str, given: Sequence[_Placements] | None, count: int) -> Seq
     return [None] * count if given is None else given
 
 
-def _placed_input(tensor: DTensor, placements: _Placements, may_move: bool) -> DTensor:
+def placed_input(tensor: DTensor, placements: _Placements, may_move: bool) -> DTensor:
     if placements is None:
         return tensor
+    if is_dynamo_compiling():
+        from dtensor._compile import nodes
+
+        return nodes.placed_input(tensor, placements, may_move)  # type: ignore[no-any-return]
     if may_move or checked_layout(tensor._layout, tensor.device_mesh, placements) is tensor._layout:
         return tensor.redistribute(placements=placements)
     raise ShardingError(
@@ -136,11 +140,20 @@ def _placed_input(tensor: DTensor, placements: _Placements, may_move: bool) -> D
     )
 
 
-def _output(item: Any, placements: _Placements, mesh: Any, even: bool) -> Any:
+def _output(item: Any, placements: _Placements, mesh: Any, inputs: list[DTensor]) -> Any:
     if not isinstance(item, Tensor):
         if placements is not None:
             raise ShardingError(f"local_map's result {item!r} is no tensor. Give None for it.")
         return item
+    return wrapped_output(item, placements, mesh, inputs)
+
+
+def wrapped_output(item: Tensor, placements: _Placements, mesh: Any, inputs: list[DTensor]) -> Any:
+    if is_dynamo_compiling():
+        from dtensor._compile import nodes
+
+        return nodes.wrapped_output(item, placements, mesh, inputs)
+    even = all(_is_even(tensor._layout) for tensor in inputs)
     sharded = any(isinstance(placement, Shard) for placement in placements or ())
     shape = agree_on_shape(item, mesh, placements, None, None) if sharded and not even else None
     return DTensor.from_local(item, mesh, placements, shape=shape)

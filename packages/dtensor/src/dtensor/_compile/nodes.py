@@ -9,7 +9,7 @@ from typing import Any
 
 from torch.compiler import allow_in_graph
 
-from dtensor import _distribute, _tensor
+from dtensor import _distribute, _factories, _local, _tensor
 from dtensor.parallel import _style
 
 
@@ -31,3 +31,23 @@ def placed_along(*args: Any) -> Any:
 @allow_in_graph
 def placed_output(*args: Any) -> Any:
     return _style.placed_output(*args)
+
+
+@allow_in_graph
+def empty(*args: Any, **kwargs: Any) -> Any:
+    return _factories.empty(*args, **kwargs)
+
+
+@allow_in_graph
+def placed_input(*args: Any) -> Any:
+    return _local.placed_input(*args)
+
+
+@allow_in_graph
+def wrapped_output(*args: Any) -> Any:
+    return _local.wrapped_output(*args)
+
+
+@allow_in_graph
+def full(*args: Any, **kwargs: Any) -> Any:
+    return _factories.full(*args, **kwargs)

@@ -8,7 +8,7 @@ stale, and its next reader refreshes it. All ranks count the same writes, so all
 
 from collections.abc import Callable
 from contextlib import nullcontext
-from typing import final
+from typing import Any, final
 from weakref import ref
 
 import torch
@@ -26,11 +26,15 @@ Flips = tuple[tuple[Callable[[Tensor], Tensor], torch.dtype], ...]
 class Memory:
     """The record that all aliases share: the tensor that they descend from, and a write count."""
 
-    __slots__ = ("layout", "local", "loose", "writes")
+    __slots__ = ("family", "layout", "local", "loose", "mirrors", "tie", "writes")
 
     def __init__(self, local: Tensor, layout: Layout) -> None:
         self.local, self.layout, self.writes = local, layout, 0
         self.loose: list[ref[Tensor]] = []
+        self.mirrors = 0
+        # For `_compile/ties.py`. Only a compiler's stand-in has a tie, which forbids writes.
+        self.family: Any = None
+        self.tie: Any = None
 
 
 @final
@@ -46,7 +50,6 @@ class Link:
         return self._convert(local)
 
 
-@final
 class Mirror:
     """A copy of `base` that is kept equal to it. `parent` is the mirror that `base` is a view of.
 
@@ -63,11 +66,15 @@ class Mirror:
         flips: Flips,
     ) -> None:
         self.memory, self.parent, self.flips = memory, parent, flips
+        memory.mirrors += 1
         self._base, self._pull, self._push = base, pull, push
         # An inference tensor could not be refreshed once inference mode has ended.
         with torch.inference_mode(False) if torch.is_inference_mode_enabled() else nullcontext():
             self.local = pull(base)
         self._seen = memory.writes
+
+    def __del__(self) -> None:
+        self.memory.mirrors -= 1
 
     @property
     def is_stale(self) -> bool:

@@ -7,12 +7,13 @@ import torch
 from torch import Tensor
 
 import funcol
-from dtensor._errors import ShardingError
+from dtensor._errors import EagerOnlyError, ShardingError
 from dtensor._layout.checks import check_fit, check_shape, checked_order, checked_placements
 from dtensor._layout.layout import Layout
 from dtensor._layout.mesh import DeviceMesh
 from dtensor._layout.placement import Shard
 from dtensor._runtime.boundary import with_history_of
+from dtensor._torch import is_fake
 
 
 def agree_on_shape(
@@ -22,6 +23,13 @@ def agree_on_shape(
     check_shape(shape)
     placements, order = checked_placements(placements, mesh, local.ndim), checked_order(order, mesh)
     if mesh.get_coordinate() is None:
+        return shape
+    if is_fake(local):
+        if shape is None and any(placement.is_shard() for placement in placements):
+            raise EagerOnlyError(
+                "A graph cannot learn a global shape from the other ranks. Call from_local() with "
+                "shape=, or allow a graph break."
+            )
         return shape
     own = torch.tensor([local.shape], dtype=torch.long, device=mesh.device_type)
     shapes = funcol.wait_tensor(funcol.all_gather_tensor(own, 0, mesh.ranks)).tolist()

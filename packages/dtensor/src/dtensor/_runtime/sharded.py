@@ -5,6 +5,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor, strided
 
+from dtensor._errors import EagerOnlyError
 from dtensor._layout.layout import Layout
 from dtensor._layout.mesh import DeviceMesh
 from dtensor._layout.placement import REPLICATE
@@ -23,6 +24,8 @@ class Sharded(WrapperTensor):
     _layout: Layout
     _memory: Transient[Memory | None] = None
     _mirror: Transient[Mirror | None] = None
+    _trail: Transient[Any] = None
+    """How a traced view was made; see `_compile/trails.py`."""
     _owner: Transient["Sharded | None"] = None
     """What a loose view, or a view of one, was made from.
 
@@ -75,6 +78,12 @@ class Sharded(WrapperTensor):
 
     def _note_write(self) -> None:
         if self._memory is not None:
+            if self._memory.tie is not None:
+                raise EagerOnlyError(
+                    "A graph cannot write to an input that is a view which took communication, or "
+                    "that has such a view. Take the view inside the compiled function, clone() "
+                    "it, or allow a graph break."
+                )
             self._memory.writes += 1
             if self._mirror is not None:
                 self._mirror.publish()
@@ -94,6 +103,7 @@ class Sharded(WrapperTensor):
         set_geometry(self, layout.shape, layout.stride, layout.offset)
         self._local_tensor, self._layout = other._local_tensor, layout
         self._memory, self._mirror = other._shared_memory(), other._mirror
+        self._trail = other._trail
 
 
 def replicated_layout(tensor: Tensor, mesh: DeviceMesh) -> Layout:

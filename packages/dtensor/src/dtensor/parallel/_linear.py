@@ -3,10 +3,8 @@
 import functools
 from typing import Any, final
 
-import torch
 from torch import Tensor, nn
 
-import funcol
 from dtensor._errors import ShardingError
 from dtensor._layout.checks import check_fit
 from dtensor._layout.mesh import DeviceMesh
@@ -175,20 +173,13 @@ class RowwiseParallel(_LayerStyle):
         weight: Any = module.weight
         width = weight.shape[1 - self._output_dim(module)]
         if mesh.size() > 1 and on_first_rank(self.features, width, mesh.size()):
-            if _is_replicated(tensor, width, mesh):
+            # The first rank cannot tell a replicated input from its part of one. So the others
+            # widen their empty parts, which they do not read, and all take it as replicated.
+            if tensor.size(-1) == 0:
+                tensor = nn.functional.pad(tensor, (0, width))
+            if tensor.size(-1) == width:
                 return placed_along(DTensor.from_local(tensor, mesh), mesh, self.features)
         elif tensor.size(-1) == width:
             return tensor
         shape = (*tensor.shape[:-1], width)
         return DTensor.from_local(tensor, mesh, [self.features], shape=shape)
-
-
-def _is_replicated(tensor: Tensor, width: int, mesh: DeviceMesh) -> bool:
-    """Whether an input is replicated, where the first rank's part would have all features too.
-
-    Both readings give the same product. Only the gradient depends on what the other ranks hold.
-    """
-    whole = tensor.size(-1) == width
-    if not (tensor.requires_grad and torch.is_grad_enabled()):
-        return whole
-    return bool(funcol.all_reduce(torch.tensor(whole, device=tensor.device), "min", mesh.ranks))

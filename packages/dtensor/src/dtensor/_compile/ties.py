@@ -1,0 +1,105 @@
+"""Views that took communication, at the edge of a graph.
+
+A graph takes and returns local tensors alone, so it cannot keep a mirror equal to a base on the
+other side. A tensor whose aliases include a mirror therefore has a `Tie` in its flattened form.
+As a graph's input it may be read, and a write is left to eager code. As outputs, a base and its
+mirror part ways, and reading one after a write to the other raises.
+"""
+
+import weakref
+from typing import Any, final
+
+from dtensor._errors import ShardingError
+from dtensor._runtime.aliases import Mirror
+from dtensor._runtime.sharded import Sharded
+from dtensor._torch import is_fake
+
+
+@final
+class Family:
+    """What the ties of one memory share: the tensors that the latest call has made from them."""
+
+    def __init__(self) -> None:
+        self.calls = 0
+        self.members: list[tuple[int, weakref.ref[Sharded]]] = []
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Family, ()
+
+
+@final
+class Tie:
+    """All ties are equal, so a guard asks only whether there is one."""
+
+    def __init__(self, family: Family, side: int) -> None:
+        self.family, self.side = family, side
+        self.last_call = -1
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Tie)
+
+    def __hash__(self) -> int:
+        return 0
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Tie, (self.family, self.side)
+
+    def __repr__(self) -> str:
+        return "Tie()"
+
+
+def tie_of(tensor: Sharded) -> Tie | None:
+    memory, mirror = tensor._memory, tensor._mirror
+    if memory is None or (mirror is None and not memory.mirrors and memory.tie is None):
+        return None
+    if memory.tie is not None and mirror is None:
+        return Tie(memory.tie.family, memory.tie.side)
+    memory.family = memory.family or Family()
+    return Tie(memory.family, 0 if mirror is None else id(mirror))
+
+
+def restore(tensor: Sharded, tie: Tie) -> None:
+    """Give `tensor`, which was just unflattened, the limits that its `tie` stands for."""
+    if is_fake(tensor._local_tensor):
+        tensor._shared_memory().tie = tie
+        return
+    family = tie.family
+    if tie.last_call == family.calls:  # A call uses each tie once, so this is the next call.
+        family.calls, family.members = family.calls + 1, []
+    tie.last_call = family.calls
+    members = [(side, alias) for side, each in family.members if (alias := each()) is not None]
+    members.append((tie.side, tensor))
+    family.members = [(side, weakref.ref(alias)) for side, alias in members]
+    if len(sides := {side for side, _ in members}) > 1:
+        writes = [0]
+        severed = {side: _Severed(writes) for side in sides}
+        for side, alias in members:
+            alias._shared_memory()
+            alias._mirror = severed[side]
+
+
+@final
+class _Severed(Mirror):
+    """Stands where a mirror was, and can only tell that another side has been written to."""
+
+    def __init__(self, writes: list[int]) -> None:
+        self.parent, self.flips = None, ()
+        self._writes, self._seen = writes, 0
+
+    def __del__(self) -> None:
+        """No memory has counted this one."""
+
+    @property
+    def is_stale(self) -> bool:
+        return self._seen != self._writes[0]
+
+    def refresh(self) -> None:
+        if self.is_stale:
+            raise ShardingError(
+                "A compiled function returned this tensor together with an alias, and making the "
+                "view took communication. The alias has been written to since, and this tensor "
+                "cannot follow. Take the view outside the compiled function, or return a clone()."
+            )
+
+    def publish(self) -> None:
+        self._seen = self._writes[0] = self._writes[0] + 1
