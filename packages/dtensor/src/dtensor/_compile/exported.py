@@ -62,6 +62,6 @@ def _checked(tensor: Tensor) -> DTensor:
     if not isinstance(tensor, DTensor):
         raise ShardingError(
             "This program was exported with a DTensor where it now has a plain tensor. Pass inputs "
-            "that lie as the examples did, and call run_decompositions() before saving, not after."
+            "that lie as the examples did."
         )
     return tensor

@@ -174,7 +174,7 @@ class Layout:
 
     def __reduce__(self) -> tuple[Any, ...]:
         fields = (self.shape, self.dtype, self.stride, self.offset, self.order)
-        return rebuild_layout, (self.mesh, [_spelled(p) for p in self.placements], *fields)
+        return rebuild_layout, (self.mesh, list(map(spell, self.placements)), *fields)
 
     def __repr__(self) -> str:
         dtype = str(self.dtype).removeprefix("torch.")
@@ -264,10 +264,17 @@ def _canonical(
     return tuple(result), tuple(ordered), splits
 
 
-def _spelled(placement: Placement) -> Any:
+def spell(placement: Placement) -> Any:
+    """`placement` as the plain data that saved tensors and graphs hold."""
     if isinstance(placement, Shard):
         return placement.dim, placement.unit, placement.period
     return placement.reduce_op if isinstance(placement, Partial) else None
+
+
+def read_placement(spelled: Any) -> Placement:
+    if spelled is None or isinstance(spelled, str):
+        return REPLICATE if spelled is None else Partial(spelled)
+    return Shard(spelled[0], unit=spelled[1], period=spelled[2])
 
 
 def rebuild_layout(
@@ -280,12 +287,5 @@ def rebuild_layout(
     order: tuple[int, ...],
 ) -> Layout:
     """A layout from plain data. Saved tensors name this function, so its arguments are fixed."""
-    placements = [
-        REPLICATE
-        if entry is None
-        else Partial(entry)
-        if isinstance(entry, str)
-        else Shard(entry[0], unit=entry[1], period=entry[2])
-        for entry in spelled
-    ]
+    placements = [read_placement(entry) for entry in spelled]
     return Layout.of(mesh, placements, shape, dtype, stride=stride, offset=offset, order=order)

@@ -20,14 +20,18 @@ def check_range(index: Tensor, size: int) -> None:
     index.new_empty(1).expand(size).index_select(0, index.reshape(-1))
 
 
-def _look_up(share: Share, weight: Tensor, index: Tensor, *_: Any) -> Tensor:
+def _look_up(share: Share, weight: Tensor, index: Tensor, padding: int = -1, *_: Any) -> Tensor:
+    """`padding` matters where the local operators are differentiated, as in an exported program."""
     check_range(index, share.size("v"))
     if weight.numel() == 0:
         return weight.new_zeros(share.shape)
     if not share.is_divided("v"):
-        return torch.embedding(weight, index)
+        return torch.embedding(weight, index, padding)
     rows, held = share.locate("v", index)
-    return torch.embedding(weight, rows).masked_fill_(~held.unsqueeze(-1), 0)
+    if padding >= 0:
+        row = share.count_before("v", padding)
+        padding = row if share.count_before("v", padding + 1) > row else -1
+    return torch.embedding(weight, rows, padding).masked_fill_(~held.unsqueeze(-1), 0)
 
 
 rule(aten.embedding, "v d, ... -> ... d", linear="weight", local=_look_up, when="v d")

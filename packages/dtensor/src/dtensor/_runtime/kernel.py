@@ -138,6 +138,8 @@ def _device_of_results(plan: Plan, args: tuple[Any, ...], kwargs: dict[str, Any]
 
 def check_results(plan: Plan, coordinate: Coordinate, result: Any) -> None:
     """Catch a wrong rule at its first use, before its result can spread."""
+    if torch.compiler.is_exporting():
+        return  # An export's decomposition of attention gives its unused statistic another shape.
     for layout, local in zip(flattened(plan.results), flattened(result), strict=True):
         if isinstance(layout, Layout) and isinstance(local, Tensor):
             shape = layout.local_shape(coordinate)

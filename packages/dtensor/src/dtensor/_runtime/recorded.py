@@ -15,9 +15,9 @@ import torch
 from torch import Tensor
 
 from dtensor._errors import ShardingError
-from dtensor._layout.layout import Layout
+from dtensor._layout.layout import Layout, read_placement, spell
 from dtensor._layout.mesh import DeviceMesh, rebuild_mesh
-from dtensor._layout.placement import REPLICATE, Partial, Placement, Shard
+from dtensor._layout.placement import Placement, Shard
 
 LIBRARY = torch.library.Library("dtensor", "FRAGMENT")
 LIBRARY.define(
@@ -75,30 +75,23 @@ def _fields(mesh: DeviceMesh) -> tuple[Any, ...]:
 
 
 def _spelled(placement: Placement) -> Any:
-    if not isinstance(placement, Shard):
-        return placement.reduce_op if isinstance(placement, Partial) else None
-    if any(isinstance(size, torch.SymInt) for pair in placement.sections(0) for size in pair):
+    sections = placement.sections(0) if isinstance(placement, Shard) else ()
+    if any(isinstance(size, torch.SymInt) for section in sections for size in section):
         raise ShardingError(
             f"{placement} depends on a dynamic size, so an exported program cannot name it. "
             "Redistribute the tensor to a plain Shard or to Replicate first."
         )
-    return placement.dim, placement.unit, placement.period
+    return spell(placement)
 
 
 def read_where(text: str) -> tuple[DeviceMesh, list[Placement], tuple[int, ...]]:
     mesh, placements, order = ast.literal_eval(text)
-    return _mesh(*mesh), [_placement(each) for each in placements], order
+    return _mesh(*mesh), [read_placement(each) for each in placements], order
 
 
 def read_placements(text: str | None) -> list[Placement] | None:
-    return None if text is None else [_placement(each) for each in ast.literal_eval(text)]
+    return None if text is None else [read_placement(each) for each in ast.literal_eval(text)]
 
 
 def _mesh(device_type: str, ranks: Any, shape: Any, names: Any, origin: Any) -> DeviceMesh:
     return rebuild_mesh(device_type, ranks, shape, names, origin and (_mesh(*origin[0]), origin[1]))
-
-
-def _placement(spelled: Any) -> Placement:
-    if isinstance(spelled, tuple):
-        return Shard(spelled[0], unit=spelled[1], period=spelled[2])
-    return REPLICATE if spelled is None else Partial(spelled)

@@ -16,7 +16,8 @@ from dtensor._layout.layout import Layout
 from dtensor._layout.mesh import DeviceMesh
 from dtensor._planning.call import flattened, map_nested
 from dtensor._tensor import DTensor
-from dtensor.export._fragments import connect_blanks, is_inexact, trace_fragment
+from dtensor.export._dependence import connect, is_inexact
+from dtensor.export._fragments import trace_fragment
 from dtensor.export._sizes import SYMBOLIC, Sizes
 from dtensor.export._torch import known_equal
 
@@ -36,9 +37,11 @@ class Part:
 
 @final
 class Builder:
-    """Attributes:
-    constants: The placeholders that the local operators need, such as indices, with their values.
-    origin: The node of the source graph that new nodes stand for.
+    """Adds calls to `graph`.
+
+    Attributes:
+        constants: The placeholders that local operators need, such as indices, and their values.
+        origin: The node of the source graph that new nodes stand for.
     """
 
     def __init__(self, source: Graph, mesh: DeviceMesh) -> None:
@@ -53,9 +56,15 @@ class Builder:
         return self._attributed(node)
 
     def run(self, fn: Callable[..., Any], *args: Any, differentiable: bool = True) -> Any:
-        """Add `fn(*args)`, which gets DTensors for parts and plain tensors for nodes."""
+        """Add `fn(*args)`, which gets DTensors for parts and plain tensors for nodes.
+
+        If it is `differentiable`, whole tensors pass `enter_ranks` and `leave_ranks`, so that
+        their gradients are those of one device.
+        """
         args = map_nested(self._enter if differentiable else lambda arg: arg, args)
         operands = [_node_of(arg) for arg in flattened(args) if isinstance(arg, Node | Part)]
+        # The tracer takes its fake mode from a tensor, which a call on sizes alone would lack.
+        operands = operands or self.graph.find_nodes(op="placeholder")
         nodes = list(dict.fromkeys([*self.sizes.nodes.values(), *operands]))
         results: list[Any] = []
 
@@ -72,7 +81,7 @@ class Builder:
 
         fragment = trace_fragment(local, [node.meta["val"] for node in nodes])
         if differentiable:
-            connect_blanks(fragment.graph)
+            connect(fragment.graph)
         outputs = iter(self._spliced(fragment, nodes))
 
         def stored(item: Any) -> Any:
@@ -81,7 +90,7 @@ class Builder:
             node = next(outputs)
             if isinstance(item, DTensor) and not _is_as_plain(item):
                 return Part(node, item._layout)
-            return self.leave(node) if differentiable and isinstance(item, Tensor) else node
+            return self._leave(node) if differentiable and isinstance(item, Tensor) else node
 
         return map_nested(stored, results[0])
 
@@ -91,7 +100,7 @@ class Builder:
             layout: Layout = fn(DTensor._wrap(part.node.meta["val"], part.layout))._layout
         return layout
 
-    def leave(self, node: Node) -> Node:
+    def _leave(self, node: Node) -> Node:
         """`node`, which the ranks have computed together, as a value that each holds alone."""
         return self._crossing(torch.ops.shardwise.leave_ranks.default, node, self.mesh.size())
 

@@ -29,6 +29,8 @@ def forked_fake_mode(values: list[Any]) -> Any:
             vars(env)[name] = copy.copy(value)
     # These refer to the original, or are asserted in its graph already.
     env.fake_tensor_cache, env.deferred_runtime_asserts, env.frozen = {}, {}, False
+    # Loading adds the ranges of derived dimensions, which follow from those of their symbols.
+    env.var_to_range = {key: limits for key, limits in env.var_to_range.items() if key.is_Symbol}
     return torch._subclasses.FakeTensorMode(shape_env=env, allow_non_fake_inputs=True)
 
 
@@ -60,6 +62,14 @@ def known_equal(first: Any, second: Any) -> bool:
     from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
     return statically_known_true(sym_eq(first, second))
+
+
+def depends_on_data(value: Any) -> bool:
+    """Whether a number, or a tensor's shape, has a symbol that only the values decide (2.3+)."""
+    from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
+
+    symbolic = (torch.Tensor, torch.SymInt, torch.SymFloat, torch.SymBool)
+    return isinstance(value, symbolic) and bool(free_unbacked_symbols(value))
 
 
 def is_mutating(target: Any) -> bool:

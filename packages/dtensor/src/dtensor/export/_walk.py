@@ -12,11 +12,13 @@ from dtensor._errors import ShardingError
 from dtensor._layout.layout import Layout
 from dtensor._planning.call import flattened, map_nested
 from dtensor._runtime.moves import move
+from dtensor._runtime.oversight import Notice, announce
 from dtensor._tensor import DTensor
 from dtensor._torch import Operator
 from dtensor.export._builder import Builder, Part
+from dtensor.export._dependence import passes_gradient
 from dtensor.export._layers import calls_of
-from dtensor.export._torch import TreeSpec
+from dtensor.export._torch import TreeSpec, depends_on_data
 from dtensor.parallel._forward import LayerForward
 from dtensor.parallel._style import placed_along
 
@@ -25,8 +27,10 @@ aten = torch.ops.aten
 
 @final
 class Walk:
-    """Attributes:
-    attributes: The subgraphs, such as those of `torch.cond`, that the new graph refers to.
+    """Adds nodes to a builder's graph, and applies the styles of `outline` at its layers' edges.
+
+    Attributes:
+        attributes: The subgraphs, such as those of `torch.cond`, that the new graph refers to.
     """
 
     def __init__(self, builder: Builder, outline: nn.Module) -> None:
@@ -75,15 +79,25 @@ class Walk:
             enabled, body, *operands = args
             results = self.run(body, operands)
             return results if enabled else map_nested(self._detached, results)
-        # The program's later nodes rely on the symbols for sizes that depend on data.
-        if not isinstance(target, Operator) or node.meta.get("unbacked_bindings"):
+        if _must_run_whole(node):
+            self._announce(node, flattened((args, kwargs)))
             return self._copy(node, *map_nested(self.local, (args, kwargs)))
         try:
-            return self.builder.run(lambda args, kwargs: target(*args, **kwargs), args, kwargs)
+            return self.builder.run(
+                lambda args, kwargs: target(*args, **kwargs),
+                args,
+                kwargs,
+                differentiable=passes_gradient(target),
+            )
         except Exception as error:
             where = node.meta.get("stack_trace") or ""
             error.add_note(f"While sharding the node {node.name} ({target}).\n{where}".strip())
             raise
+
+    def _announce(self, node: Node, operands: list[Any]) -> None:
+        layouts = [operand.layout for operand in operands if isinstance(operand, Part)]
+        moves = [(layout, layout.replicated()) for layout in layouts]
+        announce(Notice(f"{node.target} in an exported program", moves, is_last_resort=True))
 
     def _copy(self, node: Node, args: Any, kwargs: Any) -> Node:
         graph, sizes = self.builder.graph, self.builder.sizes
@@ -140,6 +154,16 @@ class Walk:
                 except ShardingError as error:
                     raise ShardingError(f"Cannot place the output of {path!r}. {error}") from None
         return value
+
+
+def _must_run_whole(node: Node) -> bool:
+    """The planner takes only operators, and needs an example value for each size."""
+    if not isinstance(node.target, Operator):
+        return True
+    if node.target is aten.embedding.default and any(node.args[3:]):
+        return True  # A sparse gradient, or one scaled by counts, is not that of the local lookup.
+    values = [each.meta.get("val") for each in (node, *node.all_input_nodes)]
+    return any(map(depends_on_data, flattened(values)))
 
 
 def _whole(tensor: DTensor) -> torch.Tensor:

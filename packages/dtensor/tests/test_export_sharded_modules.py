@@ -1,0 +1,95 @@
+"""`torch.export` of modules that hold DTensors, compared with the unsharded module."""
+
+import copy
+
+import pytest
+import torch
+from oracle import S0, S1, R, assert_same, on_mesh
+from test_export import BLOCK, MLP, Block, collectives_in, expected_collectives, mlp, reloaded
+from torch import nn
+from torch.export import Dim, export
+
+from dtensor import DTensor, distribute_tensor
+from dtensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+
+# PyTorch's own copying of a program warns.
+pytestmark = pytest.mark.filterwarnings("ignore:.*LeafSpec:FutureWarning")
+
+
+def sharded(model, mesh, plan):
+    plan = {name: style() if isinstance(style, type) else style for name, style in plan.items()}
+    return parallelize_module(copy.deepcopy(model), mesh, plan)
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_export_decompose_save_and_load(strict):
+    model, example, x = mlp(hidden=7), torch.randn(2, 3, 6), torch.randn(2, 3, 6)
+    model(x).sin().sum().backward()
+
+    def rank(mesh):
+        program = export(sharded(model, mesh, MLP), (example,), strict=strict)
+        module = reloaded(program).module()
+        module(x).sin().sum().backward()
+        assert_same(
+            [module.get_parameter(name).grad for name, _ in model.named_parameters()],
+            [weight.grad for weight in model.parameters()],
+        )
+        local = program.run_decompositions()
+        assert collectives_in(local) == expected_collectives(all_reduce=1)
+        assert not any(isinstance(weight, DTensor) for weight in local.state_dict.values())
+        with torch.inference_mode():
+            return [module(x), reloaded(local).module()(x)]
+
+    torch.testing.assert_close(on_mesh(rank), [[model(x)] * 2] * 2)
+
+
+def test_a_block_with_dynamic_shapes():
+    model, example, x = Block(), torch.randn(3, 5, 8), torch.randn(2, 7, 8)
+    shapes = [{0: Dim("batch"), 1: Dim("length")}]
+
+    def rank(mesh):
+        program = export(sharded(model, mesh, BLOCK), (example,), dynamic_shapes=shapes)
+        local = program.run_decompositions()
+        assert collectives_in(local) == expected_collectives(all_reduce=2)
+        return [program.module()(x), local.module()(x)]
+
+    torch.testing.assert_close(on_mesh(rank), [[model(x)] * 2] * 2)
+
+
+def test_local_outputs_and_a_tied_embedding_on_a_sub_mesh():
+    model = nn.Sequential(nn.Embedding(7, 6), mlp(), nn.Linear(6, 7, bias=False))
+    model[2].weight, tokens = model[0].weight, torch.tensor([[0, 6, 5], [3, 3, 4]])
+    plan = {
+        "0": RowwiseParallel(),
+        "1.0": ColwiseParallel(use_local_output=True, period=4),
+        "1.2": RowwiseParallel(period=4),
+        "2": ColwiseParallel(output_layouts=R),
+    }
+
+    def rank(mesh):
+        program = export(sharded(model, mesh["tp"], plan), (tokens.flip(0),))
+        return [reloaded(program).module()(tokens), program.run_decompositions().module()(tokens)]
+
+    torch.testing.assert_close(on_mesh(rank, (1, 2), ("dp", "tp")), [[model(tokens)] * 2] * 2)
+
+
+def test_conversions_inside_forward():
+    weight, x = torch.randn(6, 4), torch.randn(4, 6)
+
+    class ByHand(nn.Module):
+        def __init__(self, mesh):
+            super().__init__()
+            self.mesh, self.weight = mesh, nn.Parameter(distribute_tensor(weight, mesh, [S1]))
+
+        def forward(self, rows):
+            y = DTensor.from_local(rows, self.mesh, [S0]) @ self.weight
+            return y.full_tensor(), y.redistribute(self.mesh, [S1]).to_local()
+
+    def rank(mesh):
+        index = mesh.get_local_rank()
+        program = export(ByHand(mesh), (torch.zeros(2, 6),))
+        for each in (reloaded(program), program.run_decompositions()):
+            expected = (x @ weight, (x @ weight).chunk(2, 1)[index])
+            torch.testing.assert_close(each.module()(x.chunk(2)[index]), expected)
+
+    on_mesh(rank)
