@@ -168,6 +168,14 @@ def size_tracker(given: Sequence[Any]) -> Callable[[Any], Any]:
     return tracked
 
 
+def usable(tensor: torch.Tensor) -> torch.Tensor:
+    """`tensor`, or what it wraps where AOTAutograd has left the mode that it needs (2.2+)."""
+    mode = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FUNCTIONAL)
+    if isinstance(tensor, FunctionalTensor) and mode is None:
+        return torch._from_functional_tensor(tensor.elem)
+    return tensor
+
+
 def root_of_torch_mesh(mesh: Any) -> Any:
     """The mesh that one of PyTorch's meshes was cut from, or itself (2.10+)."""
     return mesh._get_root_mesh()
@@ -254,9 +262,22 @@ def honouring_conjugates() -> Iterator[None]:
 
 # Before 2.13 a constant's class needs this base, whose metaclass slows `isinstance` down.
 if TYPE_CHECKING or torch.__version__ >= (2, 13):
-    ConstantBase = object
+    _OpaqueBase = object
 else:
-    from torch._opaque_base import OpaqueBase as ConstantBase  # noqa: F401
+    from torch._opaque_base import OpaqueBase as _OpaqueBase
+
+
+class ConstantBase(_OpaqueBase):
+    __slots__ = ()
+
+    def tracing_mode(self) -> str:
+        """Without this, a graph of subclasses returns a stand-in for such a constant (2.13+)."""
+        return "real"
+
+
+def real_object(value: Any) -> Any:
+    """The object for which a compiler has passed a stand-in, or else `value` itself (2.11+)."""
+    return getattr(value, "real_obj", value)
 
 
 def register_constant(cls: type, members: tuple[str, ...]) -> None:
@@ -324,3 +345,7 @@ def view_being_remade() -> tuple[Any, Any] | None:
     if frame is None or frame.f_code.co_name != "gen_alias_from_base":
         return None
     return frame.f_locals["aliased_base_tensor"], frame.f_locals["target_meta_tensor"]
+
+
+# `torch.autograd.graph.increment_version` for a sequence, without its Python frame (2.6+).
+increment_versions: Callable[[Any], None] = torch._C._increment_version

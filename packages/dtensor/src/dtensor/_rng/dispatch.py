@@ -1,10 +1,11 @@
 """Which way each random operator goes."""
 
+import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch import Generator
+from torch import Generator, Tensor
 
 from dtensor._layout.layout import Layout
 from dtensor._layout.meshes import common_mesh
@@ -15,11 +16,12 @@ from dtensor._planning.table import rule_for
 from dtensor._rng import multinomial
 from dtensor._rng.calls import draws, switch_of
 from dtensor._rng.derived import DERIVED, Arguments
-from dtensor._rng.generators import adopt, default_generator, has_values, reseeded
+from dtensor._rng.generators import adopt, default_generator, fresh_seed, has_values, reseeded
+from dtensor._rng.operators import in_step, is_recorded
 from dtensor._runtime.moves import move
 from dtensor._runtime.planned import call_of
 from dtensor._runtime.sharded import Sharded
-from dtensor._torch import Operator, unrecorded
+from dtensor._torch import Operator, schema_of
 
 aten = torch.ops.aten
 
@@ -52,13 +54,23 @@ def handler_for(op: Operator, ordinary: Handler) -> Handler:
         if op is aten.multinomial.default and multinomial.is_batch(args[0]):
             return multinomial.sample(args[0], args[1], given["replacement"], generator)
         mesh, local = common_mesh([t._layout.mesh for t in tensors]), tensors[0]._local_tensor
-        if has_values(local):
-            generator = generator or default_generator(local.device)
-            adopt(mesh, generator, local.device)
-            if not schema.outs and (shard := _shard_index(op, args, kwargs)) is not None:
-                with reseeded(generator, _fresh_seed(generator) + shard):
-                    return ordinary(cls, op, args, kwargs)
-        result = ordinary(cls, op, args, kwargs)
+        shard = None if schema.outs or local.is_meta else _shard_index(op, args, kwargs)
+        with contextlib.ExitStack() as stack:
+            results: list[Tensor] = []
+            if is_recorded(local):
+                position = _read_operand(op, args)
+                first = local if position is None else args[position]._current()
+                copy, results = stack.enter_context(in_step(first, mesh, shard, generator))
+                if position is not None:
+                    args = list(args)
+                    args[position] = cls._wrap(copy, args[position]._layout)
+            elif has_values(local):
+                generator = generator or default_generator(local.device)
+                adopt(mesh, generator, local.device)
+                if shard is not None:
+                    stack.enter_context(reseeded(generator, fresh_seed(generator) + shard))
+            result = ordinary(cls, op, args, kwargs)
+            results += [r._local_tensor for r in flattened(result) if isinstance(r, Sharded)]
         if op.overloadpacket in _SEQUENTIAL and not schema.outs:
             return _split_like(result, tensors[0])
         return result
@@ -99,9 +111,12 @@ def _shard_index(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> i
     return index
 
 
-def _fresh_seed(generator: Generator) -> int:
-    with unrecorded():
-        return int(torch.randint(2**62, (), generator=generator, device=generator.device))
+def _read_operand(op: Operator, args: Sequence[Any]) -> int | None:
+    """The position of the first DTensor that `op` only reads."""
+    for position, (arg, declared) in enumerate(zip(args, schema_of(op).arguments, strict=False)):
+        if isinstance(arg, Sharded) and declared.alias_info is None:
+            return position
+    return None
 
 
 def _split_like(result: Sharded, operand: Sharded) -> Sharded:

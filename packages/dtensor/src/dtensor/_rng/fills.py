@@ -1,11 +1,12 @@
 """Filling a DTensor from a distribution. Most other random operators are made of this."""
 
-from torch import Generator
+from torch import Generator, Tensor
 
 from dtensor._rng import counter, exact
 from dtensor._rng.distributions import Distribution
 from dtensor._rng.generators import Condition, adopt, default_generator, has_values
 from dtensor._rng.mode import is_counter_based
+from dtensor._rng.operators import drawn, is_recorded
 from dtensor._runtime.moves import move
 from dtensor._runtime.pieces import copy_into
 from dtensor._runtime.sharded import Sharded
@@ -24,13 +25,22 @@ def prepare(tensor: Sharded, given: Generator | None, condition: Condition | Non
 def fill(
     tensor: Sharded, distribution: Distribution, condition: Condition | None = None
 ) -> Sharded:
-    return draw(tensor, distribution, prepare(tensor, distribution.generator, condition))
+    if not is_recorded(tensor._local_tensor):
+        return draw(tensor, distribution, prepare(tensor, distribution.generator, condition))
+    local = tensor._current()
+    copy_into(local, drawn(local, tensor._layout, distribution, condition))
+    return _filled(tensor, local)
 
 
 def draw(tensor: Sharded, distribution: Distribution, counter_based: bool) -> Sharded:
     """`fill`, after `prepare`."""
-    local, layout = tensor._current(), tensor._layout
-    (counter if counter_based else exact).fill(local, layout, distribution)
+    local = tensor._current()
+    (counter if counter_based else exact).fill(local, tensor._layout, distribution)
+    return _filled(tensor, local)
+
+
+def _filled(tensor: Sharded, local: Tensor) -> Sharded:
+    layout = tensor._layout
     if any(placement.is_partial() for placement in layout.placements):
         copy_into(local, move(local, layout.reduced(), layout))
     tensor._note_write()

@@ -61,6 +61,11 @@ def adopt(
         raise RuntimeError(condition.message)
 
 
+def fresh_seed(generator: Generator) -> int:
+    with unrecorded():
+        return int(torch.randint(2**62, (), generator=generator, device=generator.device))
+
+
 @contextlib.contextmanager
 def reseeded(generator: Generator, seed: int) -> Iterator[None]:
     """Draw from `seed` for a while, then go on from where `generator` was."""

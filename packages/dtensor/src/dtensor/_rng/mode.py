@@ -1,16 +1,21 @@
 """The choice between one device's numbers and counter-based ones."""
 
 import contextlib
+import threading
 from collections import OrderedDict
 from collections.abc import Iterator
+from typing import final
 
 import torch
-from torch import Generator
+from torch import Generator, Tensor
+from torch.compiler import is_dynamo_compiling
 
 import funcol
 from dtensor._errors import ShardingError
 from dtensor._rng.generators import default_generator, reseeded
+from dtensor._rng.library import define
 from dtensor._torch import get_thread_state, in_backward_pass, set_thread_state, unrecorded
+from subclass_core import skip_dynamo
 
 _COUNTER_BASED = "dtensor.counter_based"
 _REMEMBERED = 2**15
@@ -19,7 +24,17 @@ _REMEMBERED = 2**15
 _choices: OrderedDict[int, bool] = OrderedDict()
 
 
+@final
+class _Open(threading.local):
+    # The blocks that a running graph has entered, innermost last.
+    blocks: tuple[contextlib.ExitStack, ...] = ()
+
+
+_open = _Open()
+
+
 @contextlib.contextmanager
+@skip_dynamo
 def counter_based_rng(seed: int | None = None) -> Iterator[None]:
     """A context, or decorator, in which each rank computes only its own random numbers.
 
@@ -35,6 +50,18 @@ def counter_based_rng(seed: int | None = None) -> Iterator[None]:
     """
     if seed is not None and (not isinstance(seed, int) or isinstance(seed, bool)):
         raise ShardingError(f"seed is {seed!r}. Give an integer, or leave it out.")
+    if not is_dynamo_compiling():
+        with _entered(seed):
+            yield
+        return
+    _ENTER(seed)
+    try:
+        yield
+    finally:
+        _LEAVE()
+
+
+def _entered(seed: int | None) -> contextlib.ExitStack:
     with contextlib.ExitStack() as stack:
         if seed is not None:
             stack.enter_context(reseeded(torch.default_generator, seed))
@@ -42,7 +69,26 @@ def counter_based_rng(seed: int | None = None) -> Iterator[None]:
                 stack.enter_context(reseeded(default_generator(torch.device("cuda")), seed))
         stack.callback(set_thread_state, _COUNTER_BASED, get_thread_state(_COUNTER_BASED))
         set_thread_state(_COUNTER_BASED, True)
-        yield
+        return stack.pop_all()
+
+
+def _enter(seed: int | None, after: Tensor | None = None) -> Tensor:
+    _open.blocks += (_entered(seed),)
+    return _nothing()
+
+
+def _leave(after: Tensor | None = None) -> Tensor:
+    innermost, _open.blocks = _open.blocks[-1], _open.blocks[:-1]
+    innermost.close()
+    return _nothing()
+
+
+def _nothing(*_: object) -> Tensor:
+    return torch.empty(0, device="cpu")
+
+
+_ENTER = define("enter_counter_based", ["SymInt? seed"], _enter, _nothing)
+_LEAVE = define("leave_counter_based", [], _leave, _nothing)
 
 
 def is_counter_based(generator: Generator | None) -> bool:

@@ -10,6 +10,7 @@ from dtensor._rng.blocks import PIECE
 from dtensor._rng.distributions import Distribution
 from dtensor._rng.fills import draw, prepare
 from dtensor._rng.generators import Condition, has_values
+from dtensor._rng.operators import is_recorded
 from dtensor._runtime.moves import move
 from dtensor._runtime.oversight import Notice, announce
 from dtensor._runtime.sharded import Sharded
@@ -19,7 +20,8 @@ aten = torch.ops.aten
 
 
 def is_batch(weights: Sharded) -> bool:
-    return weights.ndim == 2 and has_values(weights._local_tensor) and weights.numel() > 0
+    is_real = has_values(weights._local_tensor) and not is_recorded(weights._local_tensor)
+    return weights.ndim == 2 and is_real and weights.numel() > 0
 
 
 def _whole_rows(weights: Sharded) -> tuple[Tensor, Layout]:
