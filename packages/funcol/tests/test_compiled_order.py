@@ -66,7 +66,7 @@ def checkpointed_by_policy(x, w, first):
 
 
 def constant_on_one_rank(x, w, first):
-    return x * w * total(torch.tensor(2.0) if first else x.detach().sum())
+    return x * w * total(torch.tensor(2.0, dtype=x.dtype) if first else x.detach().sum())
 
 
 PROGRAMS = [

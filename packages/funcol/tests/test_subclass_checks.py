@@ -1,17 +1,23 @@
 """A result in flight passes the checks that any wrapper subclass should."""
 
+import warnings
+
+import pytest
+
 import funcol
-from subclass_core.testing import check_subclass
+from subclass_core.testing import CHECKS, check_subclass
 
 
-def check_results():
-    def reduced(tensor):
-        result = funcol.all_reduce(tensor, "avg", (0, 1))
-        assert type(result) is funcol.AsyncCollectiveTensor
-        return result
-
-    return check_subclass(reduced, skip=("compile", "export"))
+def reduced(tensor):
+    return funcol.all_reduce(tensor, "avg", (0, 1))
 
 
-def test_check_subclass(run_legacy):
-    assert all("views" in passed for passed in run_legacy(2, check_results))
+def check_results(wrap):
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", category=DeprecationWarning, module="torch")
+        return check_subclass(wrap)
+
+
+@pytest.mark.parametrize("wrap", [reduced, funcol.AsyncCollectiveTensor])
+def test_check_subclass(run_legacy, wrap):
+    assert run_legacy(2, check_results, wrap) == [CHECKS] * 2

@@ -22,6 +22,7 @@ from funcol._errors import CollectiveMismatchError
 from funcol._groups import Group, Request
 from funcol._observers import is_observed
 from funcol._ordering import AFTER, TAGS, keep_in_order
+from subclass_core import add_to_cache_key, release_of
 
 
 class _Operator(NamedTuple):
@@ -102,6 +103,7 @@ def _kernel(backend: Backend, operator: _Operator, tensor: Tensor, *arguments: A
 
 
 def _fake_kernel(operator: _Operator, tensor: Tensor, *arguments: Any) -> Tensor:
+    add_to_cache_key(release_of("funcol"))
     if arguments and type(arguments[-1]) is not str:
         arguments = arguments[:-1]
     return tensor.new_empty(operator.shape(tensor.shape, *arguments[:-1]))

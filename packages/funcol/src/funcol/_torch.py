@@ -197,11 +197,6 @@ def set_last_argument(node: torch.fx.Node, name: str, value: torch.fx.Node) -> N
         node.meta["eager_input_vals"] = (args[:others], {**kwargs, name: value.meta["val"]})
 
 
-def leave_in_cache_key(text: str) -> None:
-    """Put text in Dynamo's graph, and so in the disk cache's key. The assertion always holds."""
-    torch.ops.aten._assert_scalar.default(True, text)
-
-
 def plain_process_group(settings: Any, purpose: str) -> dist.ProcessGroup:
     """Make a gloo process group from a back end's settings. `dist.new_group` is not ready then."""
     store = torch._C._distributed_c10d.PrefixStore(purpose, settings.store)

@@ -4,16 +4,16 @@ Dynamo cannot follow the look-up, so it runs that once and keeps the answer with
 the answer depends on is therefore read here, in traced code, where reading makes a guard.
 """
 
-import sys
 from operator import index
 from typing import Any, NamedTuple
 
-from torch.compiler import is_dynamo_compiling, is_exporting
+from torch.compiler import is_dynamo_compiling
 from torch.distributed import ProcessGroup
 
 from funcol._context import find_group, get_rank, get_world_size
 from funcol._groups import Group, GroupLike
-from funcol._torch import constant_when_compiling, leave_in_cache_key
+from funcol._torch import constant_when_compiling
+from subclass_core import add_to_cache_key
 
 
 class Place(NamedTuple):
@@ -27,11 +27,7 @@ class Place(NamedTuple):
 def locate(group: GroupLike, tag: str) -> Group | Place:
     if not is_dynamo_compiling():
         return find_group(group, tag)
-    place = Place(*_look_up(_as_constant(group), tag, get_rank(), get_world_size()))
-    if not is_exporting():
-        # The cache keeps the backward graph too, and a process group's name hides its size.
-        leave_in_cache_key(f"funcol {_version()}, {place.size} ranks")
-    return place
+    return Place(*_look_up(_as_constant(group), tag, get_rank(), get_world_size()))
 
 
 def _as_constant(group: Any) -> Any:
@@ -50,9 +46,6 @@ def _as_constant(group: Any) -> Any:
 @constant_when_compiling
 def _look_up(group: GroupLike, tag: str, *guarded: int) -> tuple[str, int, int]:
     found = find_group(group, tag)
+    # The cache keeps the backward graph too, and a process group's name hides its size.
+    add_to_cache_key(f"group {found.name} of {found.size}")
     return found.name, found.rank, found.size
-
-
-@constant_when_compiling
-def _version() -> str:
-    return str(sys.modules["funcol"].__version__)

@@ -1,5 +1,6 @@
 """Tensor wrapper subclasses in a few lines."""
 
+from subclass_core._cache_keys import add_to_cache_key, release_of
 from subclass_core._dynamo import skip_dynamo
 from subclass_core._errors import SubclassError
 from subclass_core._fields import Transient
@@ -12,7 +13,9 @@ __all__ = [
     "SubclassError",
     "Transient",
     "WrapperTensor",
+    "add_to_cache_key",
     "make_shell",
+    "release_of",
     "set_geometry",
     "skip_dynamo",
 ]

@@ -4,6 +4,7 @@ Written against torch 2.13. None of these imports loads Dynamo or SymPy.
 """
 
 import functools
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from types import CodeType
 from typing import Any, Protocol, TypeVar, cast
@@ -206,3 +207,20 @@ def frames_offered_to_dynamo(fn: Callable[[], object]) -> set[CodeType]:
     finally:
         set_callback(previous)
     return offered
+
+
+def note_on_dynamo_graph(text: str) -> None:
+    """Keep text on the module of the graph that Dynamo is tracing on this thread, if it is.
+
+    The key of AOTAutograd's cache covers that module's attributes (2.11 to 2.14).
+    """
+    dynamo = sys.modules.get("torch._dynamo.symbolic_convert")
+    tracer = getattr(getattr(dynamo, "tls", None), "current_tx", None)
+    if tracer is None:
+        return
+    notes = vars(tracer.output).setdefault("subclass_core_notes", set())
+    if not notes:
+        tracer.output.add_graph_finalizer(
+            lambda module: setattr(module, "cache_key_notes", repr(sorted(notes)))
+        )
+    notes.add(text)

@@ -7,6 +7,7 @@ import torch
 
 from subclass_core import _state
 from subclass_core._aliasing import correct_aliases
+from subclass_core._cache_keys import stable_hash
 from subclass_core._dynamo import skip_entry_points
 from subclass_core._errors import SubclassError
 from subclass_core._fields import Fields
@@ -207,6 +208,10 @@ class WrapperTensor(torch.Tensor):
         copy_lazy_signs(wrapper, first)
         vars(wrapper).update(fields, **inner_tensors)
         return wrapper
+
+    def _stable_hash_for_caching(self) -> str:
+        """This input's part in the key of the compiler's disk cache."""
+        return stable_hash(self)
 
     @property
     def data(self) -> torch.Tensor:

@@ -6,6 +6,7 @@ chosen, since that happens below the operators that it records.
 
 import funcol
 from dtensor._torch import guard_on_result, is_dynamo_active
+from subclass_core import add_to_cache_key, release_of
 
 
 def situation() -> tuple[int, int, bool] | None:
@@ -15,7 +16,13 @@ def situation() -> tuple[int, int, bool] | None:
     return funcol.get_rank(), funcol.get_world_size(), funcol.native_funcol_enabled()
 
 
+def cache_key() -> str:
+    """What the disk cache must tell apart: the `situation`, and the code that traces the graph."""
+    return repr((situation(), *map(release_of, ("dtensor", "funcol", "subclass_core"))))
+
+
 def guard_on_situation() -> None:
     """If Dynamo is making a graph on this thread, tie that graph to the present `situation`."""
     if is_dynamo_active():
         guard_on_result(situation)
+        add_to_cache_key(cache_key())

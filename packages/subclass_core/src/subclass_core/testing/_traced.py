@@ -84,7 +84,7 @@ def compile_constructor(subject: Subject) -> None:
     for values in (subject.example, subject.example.flip(0)):
         wrapper, result = compiled(values)
         plain = subject.read(wrap(values * 2))
-        require(type(wrapper) is subject.cls, f"the compiled code built a {type(wrapper).__name__}")
+        subject.keeps_class(wrapper, "a wrapper built in compiled code")
         subject.same(wrapper, plain, "a wrapper built in compiled code")
         subject.same(result, program(plain), "the compiled result")
 

@@ -1,0 +1,153 @@
+"""One cache folder serves all ranks, placements, world sizes, back ends and versions."""
+
+import contextlib
+import os
+from collections import Counter
+from unittest import mock
+
+import pytest
+import torch
+from torch._dynamo.utils import counters
+from torch.utils.checkpoint import checkpoint
+
+import dtensor
+import funcol
+import subclass_core
+from dtensor import DTensor, Partial, Replicate, Shard, distribute_tensor, init_device_mesh
+from dtensor._compile import guards
+
+pytestmark = [
+    pytest.mark.filterwarnings("ignore::DeprecationWarning:torch"),
+    pytest.mark.filterwarnings("ignore:The .grad attribute of a Tensor that is not a leaf"),
+]
+
+X = torch.arange(36.0).view(6, 6) / 8
+# The keys are the same without generated kernels, which would take most of the time.
+OPTIONS = {"cpp.vec_isa_ok": False, "fallback_by_default": True, "compile_threads": 1}
+
+
+def given_a_dtensor(x, mesh):
+    # Ranks have the same graph and local shapes here, but cut different rows out.
+    return (x * x).redistribute(mesh, [Shard(0)]).full_tensor()
+
+
+def built_inside(x, mesh):
+    return given_a_dtensor(DTensor.from_local(x, mesh, [Replicate()]), mesh)
+
+
+def built_in_a_region(x, mesh):
+    return checkpoint(built_inside, x, mesh, use_reentrant=False)
+
+
+def step(program, placement):
+    mesh = init_device_mesh("cpu", (2,) if placement == "first two" else (funcol.get_world_size(),))
+    if mesh.get_coordinate() is None:
+        return
+    x = X.clone()
+    if program is given_a_dtensor:
+        x = distribute_tensor(x, mesh, [Replicate() if placement == "first two" else placement])
+    result = torch.compile(program, fullgraph=True, options=OPTIONS)(x.requires_grad_(), mesh)
+    result.backward(X)
+    gradient = x.grad.full_tensor() if program is given_a_dtensor else x.grad
+    torch.testing.assert_close((result, gradient), (X * X, 2 * X * X))
+
+
+@contextlib.contextmanager
+def counting(folder):
+    """Use the cache in `folder`, with nothing in memory. Yields what the caches then did."""
+    seen = Counter()
+    torch.compiler.reset()
+    counters.clear()
+    with mock.patch.dict(os.environ, TORCHINDUCTOR_CACHE_DIR=folder):
+        yield seen
+    seen.update(counters["aot_autograd"] + counters["inductor"])
+
+
+def job(folder, program=given_a_dtensor, placement=Replicate(), size=2, backend="native"):  # noqa: B008
+    with counting(folder) as seen, funcol.use_backend(backend):
+        funcol.simulate(step, size, args=(program, placement))
+    return seen
+
+
+def hits(seen):
+    return seen["autograd_cache_hit"]
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    """A cache that holds the default job."""
+    folder = str(tmp_path_factory.mktemp("cache"))
+    seen = job(folder)
+    assert (hits(seen), seen["autograd_cache_saved"]) == (0, 2)
+    return folder
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"placement": Partial()},
+        {"placement": Shard(1)},
+        {"placement": Shard(1, period=2 * 3, unit=2)},
+        {"placement": "first two", "size": 3},
+        {"size": 3},
+        {"backend": "legacy"},
+        {"program": built_in_a_region},
+    ],
+    ids=["partial", "columns", "units", "sub-mesh", "three ranks", "legacy", "region"],
+)
+def test_another_job_misses_once(folder, change):
+    assert hits(job(folder, **change)) == 0
+    again = job(folder, **change)
+    assert hits(again) >= 2
+    assert again["autograd_cache_miss"] == 0
+
+
+def test_a_graph_that_builds_its_dtensors_reuses_inductors_code(folder):
+    job(folder, built_inside)
+    again = job(folder, built_inside)
+    assert (again["fxgraph_cache_hit"], again["fxgraph_cache_miss"]) == (4, 0)
+
+
+@pytest.mark.parametrize("package", [dtensor, funcol, subclass_core], ids=lambda p: p.__name__)
+def test_another_version_misses(folder, package):
+    with mock.patch.object(package, "__version__", "99"):
+        assert hits(job(folder)) == 0
+
+
+def real_step(folder):
+    with counting(folder) as seen:
+        step(given_a_dtensor, Replicate())
+    return hits(seen)
+
+
+def test_other_processes_find_their_own_entries(folder, on_ranks):
+    assert on_ranks(real_step, folder, backend="native") == [1, 1]
+
+
+@pytest.mark.parametrize("program", [given_a_dtensor, built_in_a_region])
+def test_a_key_without_the_rank_would_be_noticed(tmp_path, program):
+    with mock.patch.object(guards, "cache_key", str):
+        with contextlib.suppress(AssertionError):  # An entry is saved with its backward pass.
+            job(str(tmp_path), program)
+        with pytest.raises(AssertionError, match="not close"):
+            job(str(tmp_path), program)
+
+
+def test_collectives_on_plain_tensors_are_keyed_by_the_version(folder):
+    def program(x):
+        return funcol.all_reduce(x, "product", (0, 1))
+
+    def rank():
+        x = (X + funcol.get_rank()).requires_grad_()
+        torch.compile(program, fullgraph=True, options=OPTIONS)(x).sum().backward()
+        torch.testing.assert_close(x.grad, 2 * (X + 1 - funcol.get_rank()))
+
+    def misses():
+        with counting(folder) as seen:
+            funcol.simulate(rank, 2)
+        return seen["autograd_cache_miss"]
+
+    assert misses() > 0
+    assert misses() == 0
+    with mock.patch.object(funcol, "__version__", "99"):
+        assert misses() > 0
