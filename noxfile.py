@@ -28,6 +28,9 @@ LEGACY_TESTS = (
     "test_redistribution.py",
     "test_writes.py",
 )
+# What `compat` runs: all that depends on the private parts of PyTorch's compiler and exporter.
+COMPAT_TESTS = ("*compile*", "*export*", "*dynamic_shapes*", "*subclass*")
+TORCH_RELEASES = {"oldest": "torch==2.11.*", "newest": "torch"}
 SETTINGS = nox.project.load_toml(ROOT / "pyproject.toml")
 
 _wheels: dict[str, Path] = {}
@@ -64,7 +67,7 @@ def types(session: nox.Session) -> None:
 def tests(session: nox.Session, package: str) -> None:
     """Test one installed package beside what it declares. Arguments after `--` go to pytest."""
     link_torch(session)
-    extras = ["test"] if "test" in project(package).get("optional-dependencies", {}) else []
+    extras = test_extras(package)
     session.install("-q", *group("test"), *local_requirements(session, package, *extras))
     session.run("pytest", "-c", "pyproject.toml", f"packages/{package}/tests", *session.posargs)
 
@@ -119,12 +122,44 @@ def conformance(session: nox.Session, package: str) -> None:
         session.run("python", "-m", "conformance", *session.posargs)
 
 
+@nox.session(default=False, reuse_venv=True)
+@nox.parametrize("torch", TORCH_RELEASES.values(), ids=TORCH_RELEASES)
+def compat(session: nox.Session, torch: str) -> None:
+    """Test compiling and exporting on other releases of torch. Arguments after `--` go to pytest.
+
+    The environments take several gigabytes each, so they are kept between runs.
+    """
+    session.install("-q", "--upgrade", torch)
+    requirements = [f"{wheel(session, p)}{'[test]' * len(test_extras(p))}" for p in PACKAGES]
+    session.install("-q", *group("pytest"), "hypothesis", *requirements)
+    # A kept environment has these versions already, built from older source.
+    wheels = [wheel(session, package) for package in PACKAGES]
+    session.install("-q", "--force-reinstall", "--no-deps", *wheels)
+    session.run("python", "-c", "import torch; print('torch', torch.__version__)")
+    failed = []
+    for package in PACKAGES:
+        folder = ROOT / "packages" / package / "tests"
+        paths = sorted({path for name in COMPAT_TESTS for path in folder.glob(f"test_{name}.py")})
+        try:
+            # pytest ends with 5 where the arguments select none of a package's tests.
+            arguments = ["-c", "pyproject.toml", *paths, *session.posargs]
+            session.run("pytest", *arguments, success_codes=[0, 5] if session.posargs else [0])
+        except nox.command.CommandFailed:
+            failed.append(package)
+    if failed:
+        session.error(f"Tests failed in {', '.join(failed)}.")
+
+
 def group(name: str) -> tuple[str, ...]:
     return nox.project.dependency_groups(SETTINGS, name)
 
 
 def project(package: str) -> dict[str, Any]:
     return nox.project.load_toml(ROOT / "packages" / package / "pyproject.toml")["project"]
+
+
+def test_extras(package: str) -> list[str]:
+    return ["test"] if "test" in project(package).get("optional-dependencies", {}) else []
 
 
 def link_torch(session: nox.Session) -> None:
