@@ -16,7 +16,9 @@ from funcol._torch import constant_when_compiling, process_groups
 
 @final
 class _ThreadContext(threading.local):
-    world: World | None = None
+    def __init__(self) -> None:
+        # Not a default of the class, which Dynamo would take for every thread's value on 2.11.
+        self.world: World | None = None
 
 
 thread = _ThreadContext()
