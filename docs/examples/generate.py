@@ -101,11 +101,14 @@ def generate(model, prompt_ids, count):
     return Run(tokens, len(tokens) / seconds, sum(part.nbytes for part in parts))
 
 
-def generate_sharded(name, plan, prompt_ids, count):
+def generate_sharded(name, plan, prompt_ids, count, compiled):
     """What each rank runs."""
     mesh = init_device_mesh("cpu", (funcol.get_world_size(),))
     # Every rank has read the same weights, so none need to be sent.
     model = parallelize_module(load(name), mesh, plan, src_data_rank=None)
+    if compiled:
+        # The warm-up makes all graphs: for the prompt, the next token, and a cache of any length.
+        model.forward = torch.compile(model.forward)
     return generate(model, prompt_ids, count)
 
 
@@ -119,6 +122,7 @@ def parse_arguments():
     add("--prompt", default="Why is the sky blue?", help="what to answer or continue")
     add("--ranks", type=int, default=2, help="number of processes, each with one thread")
     add("--tokens", type=int, default=48, help="the most tokens to generate")
+    add("--compile", action="store_true", help="run the sharded model under torch.compile")
     args = parser.parse_args()
     for option in ("ranks", "tokens"):
         if getattr(args, option) < 1:
@@ -153,9 +157,8 @@ def main():
     alone = generate(model, prompt_ids, args.tokens)
     del model
     try:
-        runs = funcol.spawn(
-            generate_sharded, args.ranks, args=(args.model, plan, prompt_ids, args.tokens)
-        )
+        job = (args.model, plan, prompt_ids, args.tokens, args.compile)
+        runs = funcol.spawn(generate_sharded, args.ranks, args=job)
     except funcol.RankFailedError as error:
         if isinstance(error.__cause__, ShardingError):
             fail(str(error.__cause__))

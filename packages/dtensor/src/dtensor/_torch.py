@@ -274,6 +274,11 @@ class ConstantBase(_OpaqueBase):
         """Without this, a graph of subclasses returns a stand-in for such a constant (2.13+)."""
         return "real"
 
+    @property
+    def real_obj(self) -> Any:
+        """What AOTAutograd reads from the stand-in that it expects."""
+        return self
+
 
 def real_object(value: Any) -> Any:
     """The object for which a compiler has passed a stand-in, or else `value` itself (2.11+)."""
@@ -313,6 +318,33 @@ def guard_on_result(function: Callable[[], object]) -> None:
     named = source.AttrSource(tracer.import_source(function.__module__), function.__name__)
     result = source.CallFunctionNoArgsSource(named)
     guards.install_guard(result.make_guard(guards.GuardBuilder.EQUALS_MATCH))
+
+
+def guard_on_function_state(cls: type, attribute: str, update: Callable[..., None]) -> None:
+    """Guard the graph that Dynamo is making on an attribute of its function's one `cls()` (2.3+).
+
+    When the graph is complete, and before the guard is built, `update` gets that instance, the
+    stand-ins of the inputs by name, and those of all nodes.
+    """
+    from torch._dynamo import guards, source, symbolic_convert
+
+    output = symbolic_convert.InstructionTranslator.current_tx().output
+    if output.should_exit or output.frame_state is None or output.export:
+        return
+    if cls.__qualname__ in vars(output):
+        return
+    shared: Any = output.frame_state
+    state = vars(output)[cls.__qualname__] = shared.setdefault(cls.__qualname__, cls())
+
+    def finalize(module: torch.fx.GraphModule) -> None:
+        inputs = {str(each.source): each.fake for each in output.tracked_fakes}
+        values = [node.meta.get("example_value") for node in module.graph.nodes]
+        update(state, inputs, tree_flatten(values)[0])
+
+    output.add_graph_finalizer(finalize)
+    named = source.GlobalSource(output.install_global_by_id("__dtensor_state", state))
+    guard = source.AttrSource(named, attribute).make_guard(guards.GuardBuilder.EQUALS_MATCH)
+    guards.install_guard(guard)
 
 
 # The methods through which autograd's engine enters a node written in Python; the second is 2.12+.

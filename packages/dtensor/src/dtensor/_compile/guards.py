@@ -5,6 +5,7 @@ chosen, since that happens below the operators that it records.
 """
 
 import funcol
+from dtensor._compile.expiry import guard_on_generation
 from dtensor._torch import guard_on_result, is_dynamo_active
 from subclass_core import add_to_cache_key, release_of
 
@@ -25,4 +26,5 @@ def guard_on_situation() -> None:
     """If Dynamo is making a graph on this thread, tie that graph to the present `situation`."""
     if is_dynamo_active():
         guard_on_result(situation)
+        guard_on_generation()
         add_to_cache_key(cache_key())

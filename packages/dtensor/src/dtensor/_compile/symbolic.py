@@ -14,6 +14,7 @@ from dtensor._layout.placement import Placement, Shard
 from dtensor._layout.sizes import is_static
 from dtensor._runtime.pieces import blank
 from dtensor._runtime.sharded import Sharded
+from dtensor._torch import usable
 
 
 class OpenShard(NamedTuple):
@@ -44,8 +45,13 @@ def opened(placements: Sequence[Placement]) -> tuple[Placement | OpenShard, ...]
 
 def carrier(tensor: Sharded) -> Tensor:
     """The inner tensor whose sizes are the numbers that `opened` leaves out."""
-    shape = [0, *(n for placement in tensor._layout.placements for n in _numbers(placement))]
-    return tensor._local_tensor.new_empty_strided(shape, [0] * len(shape))
+    return carrying(tensor, [n for p in tensor._layout.placements for n in _numbers(p)])
+
+
+def carrying(tensor: Sharded, numbers: Sequence[int]) -> Tensor:
+    """An inner tensor for `tensor` with no elements, whose other sizes are `numbers`."""
+    shape = [0, *numbers]
+    return usable(tensor._local_tensor).new_empty_strided(shape, [0] * len(shape))
 
 
 def closed(placements: Sequence[Placement | OpenShard], numbers: Tensor) -> list[Placement]:

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import SymInt, Tensor
 
+from dtensor._compile.symbolic import carrying
 from dtensor._errors import ShardingError
 from dtensor._planning.call import flattened, map_nested
 from dtensor._runtime.sharded import Sharded
@@ -79,8 +80,8 @@ def symbols(tensor: Sharded) -> list[SymInt]:
 
 def carrier(tensor: Sharded) -> Tensor:
     """Each symbol as the difference of two sizes, because it may be negative."""
-    shape = [0, *(torch.sym_max(sign * n, 0) for n in symbols(tensor) for sign in (1, -1))]
-    return tensor._local_tensor.new_empty_strided(shape, [0] * len(shape))
+    sizes = [torch.sym_max(sign * n, 0) for n in symbols(tensor) for sign in (1, -1)]
+    return carrying(tensor, sizes)
 
 
 def restore(tensor: Sharded, trail: Trail | None, numbers: Tensor | None) -> None:

@@ -1,0 +1,177 @@
+"""Under `torch.compile`, a new size takes no more graphs than it does for plain tensors."""
+
+import copy
+
+import pytest
+import torch
+import torch.nn.functional as F  # noqa: N812
+from compiling import compilers
+from oracle import S0, S1, P, R, assert_same, noting, place, sample
+from torch import nn
+from torch._dynamo.testing import CompileCounterWithBackend
+
+import funcol
+from dtensor import DTensor, init_device_mesh
+from dtensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+
+WIDTH = 6
+
+
+def compiled(function, compiler, mode="automatic"):
+    counter = CompileCounterWithBackend(compiler)
+    options = {"backend": counter, "fullgraph": True, "dynamic": True if mode == "all" else None}
+    return torch.compile(function, **options), counter
+
+
+def world():
+    return init_device_mesh("cpu", (funcol.get_world_size(),))
+
+
+def graphs_for(function, compiler, mesh, placements, sizes, mode="automatic"):
+    """Check results and gradients for x of each size. Returns how many graphs there are by each."""
+    run, counter = compiled(function, compiler, mode)
+    counts = []
+    weight = (sample(WIDTH, WIDTH) / 8).requires_grad_()
+    for size in sizes:
+        plain = [(sample(*size, WIDTH) / 64).requires_grad_(), weight]
+        placed = [place(t, mesh, where) for t, where in zip(plain, placements, strict=True)]
+        if mode == "marked":
+            torch._dynamo.mark_dynamic(placed[0], [0, 1])
+        with noting(f"For x of size {size}."):
+            actual, expected = run(*placed), function(*plain)
+            assert_same(actual, expected)
+            assert_same(
+                torch.autograd.grad(actual.sin().sum(), placed),
+                torch.autograd.grad(expected.sin().sum(), plain),
+            )
+        counts.append(counter.frame_count)
+    return counts
+
+
+def layer(x, weight):
+    return F.layer_norm(F.linear(x, weight).relu() + x, [WIDTH]) - x.mean(1, keepdim=True)
+
+
+def serves_new_sizes(compiler, placements, mode):
+    sizes = [(8, 10), (12, 14), (9, 17), (21, 20), (40, 700)]
+    counts = graphs_for(layer, compiler, world(), placements, sizes, mode)
+    assert counts == ([1, 2, 2, 2, 2] if mode == "automatic" else [1] * 5)
+
+
+@compilers("aot_eager")
+@pytest.mark.parametrize(
+    ("placements", "mode"),
+    [((S0, R), "automatic"), ((S1, R), "all"), ((S0, S0), "marked"), ((P, S1), "automatic")],
+    ids=str,
+)
+def test_new_sizes_take_the_graphs_of_plain_tensors(on_ranks, compiler, backend, placements, mode):
+    on_ranks(serves_new_sizes, compiler, placements, mode, backend=backend)
+
+
+def scaled(x, weight):
+    return (x @ weight).softmax(0) * x.sum(0)
+
+
+def serves_tiny_parts(compiler):
+    lengths = [8, 10, 7, 5, 4, 3, 2, 9, 3, 2, 8, 13, 5]
+    counts = graphs_for(scaled, compiler, world(), (S0, R), [(n,) for n in lengths])
+    assert counts[-1] <= 4  # Plain tensors take 2. This rank's part may also have 1 row, or none.
+
+
+@compilers("aot_eager")
+@pytest.mark.parametrize("size", [2, 3])
+def test_parts_of_one_row_or_none(on_ranks, compiler, backend, size):
+    on_ranks(serves_tiny_parts, compiler, size=size, backend=backend)
+
+
+def returns_to_the_first_size():
+    mesh, weight = world(), sample(WIDTH, 512)
+    run, _ = compiled(lambda x, weight: x @ weight, "aot_eager")
+    # For 2000 rows it is cheaper to gather the weight, and for a few to gather them.
+    for rows in (2000, 3, 2000, 3, 40):
+        x = sample(rows, WIDTH)
+        assert_same(run(place(x, mesh, S0), place(weight, mesh, S1)), x @ weight)
+
+
+def test_ranks_that_recompile_at_different_calls_keep_one_plan(on_ranks):
+    on_ranks(returns_to_the_first_size)
+
+
+def flattened(x, weight):
+    return (x.flatten(0, 1) @ weight).tanh()
+
+
+def returns_symbolic_placement(compiler, placement):
+    sizes, mesh = [(9, 11), (13, 10), (8, 15), (12, 20)], world()
+    counts = graphs_for(flattened, compiler, mesh, (placement, R), sizes, "marked")
+    assert counts[-1] <= 2
+    run, _ = compiled(flattened, compiler)
+    for size in sizes:
+        x, weight = place(sample(*size, WIDTH), mesh, placement), sample(WIDTH, WIDTH)
+        assert run(x, weight).placements == flattened(x, weight).placements
+
+
+@compilers("aot_eager")
+@pytest.mark.parametrize("placement", [S0, S1], ids=str)
+def test_a_result_with_a_symbolic_unit_or_period(on_ranks, compiler, backend, placement):
+    on_ranks(returns_symbolic_placement, compiler, placement, backend=backend)
+
+
+def branching(x, weight):
+    rows = x.flatten(0, 1) @ weight
+    if isinstance(rows, DTensor):
+        assert rows.placements[0].is_shard(0)
+        rows = DTensor.from_local(
+            rows.to_local(), rows.device_mesh, rows.placements, shape=rows.shape
+        )
+    return rows.view(x.shape)
+
+
+def reads_symbolic_placement(compiler):
+    sizes = [(8, 11), (10, 13), (12, 15), (9, 14)]
+    assert graphs_for(branching, compiler, world(), (S0, R), sizes)[:3] == [1, 2, 2]
+
+
+@compilers("aot_eager")
+def test_reading_a_symbolic_placement(on_ranks, compiler, backend):
+    on_ranks(reads_symbolic_placement, compiler, backend=backend)
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm = nn.LayerNorm(12)
+        self.qkv, self.out = nn.Linear(12, 36), nn.Linear(12, 12)
+        self.up, self.down = nn.Linear(12, 20), nn.Linear(20, 12)
+
+    def forward(self, x):
+        heads = [t.unflatten(2, (3, 4)).transpose(1, 2) for t in self.qkv(self.norm(x)).chunk(3, 2)]
+        attended = F.scaled_dot_product_attention(*heads, is_causal=True)
+        x = x + self.out(attended.transpose(1, 2).flatten(2))
+        return x + self.down(F.gelu(self.up(x)))
+
+
+def runs_block(compiler):
+    plain = Block().double()
+    plan = {
+        "qkv": ColwiseParallel(unit=4, period=12),
+        "out": RowwiseParallel(unit=4),
+        "up": ColwiseParallel(),
+        "down": RowwiseParallel(),
+    }
+    sharded = parallelize_module(copy.deepcopy(plain), world(), plan)
+    run, counter = compiled(sharded, compiler)
+    for length in (5, 8, 3, 200):
+        x = torch.randn(2, length, 12, dtype=torch.float64)
+        actual, expected = run(x), plain(x)
+        assert_same(actual, expected)
+        assert_same(
+            torch.autograd.grad(actual.square().sum(), list(sharded.parameters())),
+            torch.autograd.grad(expected.square().sum(), list(plain.parameters())),
+        )
+    assert counter.frame_count == 2
+
+
+@compilers("aot_eager", "inductor")
+def test_a_tensor_parallel_block_with_a_second_length(on_ranks, compiler, backend):
+    on_ranks(runs_block, compiler, backend=backend)
