@@ -10,12 +10,13 @@ from typing import Any, Self, final
 
 import torch
 import torch.distributed as dist
+from torch.compiler import is_dynamo_compiling
 from torch.distributed import device_mesh as torch_mesh
 
 import funcol
 from dtensor._compile.guards import guard_on_situation
 from dtensor._errors import ShardingError
-from dtensor._torch import ConstantBase, register_constant, root_of_torch_mesh
+from dtensor._torch import ConstantBase, real_object, register_constant, root_of_torch_mesh, without_modes
 
 Coordinate = tuple[int, ...]
 
@@ -44,6 +45,7 @@ class DeviceMesh(ConstantBase):
     """
 
     __slots__ = (
+        *(["__weakref__"] if ConstantBase is object else []),  # Any other base has one.
         "_coordinates",
         "_key",
         "device_type",
@@ -268,16 +270,23 @@ def as_mesh(mesh: Any) -> DeviceMesh:
     if isinstance(mesh, DeviceMesh):
         return mesh
     if isinstance(mesh, torch_mesh.DeviceMesh):
-        root, names = root_of_torch_mesh(mesh), mesh.mesh_dim_names
-        if root is not mesh and names and set(names) <= set(root.mesh_dim_names or ()):
-            return as_mesh(root)[names]
-        return DeviceMesh(mesh.device_type, mesh.mesh, mesh_dim_names=names)
+        # Dynamo cannot read its ranks, so the call that gets it in the graph converts it.
+        return mesh if is_dynamo_compiling() else _converted(mesh)  # type: ignore[return-value]
     if mesh is None and _entered.meshes:
         return _entered.meshes[-1]
     raise ShardingError(
         f"Expected a device mesh, but got {mesh!r}. Pass one from init_device_mesh(), or make "
         "this call inside `with mesh:`."
     )
+
+
+def _converted(mesh: Any) -> DeviceMesh:
+    mesh = real_object(mesh)
+    root, names = root_of_torch_mesh(mesh), mesh.mesh_dim_names
+    if root is not mesh and names and set(names) <= set(root.mesh_dim_names or ()):
+        return _converted(root)[names]
+    with without_modes():
+        return DeviceMesh(mesh.device_type, mesh.mesh, mesh_dim_names=names)
 
 
 def _nest(ranks: Iterable[int], shape: Sequence[int]) -> list[Any]:
