@@ -223,7 +223,7 @@ def test_other_plans(plan):
     torch.testing.assert_close(on_ranks(programs, gradient), [gradient(model)] * 2)
 
 
-@both_forms
+@pytest.mark.parametrize("decomposed", [False, pytest.param(True, marks=pytest.mark.exhaustive)])
 def test_dynamic_shapes(decomposed):
     model, shapes = Block(), [{0: Dim("batch", min=1), 1: Dim("length", min=1, max=64)}]
     program = exported(model, torch.randn(3, 5, 8), decomposed=decomposed, dynamic_shapes=shapes)
@@ -345,6 +345,14 @@ def test_tied_embedding(decomposed):
     programs = transformed(reloaded(program), {"0": ColwiseParallel})
     assert programs[1].state_dict["1.weight"].shape == (7, 2)
     assert_outputs(programs, model, tokens)
+
+
+def test_a_strict_program_with_a_layer_that_is_never_called():
+    model, x = nn.TransformerEncoderLayer(8, 2, 16, 0.0, batch_first=True), torch.randn(3, 5, 8)
+    plan = {"linear1": ColwiseParallel, "linear2": RowwiseParallel, "*.out_proj": RowwiseParallel}
+    programs = transformed(exported(model, x, strict=True), plan)
+    assert collectives_in(programs[0]) == expected_collectives(all_reduce=2)
+    assert_outputs(programs, model, x)
 
 
 def test_gpt2():

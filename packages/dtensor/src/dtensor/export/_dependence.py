@@ -36,8 +36,8 @@ def connect(graph: Graph) -> None:
         return
     # A term of zeros stands in for a bias, and is far smaller than the result.
     for blank in [node for node in graph.nodes if node.target in _BLANKS and _is_inexact(node)]:
-        if (like := blank.args[0]) in inputs and len(like.users) == 1:  # type: ignore[union-attr]
-            _depend(list(blank.users), blank, [like])  # type: ignore[list-item]
+        if (like := blank.args[0]) in inputs and len(like.users) == 1:
+            _depend(list(blank.users), blank, [like])
     for reader in [*collectives, output]:
         for value in filter(_is_inexact, reader.all_input_nodes):
             if _sources([value]).isdisjoint(inputs):

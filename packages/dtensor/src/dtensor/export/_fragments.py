@@ -26,4 +26,4 @@ def trace_fragment(fn: Callable[..., list[Any]], inputs: Sequence[Any]) -> Graph
 def _copy(target: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
     """`aten.copy` has no derivative."""
     values = source.to(target.dtype).expand(target.shape)
-    return aten.slice_scatter.default(target, values) if target.ndim else values.clone()  # type: ignore[no-any-return]
+    return aten.slice_scatter.default(target, values) if target.ndim else values.clone()

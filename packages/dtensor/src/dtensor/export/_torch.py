@@ -45,7 +45,7 @@ def number_for(mode: Any, expression: Any, like: Any = None) -> Any:
 
     kind, python = (torch.SymInt, int) if like is None else (type(like), like.node.pytype)
     if expression.is_Boolean or expression.is_Relational:
-        kind, python = torch.SymBool, bool  # type: ignore[assignment]
+        kind, python = torch.SymBool, bool
     if not expression.free_symbols:
         return python(expression)
     # A node works out its example value from those of its symbols (2.3+).

@@ -106,7 +106,8 @@ def _functional(program: ExportedProgram) -> ExportedProgram:
             or node.target is torch.ops.higher_order.wrap_with_autocast
             or (node.target in _NORMS and node.args[3] is not None and node.args[5])
         ):
-            return program.run_decompositions({})
+            functional: ExportedProgram = program.run_decompositions({})
+            return functional
     return program
 
 
