@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from types import FunctionType
 from typing import Any, Self, final
 
 import torch
@@ -71,7 +72,6 @@ class DTensor(Shortcuts, DirectAccess):
         return cls._wrap(local.detach(), layout).requires_grad_(requires_grad)  # type: ignore[return-value]
 
     @staticmethod
-    @skip_dynamo
     def from_local(
         local_tensor: Tensor,
         device_mesh: Any = None,
@@ -113,7 +113,6 @@ class DTensor(Shortcuts, DirectAccess):
         result: DTensor = boundary.from_local(DTensor, local, layout)
         return result
 
-    @skip_dynamo
     def to_local(self, *, grad_placements: Sequence[Placement] | None = None) -> Tensor:
         """This rank's part, which shares the DTensor's memory.
 
@@ -127,7 +126,6 @@ class DTensor(Shortcuts, DirectAccess):
         result: Tensor = boundary.to_local(self, self._grad_placements(grad_placements))
         return result
 
-    @skip_dynamo
     def redistribute(
         self,
         device_mesh: Any = None,
@@ -161,7 +159,6 @@ class DTensor(Shortcuts, DirectAccess):
             result = boundary.redistribute_as(self, target, backward_dtype or forward)
         return result
 
-    @skip_dynamo
     def full_tensor(self, *, grad_placements: Sequence[Placement] | None = None) -> Tensor:
         """The whole tensor, as a plain one with memory of its own, on every rank of the mesh.
 
@@ -287,6 +284,12 @@ class DTensor(Shortcuts, DirectAccess):
 
 
 replay.configure(DTensor)
+
+# After a graph break Dynamo would compile each of these methods as a frame of its own.
+for _base in (DTensor, Shortcuts, DirectAccess):
+    for _member in vars(_base).values():
+        if isinstance(_function := getattr(_member, "fget", _member), FunctionType | staticmethod):
+            skip_dynamo(_function)
 
 
 def _checked_local(local: Any) -> Tensor:

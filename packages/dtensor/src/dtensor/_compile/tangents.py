@@ -12,6 +12,7 @@ from dtensor._layout.layout import Layout
 from dtensor._runtime import boundary
 from dtensor._runtime.sharded import Sharded
 from dtensor._torch import BACKWARD_ENTRIES, compiled_node
+from subclass_core import skip_dynamo
 
 _HOOK = "__coerce_same_metadata_as_tangent__"
 
@@ -54,6 +55,7 @@ def accept_plain_gradients(cls: type[Sharded]) -> None:
             setattr(node, name, functools.partial(_backward, cls, entry, weakref.ref(node)))
 
 
+@skip_dynamo
 def _backward(cls: type[Sharded], entry: Callable[..., Any], node: Any, *grads: Any) -> Any:
     listed = grads[0] if len(grads) == 1 and isinstance(grads[0], list) else grads
     plain = [weakref.ref(grad) for grad in listed if type(grad) is Tensor]

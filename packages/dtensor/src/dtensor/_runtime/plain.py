@@ -9,6 +9,7 @@ from torch.utils.hooks import unserializable_hook
 
 from dtensor._runtime.sharded import Sharded
 from dtensor._torch import FunctionalTensor, gradient_hooks, view_base
+from subclass_core import skip_dynamo
 
 _PLAIN = (Tensor, Parameter, FunctionalTensor)
 
@@ -40,10 +41,12 @@ def keep_gradient_plain(tensor: Tensor) -> None:
 
 
 @unserializable_hook  # type: ignore[untyped-decorator]
+@skip_dynamo
 def _made_plain(grad: Any) -> Any:
     return grad.full_tensor() if isinstance(grad, Sharded) else None  # type: ignore[attr-defined]
 
 
+@skip_dynamo
 def _made_plain_at(index: int, grads: tuple[Any, ...]) -> tuple[Any, ...] | None:
     plain = _made_plain(grads[index])
     return None if plain is None else (*grads[:index], plain, *grads[index + 1 :])

@@ -11,7 +11,7 @@ from dtensor._layout.mesh import DeviceMesh
 from dtensor._layout.placement import REPLICATE
 from dtensor._planning.cache import cached
 from dtensor._runtime.aliases import Memory, Mirror
-from dtensor._torch import share_storage, unobserved
+from dtensor._torch import increment_versions, share_storage, unobserved
 from subclass_core import Transient, WrapperTensor, make_shell, set_geometry
 
 _make_shell: Any = make_shell  # Positional arguments are parsed faster.
@@ -77,7 +77,12 @@ class Sharded(WrapperTensor):
         return self._local_tensor
 
     def _note_write(self) -> None:
-        if self._memory is not None:
+        # A compiled graph saves local tensors for its backward pass, and checks their versions.
+        # Kernels that run below autograd leave those alone.
+        if self._memory is None:
+            increment_versions((self._local_tensor,))
+        else:
+            increment_versions((self._local_tensor, self._memory.local))
             if self._memory.tie is not None:
                 raise EagerOnlyError(
                     "A graph cannot write to an input that is a view which took communication, or "
