@@ -268,16 +268,18 @@ else:
 
 
 class ConstantBase(_OpaqueBase):
-    __slots__ = ()
+    """The base of classes for `register_constant`."""
 
     def tracing_mode(self) -> str:
-        """Without this, a graph of subclasses returns a stand-in for such a constant (2.13+)."""
-        return "real"
+        """Unless "real", a graph of subclasses returns a stand-in for a constant (2.13+).
 
-    @property
-    def real_obj(self) -> Any:
-        """What AOTAutograd reads from the stand-in that it expects."""
-        return self
+        Only AOTAutograd may get that answer: Dynamo would put no guard on a "real" object.
+        """
+        return "real" if is_dynamo_active() and _tracer().output.should_exit else "fake"
+
+
+def _tracer() -> Any:
+    return torch._dynamo.symbolic_convert.InstructionTranslator.current_tx()
 
 
 def real_object(value: Any) -> Any:
@@ -304,7 +306,7 @@ def may_break_graph() -> bool:
     """Whether Dynamo is tracing on this thread, and may leave a call to eager code (2.9+)."""
     if not is_dynamo_active():
         return False
-    tracer = torch._dynamo.symbolic_convert.InstructionTranslator.current_tx()
+    tracer = _tracer()
     return not (tracer.one_graph or tracer.error_on_graph_break or tracer.output.should_exit)
 
 

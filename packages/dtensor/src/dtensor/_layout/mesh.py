@@ -16,7 +16,13 @@ from torch.distributed import device_mesh as torch_mesh
 import funcol
 from dtensor._compile.guards import guard_on_situation
 from dtensor._errors import ShardingError
-from dtensor._torch import ConstantBase, real_object, register_constant, root_of_torch_mesh, without_modes
+from dtensor._torch import (
+    ConstantBase,
+    real_object,
+    register_constant,
+    root_of_torch_mesh,
+    without_modes,
+)
 
 Coordinate = tuple[int, ...]
 
@@ -45,7 +51,6 @@ class DeviceMesh(ConstantBase):
     """
 
     __slots__ = (
-        *(["__weakref__"] if ConstantBase is object else []),  # Any other base has one.
         "_coordinates",
         "_key",
         "device_type",

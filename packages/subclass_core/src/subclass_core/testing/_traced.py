@@ -110,19 +110,27 @@ def _is_trainable_throughout(tensor: Any) -> bool:
     return all(_is_trainable_throughout(item) for item in inner if isinstance(item, Tensor))
 
 
+def _as_plain(result: Tensor, like: Tensor) -> Tensor:
+    """Exported programs return plain tensors."""
+    return like.new_zeros(result.shape, dtype=result.dtype).copy_(result)
+
+
+class _PlainLayer(Layer):
+    def forward(self, x: Tensor) -> Tensor:
+        return _as_plain(super().forward(x), x)
+
+
 def export_parameter(subject: Subject) -> None:
     x, plain = subject.pair()
     # PyTorch makes each inner tensor a parameter that is as trainable as the wrapper.
-    layer = Layer(x).requires_grad_(_is_trainable_throughout(x))
+    layer = _PlainLayer(x).requires_grad_(_is_trainable_throughout(x))
     _exports(subject, layer, Layer(plain), "a module with a wrapper as its parameter")
 
 
 def export_constructor(subject: Subject) -> None:
     class Builder(nn.Module):
         def forward(self, values: Tensor) -> Tensor:
-            # Exported programs return plain tensors.
-            result = program(subject.wrap(values * 2))
-            return values.new_zeros(result.shape, dtype=result.dtype).copy_(result)
+            return _as_plain(program(subject.wrap(values * 2)), values)
 
     def expected(values: Tensor) -> Tensor:
         return program(subject.read(subject.wrap(values * 2)))
