@@ -22,6 +22,7 @@ from funcol._check import calls_agree, mismatch_error, report
 from funcol._errors import BackendError, CollectiveError, CollectiveMismatchError
 from funcol._groups import Group, World
 from funcol._patience import peer_lost_error
+from funcol._torch import prepare_for_short_lived_threads
 from funcol._transports.interface import Transport
 
 T = TypeVar("T")
@@ -35,6 +36,7 @@ def simulate(fn: Callable[..., T], world_size: int, *, args: Sequence[Any] = ())
     `args`, are shared. If ranks raise, the first exception is raised here.
     """
     check_world_size(world_size)
+    prepare_for_short_lived_threads()
     return _Simulation(lambda: fn(*args), world_size).run()
 
 

@@ -79,6 +79,17 @@ def _is_below_autograd() -> bool:
     )
 
 
+def prepare_for_short_lived_threads() -> None:
+    """Avoid a crash in CUDA builds of torch 2.11 that find no GPU.
+
+    The first thread to use fake tensors lends the process a stand-in for the device, which dies
+    with that thread.
+    """
+    is_affected = torch.__version__ < (2, 13) and torch.version.cuda
+    if is_affected and not torch.cuda.is_available():
+        cast(Any, torch._C)._ensureCUDADeviceGuardSet()
+
+
 def default_store() -> Store:
     """Return the store given to `init_process_group`, the one place that all ranks can reach."""
     return c10d._get_default_store()
