@@ -130,14 +130,17 @@ def symbolic_tensors(symbol: Any) -> Iterator[None]:
     for it would belong to no operator of the graph.
     """
     shape_env = symbol.node.shape_env
-    with without_modes(), torch._dispatch.python.enable_python_dispatcher():
-        with torch._subclasses.FakeTensorMode(shape_env=shape_env):
-            before = len(shape_env.pending_fresh_unbacked_symbols)
-            try:
-                yield
-            finally:
-                made = shape_env.pending_fresh_unbacked_symbols[before:]
-                del shape_env.pending_fresh_unbacked_symbols[before:]
+    before = len(shape_env.pending_fresh_unbacked_symbols)
+    with (
+        without_modes(),
+        torch._dispatch.python.enable_python_dispatcher(),
+        torch._subclasses.FakeTensorMode(shape_env=shape_env),
+    ):
+        try:
+            yield
+        finally:
+            made = shape_env.pending_fresh_unbacked_symbols[before:]
+            del shape_env.pending_fresh_unbacked_symbols[before:]
     if made:
         raise NotImplementedError("The size of a result depends on values.")
 

@@ -38,7 +38,9 @@ def is_open(layout: Layout) -> bool:
 
 def opened(placements: Sequence[Placement]) -> tuple[Placement | OpenShard, ...]:
     return tuple(
-        OpenShard(p.dim, len(numbers) // 2) if isinstance(p, Shard) and (numbers := _numbers(p)) else p
+        OpenShard(p.dim, len(numbers) // 2)
+        if isinstance(p, Shard) and (numbers := _numbers(p))
+        else p
         for p in placements
     )
 
@@ -70,7 +72,9 @@ def closed(placements: Sequence[Placement | OpenShard], numbers: Tensor) -> list
 def with_plain_shards(tensor: Sharded) -> Sharded:
     """An uninitialised stand-in whose metadata holds no symbol, as that of an input must not."""
     layout = tensor._layout
-    placements = [Shard(p.dim) if isinstance(p, OpenShard) else p for p in opened(layout.placements)]
+    placements = [
+        Shard(p.dim) if isinstance(p, OpenShard) else p for p in opened(layout.placements)
+    ]
     layout = layout.placed(placements, layout.order)
     coordinate = layout.mesh.get_coordinate()
     if coordinate is None:
