@@ -34,7 +34,8 @@ class _Generation:
 
 
 def _has_symbolic_split(value: Any) -> bool:
-    layout = getattr(value, "_layout", None)  # Layouts import this module, through the mesh.
+    # Layouts import this module, through the mesh. PyTorch's mesh has a `_layout` of its own.
+    layout = getattr(value, "_layout", None) if isinstance(value, Tensor) else None
     return layout is not None and not is_static(
         *(simplest(layout.shape[shard.dim]) for _, shard in layout.splits)
     )
