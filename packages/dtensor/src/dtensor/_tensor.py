@@ -208,6 +208,7 @@ class DTensor(Shortcuts, DirectAccess):
 
     def __tensor_flatten__(self) -> tuple[list[str], Any]:
         self._current()
+        self._lend()
         layout, trail = self._layout, trails.stored(self)
         names, placements = ["_local_tensor"], layout.placements
         if symbolic.is_open(layout):
@@ -233,6 +234,7 @@ class DTensor(Shortcuts, DirectAccess):
         guard_on_situation()
         tangents.accept_plain_gradients(cls)
         tensor = cls._wrap(local, layout)
+        tensor._lend()
         trails.restore(tensor, trail, inner_tensors.get("_view_numbers"))
         if tie is not None:
             ties.restore(tensor, tie)

@@ -26,12 +26,13 @@ Flips = tuple[tuple[Callable[[Tensor], Tensor], torch.dtype], ...]
 class Memory:
     """The record that all aliases share: the tensor that they descend from, and a write count."""
 
-    __slots__ = ("family", "layout", "local", "loose", "mirrors", "tie", "writes")
+    __slots__ = ("family", "layout", "lent", "local", "loose", "mirrors", "tie", "writes")
 
     def __init__(self, local: Tensor, layout: Layout) -> None:
         self.local, self.layout, self.writes = local, layout, 0
         self.loose: list[ref[Tensor]] = []
         self.mirrors = 0
+        self.lent = False  # Whether a compiled graph has seen a local tensor.
         # For `_compile/ties.py`. Only a compiler's stand-in has a tie, which forbids writes.
         self.family: Any = None
         self.tie: Any = None

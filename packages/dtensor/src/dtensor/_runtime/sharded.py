@@ -76,13 +76,17 @@ class Sharded(WrapperTensor):
             self._mirror.refresh()
         return self._local_tensor
 
+    def _lend(self) -> None:
+        """Note that a compiled graph may save the local tensor."""
+        if type(self._local_tensor) is Tensor:
+            self._shared_memory().lent = True
+
     def _note_write(self) -> None:
-        # A compiled graph saves local tensors for its backward pass, and checks their versions.
-        # Kernels that run below autograd leave those alone.
-        if self._memory is None:
-            increment_versions((self._local_tensor,))
-        else:
-            increment_versions((self._local_tensor, self._memory.local))
+        if self._memory is not None:
+            if self._memory.lent:
+                # A compiled backward pass checks the versions of the local tensors that it saved,
+                # which kernels below autograd leave alone.
+                increment_versions((self._local_tensor, self._memory.local))
             if self._memory.tie is not None:
                 raise EagerOnlyError(
                     "A graph cannot write to an input that is a view which took communication, or "
