@@ -1,16 +1,19 @@
 """docs/examples/generate.py, on tiny models that these tests write to a folder."""
 
+import functools
 import importlib.util
 import os
 import re
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
 import transformers
 from tokenizers import Tokenizer, models, pre_tokenizers
+from torch._dynamo.testing import CompileCounterWithBackend
 
 import funcol
 
@@ -60,22 +63,27 @@ def folders(tmp_path_factory):
     return root
 
 
-def run_script(*arguments):
+def run_script(*arguments, seconds=SECONDS):
     return subprocess.run(
         [sys.executable, SCRIPT, *map(str, arguments)],
         env=os.environ | {"HF_HUB_OFFLINE": "1"},
         capture_output=True,
         text=True,
-        timeout=SECONDS,
+        timeout=seconds,
     )
+
+
+def load_script():
+    spec = importlib.util.spec_from_file_location("generate", SCRIPT)
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
 
 
 @pytest.fixture
 def example():
     """The script as a module, which saves starting Python where no rank is needed."""
-    spec = importlib.util.spec_from_file_location("generate", SCRIPT)
-    module = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
+    module = load_script()
     threads, verbosity = torch.get_num_threads(), transformers.logging.get_verbosity()
     yield module
     torch.set_num_threads(threads)
@@ -114,6 +122,32 @@ def test_it_prints_the_text_of_the_plain_model(folders, kind, ranks, read, echoe
     )
     assert len(parts) == ranks
     assert sum(parts) == sharded + ranks * (whole - sharded)
+
+
+@pytest.mark.exhaustive
+def test_compiled_ranks_give_the_same_text(folders):
+    options = ["--prompt", "w1 w2", "--tokens", 8, "--compile"]
+    done = run_script("--model", folders / "llama", *options, seconds=5 * SECONDS)
+    assert done.returncode == 0, done.stderr
+    text, _, equal, *_ = done.stdout.splitlines()
+    assert text.split() == greedy_words(tiny_model("llama"), ["question", "w1", "w2", "answer"], 8)
+    assert equal.endswith("yes (8 tokens)")
+
+
+def decode_compiled(folder, count):
+    """The script's tokens and number of graphs, with a compiler that builds no C++."""
+    script, counter = load_script(), CompileCounterWithBackend("aot_eager")
+    compile_quickly = functools.partial(torch.compile, backend=counter, fullgraph=True)
+    plan = script.make_plan(script.load(folder))
+    with mock.patch.object(torch, "compile", compile_quickly):
+        run = script.generate_sharded(folder, plan, [4, 5, 6], count, True)
+    return [WORDS[token] for token in run.tokens], counter.frame_count
+
+
+def test_a_growing_cache_takes_three_graphs(folders, on_ranks):
+    expected = greedy_words(tiny_model("llama"), ["w1", "w2", "w3"], 8)
+    for words, graphs in on_ranks(decode_compiled, str(folders / "llama"), 8):
+        assert (words, graphs) == (expected, 3)
 
 
 def test_the_status_tells_when_a_rank_differs(example, folders, monkeypatch, capsys):

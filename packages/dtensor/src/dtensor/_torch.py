@@ -10,6 +10,9 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+# Lets meta kernels that are written in Python take the place of those in C++ (2.0+).
+from torch._dispatch.python import enable_python_dispatcher
+
 # The only way to make Dynamo treat an object of ours as a constant (2.11+).
 from torch._library import opaque_object
 
@@ -133,7 +136,7 @@ def symbolic_tensors(symbol: Any) -> Iterator[None]:
     before = len(shape_env.pending_fresh_unbacked_symbols)
     with (
         without_modes(),
-        torch._dispatch.python.enable_python_dispatcher(),
+        enable_python_dispatcher(),
         torch._subclasses.FakeTensorMode(shape_env=shape_env),
     ):
         try:

@@ -76,6 +76,7 @@ def _row_by_row(local: Tensor, layout: Layout, count: int, generator: Generator 
     """The CPU kernel draws one double a sample, so a rank can skip the rows of the others."""
     coordinate = layout.mesh.get_coordinate()
     runs = () if coordinate is None else layout.positions(0, coordinate)
+    assert isinstance(runs, tuple), "only a symbolic length gives a formula"
     parts, passed, used = [local.new_empty(0, count, dtype=torch.int64)], 0, 0
     for start, stop in (*runs, (layout.shape[0],) * 2):
         for left in range((start - passed) * count, 0, -PIECE):
