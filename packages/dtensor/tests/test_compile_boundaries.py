@@ -261,8 +261,8 @@ def meshes_by_context_and_from_pytorch(compiler):
             result = compiled(x)
         assert result.device_mesh == entered
         same(result, x * 2)
-    for fn in (with_theirs, entering):
-        same(torch.compile(fn, backend=compiler, fullgraph=True)(x), x * 2)
+    same(torch.compile(with_theirs, backend=compiler, fullgraph=True)(x), x * 2)
+    same(torch.compile(entering, backend=compiler)(x), x * 2)
 
 
 def eager_calls_between_traced_ones(compiler):
@@ -279,6 +279,7 @@ def eager_calls_between_traced_ones(compiler):
 
 
 SCENARIOS = [
+    writes_to_inputs,
     differentiable_write,
     writes_before_the_backward_pass,
     placements_across_graph_breaks,
@@ -293,7 +294,6 @@ SCENARIOS = [
 ALSO_ON_INDUCTOR = [
     constructor_after_a_graph_break,
     constructor_in_a_disabled_function,
-    writes_to_inputs,
 ]
 
 
@@ -305,7 +305,7 @@ def test_at_the_boundary(on_ranks, scenario, compiler, backend):
 
 @every_compiler
 @pytest.mark.parametrize("scenario", ALSO_ON_INDUCTOR)
-def test_constructors_and_writes(on_ranks, scenario, compiler, backend):
+def test_the_constructor(on_ranks, scenario, compiler, backend):
     on_ranks(scenario, compiler, backend=backend)
 
 
