@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
+from torch.utils.checkpoint import checkpoint
 
 import funcol
 from funcol._backend import switch
@@ -154,6 +155,43 @@ def scatter_growing_tensors():
 
 def test_sizes_stay_symbolic(run_native):
     assert run_native(2, scatter_growing_tensors) == [([[2] * 3, [2] * 4, [2] * 7], 1)] * 2
+
+
+def train_on_growing_tensors(compiler, cache):
+    def block(x):
+        whole = funcol.all_gather_single(x, 0, GROUP)
+        (piece,) = funcol.reduce_scatter_single_coalesced([whole[1:] * 2], "avg", [0], GROUP)
+        (top,) = funcol.all_reduce_coalesced([x], "max", GROUP)
+        swapped = funcol.all_to_all_single_autograd(whole, None, None, GROUP)
+        return torch.cat([piece, top, swapped, funcol.broadcast(x, 1, GROUP)]).square()
+
+    def step(x):
+        return checkpoint(block, x, use_reentrant=False)
+
+    def outcome(function, rows):
+        x = (torch.arange(rows * 3.0).view(rows, 3) - funcol.get_rank()).requires_grad_()
+        result = function(x)
+        return result.detach(), torch.autograd.grad(result.sum(), x)
+
+    with warnings.catch_warnings(), mock.patch.dict(os.environ, TORCHINDUCTOR_CACHE_DIR=cache):
+        warnings.simplefilter("ignore", DeprecationWarning)
+        torch.compiler.reset()
+        options = {"cpp.vec_isa_ok": False} if compiler == "inductor" else None
+        compiled = torch.compile(
+            step, backend=compiler, fullgraph=True, dynamic=True, options=options
+        )
+        with torch._dynamo.config.patch(error_on_recompile=True):
+            return [(outcome(compiled, rows), outcome(block, rows)) for rows in (4, 5, 8)]
+
+
+@pytest.mark.parametrize(
+    "compiler", ["eager", "aot_eager", pytest.param("inductor", marks=pytest.mark.exhaustive)]
+)
+def test_symbolic_sizes_under_checkpointing(run_processes, compiler, tmp_path_factory):
+    cache = str(tmp_path_factory.getbasetemp() / "compiler_cache")
+    for outcomes in run_processes(2, train_on_growing_tensors, compiler, cache):
+        for compiled, eager in outcomes:
+            torch.testing.assert_close(compiled, eager)
 
 
 def pass_results_in_flight(compiler):
