@@ -18,8 +18,10 @@ from dtensor import Replicate, Shard, ShardingError
 from dtensor.export import tensor_parallel_transformation
 from dtensor.parallel import ColwiseParallel, RowwiseParallel
 
-# PyTorch's own copying of a program warns.
-pytestmark = pytest.mark.filterwarnings("ignore:.*LeafSpec:FutureWarning")
+# PyTorch's own copying of a program warns, and on 2.11 so does its loading.
+pytestmark = QUIET = pytest.mark.filterwarnings(
+    "ignore:.*LeafSpec:FutureWarning", "ignore:The given buffer is not writable"
+)
 
 both_forms = pytest.mark.parametrize("decomposed", [False, True], ids=["plain", "decomposed"])
 

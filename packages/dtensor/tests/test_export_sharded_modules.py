@@ -5,15 +5,23 @@ import copy
 import pytest
 import torch
 from oracle import S0, S1, R, assert_same, on_mesh
-from test_export import BLOCK, MLP, Block, collectives_in, expected_collectives, mlp, reloaded
+from test_export import (
+    BLOCK,
+    MLP,
+    QUIET,
+    Block,
+    collectives_in,
+    expected_collectives,
+    mlp,
+    reloaded,
+)
 from torch import nn
 from torch.export import Dim, export
 
 from dtensor import DTensor, distribute_tensor
 from dtensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
-# PyTorch's own copying of a program warns.
-pytestmark = pytest.mark.filterwarnings("ignore:.*LeafSpec:FutureWarning")
+pytestmark = QUIET
 
 
 def sharded(model, mesh, plan):
