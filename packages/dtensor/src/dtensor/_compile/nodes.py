@@ -5,6 +5,7 @@ result, and so miss the communication that any other needs. Behind these calls A
 it, with the gradient as it really lies. Dynamo is also spared all work on layouts.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 from torch.compiler import allow_in_graph
@@ -14,49 +15,46 @@ from dtensor.parallel import _style
 from subclass_core import skip_dynamo
 
 
-@allow_in_graph
-@skip_dynamo
+def _node(fn: Callable[..., Any]) -> Callable[..., Any]:
+    allow_in_graph(fn)
+    return skip_dynamo(fn)  # Where it breaks the graph, it must not be compiled on its own.
+
+
+@_node
 def from_local(*args: Any, **kwargs: Any) -> Any:
     return _tensor.DTensor.from_local(*args, **kwargs)
 
 
-@allow_in_graph
-@skip_dynamo
+@_node
 def distribute_tensor(*args: Any, **kwargs: Any) -> Any:
     return _distribute.distribute_tensor(*args, **kwargs)
 
 
-@allow_in_graph
-@skip_dynamo
+@_node
 def placed_along(*args: Any) -> Any:
     return _style.placed_along(*args)
 
 
-@allow_in_graph
-@skip_dynamo
+@_node
 def placed_output(*args: Any) -> Any:
     return _style.placed_output(*args)
 
 
-@allow_in_graph
-@skip_dynamo
+@_node
 def empty(*args: Any, **kwargs: Any) -> Any:
     return _factories.empty(*args, **kwargs)
 
 
-@allow_in_graph
-@skip_dynamo
+@_node
 def placed_input(*args: Any) -> Any:
     return _local.placed_input(*args)
 
 
-@allow_in_graph
-@skip_dynamo
+@_node
 def wrapped_output(*args: Any) -> Any:
     return _local.wrapped_output(*args)
 
 
-@allow_in_graph
-@skip_dynamo
+@_node
 def full(*args: Any, **kwargs: Any) -> Any:
     return _factories.full(*args, **kwargs)

@@ -66,7 +66,7 @@ def _with_own_storage(view: Sharded) -> Sharded:
 
 def stored(tensor: Sharded) -> Trail | None:
     """The trail of a traced view, with a mark for each symbol."""
-    trail = tensor._trail
+    trail: Trail | None = tensor._trail
     if trail is None or not trail.steps or not is_fake(tensor._local_tensor):
         return None
     steps = map_nested(lambda arg: _SYMBOL if isinstance(arg, SymInt) else arg, trail.steps)
