@@ -21,32 +21,36 @@ pytestmark = [
     pytest.mark.filterwarnings("ignore:The .grad attribute of a Tensor that is not a leaf"),
 ]
 
+S0 = Shard(0)
 X = torch.arange(36.0).view(6, 6) / 8
 # The keys are the same without generated kernels, which would take most of the time.
 OPTIONS = {"cpp.vec_isa_ok": False, "fallback_by_default": True, "compile_threads": 1}
 
 
-def given_a_dtensor(x, mesh):
-    # Ranks have the same graph and local shapes here, but cut different rows out.
-    return (x * x).redistribute(mesh, [Shard(0)]).full_tensor()
+def given_a_dtensor(x, zeros):
+    # Ranks have the same graph and local shapes here, but cut different rows out of `x`.
+    return (x * x + zeros).full_tensor()
 
 
-def built_inside(x, mesh):
-    return given_a_dtensor(DTensor.from_local(x, mesh, [Replicate()]), mesh)
+def built_inside(x, zeros, mesh):
+    x, zeros = DTensor.from_local(x, mesh, [Replicate()]), DTensor.from_local(zeros, mesh, [S0])
+    return given_a_dtensor(x, zeros)
 
 
-def built_in_a_region(x, mesh):
-    return checkpoint(built_inside, x, mesh, use_reentrant=False)
+def built_in_a_region(*args):
+    return checkpoint(built_inside, *args, use_reentrant=False)
 
 
 def step(program, placement):
     mesh = init_device_mesh("cpu", (2,) if placement == "first two" else (funcol.get_world_size(),))
     if mesh.get_coordinate() is None:
         return
-    x = X.clone()
+    x, zeros = X.clone(), dtensor.zeros(6, 6, device_mesh=mesh, placements=[S0])
+    others = (zeros.to_local(), mesh)
     if program is given_a_dtensor:
         x = distribute_tensor(x, mesh, [Replicate() if placement == "first two" else placement])
-    result = torch.compile(program, fullgraph=True, options=OPTIONS)(x.requires_grad_(), mesh)
+        others = (zeros,)
+    result = torch.compile(program, fullgraph=True, options=OPTIONS)(x.requires_grad_(), *others)
     result.backward(X)
     gradient = x.grad.full_tensor() if program is given_a_dtensor else x.grad
     torch.testing.assert_close((result, gradient), (X * X, 2 * X * X))
@@ -87,7 +91,7 @@ def folder(tmp_path_factory):
     [
         {"placement": Partial()},
         {"placement": Shard(1)},
-        {"placement": Shard(1, period=2 * 3, unit=2)},
+        {"placement": Shard(1, period=3)},
         {"placement": "first two", "size": 3},
         {"size": 3},
         {"backend": "legacy"},
