@@ -85,7 +85,7 @@ def prepare_for_short_lived_threads() -> None:
     The first thread to use fake tensors lends the process a stand-in for the device, which dies
     with that thread.
     """
-    is_affected = torch.__version__ < (2, 13) and torch.version.cuda
+    is_affected = torch.__version__ < "2.13" and torch.version.cuda
     if is_affected and not torch.cuda.is_available():
         cast(Any, torch._C)._ensureCUDADeviceGuardSet()
 
