@@ -231,7 +231,7 @@ def get_thread_state(key: str) -> Any:
 
 def set_thread_state(key: str, value: Any) -> None:
     """Set what `get_thread_state` reads. None removes it, as a thread must before it ends."""
-    if value is None:
+    if value is None and hasattr(torch._C, "_remove_obj_from_tls"):  # 2.11 can only overwrite.
         torch._C._remove_obj_from_tls(key)
     else:
         torch._C._stash_obj_in_tls(key, value)
