@@ -25,7 +25,7 @@ from dtensor._runtime.replicas import agree_on_shape, broadcast_replicas
 from dtensor._runtime.sharded import replicated_layout
 from dtensor._runtime.shortcuts import Shortcuts
 from dtensor._torch import Operator, may_break_graph, view_being_remade
-from subclass_core import skip_dynamo
+from subclass_core import Transient, skip_dynamo
 
 torch.serialization.add_safe_globals([rebuild_layout, rebuild_mesh])
 
@@ -257,6 +257,24 @@ class DTensor(Shortcuts, DirectAccess):
         if expected_type not in (None, Tensor, DTensor):
             return None
         return tangents.coerced(DTensor, self, metadata)
+
+    _reduced: Transient[Tensor | None] = None
+    """The local part of a `Partial` tensor's value, which `torch.distributed.checkpoint` saves."""
+
+    def __create_write_items__(self, fqn: str, tensor: Any) -> list[Any]:
+        from dtensor.checkpoint import _hooks
+
+        return _hooks.begin_saving(self, fqn)
+
+    def __create_chunk_list__(self) -> list[Any]:
+        from dtensor.checkpoint import _hooks
+
+        return _hooks.begin_loading(self)
+
+    def __get_tensor_shard__(self, index: Any) -> Tensor:
+        from dtensor.checkpoint import _hooks
+
+        return _hooks.shard(self, index)
 
     def assign_data(self, source: Tensor) -> None:
         """Carry out `self.data = source`. A plain tensor counts as replicated."""

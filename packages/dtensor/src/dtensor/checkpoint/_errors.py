@@ -1,0 +1,19 @@
+"""The error of a save or a load."""
+
+from collections.abc import Sequence
+
+_SHOWN = 8
+
+
+class CheckpointError(RuntimeError):
+    """A checkpoint cannot be written, is missing or damaged, or does not fit. All ranks raise."""
+
+
+class MissingFileError(CheckpointError, FileNotFoundError):
+    """A file or folder is not there. Programs catch the second base class to start afresh."""
+
+
+def listed(names: Sequence[str]) -> str:
+    """The first few of `names`, for a message."""
+    more = f" and {len(names) - _SHOWN} more" if len(names) > _SHOWN else ""
+    return ", ".join(map(repr, names[:_SHOWN])) + more

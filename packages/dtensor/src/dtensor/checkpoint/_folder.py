@@ -1,0 +1,112 @@
+"""Replacing a checkpoint, so that a kill at any moment leaves the old one or the new one.
+
+Everything is first written to a staging folder. Where there is no checkpoint folder yet, that is
+renamed. Otherwise the data files move in beside the old ones, under names that those do not have,
+and one rename replaces the file that lists them. Two folders cannot be exchanged in one step on
+most network file systems, and this way leaves the user's other files alone.
+"""
+
+import os
+import re
+import shutil
+from collections.abc import Callable, Iterable
+from itertools import count
+from pathlib import Path, PurePosixPath, PureWindowsPath
+from typing import Any
+
+from dtensor.checkpoint._errors import CheckpointError
+from dtensor.checkpoint._team import Team
+
+_STAGING = ".dtensor-partial"
+
+
+def as_path(path: Any, argument: str) -> Path:
+    if not isinstance(path, str | os.PathLike) or not os.fspath(path) or "://" in str(path):
+        raise CheckpointError(f"{argument} must be a path on a file system, not {path!r}.")
+    return Path(path).expanduser()
+
+
+def inside(folder: Path, name: Any, listing: Path, tensor: str) -> Path:
+    """The file that `listing` names for `tensor`. It may be a link, as in the hub's cache."""
+    forms = (PurePosixPath(name), PureWindowsPath(name)) if isinstance(name, str) else ()
+    if not forms or any(form.anchor or ".." in form.parts for form in forms):
+        raise CheckpointError(
+            f"{listing} puts {tensor!r} in {name!r}, which is not a file inside its folder. "
+            "Such a checkpoint is not read."
+        )
+    return folder / str(name)
+
+
+def stage(folder: Path, team: Team) -> Path:
+    """An empty staging folder that all ranks see."""
+    activity = f"save to {folder}"
+    paths = team.gather(str(folder))
+    staging = team.first(activity, lambda: _make_staging(folder.resolve(), paths))
+    with team.together(activity):
+        if not staging.is_dir():
+            raise CheckpointError(
+                f"Cannot {activity}: not all ranks see the folder {staging} that the first one "
+                "made. Save to a file system that all hosts share."
+            )
+    return staging
+
+
+def unused_tag(folder: Path, names: Callable[[str], Iterable[str]]) -> str:
+    """The first tag with which none of the files `names(tag)` is in `folder`."""
+    tags = (f"v{number}" if number > 1 else "" for number in count(1))
+    return next(tag for tag in tags if not any((folder / name).exists() for name in names(tag)))
+
+
+def publish(staging: Path, folder: Path, listing: str, replaced: str) -> None:
+    """Move the files in, `listing` last. Then delete the older files that match `replaced`."""
+    folder = folder.resolve()
+    names = sorted(os.listdir(staging), key=lambda name: name == listing)
+    _sync(staging)
+    if not folder.exists():
+        staging.rename(folder)
+        _sync(folder.parent)
+        return
+    for name in names:
+        if name == listing:
+            _sync(folder)
+        os.replace(staging / name, folder / name)
+    _sync(folder)
+    # The shortest name is that of a file which readers prefer to the new listing.
+    for name in sorted(os.listdir(folder), key=len):
+        if name not in names and re.fullmatch(replaced, name):
+            (folder / name).unlink()
+    staging.rmdir()
+
+
+def discard(staging: Path) -> None:
+    shutil.rmtree(staging, ignore_errors=True)
+
+
+def _make_staging(folder: Path, paths: list[str]) -> Path:
+    if len(set(paths)) > 1:
+        raise CheckpointError(
+            f"The ranks save to different folders: {', '.join(dict.fromkeys(paths))}. Give all "
+            "the same path."
+        )
+    if folder.exists() and not folder.is_dir():
+        raise CheckpointError(f"{folder} is a file, but a checkpoint is a folder. Name another.")
+    beside, within = folder.parent / f".{folder.name}{_STAGING}", folder / _STAGING
+    discard(beside)
+    discard(within)
+    staging = within if folder.exists() else beside
+    staging.mkdir(parents=True)
+    return staging
+
+
+def _sync(folder: Path) -> None:
+    """Make the folder's entries survive a power cut, where the file system can."""
+    try:
+        descriptor = os.open(folder, os.O_RDONLY)
+    except OSError:
+        return
+    try:
+        os.fsync(descriptor)
+    except OSError:
+        pass
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,178 @@
+"""Matching a state dict with a checkpoint. Nothing of the caller's changes until all of it fits."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, MutableMapping
+from copy import copy
+from functools import partial
+from typing import TYPE_CHECKING, Any, final
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from dtensor.checkpoint._errors import CheckpointError, listed
+from dtensor.checkpoint._tensors import allocated
+
+if TYPE_CHECKING:
+    from dtensor.checkpoint._reader import Checkpoint
+
+# Optimizers keep these as plain numbers, also for a parameter that has their shape.
+_COUNTERS = ("step", "mu_product", "eta", "mu")
+
+
+def is_stateful(value: Any) -> bool:
+    return hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
+
+
+@final
+class Match:
+    """What a load will do: fill `tensors`, and then call `updates` in order."""
+
+    def __init__(self, checkpoint: Checkpoint, state_dict: MutableMapping[str, Any]) -> None:
+        self._saved = checkpoint
+        self.tensors: dict[str, Tensor] = {}
+        self.updates: list[Callable[[], Any]] = []
+        for key, value in state_dict.items():
+            self._put(state_dict, key, self._fit(str(key), value, whole=False))
+
+    def _fit(self, name: str, value: Any, whole: bool) -> Any:
+        """What will stand in place of `value`. With `whole`, it also gains the keys it lacks."""
+        if isinstance(value, Tensor):
+            return self._tensor(name, value)
+        if isinstance(value, torch.Generator):
+            self.updates.append(partial(value.set_state, self._tensor(name, value.get_state())))
+        elif is_stateful(value):
+            self.updates.append(partial(value.load_state_dict, self._state_of(name, value)))
+        elif name in self._saved.entries:
+            return self._built(name)
+        elif isinstance(value, Mapping):
+            return self._mapping(name, value, whole)
+        elif isinstance(value, list) and name in self._saved.children:
+            length = len(self._saved.children[name]) if whole or not value else len(value)
+            fitted = [self._fit(f"{name}.{i}", item, whole) for i, item in enumerate(value)]
+            fitted += [self._built(f"{name}.{i}") for i in range(len(value), length)]
+            self.updates.append(partial(value.__setitem__, slice(None), fitted))
+        else:
+            return self._built(name)
+        return value
+
+    def _state_of(self, name: str, owner: Any) -> Any:
+        if isinstance(owner, Optimizer):
+            parameters = [p for group in owner.param_groups for p in group["params"]]
+            return self._optimizer(name, owner.state_dict(), parameters)
+        state = owner.state_dict()
+        if not isinstance(owner, nn.Module):
+            # Some objects hand out their own containers, and expect others back.
+            return self._fit(name, copy(state) if isinstance(state, Mapping) else state, whole=True)
+        state = self._fit(name, state, whole=False)
+        if extra := [f"{name}.{k}" for k in self._saved.children.get(name, ()) if k not in state]:
+            raise CheckpointError(
+                f"{self._saved.listing} has {listed(extra)}, which the model lacks. Build the "
+                "model that was saved, or pass model.state_dict() to load only its own tensors."
+            )
+        return state
+
+    def _mapping(self, name: str, value: Mapping[Any, Any], whole: bool) -> Any:
+        target = value if isinstance(value, MutableMapping) else dict(value)
+        if _is_bare_optimizer_state(value):
+            self.updates.append(partial(target.update, self._optimizer(name, value, None)))
+            return target
+        saved, known = self._saved.children.get(name, {}), {str(key) for key in value}
+        # The format spells every key as text.
+        numbered = all(isinstance(key, int) for key in value)
+        for key, item in value.items():
+            if whole and saved and numbered and str(key) not in saved:
+                self.updates.append(partial(target.pop, key))
+            else:
+                self._put(target, key, self._fit(f"{name}.{key}", item, whole))
+        for key in saved if whole or not value else ():
+            if key not in known:
+                self._put(target, _number(key) if numbered else key, self._built(f"{name}.{key}"))
+        return target
+
+    def _optimizer(
+        self, name: str, current: Mapping[str, Any], parameters: list[Tensor] | None
+    ) -> dict[str, Any]:
+        """The state is modelled on the checkpoint, because a fresh optimizer has none."""
+        groups = self._built(f"{name}.param_groups")
+        counts, saved_counts = (
+            [len(g["params"]) for g in gs] for gs in (current["param_groups"], groups)
+        )
+        if counts != saved_counts:
+            raise CheckpointError(
+                f"{self._saved.listing} has {name!r} with groups of {saved_counts} parameters, "
+                f"but the optimizer has {counts}. Build it as the one that was saved."
+            )
+        keys = [key for group in groups for key in group["params"]]
+        if parameters is not None and any(isinstance(key, str) for key in keys):
+            raise CheckpointError(
+                f"{self._saved.listing} has {name!r} by parameter names, as get_state_dict gives "
+                "it. Load it into the result of get_state_dict, and call set_state_dict."
+            )
+        state: dict[Any, Any] = {}
+        for index, key in enumerate(keys):
+            for field in self._saved.children.get(f"{name}.state.{key}", ()):
+                path, old = f"{name}.state.{key}.{field}", current["state"].get(key, {}).get(field)
+                parameter = None if parameters is None or field in _COUNTERS else parameters[index]
+                state.setdefault(key, {})[field] = self._moment(path, old, parameter)
+        merged = [old | new for old, new in zip(current["param_groups"], groups, strict=True)]
+        others = {k: v for k, v in current.items() if k not in ("state", "param_groups")}
+        fitted = {key: self._fit(f"{name}.{key}", item, whole=True) for key, item in others.items()}
+        return {"state": state, "param_groups": merged, **fitted}
+
+    def _moment(self, name: str, old: Any, parameter: Tensor | None) -> Any:
+        saved = self._saved.tensor(name)
+        if saved is not None and isinstance(old, Tensor):
+            return self._tensor(name, old)
+        if saved is None or parameter is None:
+            return self._built(name)
+        sizes = zip(saved.shape, parameter.shape, strict=False)
+        # Adafactor keeps means over a dimension, and L-BFGS vectors for all parameters at once.
+        is_other = saved.ndim != parameter.ndim or all(a in (1, b) for a, b in sizes)
+        if saved.shape != parameter.shape and is_other:
+            return self._built(name)
+        if saved.shape != parameter.shape and name.rpartition(".")[2] in ("d", "prev_flat_grad"):
+            return self._built(name)
+        return self._tensor(name, allocated(parameter, saved.dtype))
+
+    def _tensor(self, name: str, tensor: Tensor) -> Tensor:
+        saved = self._saved.tensor(self._present(name))
+        if saved is None or saved.shape != tensor.shape:
+            found = "no tensor" if saved is None else f"of shape {list(saved.shape)}"
+            raise CheckpointError(
+                f"{name!r} has the shape {list(tensor.shape)}, but in {self._saved.listing} it "
+                f"is {found}. Build the model and the optimizer as they were when saved."
+            )
+        self._saved.check(name)
+        self.tensors[name] = allocated(tensor) if tensor.is_meta else tensor
+        return self.tensors[name]
+
+    def _built(self, name: str) -> Any:
+        """The saved value, for which the caller has no model. Its tensors are plain."""
+        if name in self._saved.entries or name not in self._saved.children:
+            saved = self._saved.tensor(self._present(name))
+            return self._saved.value(name) if saved is None else self._tensor(name, saved)
+        keys = self._saved.children[name]
+        if all(isinstance(key, int) for key in keys):
+            return [self._built(f"{name}.{index}") for index in sorted(keys)]
+        return {_number(key): self._built(f"{name}.{key}") for key in keys}
+
+    def _present(self, name: str) -> str:
+        if name not in self._saved.entries:
+            raise CheckpointError(
+                f"{self._saved.listing} has no {name!r}. It has {listed(list(self._saved.entries))}"
+                ". Load with the keys that were saved."
+            )
+        return name
+
+    def _put(self, target: MutableMapping[Any, Any], key: Any, value: Any) -> None:
+        self.updates.append(partial(target.__setitem__, key, value))
+
+
+def _is_bare_optimizer_state(value: Mapping[Any, Any]) -> bool:
+    return set(value) == {"state", "param_groups"} and isinstance(value["state"], Mapping)
+
+
+def _number(key: Any) -> Any:
+    return int(key) if str(key).isdecimal() and str(int(key)) == key else key

@@ -1,0 +1,101 @@
+"""`save` and `load`. Their parts that import `torch.distributed.checkpoint`, a second's work, wait."""
+
+import os
+from collections.abc import Mapping, MutableMapping
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+
+from dtensor.checkpoint._folder import as_path
+from dtensor.checkpoint._matching import Match, is_stateful
+from dtensor.checkpoint._team import Team
+from dtensor.checkpoint._tensors import overwriting
+
+
+def save(
+    state_dict: Mapping[str, Any],
+    checkpoint_id: str | os.PathLike[str],
+    *,
+    process_group: Any = None,
+    no_dist: bool = False,
+) -> Any:
+    """Write a checkpoint in the format of `torch.distributed.checkpoint`, and return its metadata.
+
+    All ranks call, and each writes its own part. An earlier checkpoint in the folder stays loadable
+    until the new one is complete, and the folder's other files are left alone.
+
+    Args:
+        state_dict: Tensors; objects with `state_dict` and `load_state_dict`, such as a model or an
+            optimizer; generators; other values that pickle; and dicts and lists of all these. Of
+            what is not a DTensor, the first rank's value is saved.
+        checkpoint_id: A folder that all ranks see.
+        process_group: The ranks that call, as any group of `funcol`; by default all.
+        no_dist: The caller saves alone.
+
+    Raises:
+        CheckpointError: On every rank, if any of them failed.
+    """
+    from dtensor.checkpoint._writer import write
+
+    _require_mapping(state_dict, Mapping)
+    team = Team(process_group, no_dist)
+    with team.together(f"save to {checkpoint_id}"):
+        folder, state = as_path(checkpoint_id, "checkpoint_id"), _expanded(state_dict)
+    return write(state, folder, team)
+
+
+def load(
+    state_dict: MutableMapping[str, Any],
+    checkpoint_id: str | os.PathLike[str],
+    *,
+    process_group: Any = None,
+    no_dist: bool = False,
+) -> None:
+    """Give `state_dict` the values of a checkpoint, in place, whatever mesh that was saved on.
+
+    Tensors keep their placements. Models, optimizers and other objects with `load_state_dict` are
+    restored, also an optimizer that has made no step. Other values are replaced in their dict.
+    The format holds pickles, so load only what you trust. The arguments are those of `save`.
+
+    Raises:
+        CheckpointError: On every rank, if a file is missing or damaged, or a value is missing or
+            does not fit. Nothing has changed then, unless a tensor's bytes turned out unreadable.
+    """
+    from dtensor.checkpoint._reader import Checkpoint
+
+    _require_mapping(state_dict, MutableMapping)
+    team, activity = Team(process_group, no_dist), f"load {checkpoint_id}"
+    with team.together(activity):
+        checkpoint = Checkpoint(as_path(checkpoint_id, "checkpoint_id"))
+        match = Match(checkpoint, state_dict)
+    with ExitStack() as writes:
+        targets = {name: writes.enter_context(overwriting(t)) for name, t in match.tensors.items()}
+        with team.together(activity):
+            for name, target in targets.items():
+                checkpoint.fill(name, target)
+    with team.together(activity):
+        for update in match.updates:
+            update()
+
+
+def _require_mapping(state_dict: Any, kind: type) -> None:
+    if not isinstance(state_dict, kind):
+        raise TypeError(
+            f"state_dict must be a dict, not a {type(state_dict).__name__}. Pass, for example, "
+            '{"model": model, "optimizer": optimizer}.'
+        )
+
+
+def _expanded(value: Any) -> Any:
+    if isinstance(value, torch.Generator):
+        return value.get_state()
+    if is_stateful(value):
+        return _expanded(value.state_dict())
+    if isinstance(value, Mapping):
+        return {key: _expanded(item) for key, item in value.items()}
+    if type(value) is list and any(
+        is_stateful(item) or isinstance(item, Mapping) for item in value
+    ):
+        return [_expanded(item) for item in value]
+    return value

@@ -1,0 +1,59 @@
+"""Making a tensor ready for its local part to be read from, or written to, directly."""
+
+import ctypes
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+
+from dtensor._runtime.pieces import blank
+from dtensor._tensor import DTensor
+
+
+def settled(tensor: Tensor) -> Tensor:
+    """`tensor`, up to date; or its value, if a reduction is pending. All ranks must call."""
+    if not isinstance(tensor, DTensor):
+        return tensor
+    tensor._current()
+    if not _is_partial(tensor):
+        return tensor
+    placements = tensor._layout.reduced().placements
+    return tensor.detach().redistribute(placements=placements, order=tensor.split_order)
+
+
+def allocated(like: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+    """An uninitialised tensor that is split as `like` is, with memory even if that has none."""
+    if not isinstance(like, DTensor):
+        return torch.empty_like(like, dtype=dtype, device="cpu" if like.is_meta else None)
+    layout, local = like._layout.reduced().dense(dtype), like._local_tensor
+    if local.is_meta:
+        local = torch.empty(0, device=layout.mesh.device_type)
+    coordinate = layout.mesh.get_coordinate()
+    if coordinate is None:
+        return DTensor._wrap(local.new_empty(0, dtype=layout.dtype), layout)
+    part = blank(local, layout.local_shape(coordinate), layout.stride, layout.dtype)
+    return DTensor._wrap(part, layout)
+
+
+@contextmanager
+def overwriting(tensor: Tensor) -> Iterator[Tensor]:
+    """A tensor whose local part the block fills, to give `tensor` its value. All ranks call."""
+    if isinstance(tensor, DTensor) and (tensor._mirror is not None or _is_partial(tensor)):
+        yield (values := allocated(tensor))
+        with torch.no_grad():
+            tensor.copy_(values)
+        return
+    if isinstance(tensor, DTensor):
+        tensor._note_write()
+        torch.autograd.graph.increment_version(tensor)
+    yield tensor
+
+
+def as_bytes(tensor: Tensor) -> memoryview:
+    """The memory of a contiguous CPU tensor, which must outlive the result. It needs no NumPy."""
+    return memoryview((ctypes.c_ubyte * tensor.nbytes).from_address(tensor.data_ptr())).cast("B")
+
+
+def _is_partial(tensor: DTensor) -> bool:
+    return any(placement.is_partial() for placement in tensor.placements)

@@ -1,0 +1,94 @@
+"""Writing PyTorch's checkpoint format, with its own planner and writer and our collectives."""
+
+import io
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, final
+
+from torch import Tensor
+from torch.distributed.checkpoint import DefaultSavePlanner, FileSystemWriter
+from torch.distributed.checkpoint.default_planner import create_default_local_save_plan
+from torch.distributed.checkpoint.metadata import Metadata
+from torch.distributed.checkpoint.planner import SavePlan, WriteItem
+
+from dtensor._tensor import DTensor
+from dtensor.checkpoint import _folder, _hooks
+from dtensor.checkpoint._errors import CheckpointError
+from dtensor.checkpoint._team import Team
+from dtensor.checkpoint._tensors import settled
+
+_DATA_FILES = r"__\d+_(v\d+_)?\d+\.distcp"
+
+
+@final
+class _Planner(DefaultSavePlanner):
+    def create_local_plan(self) -> SavePlan:
+        items = []
+        for name, value in self.state_dict.items():
+            if isinstance(value, Tensor) and value.is_meta:
+                raise CheckpointError(f"{name!r} is on the meta device, and has no values to save.")
+            if isinstance(value, DTensor):
+                value._reduced = None
+                items += _hooks.write_items(name, value)
+            else:
+                items += create_default_local_save_plan({name: value}, self.is_coordinator).items
+        return SavePlan(items, planner_data=self.mappings)
+
+    def resolve_data(self, write_item: WriteItem) -> Tensor | io.BytesIO:
+        try:
+            return super().resolve_data(write_item)
+        except Exception as error:
+            raise CheckpointError(f"Cannot save {write_item.index.fqn!r}: {error}") from error
+
+
+def write(state: dict[str, Any], folder: Path, team: Team) -> Metadata:
+    activity = f"save to {folder}"
+    planner = _Planner(dedup_save_to_lowest_rank=True)
+    with team.together(activity):
+        planner.set_up_planner(state, is_coordinator=team.rank == 0)
+        local_plan = planner.create_local_plan()
+    planner.state_dict = {name: settled(value) for name, value in planner.state_dict.items()}
+    local_plans = team.gather(local_plan)
+    with team.together(activity):
+        plans, metadata = planner.create_global_plan(local_plans)
+        _require_whole(metadata)
+    tag = team.first(activity, lambda: _free_tag(folder, team.size))
+    staging = _folder.stage(folder, team)
+    try:
+        with team.together(activity):
+            writer = FileSystemWriter(staging)
+            writer.set_up_storage_writer(team.rank == 0)
+            plan = writer.prepare_global_plan(plans)[team.rank]
+            named = replace(plan.storage_data, prefix=_prefix(team.rank, tag))
+            written = writer.write_data(replace(plan, storage_data=named), planner).wait()
+        results = team.gather(written)
+
+        def finish() -> None:
+            writer.finish(metadata, results)
+            _folder.publish(staging, folder, ".metadata", _DATA_FILES)
+
+        team.first(activity, finish)
+    except CheckpointError:
+        if team.rank == 0:
+            _folder.discard(staging)
+        raise
+    return metadata
+
+
+def _prefix(rank: int, tag: str) -> str:
+    return f"__{rank}_{tag}_" if tag else f"__{rank}_"
+
+
+def _free_tag(folder: Path, ranks: int) -> str:
+    return _folder.unused_tag(
+        folder, lambda tag: (f"{_prefix(r, tag)}0.distcp" for r in range(ranks))
+    )
+
+
+def _require_whole(metadata: Metadata) -> None:
+    for name, entry in metadata.state_dict_metadata.items():
+        if not _hooks.is_whole(entry):
+            raise CheckpointError(
+                f"The ranks that are saving hold only a part of {name!r}. Call save on every "
+                "rank of its mesh."
+            )
