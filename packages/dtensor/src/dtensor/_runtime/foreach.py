@@ -1,7 +1,7 @@
 """Operators over lists of tensors: the `_foreach` family, and fused optimizer steps.
 
-Where the tensors at each index lie alike, one local call serves the whole lists. Otherwise each
-index is handled in turn, with its tensors moved to where its first one lies.
+Where the tensors at each index lie alike or are all plain, one local call serves the whole lists.
+Otherwise each index is handled in turn, with its tensors moved to where its first one lies.
 """
 
 from collections.abc import Callable, Sequence
@@ -17,6 +17,7 @@ from dtensor._planning.cache import cached
 from dtensor._planning.call import flattened
 from dtensor._planning.route import communicates
 from dtensor._planning.schema import describe
+from dtensor._runtime.list_norms import list_norms
 from dtensor._runtime.moves import move
 from dtensor._runtime.oversight import Notice, announce
 from dtensor._runtime.pieces import copy_into
@@ -28,10 +29,11 @@ _FUSED = ("_fused_adam_", "_fused_adamw_", "_fused_sgd_", "_fused_adagrad_")
 _UNSCALE = "_amp_foreach_non_finite_check_and_unscale_"
 
 # With one list, and a factor that is the same for all terms, these keep a sum pending.
-_LINEAR = ("_foreach_mul", "_foreach_neg", "_foreach_zero", "_foreach_clone")
+# `_foreach_mul` could too, but its rounded terms no longer cancel, and Adagrad divides what is left
+# of a zero gradient by its epsilon.
+_LINEAR = ("_foreach_mul_", "_foreach_neg", "_foreach_neg_", "_foreach_zero_", "_foreach_clone")
 
 _ONE_BY_ONE: dict[str, Callable[..., Tensor]] = {
-    "_foreach_norm": lambda x, ord=2, dtype=None: torch.linalg.vector_norm(x, ord, dtype=dtype),
     "_foreach_powsum": lambda x, ord=2, dtype=None: x.to(dtype or x.dtype).abs().pow(ord).sum(),
     "_foreach_max": torch.max,
     "_foreach_mm": torch.mm,
@@ -50,6 +52,8 @@ def run_over_lists(
     counts = {len(arg) for arg in args if isinstance(arg, list) and arg}
     if len(counts) != 1:
         raise RuntimeError(f"{op} needs lists of one length, but got {sorted(counts)}.")
+    if op.overloadpacket.__name__ == "_foreach_norm":
+        return list_norms(*args, **kwargs)
     if single := _ONE_BY_ONE.get(op.overloadpacket.__name__):
         return [single(*_at(args, index, bare=True), **kwargs) for index in range(*counts)]
     call = _ListCall(cls, op, args, kwargs)
@@ -89,11 +93,13 @@ class _ListCall:
         kept = "grads" if kwargs.get("grad_scale") is None else None
         written = [name for name in self.schema.written if name != kept]
         self.written = [place for place in self.columns if self.schema.names[place] in written]
-        self.linear = len(self.columns) == 1 and name.removesuffix("_") in _LINEAR
+        self.linear = len(self.columns) == 1 and name in _LINEAR
 
     def _whole(self, arg: Any) -> Any:
         """A tensor that all indices share, such as a factor or a learning rate."""
         if not isinstance(arg, Sharded):
+            if isinstance(arg, Tensor) and arg.requires_grad:
+                keep_gradient_plain(arg)
             return arg
         return self._moved(arg._current(), arg._layout, arg._layout.replicated())
 
@@ -106,16 +112,18 @@ class _ListCall:
         """The results of one local call; NotImplemented if the tensors do not allow it."""
         cls, rank = self.cls, funcol.get_rank()
         lists = [self.args[place] for place in self.columns]
-        if any(type(lead) is not cls for lead in lists[0]):
-            return NotImplemented
-        layouts = [lead._layout for lead in lists[0]]
-        if not all(_is_ready(layout, rank, self.linear) for layout in set(layouts)):
+        layouts = [lead._layout if type(lead) is cls else None for lead in lists[0]]
+        if not all(_is_ready(layout, rank, self.linear) for layout in set(layouts) - {None}):
             return NotImplemented
         args = list(self.args)
         for place, tensors in zip(self.columns, lists, strict=True):
             args[place] = column = []
             for tensor, lead in zip(tensors, layouts, strict=True):
-                if type(tensor) is cls:
+                if lead is None:
+                    if isinstance(tensor, Sharded):
+                        return NotImplemented
+                    column.append(tensor)
+                elif type(tensor) is cls:
                     alike = tensor._layout is lead or _lie_alike(tensor._layout, lead)
                     if not alike or tensor._mirror is not None:
                         return NotImplemented
@@ -135,7 +143,10 @@ class _ListCall:
                     tensor._note_write()
         if results is None:
             return None
-        return [cls._wrap(x, _dense(y, x.dtype)) for x, y in zip(results, layouts, strict=True)]
+        return [
+            result if lead is None else cls._wrap(result, _dense(lead, result.dtype))
+            for result, lead in zip(results, layouts, strict=True)
+        ]
 
     def run_index(self, index: int) -> Any:
         args = _at(self.args, index)
@@ -215,7 +226,8 @@ def _in_step(tensors: Sequence[Tensor]) -> bool:
 def _share_flag(tensors: list[Tensor], flag: Tensor, local: Tensor) -> None:
     """An infinity in one rank's part must stop the step on all."""
     meshes = [tensor._layout.mesh for tensor in tensors if isinstance(tensor, Sharded)]
-    for mesh in dict.fromkeys(meshes):
+    if meshes:
+        mesh = common_mesh(meshes)
         if mesh.get_coordinate() is not None and mesh.size() > 1:
             announce(Notice(_UNSCALE, []))
             local = funcol.wait_tensor(funcol.all_reduce(local, "max", mesh.ranks))
