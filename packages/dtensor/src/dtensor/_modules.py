@@ -14,6 +14,7 @@ from dtensor._tensor import DTensor
 
 _Module = TypeVar("_Module", bound=nn.Module)
 _MARK = "_is_distributed_by_dtensor"
+_LOADS_SHARDS = "_shards_assigned_state"
 
 
 def distribute_module(
@@ -63,6 +64,8 @@ def distribute_module(
     for places in ties.values():
         _tie_again(places)
     _replicate_the_rest(module, mesh)
+    for owner, _, _ in _tensors(module):
+        shard_assigned_state(owner)
 
     if before is not None:
         module.register_forward_pre_hook(lambda this, inputs: before(this, inputs, mesh))
@@ -70,6 +73,23 @@ def distribute_module(
         module.register_forward_hook(lambda this, inputs, outputs: after(this, outputs, mesh))
     setattr(module, _MARK, True)
     return module
+
+
+def shard_assigned_state(module: nn.Module) -> None:
+    """Keep the DTensors of `module` as they lie under `load_state_dict(..., assign=True)`."""
+    if not vars(module).get(_LOADS_SHARDS):
+        module.register_load_state_dict_pre_hook(_cut_assigned)  # type: ignore[no-untyped-call]
+        setattr(module, _LOADS_SHARDS, True)
+
+
+def _cut_assigned(module: nn.Module, state: Any, prefix: str, metadata: Any, *_: Any) -> None:
+    if not metadata.get("assign_to_params_buffers"):
+        return
+    for name, held in (*module.named_parameters("", False), *module.named_buffers("", False)):
+        given = state.get(prefix + name)
+        if isinstance(held, DTensor) and isinstance(given, Tensor) and given.shape == held.shape:
+            where, order = (held.device_mesh, held.placements), held.split_order
+            state[prefix + name] = distribute_tensor(given, *where, src_data_rank=None, order=order)
 
 
 def _tensors(module: nn.Module) -> Iterator[tuple[nn.Module, str, Tensor]]:

@@ -18,7 +18,7 @@ from dtensor._layout.checks import checked_layout, checked_placements, layout_fr
 from dtensor._layout.layout import Layout, rebuild_layout
 from dtensor._layout.mesh import DeviceMesh, as_mesh, rebuild_mesh
 from dtensor._layout.placement import Placement
-from dtensor._runtime import boundary, replay
+from dtensor._runtime import boundary, gradients, replay
 from dtensor._runtime.direct_access import DirectAccess
 from dtensor._runtime.dispatch import find_handler, handlers
 from dtensor._runtime.replicas import agree_on_shape, broadcast_replicas
@@ -203,6 +203,13 @@ class DTensor(Shortcuts, DirectAccess):
             return handler(cls, func, args, kwargs or {})
         return result
 
+    _is_param = property(gradients.is_parameter, gradients.mark_as_parameter)  # type: ignore[assignment]
+
+    def register_hook(self, hook: Any) -> Any:
+        if not is_dynamo_compiling():
+            gradients.revive_hooks(self)
+        return Tensor.register_hook(self, hook)
+
     _numbers = property(symbolic.carrier)
     _view_numbers = property(trails.carrier)
 
@@ -286,7 +293,10 @@ class DTensor(Shortcuts, DirectAccess):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         self._current()
-        return super().__deepcopy__(memo)
+        result = super().__deepcopy__(memo)
+        if self._is_param:
+            result._is_param = True  # Copying the mark alone would leave out its hook.
+        return result
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         self._current()

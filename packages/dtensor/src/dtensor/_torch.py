@@ -5,6 +5,7 @@ Written against torch 2.13. None of these imports loads Dynamo or SymPy.
 
 import contextlib
 import sys
+from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -222,6 +223,22 @@ def view_base(tensor: torch.Tensor) -> torch.Tensor | None:
 def gradient_hooks(tensor: torch.Tensor) -> Any:
     """The hooks that `register_hook` has put on `tensor`, by id, or None (2.0+)."""
     return tensor._backward_hooks
+
+
+# The attribute that `nn.Parameter` sets on a tensor subclass, in place of changing its class (2.0+).
+PARAMETER_MARK = "_is_param"
+
+
+def attach_gradient_hooks(leaf: torch.Tensor, more: dict[Any, Any]) -> None:
+    """Have autograd run the hooks of `leaf` and `more`, even if it needs no gradient yet (2.0+)."""
+    hooks: Any = OrderedDict() if leaf._backward_hooks is None else leaf._backward_hooks
+    hooks.update(more)
+    leaf._backward_hooks = hooks
+
+
+def leaf_being_reached() -> Any:
+    """Inside a leaf's gradient hook: that leaf, which the hook is not told (2.0+)."""
+    return getattr(torch._C._current_autograd_node(), "variable", None)
 
 
 def get_thread_state(key: str) -> Any:

@@ -11,7 +11,7 @@ from typing import Any
 from torch.compiler import allow_in_graph
 
 from dtensor import _distribute, _factories, _local, _tensor
-from dtensor.parallel import _style
+from dtensor.parallel import _edges, _lookup, _style
 from subclass_core import skip_dynamo
 
 
@@ -38,6 +38,21 @@ def placed_along(*args: Any) -> Any:
 @_node
 def placed_output(*args: Any) -> Any:
     return _style.placed_output(*args)
+
+
+@_node
+def whole_along(*args: Any) -> Any:
+    return _edges.whole_along(*args)
+
+
+@_node
+def sharing_its_gather(*args: Any) -> Any:
+    return _edges.sharing_its_gather(*args)
+
+
+@_node
+def look_up(*args: Any) -> Any:
+    return _lookup.look_up(*args)
 
 
 @_node

@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 
+from dtensor._layout.placement import REDUCTIONS
 from dtensor._layout.strides import dense_strides
 from dtensor._planning.call import Call
 from dtensor._planning.signature import Signature
@@ -21,6 +22,12 @@ rule(
 def _new(call: Call) -> Signature:
     old, new = call["self"].shape, call.results[0].shape
     if old == new:
+        same_dtype = call["self"].dtype == call.results[0].dtype
+        if call.op.overloadpacket is aten.new_empty_strided and same_dtype:
+            # Autograd copies a gradient into such a tensor to change its strides. That needs no
+            # reduction if both are `Partial`, and unset values may count as terms.
+            options = {"linear": "self", "commutes": REDUCTIONS, "anchor": "self"}
+            return Signature("... -> ...", arguments=_local_geometry(call), **options)  # type: ignore[arg-type]
         return Signature("... -> ...", unread="self", arguments=_local_geometry(call))
     if call.op.overloadpacket is aten.new_zeros and len(old) == len(new):
         # The gradient of `index_select` is added in place to such zeros.

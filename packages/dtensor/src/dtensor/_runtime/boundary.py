@@ -79,11 +79,16 @@ def as_sharded(cls: type[Sharded], tensor: Tensor, like: Layout) -> Any:
     return from_local(cls, tensor, replicated_layout(tensor, like.mesh))
 
 
+def is_moved(tensor: Sharded) -> bool:
+    """Whether `tensor` comes straight from a differentiable `redistribute`."""
+    return hasattr(tensor.grad_fn, "backward_dtype")
+
+
 def _moved(tensor: Sharded, target: Layout) -> Sharded:
     return tensor._wrap(move(tensor._current(), tensor._layout, target, copy=True), target.dense())
 
 
-def _placed_for(layout: Layout, grad: Sharded) -> Layout:
+def placed_for(layout: Layout, grad: Sharded) -> Layout:
     """Where `grad`, the gradient of a tensor that lies as `layout`, is moved to."""
     home = layout.reduced()
     return grad._layout.placed(home.placements, home.order, home.mesh)
@@ -108,7 +113,7 @@ class _Redistribute(_Function):
         sharded = as_sharded(ctx.cls, grad, ctx.target)
         if ctx.backward_dtype is not None:
             sharded = sharded.to(ctx.backward_dtype)
-        return redistribute(sharded, _placed_for(ctx.source, sharded)), None, None
+        return redistribute(sharded, placed_for(ctx.source, sharded)), None, None
 
 
 class _FromLocal(_Function):
@@ -124,7 +129,7 @@ class _FromLocal(_Function):
         sharded = as_sharded(ctx.cls, grad, ctx.layout)
         # Each term's own second derivative is a term of the whole one.
         terms = [Partial() if p.is_partial() else p for p in ctx.layout.placements]
-        target = _placed_for(ctx.layout, sharded)
+        target = placed_for(ctx.layout, sharded)
         if target is sharded._layout:
             local = to_local(sharded, terms)
         else:
@@ -165,7 +170,7 @@ class _ToLocal(_Function):
         layout = Layout.of(target.mesh, placements, target.shape, grad.dtype, order=target.order)
         sharded = from_local(ctx.cls, grad.resolve_conj().resolve_neg(), layout)
         if ctx.copy:
-            sharded = redistribute(sharded, _placed_for(ctx.source, sharded))
+            sharded = redistribute(sharded, placed_for(ctx.source, sharded))
         return sharded, None, None, None
 
 

@@ -1,6 +1,7 @@
 """Plain tensors that meet a DTensor. They count as replicated, and get plain gradients."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
@@ -13,31 +14,43 @@ from subclass_core import skip_dynamo
 
 _PLAIN = (Tensor, Parameter, FunctionalTensor)
 
+Hook = Callable[[Any], Any]
+
 
 def keep_gradient_plain(tensor: Tensor) -> None:
-    """See to it, once, that a DTensor gradient for `tensor` is made whole before it goes on.
+    """See to it, once, that a DTensor gradient for `tensor` is made whole before it goes on."""
+    if type(tensor) in _PLAIN:
+        hook_once(summing_point(tensor), _made_plain)
 
-    The hook sits on the base of a view, where the gradients of all uses have been added up. So
-    an input to several column-parallel layers costs one all-reduce, not one a layer.
+
+def summing_point(tensor: Tensor) -> Tensor:
+    """The base of a view, where the gradients of all uses have been added up.
+
+    With a hook there, an input to several column-parallel layers costs one all-reduce in all.
     """
-    if type(tensor) not in _PLAIN:
-        return
     base = view_base(tensor)
-    if base is not None and base.requires_grad:
-        tensor = base
+    return base if base is not None and base.requires_grad else tensor
+
+
+def hook_once(tensor: Tensor, hook: Hook) -> None:
+    """Run `hook` on the gradient of `tensor`, unless a hook of the same function already does."""
     node, hooks = tensor.grad_fn, gradient_hooks(tensor)
     if node is None:
-        if not hooks or _made_plain not in hooks.values():
-            tensor.register_hook(_made_plain)
+        if not hooks or _function_of(hook) not in map(_function_of, hooks.values()):
+            tensor.register_hook(hook)
         return
     marks: Any = node.metadata
-    if (mark := (_made_plain, tensor.output_nr)) not in marks:
+    if (mark := (_function_of(hook), tensor.output_nr)) not in marks:
         marks[mark] = True
         if hooks is None:
-            tensor.register_hook(_made_plain)
+            tensor.register_hook(hook)
         else:
             # After an in-place operator, a tensor's hooks stay with the node that it had before.
-            node.register_prehook(functools.partial(_made_plain_at, tensor.output_nr))
+            node.register_prehook(functools.partial(_run_at, hook, tensor.output_nr))
+
+
+def _function_of(hook: Hook) -> Hook:
+    return hook.func if isinstance(hook, functools.partial) else hook
 
 
 @unserializable_hook  # type: ignore[untyped-decorator]
@@ -47,6 +60,6 @@ def _made_plain(grad: Any) -> Any:
 
 
 @skip_dynamo
-def _made_plain_at(index: int, grads: tuple[Any, ...]) -> tuple[Any, ...] | None:
-    plain = _made_plain(grads[index])
-    return None if plain is None else (*grads[:index], plain, *grads[index + 1 :])
+def _run_at(hook: Hook, index: int, grads: tuple[Any, ...]) -> tuple[Any, ...] | None:
+    changed = hook(grads[index])
+    return None if changed is None else (*grads[:index], changed, *grads[index + 1 :])

@@ -26,6 +26,8 @@ class Sharded(WrapperTensor):
     _mirror: Transient[Mirror | None] = None
     _trail: Transient[Any] = None
     """How a traced view was made; see `_compile/trails.py`."""
+    _gathered: Transient[dict[Any, Any] | None] = None
+    """Copies that the layers which read this tensor share; see `parallel/_edges.py`."""
     _owner: Transient["Sharded | None"] = None
     """What a loose view, or a view of one, was made from.
 

@@ -4,6 +4,7 @@ import functools
 from collections.abc import Sequence
 from typing import Any, final
 
+import torch
 from torch import Tag, Tensor
 
 from dtensor._layout.layout import Layout
@@ -22,7 +23,7 @@ from dtensor._runtime.kernel import (
 )
 from dtensor._runtime.moves import Move, mover
 from dtensor._runtime.oversight import Notice, announce
-from dtensor._runtime.pieces import copy_into
+from dtensor._runtime.pieces import blank, copy_into
 from dtensor._runtime.replay import Recipe
 from dtensor._runtime.sharded import Sharded, replicated_layout
 from dtensor._runtime.views import Step, bind_view
@@ -65,7 +66,20 @@ def wrap_results(cls: type[Sharded], local: Any, layouts: Any) -> Any:
     return layouts
 
 
+def _is_overwritten(call: Call, name: str, source: Layout) -> bool:
+    """Whether the old values are terms that nothing will read, and so need no reduction."""
+    return (
+        call.op.overloadpacket in (torch.ops.aten.copy_, torch.ops.aten.fill_)
+        and name == "self"
+        and source.mesh == call.mesh
+        and any(placement.is_partial() for placement in source.placements)
+        and not expanded_dims(source.shape, source.stride)
+    )
+
+
 def _operand_mover(call: Call, name: str, source: Layout, target: Layout, rank: int) -> Move:
+    if _is_overwritten(call, name, source) and (at := target.mesh.coordinate_of(rank)) is not None:
+        return lambda local: blank(local, target.local_shape(at), target.stride)
     written, repeats = name in call.schema.written, expanded_dims(source.shape, source.stride)
     # A backward kernel may take what its forward pass saved to be dense, which a slice is not.
     trusting = "backward" in call.op.name() and Tag.pointwise not in call.op.tags
@@ -108,7 +122,7 @@ class _Step:
             (slot, mover(target, source, rank) if route(source, target) else None)
             for slot, source, target in written
         ]
-        pairs = [(source, target) for _, source, target in operands]
+        pairs = [(s, t) for slot, s, t in operands if not _is_overwritten(call, slot.name, s)]
         pairs += [(target, source) for _, source, target in written]
         sent = [pair for pair in pairs if communicates(*pair)]
         self.notice = None

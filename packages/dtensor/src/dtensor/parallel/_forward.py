@@ -19,6 +19,8 @@ from dtensor._runtime.planned import plan_of
 from dtensor._runtime.replay import Recipe, learn, run_if_unobserved
 from dtensor._tensor import DTensor
 from dtensor._torch import autocast_enabled, kernel_of
+from dtensor.parallel._edges import first_argument
+from dtensor.parallel._lookup import ShardedLookups
 from dtensor.parallel._style import can_be_local, output_layout, placed_output
 from funcol import get_rank
 
@@ -40,7 +42,7 @@ class LayerForward:
     ) -> None:
         self.layer, self.mesh, self.prepare = layer, mesh, prepare
         self.output, self.local_output = output, local_output
-        self.inner = vars(layer).get("forward")
+        self.inner, self.keyword = vars(layer).get("forward"), first_argument(layer)
         # Layers with equal names share shortcuts. One with a `forward` of its own has none.
         plain = self.inner is None and type(layer).forward is nn.Linear.forward
         self.name = sys.intern(f"{style} on {mesh}") if plain else None
@@ -69,9 +71,19 @@ class LayerForward:
     def _run(self, *args: Any, **kwargs: Any) -> Any:
         if args:
             args = (self.prepare(args[0]), *args[1:])
+        elif self.keyword in kwargs:
+            kwargs[self.keyword] = self.prepare(kwargs[self.keyword])
+        if isinstance(self.layer, nn.Embedding) and torch.is_grad_enabled():
+            with ShardedLookups():
+                output = self._layer_forward(*args, **kwargs)
+        else:
+            output = self._layer_forward(*args, **kwargs)
+        return self._place(output)
+
+    def _layer_forward(self, *args: Any, **kwargs: Any) -> Any:
         if self.inner is not None:
-            return self._place(self.inner(*args, **kwargs))
-        return self._place(type(self.layer).forward(self.layer, *args, **kwargs))
+            return self.inner(*args, **kwargs)
+        return type(self.layer).forward(self.layer, *args, **kwargs)
 
     def _place(self, output: Any) -> Any:
         return placed_output(output, self.mesh, self.output, self.local_output)

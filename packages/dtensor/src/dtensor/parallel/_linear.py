@@ -11,6 +11,7 @@ from dtensor._layout.mesh import DeviceMesh
 from dtensor._layout.placement import REPLICATE, Placement, Shard
 from dtensor._layout.split import on_first_rank
 from dtensor._tensor import DTensor
+from dtensor.parallel._edges import as_dtensor, whole_along
 from dtensor.parallel._forward import LayerForward
 from dtensor.parallel._style import ParallelStyle, as_placements, placed_along
 
@@ -131,8 +132,8 @@ class ColwiseParallel(_LayerStyle):
         if not isinstance(tensor, DTensor):
             if self.input_layouts is None or self.input_layouts[0].is_replicate():
                 return tensor
-            tensor = DTensor.from_local(tensor, mesh, self.input_layouts)
-        return placed_along(tensor, mesh, REPLICATE)
+            tensor = as_dtensor(tensor, mesh, self.input_layouts[0])
+        return whole_along(tensor, mesh)
 
 
 @final
@@ -164,14 +165,19 @@ class RowwiseParallel(_LayerStyle):
         return {"weight": self.features.along(1 - self._output_dim(module)), "bias": REPLICATE}
 
     def _input(self, module: nn.Module, mesh: DeviceMesh, tensor: Tensor) -> Tensor:
-        if not isinstance(tensor, DTensor) and self.input_layouts is not None:
-            tensor = DTensor.from_local(tensor, mesh, self.input_layouts)
+        given = None if self.input_layouts is None else self.input_layouts[0]
         if isinstance(module, nn.Embedding):
+            tensor = tensor if given is None else as_dtensor(tensor, mesh, given)
             return placed_along(tensor, mesh, REPLICATE) if isinstance(tensor, DTensor) else tensor
         if isinstance(tensor, DTensor):
             return placed_along(tensor, mesh, self.features)
         weight: Any = module.weight
         width = weight.shape[1 - self._output_dim(module)]
+        shape = (*tensor.shape[:-1], width)
+        if given is not None:
+            if given.is_shard(-1) or given.is_shard(tensor.ndim - 1):
+                tensor = DTensor.from_local(tensor, mesh, [given], shape=shape)
+            return placed_along(as_dtensor(tensor, mesh, given), mesh, self.features)
         if mesh.size() > 1 and on_first_rank(self.features, width, mesh.size()):
             # The first rank cannot tell a replicated input from its part of one. So the others
             # widen their empty parts, which they do not read, and all take it as replicated.
@@ -181,5 +187,16 @@ class RowwiseParallel(_LayerStyle):
                 return placed_along(DTensor.from_local(tensor, mesh), mesh, self.features)
         elif tensor.size(-1) == width:
             return tensor
-        shape = (*tensor.shape[:-1], width)
         return DTensor.from_local(tensor, mesh, [self.features], shape=shape)
+
+
+def follow_tied_weight(embedding: nn.Embedding, mesh: DeviceMesh) -> None:
+    """Give its style to an embedding that was sharded only by way of a layer that it is tied to."""
+    weight, forward = embedding.weight, vars(embedding).get("forward")
+    if isinstance(getattr(forward, "__self__", None), LayerForward):
+        return
+    if isinstance(weight, DTensor) and isinstance(shard := weight.placements[0], Shard):
+        style = RowwiseParallel if shard.dim == 0 else ColwiseParallel
+        style(output_layouts=REPLICATE, unit=shard.unit, period=shard.period)._apply(
+            embedding, mesh
+        )

@@ -10,6 +10,8 @@ from torch import nn
 
 from dtensor._errors import ShardingError
 from dtensor._layout.mesh import DeviceMesh, as_mesh
+from dtensor._modules import shard_assigned_state
+from dtensor.parallel._linear import follow_tied_weight
 from dtensor.parallel._style import ParallelStyle
 
 _Module = TypeVar("_Module", bound=nn.Module)
@@ -46,7 +48,7 @@ def parallelize_module(
     steps = _matched(module, parallelize_plan)
     for name, layer, style in steps:
         _check(name, layer, style, mesh)
-    owners = _owners(module)
+    owners, changed = _owners(module), {}
     for _, layer, given in steps:
         style = copy.copy(given)
         style.src_data_rank = src_data_rank
@@ -57,6 +59,11 @@ def parallelize_module(
                 owners[id(parameter)] = tied = owners.pop(id(before[path]), [])
                 for owner, attribute in tied:
                     setattr(owner, attribute, parameter)
+                    changed[id(owner)] = owner
+    for owner in changed.values():
+        shard_assigned_state(owner)
+        if isinstance(owner, nn.Embedding) and getattr(owner.weight, "device_mesh", None) == mesh:
+            follow_tied_weight(owner, mesh)
     return module
 
 
