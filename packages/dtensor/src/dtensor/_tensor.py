@@ -24,7 +24,7 @@ from dtensor._runtime.dispatch import find_handler, handlers
 from dtensor._runtime.replicas import agree_on_shape, broadcast_replicas
 from dtensor._runtime.sharded import replicated_layout
 from dtensor._runtime.shortcuts import Shortcuts
-from dtensor._torch import Operator, may_break_graph, view_being_remade
+from dtensor._torch import Operator, caller_stages_checkpoint, may_break_graph, view_being_remade
 from subclass_core import Transient, skip_dynamo
 
 torch.serialization.add_safe_globals([rebuild_layout, rebuild_mesh])
@@ -265,8 +265,16 @@ class DTensor(Shortcuts, DirectAccess):
             return None
         return tangents.coerced(DTensor, self, metadata)
 
-    _reduced: Transient[Tensor | None] = None
-    """The local part of a `Partial` tensor's value, which `torch.distributed.checkpoint` saves."""
+    _reduced: Transient[tuple[int, Tensor] | None] = None
+    """For saving a `Partial` tensor: the `id` of the one that was reduced, and the local result."""
+
+    def data_ptr(self) -> int:
+        """0, also for a view: the memory is that of the local tensor."""
+        if not is_dynamo_compiling() and caller_stages_checkpoint():
+            from dtensor.checkpoint import _hooks
+
+            _hooks.settle(self)
+        return 0
 
     def __create_write_items__(self, fqn: str, tensor: Any) -> list[Any]:
         from dtensor.checkpoint import _hooks

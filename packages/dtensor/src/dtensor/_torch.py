@@ -98,6 +98,30 @@ def in_backward_pass() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
+# A number for the running backward pass, which a nested one does not share; else -1 (2.0+).
+backward_pass_id: Callable[[], int] = torch._C._current_graph_task_id
+
+
+def when_backward_ends(callback: Callable[[], None]) -> None:
+    """Call `callback` once the running backward pass is complete (2.0+)."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def current_saved_tensors_hooks() -> Any:
+    """The pack and unpack hooks in force, or None. New ones would hide them (2.8+)."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(False)
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    """Autograd's count of the writes to `tensor`. Inference tensors have none (2.0+)."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def parameters_of(module: torch.nn.Module) -> dict[str, Any]:
+    """A module's table of parameters, which unlike `setattr` takes a computed tensor (2.0+)."""
+    return module._parameters
+
+
 def size_hint(size: Any) -> int:
     """The example value of a size that may be symbolic, with no guard on it (2.0+)."""
     if type(size) is int:
@@ -225,7 +249,7 @@ def gradient_hooks(tensor: torch.Tensor) -> Any:
     return tensor._backward_hooks
 
 
-# The attribute that `nn.Parameter` sets on a tensor subclass, in place of changing its class (2.0+).
+# What `nn.Parameter` sets on a tensor subclass, in place of changing its class (2.0+).
 PARAMETER_MARK = "_is_param"
 
 
@@ -402,6 +426,15 @@ def view_being_remade() -> tuple[Any, Any] | None:
     if frame is None or frame.f_code.co_name != "gen_alias_from_base":
         return None
     return frame.f_locals["aliased_base_tensor"], frame.f_locals["target_meta_tensor"]
+
+
+def caller_stages_checkpoint() -> bool:
+    """Whether `torch.distributed.checkpoint.async_save` called our caller, to copy a tensor.
+
+    It copies the attributes next, and calls no hook of a subclass before its own thread does.
+    """
+    frame = sys._getframe(1).f_back
+    return frame is not None and frame.f_code.co_name == "_offload_tensor"
 
 
 # `torch.autograd.graph.increment_version` for a sequence, without its Python frame (2.6+).

@@ -1,6 +1,8 @@
 """Saving and loading sharded tensors, in PyTorch's checkpoint format and as safetensors."""
 
 from dtensor.checkpoint._errors import CheckpointError
+from dtensor.checkpoint._model_loading import load_safetensors
+from dtensor.checkpoint._model_saving import save_safetensors
 from dtensor.checkpoint._state import load, save
 
-__all__ = ["CheckpointError", "load", "save"]
+__all__ = ["CheckpointError", "load", "load_safetensors", "save", "save_safetensors"]

@@ -9,7 +9,8 @@ most network file systems, and this way leaves the user's other files alone.
 import os
 import re
 import shutil
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from itertools import count
 from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import Any
@@ -37,18 +38,17 @@ def inside(folder: Path, name: Any, listing: Path, tensor: str) -> Path:
     return folder / str(name)
 
 
-def stage(folder: Path, team: Team) -> Path:
-    """An empty staging folder that all ranks see."""
-    activity = f"save to {folder}"
+@contextmanager
+def staging(folder: Path, team: Team) -> Iterator[Path]:
+    """An empty staging folder, which the first rank makes, and removes if the block fails."""
     paths = team.gather(str(folder))
-    staging = team.first(activity, lambda: _make_staging(folder.resolve(), paths))
-    with team.together(activity):
-        if not staging.is_dir():
-            raise CheckpointError(
-                f"Cannot {activity}: not all ranks see the folder {staging} that the first one "
-                "made. Save to a file system that all hosts share."
-            )
-    return staging
+    made = team.first(f"save to {folder}", lambda: _make_staging(folder.resolve(), paths))
+    try:
+        yield made
+    except CheckpointError:
+        if team.rank == 0:
+            shutil.rmtree(made, ignore_errors=True)
+        raise
 
 
 def unused_tag(folder: Path, names: Callable[[str], Iterable[str]]) -> str:
@@ -61,7 +61,8 @@ def publish(staging: Path, folder: Path, listing: str, replaced: str) -> None:
     """Move the files in, `listing` last. Then delete the older files that match `replaced`."""
     folder = folder.resolve()
     names = sorted(os.listdir(staging), key=lambda name: name == listing)
-    _sync(staging)
+    for name in (*names, "."):
+        _sync(staging / name)
     if not folder.exists():
         staging.rename(folder)
         _sync(folder.parent)
@@ -71,15 +72,11 @@ def publish(staging: Path, folder: Path, listing: str, replaced: str) -> None:
             _sync(folder)
         os.replace(staging / name, folder / name)
     _sync(folder)
-    # The shortest name is that of a file which readers prefer to the new listing.
+    # Shortest first: readers prefer an old model.safetensors to a new index.
     for name in sorted(os.listdir(folder), key=len):
         if name not in names and re.fullmatch(replaced, name):
             (folder / name).unlink()
     staging.rmdir()
-
-
-def discard(staging: Path) -> None:
-    shutil.rmtree(staging, ignore_errors=True)
 
 
 def _make_staging(folder: Path, paths: list[str]) -> Path:
@@ -91,22 +88,23 @@ def _make_staging(folder: Path, paths: list[str]) -> Path:
     if folder.exists() and not folder.is_dir():
         raise CheckpointError(f"{folder} is a file, but a checkpoint is a folder. Name another.")
     beside, within = folder.parent / f".{folder.name}{_STAGING}", folder / _STAGING
-    discard(beside)
-    discard(within)
-    staging = within if folder.exists() else beside
-    staging.mkdir(parents=True)
-    return staging
+    for leftover in (beside, within):
+        shutil.rmtree(leftover, ignore_errors=True)
+    made = within if folder.exists() else beside
+    made.mkdir(parents=True)
+    return made
 
 
-def _sync(folder: Path) -> None:
-    """Make the folder's entries survive a power cut, where the file system can."""
+def _sync(path: Path) -> None:
+    """Make a file, or a folder's entries, survive a power cut, where the file system can."""
     try:
-        descriptor = os.open(folder, os.O_RDONLY)
+        descriptor = os.open(path, os.O_RDONLY)
     except OSError:
         return
     try:
         os.fsync(descriptor)
     except OSError:
-        pass
+        if not path.is_dir():
+            raise
     finally:
         os.close(descriptor)

@@ -11,14 +11,18 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from dtensor.checkpoint import _meta
 from dtensor.checkpoint._errors import CheckpointError, listed
 from dtensor.checkpoint._tensors import allocated
+from dtensor.checkpoint._torch import uncompiled
 
 if TYPE_CHECKING:
     from dtensor.checkpoint._reader import Checkpoint
 
 # Optimizers keep these as plain numbers, also for a parameter that has their shape.
 _COUNTERS = ("step", "mu_product", "eta", "mu")
+_OPTIONAL = {"initial_lr", "param_names"}
+_FLAT = (".d", ".prev_flat_grad")
 
 
 def is_stateful(value: Any) -> bool:
@@ -43,15 +47,19 @@ class Match:
         if isinstance(value, torch.Generator):
             self.updates.append(partial(value.set_state, self._tensor(name, value.get_state())))
         elif is_stateful(value):
-            self.updates.append(partial(value.load_state_dict, self._state_of(name, value)))
+            owner = uncompiled(value)
+            self.updates.append(partial(owner.load_state_dict, self._state_of(name, owner)))
         elif name in self._saved.entries:
             return self._built(name)
         elif isinstance(value, Mapping):
             return self._mapping(name, value, whole)
-        elif isinstance(value, list) and name in self._saved.children:
+        elif isinstance(value, list | tuple) and name in self._saved.children:
             length = len(self._saved.children[name]) if whole or not value else len(value)
-            fitted = [self._fit(f"{name}.{i}", item, whole) for i, item in enumerate(value)]
-            fitted += [self._built(f"{name}.{i}") for i in range(len(value), length)]
+            items = enumerate(value[:length])
+            fitted = [self._fit(f"{name}.{index}", item, whole) for index, item in items]
+            fitted += [self._built(f"{name}.{index}") for index in range(len(value), length)]
+            if isinstance(value, tuple):
+                return getattr(value, "_make", tuple)(fitted)
             self.updates.append(partial(value.__setitem__, slice(None), fitted))
         else:
             return self._built(name)
@@ -61,10 +69,22 @@ class Match:
         if isinstance(owner, Optimizer):
             parameters = [p for group in owner.param_groups for p in group["params"]]
             return self._optimizer(name, owner.state_dict(), parameters)
+        if isinstance(owner, nn.Module):
+            return self._module(name, owner)
         state = owner.state_dict()
-        if not isinstance(owner, nn.Module):
-            # Some objects hand out their own containers, and expect others back.
-            return self._fit(name, copy(state) if isinstance(state, Mapping) else state, whole=True)
+        # Some objects hand out their own dict, and expect another back.
+        return self._fit(name, copy(state) if isinstance(state, Mapping) else state, whole=True)
+
+    def _module(self, name: str, model: nn.Module) -> Any:
+        state, fresh = model.state_dict(), _meta.rebuilt_buffers(model)
+        if any(tensor.is_meta for tensor in (*model.parameters(), *model.buffers())):
+            # The detached tensors in `state` would pin those that are about to be swapped.
+            state, device = model.state_dict(keep_vars=True), _meta.device_of(model)
+            lost = {id(t): t for t in state.values() if isinstance(t, Tensor) and t.is_meta}
+            made = {key: allocated(tensor, device=device) for key, tensor in lost.items()}
+            state.update({key: made[id(t)] for key, t in state.items() if id(t) in made})
+            fresh += [(lost[key], made[key].detach()) for key in lost]
+            self.updates.append(partial(_meta.materialize, model, fresh))
         state = self._fit(name, state, whole=False)
         if extra := [f"{name}.{k}" for k in self._saved.children.get(name, ()) if k not in state]:
             raise CheckpointError(
@@ -104,22 +124,33 @@ class Match:
                 f"{self._saved.listing} has {name!r} with groups of {saved_counts} parameters, "
                 f"but the optimizer has {counts}. Build it as the one that was saved."
             )
-        keys = [key for group in groups for key in group["params"]]
-        if parameters is not None and any(isinstance(key, str) for key in keys):
-            raise CheckpointError(
-                f"{self._saved.listing} has {name!r} by parameter names, as get_state_dict gives "
-                "it. Load it into the result of get_state_dict, and call set_state_dict."
-            )
+        self._require_same_kind(name, current["param_groups"], groups)
+        # `get_state_dict` names the parameters, and `state_dict` numbers them in the same order.
+        keys = [key for group in current["param_groups"] for key in group["params"]]
+        saved_keys = [key for group in groups for key in group["params"]]
+        if set(keys) == set(saved_keys):
+            saved_keys = keys
         state: dict[Any, Any] = {}
-        for index, key in enumerate(keys):
-            for field in self._saved.children.get(f"{name}.state.{key}", ()):
-                path, old = f"{name}.state.{key}.{field}", current["state"].get(key, {}).get(field)
+        for index, (key, saved_key) in enumerate(zip(keys, saved_keys, strict=True)):
+            for field in self._saved.children.get(f"{name}.state.{saved_key}", ()):
+                path = f"{name}.state.{saved_key}.{field}"
+                old = current["state"].get(key, {}).get(field)
                 parameter = None if parameters is None or field in _COUNTERS else parameters[index]
                 state.setdefault(key, {})[field] = self._moment(path, old, parameter)
-        merged = [old | new for old, new in zip(current["param_groups"], groups, strict=True)]
+        pairs = zip(current["param_groups"], groups, strict=True)
+        merged = [old | new | {"params": old["params"]} for old, new in pairs]
         others = {k: v for k, v in current.items() if k not in ("state", "param_groups")}
         fitted = {key: self._fit(f"{name}.{key}", item, whole=True) for key, item in others.items()}
         return {"state": state, "param_groups": merged, **fitted}
+
+    def _require_same_kind(self, name: str, ours: list[Any], saved: list[Any]) -> None:
+        # A scheduler or a newer PyTorch adds settings, but only on one side.
+        own, other = ({key for group in groups for key in group} for groups in (ours, saved))
+        if own - other - _OPTIONAL and other - own - _OPTIONAL:
+            raise CheckpointError(
+                f"{self._saved.listing} has {name!r} with {listed(sorted(other - own))}, which "
+                "belong to another kind of optimizer. Build the one that was saved."
+            )
 
     def _moment(self, name: str, old: Any, parameter: Tensor | None) -> Any:
         saved = self._saved.tensor(name)
@@ -130,9 +161,7 @@ class Match:
         sizes = zip(saved.shape, parameter.shape, strict=False)
         # Adafactor keeps means over a dimension, and L-BFGS vectors for all parameters at once.
         is_other = saved.ndim != parameter.ndim or all(a in (1, b) for a, b in sizes)
-        if saved.shape != parameter.shape and is_other:
-            return self._built(name)
-        if saved.shape != parameter.shape and name.rpartition(".")[2] in ("d", "prev_flat_grad"):
+        if saved.shape != parameter.shape and (is_other or name.endswith(_FLAT)):
             return self._built(name)
         return self._tensor(name, allocated(parameter, saved.dtype))
 

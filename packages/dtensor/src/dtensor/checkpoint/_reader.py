@@ -13,6 +13,7 @@ from torch.distributed.checkpoint.metadata import TensorStorageMetadata
 from torch.distributed.checkpoint.planner import LoadPlan, ReadItem
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 
+from dtensor._tensor import DTensor
 from dtensor.checkpoint import _hooks
 from dtensor.checkpoint._errors import CheckpointError, MissingFileError
 from dtensor.checkpoint._folder import inside
@@ -21,7 +22,8 @@ from dtensor.checkpoint._folder import inside
 @final
 class _Planner(DefaultLoadPlanner):
     def lookup_tensor(self, index: Any) -> Tensor:
-        return _hooks.shard(self.state_dict[index.fqn], index)
+        tensor = self.state_dict[index.fqn]
+        return super().lookup_tensor(index) if _is_foreign(tensor) else _hooks.shard(tensor, index)
 
     def load_bytes(self, read_item: ReadItem, value: io.BytesIO) -> None:
         # PyTorch's own planner unpickles such values in the same way.
@@ -95,7 +97,10 @@ class Checkpoint:
         """Read this rank's part of `tensor`."""
         entry = self.entries[name]
         assert isinstance(entry, TensorStorageMetadata), "the caller has compared the shapes"
-        if tensor.numel():
+        if _is_foreign(tensor):
+            plan = create_default_local_load_plan({name: tensor}, self._metadata)
+            self._read(name, tensor, plan.items)
+        elif tensor.numel():
             items = create_read_items_for_chunk_list(name, entry, _hooks.chunks(tensor))
             self._read(name, tensor, items)
 
@@ -109,3 +114,8 @@ class Checkpoint:
                 file = self.folder / self._metadata.storage_data[item.storage_index].relative_path
                 raise CheckpointError(f"Cannot read {name!r} from {file}: {error}") from error
         return planner.state_dict[name]
+
+
+def _is_foreign(tensor: Tensor) -> bool:
+    """Whether this is another library's sharded tensor, which describes its own chunks."""
+    return hasattr(tensor, "__create_chunk_list__") and not isinstance(tensor, DTensor)

@@ -1,4 +1,4 @@
-"""`save` and `load`. Their parts that import `torch.distributed.checkpoint`, a second's work, wait."""
+"""`save` and `load`, which import `torch.distributed.checkpoint` late, since that takes a second."""
 
 import os
 from collections.abc import Mapping, MutableMapping
@@ -7,10 +7,12 @@ from typing import Any
 
 import torch
 
+from dtensor._tensor import DTensor
 from dtensor.checkpoint._folder import as_path
 from dtensor.checkpoint._matching import Match, is_stateful
 from dtensor.checkpoint._team import Team
 from dtensor.checkpoint._tensors import overwriting
+from dtensor.checkpoint._torch import uncompiled
 
 
 def save(
@@ -91,11 +93,18 @@ def _expanded(value: Any) -> Any:
     if isinstance(value, torch.Generator):
         return value.get_state()
     if is_stateful(value):
-        return _expanded(value.state_dict())
+        return _expanded(uncompiled(value).state_dict())
     if isinstance(value, Mapping):
         return {key: _expanded(item) for key, item in value.items()}
-    if type(value) is list and any(
-        is_stateful(item) or isinstance(item, Mapping) for item in value
-    ):
-        return [_expanded(item) for item in value]
+    if isinstance(value, list | tuple):
+        items = [_expanded(item) for item in value]
+        # The format looks into lists, but pickles a tuple whole.
+        if type(value) is list or any(map(_holds_dtensor, items)):
+            return items
     return value
+
+
+def _holds_dtensor(value: Any) -> bool:
+    if isinstance(value, Mapping | list):
+        return any(map(_holds_dtensor, value.values() if isinstance(value, Mapping) else value))
+    return isinstance(value, DTensor)

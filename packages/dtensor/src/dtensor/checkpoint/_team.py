@@ -21,21 +21,22 @@ class Team:
 
     def __init__(self, group: Any = None, alone: bool = False) -> None:
         self._group, self._device, self.rank, self.size = group, "cpu", 0, 1
+        self.ranks = [funcol.get_rank() if funcol.is_initialized() else 0]
         if alone or not funcol.is_initialized():
             return
         if group is None:
             self._group = list(range(funcol.get_world_size()))
         if dist.is_initialized() and dist.get_backend() == "nccl":
             self._device = "cuda"
-        ranks = self._gathered(torch.tensor([funcol.get_rank()])).tolist()
-        self.rank, self.size = ranks.index(funcol.get_rank()), len(ranks)
+        self.ranks = self._gathered(torch.tensor(self.ranks, device="cpu")).tolist()
+        self.rank, self.size = self.ranks.index(funcol.get_rank()), len(self.ranks)
 
     def gather(self, value: T) -> list[T]:
         """Every rank's `value`."""
         if self.size == 1:
             return [value]
         data = torch.frombuffer(bytearray(pickle.dumps(value)), dtype=torch.uint8)
-        sizes = self._gathered(torch.tensor([len(data)])).tolist()
+        sizes = self._gathered(torch.tensor([len(data)], device="cpu")).tolist()
         parts = self._gathered(data, sizes).split(sizes)
         return [pickle.loads(as_bytes(part)) for part in parts]
 

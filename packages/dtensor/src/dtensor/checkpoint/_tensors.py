@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from dtensor._runtime.pieces import blank
 from dtensor._tensor import DTensor
@@ -22,10 +22,18 @@ def settled(tensor: Tensor) -> Tensor:
     return tensor.detach().redistribute(placements=placements, order=tensor.split_order)
 
 
-def allocated(like: Tensor, dtype: torch.dtype | None = None) -> Tensor:
-    """An uninitialised tensor that is split as `like` is, with memory even if that has none."""
+def named_tensors(model: nn.Module) -> dict[str, Tensor]:
+    """The state dict's tensors themselves, so that tied ones are one object."""
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be an nn.Module, not a {type(model).__name__}.")
+    state = model.state_dict(keep_vars=True)
+    return {name: value for name, value in state.items() if isinstance(value, Tensor)}
+
+
+def allocated(like: Tensor, dtype: torch.dtype | None = None, device: str = "cpu") -> Tensor:
+    """An uninitialised tensor that is split as `like` is. `device` is for a plain meta tensor."""
     if not isinstance(like, DTensor):
-        return torch.empty_like(like, dtype=dtype, device="cpu" if like.is_meta else None)
+        return torch.empty_like(like, dtype=dtype, device=device if like.is_meta else like.device)
     layout, local = like._layout.reduced().dense(dtype), like._local_tensor
     if local.is_meta:
         local = torch.empty(0, device=layout.mesh.device_type)

@@ -17,6 +17,7 @@ from dtensor.checkpoint._errors import CheckpointError
 from dtensor.checkpoint._team import Team
 from dtensor.checkpoint._tensors import settled
 
+_PICKLED_DTENSOR = f"c{DTensor.__module__}\n{DTensor.__name__}\n".encode()
 _DATA_FILES = r"__\d+_(v\d+_)?\d+\.distcp"
 
 
@@ -36,9 +37,15 @@ class _Planner(DefaultSavePlanner):
 
     def resolve_data(self, write_item: WriteItem) -> Tensor | io.BytesIO:
         try:
-            return super().resolve_data(write_item)
+            data = super().resolve_data(write_item)
         except Exception as error:
             raise CheckpointError(f"Cannot save {write_item.index.fqn!r}: {error}") from error
+        if isinstance(data, io.BytesIO) and _PICKLED_DTENSOR in data.getvalue():
+            raise CheckpointError(
+                f"{write_item.index.fqn!r} is an object with a DTensor inside, of which only one "
+                "rank's part would be saved. Give it state_dict and load_state_dict, or use a dict."
+            )
+        return data
 
 
 def write(state: dict[str, Any], folder: Path, team: Team) -> Metadata:
@@ -53,9 +60,13 @@ def write(state: dict[str, Any], folder: Path, team: Team) -> Metadata:
         plans, metadata = planner.create_global_plan(local_plans)
         _require_whole(metadata)
     tag = team.first(activity, lambda: _free_tag(folder, team.size))
-    staging = _folder.stage(folder, team)
-    try:
+    with _folder.staging(folder, team) as staging:
         with team.together(activity):
+            if not staging.is_dir():
+                raise CheckpointError(
+                    f"Cannot {activity}: not all ranks see the folder that the first one made. "
+                    "Save to a file system that all hosts share."
+                )
             writer = FileSystemWriter(staging)
             writer.set_up_storage_writer(team.rank == 0)
             plan = writer.prepare_global_plan(plans)[team.rank]
@@ -68,10 +79,6 @@ def write(state: dict[str, Any], folder: Path, team: Team) -> Metadata:
             _folder.publish(staging, folder, ".metadata", _DATA_FILES)
 
         team.first(activity, finish)
-    except CheckpointError:
-        if team.rank == 0:
-            _folder.discard(staging)
-        raise
     return metadata
 
 

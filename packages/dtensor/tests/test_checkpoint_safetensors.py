@@ -1,0 +1,265 @@
+"""`load_safetensors` and `save_safetensors`, against the safetensors library and Transformers."""
+
+import json
+import os
+import re
+
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+from test_checkpoint import WHOLE, check_whole, errors, placed, training
+from torch import nn
+
+import funcol
+from dtensor import Shard, distribute_tensor, init_device_mesh
+from dtensor.checkpoint import _safetensors, load, load_safetensors, save, save_safetensors
+from dtensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+
+TOKENS = torch.tensor([[1, 5, 7, 2]])
+SIZES = {"vocab_size": 11, "bos_token_id": 1, "eos_token_id": 2}
+PLANS = {
+    "gpt2": lambda: {
+        "transformer.h.*.mlp.c_fc": ColwiseParallel(),
+        "transformer.h.*.mlp.c_proj": RowwiseParallel(),
+        "lm_head": ColwiseParallel(),
+    },
+    "llama": lambda: {
+        "model.layers.*.mlp.up_proj": ColwiseParallel(),
+        "model.layers.*.mlp.down_proj": RowwiseParallel(),
+        "lm_head": ColwiseParallel(),
+    },
+}
+
+
+def holding(tensors):
+    module = nn.Module()
+    for name, tensor in tensors.items():
+        module.register_buffer(name, tensor)
+    return module
+
+
+def language_model(kind, layers=2):
+    sizes = {"hidden_size": 8, "num_attention_heads": 2, "num_hidden_layers": layers, **SIZES}
+    config = transformers.AutoConfig.for_model(
+        kind, intermediate_size=10, tie_word_embeddings=True, **sizes
+    )
+    return transformers.AutoModelForCausalLM.from_config(config).eval()
+
+
+def sharded_on_meta(kind, ranks):
+    """One model a rank, built first: Transformers changes global state while it builds."""
+    with torch.device("meta"):
+        models = [language_model(kind) for _ in range(ranks)]
+
+    def own():
+        mesh = init_device_mesh("cpu", (ranks,))
+        return parallelize_module(models[funcol.get_rank()], mesh, PLANS[kind]())
+
+    return own
+
+
+@pytest.mark.parametrize("block", [8, 1 << 20])
+def test_every_placement(tmp_path, monkeypatch, block):
+    def rank():
+        state = placed(torch.zeros(12, 5))
+        if funcol.get_rank() == 0:
+            save_file({name: WHOLE.bfloat16() for name in state}, tmp_path / "weights.safetensors")
+        load_safetensors(holding(state), tmp_path / "weights.safetensors")
+        check_whole(state, WHOLE)
+        save_safetensors(holding(state), tmp_path / "out")
+        return set(state)
+
+    monkeypatch.setattr(_safetensors, "_BLOCK_BYTES", block)
+    names = funcol.simulate(rank, 4)[0]
+    written = load_file(tmp_path / "out" / "model.safetensors")
+    assert set(written) == names
+    check_whole(written, WHOLE)
+
+
+def test_every_dtype_and_rank_of_tensor(tmp_path):
+    dtypes = [torch.bool, torch.int8, torch.float16, torch.int64, torch.bfloat16, torch.float64]
+    tensors = {f"t{i}": WHOLE[:3].to(dtype) for i, dtype in enumerate(dtypes)}
+    tensors |= {
+        "scalar": torch.tensor(3.0),
+        "empty": torch.zeros(0, 2),
+        "cube": WHOLE.view(3, 4, 5),
+    }
+
+    def rank():
+        mesh = init_device_mesh("cpu", (2,))
+        blank = {name: torch.empty_like(tensor, device="meta") for name, tensor in tensors.items()}
+        model = holding(blank | {"cube": distribute_tensor(blank["cube"], mesh, [Shard(1)])})
+        load_safetensors(model, tmp_path)
+        save_safetensors(model, tmp_path)
+
+    save_file(tensors, tmp_path / "model.safetensors")
+    funcol.simulate(rank, 2)
+    torch.testing.assert_close(load_file(tmp_path / "model.safetensors"), tensors, rtol=0, atol=0)
+
+
+@pytest.mark.skipif(not os.path.exists("/proc/thread-self/io"), reason="counts bytes as Linux does")
+@pytest.mark.parametrize("dim", [0, 1])
+def test_a_rank_reads_only_its_part(tmp_path, dim):
+    def bytes_read():
+        with open("/proc/thread-self/io") as counters:
+            return int(counters.readline().split()[1])
+
+    def rank():
+        blank = torch.empty(512, 1024, device="meta")
+        model = holding(
+            {"x": distribute_tensor(blank, init_device_mesh("cpu", (4,)), [Shard(dim)])}
+        )
+        before = bytes_read()
+        load_safetensors(model, tmp_path)
+        return bytes_read() - before
+
+    save_file({"x": torch.ones(512, 1024)}, tmp_path / "model.safetensors")
+    assert funcol.simulate(rank, 4) == pytest.approx([512 * 1024] * 4, rel=0.3)
+
+
+@pytest.mark.parametrize(("kind", "shard_size"), [("gpt2", "1GB"), ("llama", "1KB")])
+def test_from_a_folder_into_a_meta_model_and_back(tmp_path, kind, shard_size):
+    def rank():
+        model = own()
+        weight = model.lm_head.weight
+        assert load_safetensors(model, tmp_path / "in") == ([], [])
+        assert model.lm_head.weight is weight is model.get_input_embeddings().weight
+        assert weight.requires_grad
+        save_safetensors(model, tmp_path / "out", max_shard_size=shard_size)
+        save({"model": model}, tmp_path / "checkpoint")
+        load({"model": (resumed := again())}, tmp_path / "checkpoint")
+        return [torch.tensor(each(TOKENS).logits.tolist()) for each in (model, resumed)]
+
+    plain, own, again = language_model(kind), sharded_on_meta(kind, 2), sharded_on_meta(kind, 2)
+    # The file of a base model has no prefix, and no output layer.
+    plain.base_model.save_pretrained(tmp_path / "in", max_shard_size=shard_size)
+    expected = plain(TOKENS).logits
+    for logits in funcol.simulate(rank, 2):
+        torch.testing.assert_close(logits, [expected] * 2)
+    assert (tmp_path / "out" / "model.safetensors.index.json").exists() == (kind == "llama")
+    opened, report = transformers.AutoModelForCausalLM.from_pretrained(
+        tmp_path / "out", output_loading_info=True
+    )
+    assert not any(report.values())
+    assert opened.config.architectures == [type(plain).__name__]
+    assert opened.lm_head.weight is opened.get_input_embeddings().weight
+    torch.testing.assert_close(opened.state_dict(), plain.state_dict(), rtol=0, atol=0)
+
+
+def test_old_names_other_heads_and_other_depths(tmp_path):
+    plain = language_model("bert")
+    weights = {
+        k.replace("LayerNorm.weight", "LayerNorm.gamma"): v.clone()
+        for k, v in plain.state_dict().items()
+    }
+    save_file(weights, tmp_path / "model.safetensors")
+    with torch.device("meta"):
+        base, shallow = language_model("bert").base_model, language_model("bert", 1)
+    with pytest.warns(UserWarning, match="also has 'cls.predictions"):
+        load_safetensors(base, tmp_path)
+    torch.testing.assert_close(base(TOKENS)[0], plain.base_model(TOKENS)[0])
+    assert "'bert.encoder.layer.1." in errors(lambda: load_safetensors(shallow, tmp_path), 1)
+
+
+def test_a_model_that_to_empty_has_untied(tmp_path):
+    plain = language_model("gpt2")
+    plain.save_pretrained(tmp_path)
+    with torch.device("meta"):
+        model = language_model("gpt2")
+    load_safetensors(model.to_empty(device="cpu"), tmp_path)
+    torch.testing.assert_close(model.state_dict(), plain.state_dict())
+
+
+def test_a_name_on_the_hub(tmp_path, monkeypatch):
+    from huggingface_hub.errors import EntryNotFoundError
+
+    def download(repository, name, revision):
+        assert repository == "someone/model"
+        if not (tmp_path / name).exists():
+            raise EntryNotFoundError(name)
+        return str(tmp_path / name)
+
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", download)
+    plain = training()["model"]
+    assert "no file or folder someone/model" in errors(
+        lambda: load_safetensors(plain, "someone/model")
+    )
+    for size in (50, 5000):
+        save_safetensors(plain, tmp_path, max_shard_size=size)
+        load_safetensors(model := training(device="meta")["model"], "someone/model")
+        torch.testing.assert_close(model.state_dict(), plain.state_dict())
+
+
+def rewrite(**changes):
+    def change(file):
+        tensors = load_file(file) | {name.replace("_", "."): t for name, t in changes.items()}
+        save_file({name: t.clone() for name, t in tensors.items() if t is not None}, file)
+
+    return change
+
+
+def move_to(place):
+    def change(file):
+        index = json.loads(file.read_text())
+        index["weight_map"]["2.bias"] = place
+        file.write_text(json.dumps(index))
+
+    return change
+
+
+LAST, INDEX = "model-00002-of-00002.safetensors", "model.safetensors.index.json"
+
+
+@pytest.mark.parametrize(
+    ("file", "damage", "message"),
+    [
+        (LAST, os.remove, rf"{LAST} is missing.*'2.weight'"),
+        (LAST, lambda f: os.truncate(f, f.stat().st_size - 1), rf"{LAST} is truncated.*'2.bias'"),
+        (LAST, lambda f: os.truncate(f, 20), rf"{LAST} is truncated"),
+        (LAST, lambda f: os.truncate(f, 0), rf"{LAST} is truncated"),
+        (LAST, lambda f: torch.save({}, f), rf"{LAST} is not a safetensors file"),
+        (LAST, lambda f: f.write_text("version https://git-lfs"), "Git LFS pointer"),
+        (LAST, rewrite(**{"2_bias": torch.ones(5)}), rf"'2.bias' has the shape \[5\] in .*{LAST}"),
+        (LAST, rewrite(**{"2_bias": torch.ones(4).char()}), "'2.bias' is torch.int8"),
+        (LAST, rewrite(**{"2_bias": None}), rf"{LAST} has no '2.bias'"),
+        (INDEX, os.remove, rf"{INDEX} is missing"),
+        (INDEX, lambda f: os.truncate(f, 9), rf"{INDEX} is truncated"),
+        (INDEX, move_to(f"../x/{LAST}"), "'2.bias' in .*not a file inside"),
+        (INDEX, move_to(f"/{LAST}"), "'2.bias' in .*not a file inside"),
+    ],
+)
+def test_a_bad_file_is_named_on_every_rank_and_changes_nothing(tmp_path, file, damage, message):
+    def attempt():
+        model = training()["model"]
+        before = [parameter.full_tensor() for parameter in model.parameters()]
+        try:
+            load_safetensors(model, tmp_path)
+        finally:
+            torch.testing.assert_close([p.full_tensor() for p in model.parameters()], before)
+
+    save_safetensors(training()["model"], tmp_path, max_shard_size=120)
+    damage(tmp_path / file)
+    assert re.search(message, errors(attempt))
+
+
+def test_names_that_do_not_match(tmp_path):
+    save_file({"a": WHOLE, "b": -WHOLE}, tmp_path / "model.safetensors")
+    model = holding({"a": torch.zeros(12, 5), "c": torch.zeros(1)})
+    assert re.search(
+        "has no 'c'; and it has 'b'", errors(lambda: load_safetensors(model, tmp_path))
+    )
+    assert load_safetensors(model, tmp_path, strict=False) == (["c"], ["b"])
+    assert torch.equal(model.a, WHOLE)
+    tied = holding({"a": model.a, "b": model.a})
+    assert "ties 'a' and 'b', but they differ" in errors(lambda: load_safetensors(tied, tmp_path))
+
+
+def test_a_meta_buffer_that_nothing_computes_is_reported(tmp_path):
+    save_safetensors(nn.Linear(2, 2), tmp_path)
+    model = nn.Linear(2, 2, device="meta")
+    model.register_buffer("mask", torch.ones(2, device="meta"), persistent=False)
+    assert "'mask' is on the meta device" in errors(lambda: load_safetensors(model, tmp_path))
+    model.mask = torch.ones(2)
+    load_safetensors(model, tmp_path)
+    assert not model.weight.is_meta
