@@ -299,6 +299,16 @@ def is_traced() -> bool:
     return not all(getattr(mode, "only_counts", False) for mode in modes)
 
 
+def is_transformed(tensor: torch.Tensor) -> bool:
+    """Whether a mode, `torch.func` or forward-mode autograd needs to see each operator (2.0+)."""
+    return (
+        torch.overrides.has_torch_function_unary(tensor)
+        or torch._C._are_functorch_transforms_active()
+        or forward_ad._current_level >= 0
+        or (torch._C._len_torch_dispatch_stack() > 0 and is_traced())
+    )
+
+
 @contextlib.contextmanager
 def honouring_conjugates() -> Iterator[None]:
     """Inside `__torch_dispatch__`, kernels ignore the lazy conjugates that they make (2.0+)."""

@@ -285,6 +285,16 @@ def as_mesh(mesh: Any) -> DeviceMesh:
     )
 
 
+def default_mesh() -> DeviceMesh:
+    """The mesh of a `with mesh:` block, or else all ranks, on the accelerator if there is one."""
+    if _entered.meshes:
+        return _entered.meshes[-1]
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    device_type = "cpu" if accelerator is None else accelerator.type
+    _join_launcher(device_type)
+    return init_device_mesh(device_type, (funcol.get_world_size(),))
+
+
 def _converted(mesh: Any) -> DeviceMesh:
     mesh = real_object(mesh)
     root, names = root_of_torch_mesh(mesh), mesh.mesh_dim_names

@@ -1,5 +1,8 @@
-"""Tensor parallelism for modules, with no change to their code."""
+"""Data, tensor and sequence parallelism for modules, with no change to their code."""
 
+from dtensor.parallel._data.module import FSDPModule, UnshardHandle, register_fsdp_forward_method
+from dtensor.parallel._data.policies import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy
+from dtensor.parallel._data.wrapping import fully_shard
 from dtensor.parallel._linear import ColwiseParallel, RowwiseParallel
 from dtensor.parallel._loss import loss_parallel
 from dtensor.parallel._plans import parallelize_module
@@ -12,13 +15,20 @@ from dtensor.parallel._sequence import SequenceParallel
 from dtensor.parallel._style import ParallelStyle
 
 __all__ = [
+    "CPUOffloadPolicy",
     "ColwiseParallel",
+    "FSDPModule",
+    "MixedPrecisionPolicy",
+    "OffloadPolicy",
     "ParallelStyle",
     "PrepareModuleInput",
     "PrepareModuleInputOutput",
     "PrepareModuleOutput",
     "RowwiseParallel",
     "SequenceParallel",
+    "UnshardHandle",
+    "fully_shard",
     "loss_parallel",
     "parallelize_module",
+    "register_fsdp_forward_method",
 ]

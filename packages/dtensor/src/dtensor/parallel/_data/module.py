@@ -1,0 +1,143 @@
+"""`FSDPModule`: the base class that `fully_shard` adds to a module."""
+
+import functools
+import types
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, final
+
+from torch import nn
+
+from dtensor._errors import ShardingError
+from dtensor.parallel._data.arguments import converted
+from dtensor.parallel._data.unit import Unit
+
+
+@final
+class UnshardHandle:
+    """What `unshard(async_op=True)` returns."""
+
+    def wait(self) -> None:
+        """Return at once: the parameters have been gathered."""
+
+
+class FSDPModule:
+    """A module whose parameters are gathered while it runs. `fully_shard` makes one."""
+
+    _shard_unit: Unit
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        """A new instance, such as a slice of a `Sequential`, is one of the plain class."""
+        return cls.__bases__[1](*args, **kwargs)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return _blank, (type(self).__bases__[1],), self.__getstate__()
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return _call(self, super().__call__, *args, **kwargs)  # type: ignore[misc]
+
+    def _apply(self, *args: Any, **kwargs: Any) -> Any:
+        self.reshard()
+        return super()._apply(*args, **kwargs)  # type: ignore[misc]
+
+    def unshard(self, async_op: bool = False) -> UnshardHandle | None:
+        """Show this unit's parameters whole, to be read, until its next call or `reshard()`."""
+        self._shard_unit.unshard()
+        return UnshardHandle() if async_op else None
+
+    def reshard(self) -> None:
+        """Free this unit's gathered parameters, and show the sharded ones."""
+        self._shard_unit.reshard()
+
+    def set_requires_gradient_sync(
+        self, requires_gradient_sync: bool, *, recurse: bool = True
+    ) -> None:
+        """With False, ranks add up whole gradients until the next backward pass with True."""
+        for unit in self._units(recurse):
+            unit.reducer.syncs = unit.reducer.all_reduces = requires_gradient_sync
+
+    def set_requires_all_reduce(self, requires_all_reduce: bool, *, recurse: bool = True) -> None:
+        """With False, hybrid sharding puts off the all-reduce between its replicas."""
+        for unit in self._units(recurse):
+            unit.reducer.all_reduces = requires_all_reduce
+
+    def set_reshard_after_forward(self, reshard_after_forward: bool, recurse: bool = True) -> None:
+        """With False, gathered parameters are kept for the backward pass."""
+        if not isinstance(reshard_after_forward, bool):
+            raise ShardingError(f"Expected True or False, but got {reshard_after_forward!r}.")
+        for unit in self._units(recurse):
+            unit.reshards_after_forward = reshard_after_forward
+
+    def set_reshard_after_backward(
+        self, reshard_after_backward: bool, *, recurse: bool = True
+    ) -> None:
+        """With False, gathered parameters are kept for the next forward pass, unless changed."""
+        for unit in self._units(recurse):
+            unit.reshards_after_backward = reshard_after_backward
+
+    def set_gradient_divide_factor(self, factor: float) -> None:
+        """Divide the sum of the ranks' own gradients by `factor`, not by the number of ranks."""
+        if not factor > 0:
+            raise ShardingError(f"The factor is {factor!r}. Give a positive number.")
+        self._shard_unit.reducer.divisor = factor
+
+    set_reduce_scatter_divide_factor = set_gradient_divide_factor
+
+    def reset_iter_state(self) -> None:
+        """Forget the gathered parameters and unreduced gradients of a step that has failed."""
+        for unit in self._units(True):
+            unit.reshard()
+            unit.reducer.buckets.clear()
+
+    def set_is_last_backward(self, is_last_backward: bool) -> None:
+        """No effect: every backward pass leaves its collectives complete."""
+
+    def set_modules_to_forward_prefetch(self, modules: Sequence["FSDPModule"]) -> None:
+        """No effect: one unit is gathered at a time."""
+
+    def set_modules_to_backward_prefetch(self, modules: Sequence["FSDPModule"]) -> None:
+        """No effect: one unit is gathered at a time."""
+
+    def set_force_sum_reduction_for_comms(self, enable: bool) -> None:
+        """No effect: the collectives always add."""
+
+    def set_reduce_scatter_unused_params(self, *args: Any, **kwargs: Any) -> None:
+        """No effect: ranks may always use different parameters of a unit."""
+
+    def _units(self, recurse: bool) -> Iterator[Unit]:
+        yield self._shard_unit
+        if recurse:
+            yield from self._shard_unit.nested
+
+
+def register_fsdp_forward_method(module: nn.Module, method_name: str) -> None:
+    """Gather the parameters of a fully sharded `module` for another method, as for `forward`.
+
+    Raises:
+        ShardingError: The module has no such method.
+    """
+    if not isinstance(module, FSDPModule):
+        return
+    if not callable(method := getattr(module, method_name, None)):
+        raise ShardingError(f"{type(module).__name__} has no method {method_name!r}.")
+    wrapper = functools.partial(_call, module, method)
+    setattr(module, method_name, functools.update_wrapper(wrapper, method))
+
+
+def _call(module: Any, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    unit: Unit = module._shard_unit
+    if unit.precision.cast_forward_inputs:
+        args, kwargs = converted((args, kwargs), unit.precision.param_dtype)
+    with unit.forward(module, (args, kwargs)) as outputs:
+        outputs.append(converted(method(*args, **kwargs), unit.precision.output_dtype))
+    return outputs.pop()
+
+
+@functools.cache
+def sharded_class(cls: type) -> type:
+    """`cls` with `FSDPModule`. It keeps its name, by which Transformers looks models up."""
+    names = {"__module__": cls.__module__, "__qualname__": cls.__qualname__, "__doc__": cls.__doc__}
+    return types.new_class(cls.__name__, (FSDPModule, cls), exec_body=lambda ns: ns.update(names))
+
+
+def _blank(cls: type) -> Any:
+    return object.__new__(sharded_class(cls))

@@ -1,0 +1,229 @@
+"""`fully_shard`: sharding a module's parameters, and making them a unit."""
+
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+from torch.utils.weak import WeakIdKeyDictionary
+
+import funcol
+from dtensor._errors import ShardingError
+from dtensor._layout.layout import Layout
+from dtensor._layout.mesh import DeviceMesh, as_mesh, default_mesh
+from dtensor._layout.placement import REPLICATE, Placement, Shard
+from dtensor._runtime.moves import move
+from dtensor._tensor import DTensor
+from dtensor._torch import version_of
+from dtensor.parallel._data.module import FSDPModule, sharded_class
+from dtensor.parallel._data.passes import Slot
+from dtensor.parallel._data.placing import at_rest, is_at_rest
+from dtensor.parallel._data.policies import MixedPrecisionPolicy, OffloadPolicy
+from dtensor.parallel._data.unit import LayerHooks, Unit
+
+_Modules = TypeVar("_Modules", bound=nn.Module | Sequence[nn.Module])
+_MANAGED, _SHARDED = "_is_in_shard_unit", "_is_fully_sharded"
+
+# What a parameter has become, for as long as another module, to which it is tied, still holds it.
+_successors: Any = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
+
+
+def fully_shard(
+    module: _Modules,
+    *,
+    mesh: Any = None,
+    reshard_after_forward: bool | int | None = None,
+    shard_placement_fn: Callable[[nn.Parameter], Placement | None] | None = None,
+    mp_policy: MixedPrecisionPolicy = MixedPrecisionPolicy(),  # noqa: B008
+    offload_policy: OffloadPolicy = OffloadPolicy(),  # noqa: B008
+    ignored_params: Collection[nn.Parameter] | None = None,
+) -> _Modules:
+    """Shard the parameters of `module` in place, gather them while it runs, and return it.
+
+    Call it on the blocks of a model, then on the model, and then make the optimizer. Each call
+    takes the parameters that no earlier one has. Each rank cuts its part from its own values.
+
+    A batch that is a DTensor on `mesh` gives one device's results. With plain tensors each rank
+    has a batch of its own and plain outputs, and the ranks' gradients are averaged.
+
+    Args:
+        module: A module, or a list of modules whose parameters are gathered together.
+        mesh: One dimension, such as `mesh["dp"]`; or two, to replicate along the first. By default
+            that of a `with mesh:` block, or else all ranks.
+        reshard_after_forward: Whether to free the gathered parameters until the backward pass. By
+            default only a root with units inside it keeps them. A number of ranks counts as True.
+        shard_placement_fn: Gives a parameter's `Shard` or `Replicate`; None means `Shard(0)`.
+        mp_policy: The dtypes of computation and of communication.
+        offload_policy: Shards stay on the mesh's device, so only CPUs take `CPUOffloadPolicy`.
+        ignored_params: Parameters to leave as they are. Their gradients are not averaged.
+
+    Raises:
+        ShardingError: An argument is unsuitable, or the module is already part of a unit. The
+            model is then unchanged.
+    """
+    modules = _checked_modules(module)
+    data = _checked_mesh(mesh)
+    reshards = _checked_resharding(reshard_after_forward, data)
+    precision = _checked_policies(mp_policy, offload_policy, data)
+    layers = dict(_unmanaged(modules))
+    ignored = set(map(id, ignored_params or ()))
+    slots: list[Slot] = []
+    layouts: dict[int, tuple[nn.Parameter, Layout]] = {}
+    for layer, path in layers.items():
+        for name, parameter in layer.named_parameters(recurse=False, remove_duplicate=False):
+            if id(parameter) not in ignored:
+                slots.append((layer, name))
+                try:
+                    layouts[id(parameter)] = parameter, _layout(parameter, data, shard_placement_fn)
+                except ShardingError as error:
+                    raise ShardingError(f"Cannot shard {path + name!r}. {error}") from None
+
+    sharded = {key: _sharded(*pair, data) for key, pair in layouts.items()}
+    for layer, name in slots:
+        setattr(layer, name, sharded[id(getattr(layer, name))])
+    inner = (m._shard_unit for top in modules for m in top.modules() if isinstance(m, FSDPModule))
+    unit = Unit(modules, slots, data, precision, list(dict.fromkeys(inner)))
+    unit.reshards_after_forward = reshards
+    for nested in unit.nested:
+        nested.parent = nested.parent or unit
+    for layer in layers:
+        _adopt(layer, unit)
+    return module
+
+
+def _checked_modules(given: Any) -> list[nn.Module]:
+    modules = list(given) if isinstance(given, list | tuple) else [given]
+    if not modules or not all(isinstance(module, nn.Module) for module in modules):
+        raise ShardingError(
+            f"fully_shard takes a module or a non-empty list of modules, but got {given!r}."
+        )
+    for module in modules:
+        name = type(module).__name__
+        if isinstance(module, nn.ModuleList | nn.ModuleDict) and (
+            type(module).forward is nn.Module.forward
+        ):
+            raise ShardingError(
+                f"A {name} is never called, so it could not gather its parameters. Call "
+                "fully_shard on each module in it."
+            )
+        if getattr(module, _MANAGED, False):
+            raise ShardingError(
+                f"fully_shard has been applied to this {name} or to a module around it. Apply it "
+                "once to each, from the inside out: the blocks first, and the model last."
+            )
+    return list(dict.fromkeys(modules))
+
+
+def _checked_mesh(given: Any) -> DeviceMesh:
+    mesh = default_mesh() if given is None else as_mesh(given)
+    if mesh.ndim > 2:
+        raise ShardingError(
+            f"fully_shard needs a mesh of one dimension, or of two for hybrid sharding, but got "
+            f"{mesh}. Pass a part of it, as in mesh['dp']."
+        )
+    if mesh.get_coordinate() is None:
+        raise ShardingError(
+            f"Rank {funcol.get_rank()} is not in {mesh}. Call fully_shard only on the mesh's ranks."
+        )
+    return mesh
+
+
+def _checked_resharding(given: Any, data: DeviceMesh) -> bool | None:
+    if given is None or isinstance(given, bool):
+        return given
+    if not isinstance(given, int) or given < 1 or data.shape[-1] % given:
+        raise ShardingError(
+            f"reshard_after_forward is {given!r}. Give True, False, or a number of ranks that "
+            f"divides {data.shape[-1]}."
+        )
+    return given > 1
+
+
+def _checked_policies(precision: Any, offload: Any, data: DeviceMesh) -> MixedPrecisionPolicy:
+    kind = type(offload).__name__
+    if kind != "OffloadPolicy" and (kind, data.device_type) != ("CPUOffloadPolicy", "cpu"):
+        raise ShardingError(
+            f"offload_policy is {offload!r}, but shards always stay on the mesh's device, "
+            f"{data.device_type}. Leave it out, and shard over more ranks if memory is short."
+        )
+    if type(precision).__name__ != "MixedPrecisionPolicy":
+        raise ShardingError(f"mp_policy is {precision!r}. Give a MixedPrecisionPolicy.")
+    dtypes = precision.param_dtype, precision.reduce_dtype, precision.output_dtype
+    if not all(d is None or (isinstance(d, torch.dtype) and d.is_floating_point) for d in dtypes):
+        raise ShardingError(f"mp_policy is {precision!r}. Give floating-point dtypes, or None.")
+    return MixedPrecisionPolicy(*dtypes, precision.cast_forward_inputs)
+
+
+def _unmanaged(modules: Sequence[nn.Module]) -> Iterator[tuple[nn.Module, str]]:
+    for module in modules:
+        for path, layer in module.named_modules():
+            if not getattr(layer, _MANAGED, False):
+                yield layer, f"{path}." if path else ""
+
+
+def _successor(parameter: nn.Parameter, data: DeviceMesh) -> Any:
+    """The sharded form that a tied parameter already has."""
+    if isinstance(parameter, DTensor) and getattr(parameter, _SHARDED, False):
+        found = parameter
+    else:
+        found = _successors.get(parameter, {}).get((funcol.get_rank(), version_of(parameter)))
+    if found is not None and not is_at_rest(found._layout, data):
+        raise ShardingError(
+            f"It is tied to a parameter that is sharded over {found.device_mesh}. Give both of "
+            "their modules the same mesh."
+        )
+    return found
+
+
+def _layout(parameter: nn.Parameter, data: DeviceMesh, choose: Any) -> Layout:
+    if (found := _successor(parameter, data)) is not None:
+        layout: Layout = found._layout
+        return layout
+    if nn.parameter.is_lazy(parameter) or parameter.layout != torch.strided:
+        raise ShardingError(
+            "It is sparse or has no shape yet. Run a lazy module once first, or list the "
+            "parameter in ignored_params."
+        )
+    placement = choose(parameter) if choose else None
+    if placement is None:
+        placement = Shard(0) if parameter.ndim else REPLICATE
+    if not isinstance(placement, Placement) or placement.is_partial():
+        raise ShardingError(
+            f"shard_placement_fn gave {placement!r}. Return None, or dtensor's Shard or Replicate."
+        )
+    rest = at_rest(_present(parameter, data), data, placement)
+    return Layout.of(rest.mesh, rest.placements, rest.shape, rest.dtype, order=rest.order)
+
+
+def _present(parameter: nn.Parameter, data: DeviceMesh) -> Layout:
+    return parameter._layout if isinstance(parameter, DTensor) else Layout.like(parameter, data)
+
+
+def _sharded(parameter: nn.Parameter, layout: Layout, data: DeviceMesh) -> Any:
+    if (found := _successor(parameter, data)) is not None:
+        return found
+    whole = parameter._current() if isinstance(parameter, DTensor) else parameter.detach()
+    local = move(whole, _present(parameter, data), layout)
+    device = "meta" if local.is_meta else data.device_type
+    local = local.to(device, copy=True, memory_format=torch.contiguous_format)
+    result = nn.Parameter(DTensor._wrap(local, layout), parameter.requires_grad)
+    setattr(result, _SHARDED, True)
+    _successors.setdefault(parameter, {})[funcol.get_rank(), version_of(parameter)] = result
+    return result
+
+
+def _adopt(layer: nn.Module, unit: Unit) -> None:
+    setattr(layer, _MANAGED, True)
+    for name, buffer in layer.named_buffers(recurse=False):
+        if buffer.device.type not in ("meta", unit.data.device_type):
+            setattr(layer, name, buffer.to(unit.data.device_type))
+    if layer in unit.modules:
+        layer.__class__ = sharded_class(type(layer))
+        vars(layer)["_shard_unit"] = unit
+        layer.register_state_dict_pre_hook(unit.reshard)  # type: ignore[no-untyped-call]
+        layer.register_load_state_dict_pre_hook(unit.reshard)  # type: ignore[no-untyped-call]
+    elif any(owner is layer for owner, _ in unit.slots):
+        inside = set(layer.modules())
+        hooks = LayerHooks(unit, [slot for slot in unit.slots if slot[0] in inside])
+        layer.register_forward_pre_hook(hooks.before, prepend=True, with_kwargs=True)
+        layer.register_forward_hook(hooks.after, always_call=True)
