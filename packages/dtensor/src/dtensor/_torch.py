@@ -112,6 +112,12 @@ def current_saved_tensors_hooks() -> Any:
     return torch._C._autograd._top_saved_tensors_default_hooks(False)
 
 
+def leave_graph() -> None:
+    """Make Dynamo, if it is tracing the caller, leave that call to eager code (2.0+)."""
+    if torch.compiler.is_dynamo_compiling():
+        torch._dynamo.graph_break()  # type: ignore[no-untyped-call]
+
+
 def version_of(tensor: torch.Tensor) -> int:
     """Autograd's count of the writes to `tensor`. Inference tensors have none (2.0+)."""
     return 0 if tensor.is_inference() else tensor._version
