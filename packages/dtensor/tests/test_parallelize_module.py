@@ -95,6 +95,40 @@ def test_columns_then_rows(layer, hidden, ways):
     assert found == ([(S0,), (S1,)] if layer is nn.Linear else [(S1,), (S0,)])
 
 
+@pytest.mark.parametrize("local", [False, True])
+@pytest.mark.parametrize("shape", [(4,), (2, 3, 4), (0, 4)], ids=str)
+def test_writes_to_outputs_frozen_weights_and_second_derivatives(shape, local):
+    model, x = mlp(), sample(*shape)
+    model[1] = nn.ELU(inplace=True)
+    model[2].weight.requires_grad_(False)
+
+    def derivatives(model):
+        given = x.clone().requires_grad_()
+        leaves = [given, model[0].weight, model[0].bias, model[2].bias]
+        loss = model(given).mul_(2).sin().sum()
+        first = torch.autograd.grad(loss, leaves, retain_graph=True)
+        (grad,) = torch.autograd.grad(loss, given, create_graph=True)
+        return [*first, *torch.autograd.grad(grad.square().sum(), leaves)]
+
+    def rank(mesh):
+        plan = MLP_PLAN | {"0": ColwiseParallel(use_local_output=local)}
+        sharded = parallelize_module(copy.deepcopy(model), mesh, plan)
+        assert_same(derivatives(sharded), derivatives(copy.deepcopy(model)))
+
+    on_mesh(rank)
+
+
+def test_a_write_to_a_weight_before_the_backward_pass_raises():
+    def rank(mesh):
+        model = parallelize_module(mlp(), mesh, MLP_PLAN)
+        y = model(sample(3, 4))
+        nn.init.zeros_(model[2].weight)
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            y.sum().backward()
+
+    on_mesh(rank)
+
+
 def test_a_block_costs_one_all_reduce_each_way():
     def rank(mesh):
         model = parallelize_module(mlp(), mesh, MLP_PLAN)

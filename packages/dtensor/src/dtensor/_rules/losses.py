@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from dtensor._layout.meshes import root_of
 from dtensor._planning.call import Call
 from dtensor._planning.metadata import STAND_INS, like_second
 from dtensor._planning.signature import Dims, Signature, Term
@@ -71,6 +72,14 @@ def _scores(call: Call) -> list[Term] | None:
     return [*batch[:place], "c", *batch[place:]]
 
 
+def _anchor(call: Call, scores: list[Term]) -> str | None:
+    """Scores with sharded classes never move, even where they are small enough to be cheap."""
+    tensor = call["self"]
+    is_final = call.mesh in (tensor.mesh, root_of(tensor.mesh))
+    is_final &= not any(p.is_partial() for p in tensor.placements)
+    return "self" if is_final and tensor.splits_of(scores.index("c")) else None
+
+
 def _own_classes(share: Share, target: Tensor, ignored: int) -> tuple[Tensor, Tensor]:
     """Targets among this rank's classes, with `_SKIPPED` for all others; and which are which."""
     target = target.long()
@@ -128,6 +137,7 @@ def _likelihood(call: Call) -> Signature | None:
         local=likelihood,
         when=["c", *batch],
         communicates=counts_together,
+        anchor=_anchor(call, scores),
     )
 
 
@@ -148,7 +158,13 @@ def _likelihood_backward(call: Call) -> Signature | None:
     inputs["grad_output"] = batch if call["reduction"] == _NONE else ()
     unread = ["self"] if call["reduction"] == _MEAN else ["self", "total_weight"]
     return Signature(
-        inputs, [scores], linear="grad_output", unread=unread, local=backward, when="c"
+        inputs,
+        [scores],
+        linear="grad_output",
+        unread=unread,
+        anchor=_anchor(call, scores),
+        local=backward,
+        when="c",
     )
 
 

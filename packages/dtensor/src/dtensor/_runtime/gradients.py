@@ -3,7 +3,6 @@
 import functools
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.utils.hooks import unserializable_hook
 

@@ -22,6 +22,7 @@ from dtensor._torch import autocast_enabled, kernel_of
 from dtensor.parallel._edges import first_argument
 from dtensor.parallel._lookup import ShardedLookups
 from dtensor.parallel._style import can_be_local, output_layout, placed_output
+from dtensor.parallel._training import linear_with_gradients
 from funcol import get_rank
 
 _LINEAR = torch.ops.aten.linear.default
@@ -52,6 +53,8 @@ class LayerForward:
             return self._run(*args, **kwargs)
         parameters = self.layer._parameters
         operands = (*args, parameters.get("weight"), parameters.get("bias"))
+        if len(args) == 1 and torch.is_grad_enabled():
+            return self._with_gradients(self.prepare(args[0]), *operands[1:])
         found = run_if_unobserved(self.name, False, operands, None)
         if found is False:
             return self._run(*args)
@@ -67,6 +70,10 @@ class LayerForward:
             if found is not None and found is not False:
                 return found
         return self._place(nn.Linear.forward(self.layer, prepared))  # type: ignore[arg-type]
+
+    def _with_gradients(self, *operands: Any) -> Any:
+        found = linear_with_gradients(operands, self.mesh, self.output, self.local_output)
+        return self._place(self._layer_forward(operands[0])) if found is None else found
 
     def _run(self, *args: Any, **kwargs: Any) -> Any:
         if args:
