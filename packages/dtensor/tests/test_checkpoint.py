@@ -24,7 +24,7 @@ from dtensor import (
     init_device_mesh,
 )
 from dtensor.checkpoint import CheckpointError, load, save
-from dtensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+from dtensor.parallel import ColwiseParallel, RowwiseParallel, fully_shard, parallelize_module
 
 WHOLE = torch.arange(1.0, 61.0).reshape(12, 5)
 
@@ -186,6 +186,28 @@ def test_a_fresh_run_on_another_mesh_continues_the_curve(tmp_path, optimizer, de
     funcol.simulate(start, 2)
     for losses in (*funcol.simulate(resume, 3), resume()):
         assert losses == pytest.approx(expected, rel=1e-5)
+
+
+def test_fully_shard_over_tensor_parallelism_resumes_in_one_process_and_back(tmp_path):
+    def on_a_grid():
+        mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp"))
+        with torch.device("meta"):
+            model = nn.Sequential(nn.Linear(4, 6), nn.Dropout(0.3), nn.Linear(6, 4))
+        parallelize_module(model, mesh["tp"], {"0": ColwiseParallel(), "2": RowwiseParallel()})
+        optimizer = torch.optim.AdamW(fully_shard(model, mesh=mesh["dp"]).parameters())
+        schedule = torch.optim.lr_scheduler.MultiStepLR(optimizer, [99])
+        load(state := {"model": model, "optimizer": optimizer, "schedule": schedule}, tmp_path)
+        assert schedule.milestones == {1: 1, 4: 1}
+        save(state, tmp_path)
+
+    train(saved := training(), 2)
+    save(saved, tmp_path)
+    funcol.simulate(on_a_grid, 4)
+    load(loaded := training(), tmp_path)
+    torch.manual_seed(2)
+    expected = train(saved, 4)
+    torch.manual_seed(2)
+    assert train(loaded, 4) == expected
 
 
 def test_the_bare_state_dict_of_a_fresh_optimizer_gains_the_state(tmp_path):
@@ -369,6 +391,14 @@ for number, (first, second, read) in enumerate(ways):
     assert status == 0 and seen == sorted(seen), seen
     assert seen[:3] == [1] * 3 and seen[-2:] == [2] * 2, seen
     assert not [name for name in os.listdir(folder) if "partial" in name]
+
+# A first save leaves no folder that a resume would mistake for a checkpoint.
+if (child := os.fork()) == 0:
+    die_at(3)
+    ours(model(2), f"{sys.argv[1]}/first")
+    os._exit(0)
+assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == -signal.SIGKILL
+assert not os.path.exists(f"{sys.argv[1]}/first")
 """
 
 

@@ -27,6 +27,9 @@ def every_placement(folder):
         tensor.zero_()
     check_whole(state, torch.zeros(12, 5))
     pending.result()
+    dcp.async_save(placed(WHOLE), storage_writer=dcp.FileSystemWriter(folder / "whole")).result()
+    dcp.load(loaded := placed(-WHOLE), checkpoint_id=folder / "whole")
+    check_whole(loaded, WHOLE)
     for name, added in (("now", 0), ("later", 1)):
         blank = list(placed(torch.full((12, 5), 99.0)).values())
         loaded = dict(zip(state, blank[3:] + blank[:3], strict=True))

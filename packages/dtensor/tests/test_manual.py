@@ -13,7 +13,9 @@ SECONDS = 200
 
 
 @pytest.mark.timeout(SECONDS)
-@pytest.mark.parametrize("page", ["sharding.md", "parallel.md", "rules.md", "random.md", "export.md"])
+@pytest.mark.parametrize(
+    "page", ["sharding.md", "parallel.md", "rules.md", "random.md", "export.md", "checkpoints.md"]
+)
 def test_a_page_of_the_manual(page):
     result = doctest.testfile(str(PACKAGE.parents[1] / "docs" / page), module_relative=False)
     assert result.attempted > 0

@@ -1,4 +1,4 @@
-"""`save` and `load`, which import `torch.distributed.checkpoint` late, since that takes a second."""
+"""`save` and `load`. They import `torch.distributed.checkpoint` late, since it takes a second."""
 
 import os
 from collections.abc import Mapping, MutableMapping
