@@ -44,6 +44,16 @@ def quickstart(session: nox.Session) -> None:
     session.run("python", "docs/examples/generate.py", *session.posargs)
 
 
+@nox.session(default=False)
+def finetune(session: nox.Session) -> None:
+    """Fine-tune a sharded model. Arguments after `--`, a text file first, go to the example."""
+    link_torch(session)
+    session.install("-q", *local_requirements(session, "dtensor", "transformers"))
+    # Paths are relative to where the user is, which nox has left.
+    with session.chdir(session.invoked_from):
+        session.run("python", ROOT / "docs/examples/finetune.py", *session.posargs)
+
+
 @nox.session
 def lint(session: nox.Session) -> None:
     """Check the style, the formatting and the layers."""
