@@ -133,7 +133,7 @@ def conformance(session: nox.Session, package: str) -> None:
 
 
 @nox.session(default=False, reuse_venv=True)
-@nox.parametrize("torch", TORCH_RELEASES.values(), ids=TORCH_RELEASES)
+@nox.parametrize("torch", list(TORCH_RELEASES.values()), ids=list(TORCH_RELEASES))
 def compat(session: nox.Session, torch: str) -> None:
     """Test compiling and exporting on other releases of torch. Arguments after `--` go to pytest.
 
