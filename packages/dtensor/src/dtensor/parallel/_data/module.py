@@ -3,13 +3,15 @@
 import functools
 import types
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, final
+from typing import Any, Self, final
 
 from torch import nn
 
 from dtensor._errors import ShardingError
+from dtensor._torch import leave_graph
 from dtensor.parallel._data.arguments import converted
 from dtensor.parallel._data.unit import Unit
+from subclass_core import skip_dynamo
 
 
 @final
@@ -124,12 +126,37 @@ def register_fsdp_forward_method(module: nn.Module, method_name: str) -> None:
 
 
 def _call(module: Any, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    unit: Unit = module._shard_unit
-    if unit.precision.cast_forward_inputs:
-        args, kwargs = converted((args, kwargs), unit.precision.param_dtype)
-    with unit.forward(module, (args, kwargs)) as outputs:
-        outputs.append(converted(method(*args, **kwargs), unit.precision.output_dtype))
-    return outputs.pop()
+    with _Call(module, args, kwargs) as call:
+        return call.finish(method(*call.args, **call.kwargs))
+
+
+@final
+class _Call:
+    """A call of a unit's module. The compiler is kept out of all but the module's own code."""
+
+    @skip_dynamo
+    def __init__(self, module: Any, args: Any, kwargs: Any) -> None:
+        leave_graph()
+        unit: Unit = module._shard_unit
+        self.precision = unit.precision
+        dtype = self.precision.param_dtype if self.precision.cast_forward_inputs else None
+        self.args, self.kwargs = converted((args, kwargs), dtype)
+        self.context = unit.forward(module, (self.args, self.kwargs))
+
+    @skip_dynamo
+    def __enter__(self) -> Self:
+        leave_graph()
+        self.outputs = self.context.__enter__()
+        return self
+
+    @skip_dynamo
+    def finish(self, output: Any) -> Any:
+        self.outputs.append(converted(output, self.precision.output_dtype))
+        return self.outputs[0]
+
+    @skip_dynamo
+    def __exit__(self, *exception: Any) -> None:
+        self.context.__exit__(*exception)
 
 
 @functools.cache

@@ -8,15 +8,15 @@ import torch
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
-import funcol
 from dtensor._errors import ShardingError
 from dtensor._layout.mesh import DeviceMesh
 from dtensor._tensor import DTensor
 from dtensor._torch import in_backward_pass, parameters_of, version_of
 from dtensor.parallel._data.arguments import tensors_in
+from dtensor.parallel._data.batches import check_same_batch, is_global
 from dtensor.parallel._data.gathering import Gathered
 from dtensor.parallel._data.passes import Pass, Slot
-from dtensor.parallel._data.placing import is_at_rest, spanned
+from dtensor.parallel._data.placing import is_at_rest
 from dtensor.parallel._data.policies import MixedPrecisionPolicy
 from dtensor.parallel._data.reducing import Reducer
 from dtensor.parallel._data.saving import Saving
@@ -73,9 +73,11 @@ class Unit:
                 self._shared = None
             for unit in self.nested:
                 unit._end_sharing()
+        passed = set(map(id, given))
+        made = [tensor for tensor in tensors_in(outputs) if id(tensor) not in passed]
+        if self.parent is None and not use.is_global and is_global(made, self.data):
+            check_same_batch(given, self.data)
         if torch.is_grad_enabled():
-            passed = set(map(id, given))
-            made = [tensor for tensor in tensors_in(outputs) if id(tensor) not in passed]
             use.follow(given if is_first else (), made)
         if frees and self._shared is None and not in_backward_pass():
             use.gathered.values = None
@@ -123,11 +125,8 @@ class Unit:
                 places[id(parameter)] = len(parameters)
                 parameters.append(parameter)
             found[slot] = places[id(parameter)]
-        rank, split = funcol.get_rank(), tuple(size > 1 for size in self.data.shape)
-        meshes = {tensor.device_mesh for tensor in inputs if isinstance(tensor, DTensor)}
-        is_global = any(split) and any(spanned(mesh, self.data, rank) == split for mesh in meshes)
         gathered = Gathered(parameters, self.data, self.precision.param_dtype)
-        return Pass(self, found, gathered, is_global)
+        return Pass(self, found, gathered, is_global(inputs, self.data))
 
     def fetch(self, gathered: Gathered) -> None:
         """Fill `gathered`, with no collective if the values are at hand."""
