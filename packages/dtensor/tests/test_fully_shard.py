@@ -84,6 +84,10 @@ def train(model, batches, before=lambda model, index: None):
     return losses, [p.grad for p in model.parameters()], list(model.state_dict().values())
 
 
+def lies(tensor):
+    return tensor.device_mesh, tensor.placements, tensor.split_order
+
+
 def compare(model, prepare, feed, shape=(2,), names=None, rows=4, data=None, **options):
     batches = torch.randint(7, (2, rows, 3))
     expected = train(copy.deepcopy(model), batches)
@@ -96,15 +100,7 @@ def compare(model, prepare, feed, shape=(2,), names=None, rows=4, data=None, **o
         assert own.head.weight is own.embed.weight
         assert all(isinstance(loss, DTensor) == (feed == "global") for loss in losses)
         for p in own.parameters():
-            assert p.grad is None or (
-                p.grad.placements,
-                p.grad.split_order,
-                p.grad.device_mesh,
-            ) == (
-                p.placements,
-                p.split_order,
-                p.device_mesh,
-            )
+            assert p.grad is None or lies(p.grad) == lies(p)
         assert_same(state, expected[1:])
         if feed != "own":
             assert_same(losses, expected[0])
@@ -140,6 +136,17 @@ def test_with_tensor_parallelism(feed, names, data):
         return model
 
     compare(Model(0.0 if feed == "own" else 0.3), prepare, feed, (2, 2), names, data=data)
+
+
+def test_hybrid_sharding_with_tensor_parallelism():
+    def prepare(model, mesh):
+        return shard(parallelize_module(model, mesh["tp"], PLAN), mesh["copies", "dp"])
+
+    compare(Model(), prepare, "own", (2, 2, 2), ("copies", "dp", "tp"), data=("copies", "dp"))
+
+
+def test_a_batch_that_is_global_along_only_one_dimension():
+    compare(Model(), shard, "global", (2, 2), ("copies", "dp"), data="dp")
 
 
 VARIANTS = {

@@ -239,6 +239,30 @@ def test_unshard_inference_and_failures_leave_the_shards():
     on_mesh(rank)
 
 
+@pytest.mark.parametrize("how", ["fused", "foreach", "data"])
+def test_kept_parameters_are_never_stale(how):
+    model, x = stack(), torch.randn(2, 4)
+
+    def steps(model):
+        optimizer = torch.optim.SGD(model.parameters(), 0.1, **{} if how == "data" else {how: True})
+        for _ in range(4):
+            (output := model(x)).sum().backward()
+            if how == "data":
+                model[0][0].weight.data.mul_(2)
+                model[1][0].weight.data = model[1][0].weight.data * 2
+            else:
+                optimizer.step()
+        return output
+
+    def rank(mesh):
+        own = shard(copy.deepcopy(model), mesh)
+        own.set_reshard_after_backward(False)
+        assert_same(steps(own), expected)
+
+    expected = steps(copy.deepcopy(model))
+    on_mesh(rank)
+
+
 @pytest.mark.parametrize("written", ["parameter", "activation"])
 def test_a_write_before_backward_raises_as_on_one_device(written):
     def rank(mesh):

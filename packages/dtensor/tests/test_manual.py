@@ -14,7 +14,16 @@ SECONDS = 200
 
 @pytest.mark.timeout(SECONDS)
 @pytest.mark.parametrize(
-    "page", ["sharding.md", "parallel.md", "rules.md", "random.md", "export.md", "checkpoints.md"]
+    "page",
+    [
+        "sharding.md",
+        "parallel.md",
+        "rules.md",
+        "random.md",
+        "export.md",
+        "checkpoints.md",
+        "training.md",
+    ],
 )
 def test_a_page_of_the_manual(page):
     result = doctest.testfile(str(PACKAGE.parents[1] / "docs" / page), module_relative=False)

@@ -115,7 +115,7 @@ def current_saved_tensors_hooks() -> Any:
 def leave_graph() -> None:
     """Make Dynamo, if it is tracing the caller, leave that call to eager code (2.0+)."""
     if torch.compiler.is_dynamo_compiling():
-        torch._dynamo.graph_break()  # type: ignore[no-untyped-call]
+        torch._dynamo.graph_break()
 
 
 def version_of(tensor: torch.Tensor) -> int:

@@ -25,9 +25,11 @@ class Gathered:
         self.dtypes = [dtype if dtype and p.is_floating_point() else p.dtype for p in parameters]
         self.deals = [deal(p._layout, data, funcol.get_rank()) for p in parameters]
         self.versions = [version_of(p) for p in parameters]
+        self.states = list(map(_state, parameters))
         self.values: list[Tensor] | None = None
 
     def is_current(self, index: int) -> bool:
+        """Whether autograd would take a parameter for unchanged."""
         return version_of(self.parameters[index]) == self.versions[index]
 
     def borrow(self, other: "Gathered") -> None:
@@ -35,7 +37,7 @@ class Gathered:
         if (
             self.values is None
             and list(map(id, self.parameters)) == list(map(id, other.parameters))
-            and all(map(other.is_current, range(len(other.parameters))))
+            and list(map(_state, other.parameters)) == other.states
         ):
             self.values = other.values
 
@@ -56,7 +58,7 @@ class Gathered:
             value = take(value, {dealt.dim: dealt.positions[self.data.get_local_rank(-1)]})
         with torch.no_grad():
             parameter.copy_(DTensor._wrap(value.to(parameter.dtype), parameter._layout))
-        self.versions[index] = version_of(parameter)
+        self.versions[index], self.states[index] = version_of(parameter), _state(parameter)
 
     def _gather(self, dtype: torch.dtype) -> dict[int, Tensor]:
         parts = {i: p._current() for i, p in enumerate(self.parameters) if self.dtypes[i] == dtype}
@@ -81,6 +83,12 @@ class Gathered:
 def shard_group(data: DeviceMesh) -> tuple[int, ...]:
     """The ranks with which the caller shares a parameter."""
     return data.ranks_along(data.get_coordinate() or (), [data.ndim - 1])
+
+
+def _state(parameter: DTensor) -> tuple[object, ...]:
+    """This changes also with writes that autograd misses: through `.data`, or by a fused step."""
+    memory = parameter._shared_memory()
+    return version_of(parameter), memory, memory.writes
 
 
 def _joined(pieces: Sequence[Tensor], dealt: Deal) -> Tensor:

@@ -110,7 +110,7 @@ class Unit:
     def _new_pass(self, slots: Sequence[Slot], inputs: Sequence[Tensor]) -> Pass:
         places: dict[int, int] = {}
         found: dict[Slot, int] = {}
-        parameters = []
+        parameters: list[DTensor] = []
         for slot in slots:
             parameter = self._hidden.get(slot, parameters_of(slot[0]).get(slot[1]))
             if parameter is None:

@@ -25,7 +25,7 @@ _Modules = TypeVar("_Modules", bound=nn.Module | Sequence[nn.Module])
 _MANAGED, _SHARDED = "_is_in_shard_unit", "_is_fully_sharded"
 
 # What a parameter has become, for as long as another module, to which it is tied, still holds it.
-_successors: Any = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
+_successors: Any = WeakIdKeyDictionary()
 
 
 def fully_shard(
@@ -218,10 +218,10 @@ def _adopt(layer: nn.Module, unit: Unit) -> None:
         if buffer.device.type not in ("meta", unit.data.device_type):
             setattr(layer, name, buffer.to(unit.data.device_type))
     if layer in unit.modules:
-        layer.__class__ = sharded_class(type(layer))
+        layer.__class__ = sharded_class(type(layer))  # type: ignore[arg-type]
         vars(layer)["_shard_unit"] = unit
-        layer.register_state_dict_pre_hook(unit.reshard)  # type: ignore[no-untyped-call]
-        layer.register_load_state_dict_pre_hook(unit.reshard)  # type: ignore[no-untyped-call]
+        layer.register_state_dict_pre_hook(unit.reshard)
+        layer.register_load_state_dict_pre_hook(unit.reshard)
     elif any(owner is layer for owner, _ in unit.slots):
         inside = set(layer.modules())
         hooks = LayerHooks(unit, [slot for slot in unit.slots if slot[0] in inside])
