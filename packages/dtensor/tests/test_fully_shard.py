@@ -138,6 +138,7 @@ def test_with_tensor_parallelism(feed, names, data):
     compare(Model(0.0 if feed == "own" else 0.3), prepare, feed, (2, 2), names, data=data)
 
 
+@pytest.mark.exhaustive
 def test_hybrid_sharding_with_tensor_parallelism():
     def prepare(model, mesh):
         return shard(parallelize_module(model, mesh["tp"], PLAN), mesh["copies", "dp"])
