@@ -210,7 +210,8 @@ def llama(output):
 @pytest.mark.parametrize("layout", [None, S1], ids=["tensor", "sequence"])
 @pytest.mark.parametrize("build", [gpt2, llama])
 def test_two_blocks_of_a_transformers_model_with_dropout(build, layout, autocast):
-    (model, plan, norms), (x, seed) = build(layout), torch.randn(2, 2, 5, 6)
+    batch = 1200 if autocast else 2  # Sizes count in the planner's choices.
+    (model, plan, norms), (x, seed) = build(layout), torch.randn(2, batch, 5, 6)
     plan |= {norms: SequenceParallel()} if layout else {}
 
     def run(model, x):
@@ -297,6 +298,24 @@ def compiled(compiler, prepared):
     for ours, theirs in zip(sharded.parameters(), plain.parameters(), strict=True):
         assert ours.grad.placements == ours.placements
         assert_same(ours.grad, theirs.grad)
+
+
+def compiled_with_autocast(compiler):
+    plain, x = Gated(fused=False), torch.randn(3, 5, WIDTH)
+    plan = {"gate": ColwiseParallel(), "up": ColwiseParallel(), "down": RowwiseParallel()}
+    sharded = parallelize_module(copy.deepcopy(plain), init_device_mesh("cpu", (2,)), plan)
+    grads = []
+    for model in (torch.compile(sharded, backend=compiler, fullgraph=True), plain):
+        with torch.autocast("cpu"):
+            y = model(given := x.clone().requires_grad_())
+        y.sum().backward()
+        grads.append(given.grad)
+    torch.testing.assert_close(*grads, atol=0.01, rtol=0.02)
+
+
+@compilers("aot_eager")
+def test_autocast_compiles(on_ranks, compiler, backend):
+    on_ranks(compiled_with_autocast, compiler, backend=backend)
 
 
 @compilers("aot_eager")

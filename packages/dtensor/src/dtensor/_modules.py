@@ -78,7 +78,7 @@ def distribute_module(
 def shard_assigned_state(module: nn.Module) -> None:
     """Keep the DTensors of `module` as they lie under `load_state_dict(..., assign=True)`."""
     if not vars(module).get(_LOADS_SHARDS):
-        module.register_load_state_dict_pre_hook(_cut_assigned)  # type: ignore[no-untyped-call]
+        module.register_load_state_dict_pre_hook(_cut_assigned)
         setattr(module, _LOADS_SHARDS, True)
 
 

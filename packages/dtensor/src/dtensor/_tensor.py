@@ -203,12 +203,12 @@ class DTensor(Shortcuts, DirectAccess):
             return handler(cls, func, args, kwargs or {})
         return result
 
-    _is_param = property(gradients.is_parameter, gradients.mark_as_parameter)  # type: ignore[assignment]
+    _is_param = property(gradients.is_parameter, gradients.mark_as_parameter)
 
     def register_hook(self, hook: Any) -> Any:
         if not is_dynamo_compiling():
             gradients.revive_hooks(self)
-        return Tensor.register_hook(self, hook)
+        return Tensor.register_hook(self, hook)  # type: ignore[no-untyped-call]
 
     _numbers = property(symbolic.carrier)
     _view_numbers = property(trails.carrier)

@@ -46,6 +46,11 @@ def whole_along(*args: Any) -> Any:
 
 
 @_node
+def before_autocast(*args: Any) -> Any:
+    return _edges.before_autocast(*args)
+
+
+@_node
 def sharing_its_gather(*args: Any) -> Any:
     return _edges.sharing_its_gather(*args)
 

@@ -155,8 +155,10 @@ class Search:
         for index in (*carriers, *self.results):
             pending[index] = {**pending[index], mesh_dim: partial}
         # Putting off a reduction is no saving where the result is far larger than the terms.
+        # A wider dtype does not count: the gradients of several casts should be added up first.
+        itemsize = max((result.dtype.itemsize for result in results), default=0)
         growth = sum(costs.share_bytes(result, mesh_dim) for result in results) - sum(
-            costs.share_bytes(term, mesh_dim)
+            costs.share_bytes(term, mesh_dim) * itemsize / term.dtype.itemsize
             for term in terms
             if term.placements[mesh_dim] == partial
         )

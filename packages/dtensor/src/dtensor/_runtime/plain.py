@@ -17,9 +17,13 @@ _PLAIN = (Tensor, Parameter, FunctionalTensor)
 Hook = Callable[[Any], Any]
 
 
+def is_plain(tensor: Tensor) -> bool:
+    return type(tensor) in _PLAIN
+
+
 def keep_gradient_plain(tensor: Tensor) -> None:
     """See to it, once, that a DTensor gradient for `tensor` is made whole before it goes on."""
-    if type(tensor) in _PLAIN:
+    if is_plain(tensor):
         hook_once(summing_point(tensor), _made_plain)
 
 

@@ -13,6 +13,7 @@ from dtensor._planning.route import route
 from dtensor._runtime import boundary
 from dtensor._runtime.agreement import has_values
 from dtensor._runtime.gradients import reduce_gradient_once
+from dtensor._runtime.plain import is_plain, keep_gradient_plain
 from dtensor._runtime.replicas import agree_on_shape
 from dtensor._tensor import DTensor
 from dtensor._torch import is_traced, unrecorded
@@ -37,6 +38,21 @@ def as_dtensor(tensor: Tensor, mesh: DeviceMesh, placement: Placement) -> DTenso
         with unrecorded():
             shape = agree_on_shape(tensor, mesh, [placement], None, None)
     return DTensor.from_local(tensor, mesh, [placement], shape=shape)
+
+
+def before_autocast(tensor: Tensor, mesh: DeviceMesh) -> Tensor:
+    """A plain input, in a form whose casts leave its gradient `Partial`.
+
+    Autocast makes a copy for each layer, and each plain copy's gradient would take an all-reduce.
+    """
+    if is_dynamo_compiling():
+        from dtensor._compile import nodes
+
+        return nodes.before_autocast(tensor, mesh)  # type: ignore[no-any-return]
+    if is_exporting() or not is_plain(tensor):
+        return tensor
+    keep_gradient_plain(tensor)
+    return boundary.with_history_of(tensor, DTensor.from_local(tensor.detach(), mesh))
 
 
 def sharing_its_gather(tensor: DTensor) -> DTensor:

@@ -3,6 +3,7 @@
 import functools
 from typing import Any, final
 
+import torch
 from torch import Tensor, nn
 
 from dtensor._errors import ShardingError
@@ -11,7 +12,7 @@ from dtensor._layout.mesh import DeviceMesh
 from dtensor._layout.placement import REPLICATE, Placement, Shard
 from dtensor._layout.split import on_first_rank
 from dtensor._tensor import DTensor
-from dtensor.parallel._edges import as_dtensor, whole_along
+from dtensor.parallel._edges import as_dtensor, before_autocast, whole_along
 from dtensor.parallel._forward import LayerForward
 from dtensor.parallel._style import ParallelStyle, as_placements, placed_along
 
@@ -131,7 +132,9 @@ class ColwiseParallel(_LayerStyle):
     def _input(self, module: nn.Module, mesh: DeviceMesh, tensor: Tensor) -> Tensor:
         if not isinstance(tensor, DTensor):
             if self.input_layouts is None or self.input_layouts[0].is_replicate():
-                return tensor
+                is_cast = torch.is_autocast_enabled(mesh.device_type) and tensor.requires_grad
+                is_cast = is_cast and tensor.dtype == torch.float32 and torch.is_grad_enabled()
+                return before_autocast(tensor, mesh) if is_cast else tensor
             tensor = as_dtensor(tensor, mesh, self.input_layouts[0])
         return whole_along(tensor, mesh)
 

@@ -74,7 +74,7 @@ class _Lookup(torch.autograd.Function):
     @skip_dynamo
     def backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
         # Only PyTorch's operator has a derivative of its own.
-        backward = _all_rows if torch.is_grad_enabled() else _BACKWARD
+        backward: Any = _all_rows if torch.is_grad_enabled() else _BACKWARD
         return backward(grad, *ctx.saved_tensors, ctx.table, *ctx.options), None, None, None
 
 

@@ -1,7 +1,7 @@
 """A sharded `nn.Linear` as one node of autograd's graph, for calls with gradients on.
 
 The ordinary way takes about twelve operators through Python, most of them views. This one follows
-the plan of `aten.linear` too, and is taken only where that leaves the input and the weight in place.
+the plan of `aten.linear`, and is taken only where that leaves the input and the weight in place.
 """
 
 import math
