@@ -15,7 +15,8 @@ from dtensor.checkpoint._torch import meta_double, unsaved_buffers
 
 def device_of(model: nn.Module) -> str:
     """Where the plain tensors of `model` belong: with its sharded ones."""
-    meshes = (p.device_mesh for p in model.parameters() if isinstance(p, DTensor))
+    parameters: Iterator[Tensor] = model.parameters()
+    meshes = (p.device_mesh for p in parameters if isinstance(p, DTensor))
     return next((mesh.device_type for mesh in meshes), "cpu")
 
 

@@ -19,7 +19,8 @@ def settled(tensor: Tensor) -> Tensor:
     if not _is_partial(tensor):
         return tensor
     placements = tensor._layout.reduced().placements
-    return tensor.detach().redistribute(placements=placements, order=tensor.split_order)
+    with torch.no_grad():
+        return tensor.redistribute(placements=placements, order=tensor.split_order)
 
 
 def named_tensors(model: nn.Module) -> dict[str, Tensor]:
