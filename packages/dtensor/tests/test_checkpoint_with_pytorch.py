@@ -27,8 +27,11 @@ def every_placement(folder):
         tensor.zero_()
     check_whole(state, torch.zeros(12, 5))
     pending.result()
-    dcp.async_save(placed(WHOLE), storage_writer=dcp.FileSystemWriter(folder / "whole")).result()
-    dcp.load(loaded := placed(-WHOLE), checkpoint_id=folder / "whole")
+    # This writer stages plain copies, which a rank outside a tensor's mesh cannot fill.
+    shared, loaded = placed(WHOLE), placed(-WHOLE)
+    del shared["some ranks"], loaded["some ranks"]
+    dcp.async_save(shared, storage_writer=dcp.FileSystemWriter(folder / "whole")).result()
+    dcp.load(loaded, checkpoint_id=folder / "whole")
     check_whole(loaded, WHOLE)
     for name, added in (("now", 0), ("later", 1)):
         blank = list(placed(torch.full((12, 5), 99.0)).values())
