@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 
@@ -98,7 +99,9 @@ def scatter_layout(
     if sizes is not None:
         return dim, _checked_split("sizes", sizes, group_size, length)
     chunk = (length + group_size - 1) // group_size
-    ends = [torch.sym_min(rank * chunk, length) for rank in range(group_size)] + [length]
+    # Neither adds a guard. Dynamo in torch 2.11 refuses `sym_min` of two plain integers.
+    smaller: Any = min if torch.compiler.is_dynamo_compiling() else torch.sym_min
+    ends = [smaller(rank * chunk, length) for rank in range(group_size)] + [length]
     return dim, tuple(ends[rank + 1] - ends[rank] for rank in range(group_size))
 
 
