@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from torch.compiler import is_dynamo_compiling
 from torch.distributed import ProcessGroup
+from torch.distributed.device_mesh import DeviceMesh
 
 from funcol._context import find_group, get_rank, get_world_size
 from funcol._groups import Group, GroupLike
@@ -36,11 +37,16 @@ def _as_constant(group: Any) -> Any:
     if isinstance(group, ProcessGroup):  # Dynamo refuses to ask one for what it lacks.
         return group.group_name
     if isinstance(group, list | tuple):
-        if len(group) == 2 and not isinstance(group[0], int) and hasattr(group[0], "get_group"):
+        if len(group) == 2 and not isinstance(group[0], int) and _is_mesh(group[0]):
             return group[0].get_group(group[1]).group_name
         # `index` pins a rank that Dynamo has made symbolic.
         return tuple([index(n) if isinstance(n, int) else _as_constant(n) for n in group])
-    return (group.get_group() if hasattr(group, "get_group") else group).group_name
+    return (group.get_group() if _is_mesh(group) else group).group_name
+
+
+def _is_mesh(group: Any) -> bool:
+    # Dynamo in torch 2.11 refuses `hasattr` on PyTorch's mesh.
+    return isinstance(group, DeviceMesh) or hasattr(group, "get_group")
 
 
 @constant_when_compiling
