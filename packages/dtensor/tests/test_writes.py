@@ -19,7 +19,8 @@ from oracle import (
 )
 
 import dtensor
-from dtensor import ShardingError
+import funcol
+from dtensor import ShardingError, distribute_tensor, init_device_mesh
 
 WRITES = {
     "a slice": lambda x: x[1:3].zero_(),
@@ -199,3 +200,16 @@ def test_an_out_over_an_input_is_accepted_or_refused_as_on_one_device():
             torch.index_select(x, 0, torch.arange(3), out=x.clone()[:1].expand(3))
 
     on_mesh(rank)
+
+
+@pytest.mark.parametrize("other", [S0, S1])
+def test_autograd_notices_a_write_to_a_list_of_tensors(other):
+    def run():
+        mesh = init_device_mesh("cpu", (2,))
+        x, y = (distribute_tensor(torch.ones(4, 6), mesh, [p]) for p in (S0, other))
+        loss = (x * torch.ones((), requires_grad=True)).sum()
+        torch._foreach_add_([x], [y])
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            loss.backward()
+
+    funcol.simulate(run, 2)

@@ -62,6 +62,9 @@ def run_over_lists(
         results = [call.run_index(index) for index in range(*counts)]
     if op.overloadpacket.__name__ == _UNSCALE:
         _share_flag(args[0], args[1], call.args[1])
+    elif not call.fused:  # PyTorch counts these writes in the kernels, which saw local tensors.
+        for place in call.written:
+            torch.autograd.graph.increment_version(args[place])
     return results if call.schema.returned else None
 
 
