@@ -27,9 +27,8 @@ def every_placement(folder):
         tensor.zero_()
     check_whole(state, torch.zeros(12, 5))
     pending.result()
-    # This writer stages plain copies, which a rank outside a tensor's mesh cannot fill.
+    # This writer stages in a way of its own.
     shared, loaded = placed(WHOLE), placed(-WHOLE)
-    del shared["some ranks"], loaded["some ranks"]
     dcp.async_save(shared, storage_writer=dcp.FileSystemWriter(folder / "whole")).result()
     dcp.load(loaded, checkpoint_id=folder / "whole")
     check_whole(loaded, WHOLE)
