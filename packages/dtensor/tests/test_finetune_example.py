@@ -155,7 +155,7 @@ def test_one_process_is_an_ordinary_loop_with_dropout_and_clipping(files, alone)
 @pytest.mark.parametrize(
     ("kind", "dp", "tp"),
     [
-        ("gpt2", 1, 2),
+        pytest.param("gpt2", 1, 2, marks=pytest.mark.exhaustive),  # Real ranks run it below.
         ("gpt2", 2, 1),
         ("gpt2", 2, 2),
         ("llama", 2, 2),
@@ -233,7 +233,7 @@ def on_two_hosts(first, second):
 
 def test_it_starts_its_own_ranks(files, alone, tmp_path):
     out = tmp_path / "out"
-    ((status, output),) = finish(start(SCRIPT, *arguments(files, out, "--dp", 2, "--tp", 2)))
+    ((status, output),) = finish(start(SCRIPT, *arguments(files, out, "--tp", 2)))
     assert status == 0, output
     assert output.count(f"The model is in {out}") == 1
     assert_same_run(out, alone())
