@@ -116,7 +116,7 @@ class _ListCall:
         cls, rank = self.cls, funcol.get_rank()
         lists = [self.args[place] for place in self.columns]
         layouts = [lead._layout if type(lead) is cls else None for lead in lists[0]]
-        if not all(_is_ready(layout, rank, self.linear) for layout in set(layouts) - {None}):
+        if not all(_is_ready(layout, rank, self.linear) for layout in set(layouts) if layout):
             return NotImplemented
         args = list(self.args)
         for place, tensors in zip(self.columns, lists, strict=True):
