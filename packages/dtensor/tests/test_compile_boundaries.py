@@ -261,7 +261,8 @@ def meshes_by_context_and_from_pytorch(compiler):
             result = compiled(x)
         assert result.device_mesh == entered
         same(result, x * 2)
-    same(torch.compile(with_theirs, backend=compiler, fullgraph=True)(x), x * 2)
+    whole = torch.__version__ >= (2, 12)  # See docs/compile.md.
+    same(torch.compile(with_theirs, backend=compiler, fullgraph=whole)(x), x * 2)
     same(torch.compile(entering, backend=compiler)(x), x * 2)
 
 

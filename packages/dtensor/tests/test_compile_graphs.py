@@ -133,13 +133,18 @@ def factories(mesh, x):
     )
 
 
+TRACES_UNIONS = torch.__version__ >= (2, 12)  # See docs/compile.md.
+
+
 @case(((4, 6), [S0]), plain=lambda x: (x * 2, x + 1))
 def branches(mesh, x):
     y = x.t() * 2
     (given,), (made,) = x.placements, y.placements
     assert given == Shard(0) != made
     assert isinstance(made, Shard)
-    assert not isinstance(given, Replicate | Partial)
+    assert not isinstance(given, (Replicate, Partial))
+    if TRACES_UNIONS:
+        assert not isinstance(given, Replicate | Partial)
     assert made.dim == 1
     assert made.is_shard(1)
     assert given in (Replicate(), Shard(0))

@@ -333,6 +333,13 @@ else:
 class ConstantBase(_OpaqueBase):
     """The base of classes for `register_constant`."""
 
+    if not TYPE_CHECKING and torch.__version__ < (2, 12):
+
+        @property
+        def real_obj(self) -> Any:
+            """Dynamo asks a constant for this as if it were a stand-in."""
+            return self
+
     def tracing_mode(self) -> str:
         """Unless "real", a graph of subclasses returns a stand-in for a constant (2.13+).
 
@@ -350,9 +357,11 @@ def real_object(value: Any) -> Any:
     return getattr(value, "real_obj", value)
 
 
-def register_constant(cls: type, members: tuple[str, ...]) -> None:
-    """Have Dynamo guard on instances by `==`, and evaluate `members` while it traces."""
+def register_constant(cls: type, members: tuple[str, ...], traced: tuple[str, ...] = ()) -> None:
+    """Have Dynamo guard on instances by `==`, evaluate `members` and step into `traced`."""
     real = dict.fromkeys(members, opaque_object.MemberType.USE_REAL)
+    if not TYPE_CHECKING and torch.__version__ < (2, 12):  # Later ones do so for any other method.
+        real |= dict.fromkeys(traced, opaque_object.MemberType.INLINED)
     if hasattr(opaque_object, "register_custom_class"):  # 2.14+
         opaque_object.register_custom_class(cls, typ="constant", members=real)
     else:

@@ -38,10 +38,17 @@ def _as_constant(group: Any) -> Any:
         return group.group_name
     if isinstance(group, list | tuple):
         if len(group) == 2 and not isinstance(group[0], int) and _is_mesh(group[0]):
-            return group[0].get_group(group[1]).group_name
+            return _group_of(*group).group_name
         # `index` pins a rank that Dynamo has made symbolic.
         return tuple([index(n) if isinstance(n, int) else _as_constant(n) for n in group])
-    return (group.get_group() if _is_mesh(group) else group).group_name
+    return (_group_of(group) if _is_mesh(group) else group).group_name
+
+
+def _group_of(mesh: Any, *mesh_dim: Any) -> Any:
+    if isinstance(mesh, DeviceMesh) or not hasattr(type(mesh), "get_group"):
+        return mesh.get_group(*mesh_dim)
+    # Dynamo in torch 2.11 cannot step into a bound method of a constant that the graph has made.
+    return type(mesh).get_group(mesh, *mesh_dim)
 
 
 def _is_mesh(group: Any) -> bool:

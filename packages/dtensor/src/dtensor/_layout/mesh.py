@@ -28,7 +28,9 @@ Coordinate = tuple[int, ...]
 
 
 class _Entered(threading.local):
-    meshes: tuple[DeviceMesh, ...] = ()
+    def __init__(self) -> None:
+        # Dynamo in torch 2.11 would read a default of the class, whatever the thread has set.
+        self.meshes: tuple[DeviceMesh, ...] = ()
 
 
 _entered = _Entered()
@@ -231,6 +233,7 @@ register_constant(
         *("get_rank", "get_coordinate", "get_local_rank", "coordinate_of", "ranks_along"),
         *("_index", "_own_coordinate", "__getitem__", "__eq__", "__ne__", "__repr__"),
     ),
+    traced=("get_group", "get_all_groups"),
 )
 
 
