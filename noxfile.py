@@ -31,6 +31,7 @@ LEGACY_TESTS = (
 # What `compat` runs: all that depends on the private parts of PyTorch's compiler and exporter.
 COMPAT_TESTS = ("*compile*", "*export*", "*dynamic_shapes*", "*subclass*")
 TORCH_RELEASES = {"oldest": "torch==2.11.*", "newest": "torch"}
+TWO_WORKERS = ("-n", "2", "--dist", "worksteal")
 SETTINGS = nox.project.load_toml(ROOT / "pyproject.toml")
 
 _wheels: dict[str, Path] = {}
@@ -79,7 +80,9 @@ def tests(session: nox.Session, package: str) -> None:
     link_torch(session)
     extras = test_extras(package)
     session.install("-q", *group("test"), *local_requirements(session, package, *extras))
-    session.run("pytest", "-c", "pyproject.toml", f"packages/{package}/tests", *session.posargs)
+    # funcol's tests keep the cores busy with ranks of their own.
+    options = ["-c", "pyproject.toml", *([] if package == "funcol" else TWO_WORKERS)]
+    session.run("pytest", *options, f"packages/{package}/tests", *session.posargs)
 
 
 @nox.session
