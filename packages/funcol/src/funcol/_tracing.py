@@ -37,9 +37,10 @@ def _as_constant(group: Any) -> Any:
     if isinstance(group, ProcessGroup):  # Dynamo refuses to ask one for what it lacks.
         return group.group_name
     if isinstance(group, list | tuple):
+        # `index` pins a number that Dynamo has made symbolic.
         if len(group) == 2 and not isinstance(group[0], int) and _is_mesh(group[0]):
-            return _group_of(*group).group_name
-        # `index` pins a rank that Dynamo has made symbolic.
+            mesh, dim = group
+            return _group_of(mesh, index(dim) if isinstance(dim, int) else dim).group_name
         return tuple([index(n) if isinstance(n, int) else _as_constant(n) for n in group])
     return (_group_of(group) if _is_mesh(group) else group).group_name
 
