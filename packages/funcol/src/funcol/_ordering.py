@@ -70,6 +70,7 @@ def _record(
         node = next((node for node in reversed(graph.nodes) if node.target is op), None)
         if node is not None and type(node.meta) is not _Pinned:
             _pin(node)
+        _torch.introduce_to_inductor(op)
     return result
 
 

@@ -1,7 +1,9 @@
 """Every private PyTorch name that funcol uses, with the reason. Written against torch 2.13."""
 
 import contextlib
+import functools
 import os
+import sys
 from collections.abc import Iterator, Sequence
 from datetime import timedelta
 from typing import Any, TypeVar, cast
@@ -180,6 +182,36 @@ def graph_being_compiled() -> torch.fx.Graph | None:
     if tracer is None or torch.compiler.is_exporting():
         return None
     return None if torch._guards.CompileContext.try_get() is None else tracer.tracer.graph
+
+
+class _Unprinted(list[Any]):
+    def __repr__(self) -> str:
+        return "[...]"
+
+
+def introduce_to_inductor(op: Any) -> None:
+    """Have Inductor call `op` as it would by default, but never print that call's inputs.
+
+    On meeting an operator that it does not know, torch 2.11 spells out all that the arguments came
+    from. For a chain of collectives, that takes exponential time.
+    """
+    lowering = sys.modules.get("torch._inductor.lowering")
+    if lowering is None or torch.__version__ >= "2.13" or op in lowering.lowerings:
+        return
+    tag = lowering.get_layout_constraint_tag(op, with_default=True)
+    lowering.make_fallback(op, layout_constraint=lowering.tag_to_layout_constraint(tag))
+    default = lowering.lowerings[op]
+
+    @functools.wraps(default)
+    def lower(*args: Any, **kwargs: Any) -> Any:
+        known = len(lowering.V.graph.operations)
+        result = default(*args, **kwargs)
+        for operation in lowering.V.graph.operations[known:]:
+            if getattr(operation, "op_overload", None) is op:
+                operation.inputs = _Unprinted(operation.inputs)
+        return result
+
+    lowering.lowerings[op] = lower
 
 
 def tangents_of(graph: torch.fx.Graph) -> list[torch.fx.Node]:
