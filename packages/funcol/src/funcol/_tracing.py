@@ -7,6 +7,7 @@ the answer depends on is therefore read here, in traced code, where reading make
 from operator import index
 from typing import Any, NamedTuple
 
+import torch
 from torch.compiler import is_dynamo_compiling
 from torch.distributed import ProcessGroup
 from torch.distributed.device_mesh import DeviceMesh
@@ -15,6 +16,8 @@ from funcol._context import find_group, get_rank, get_world_size
 from funcol._groups import Group, GroupLike
 from funcol._torch import constant_when_compiling
 from subclass_core import add_to_cache_key
+
+_IS_OLD = torch.__version__ < "2.12"
 
 
 class Place(NamedTuple):
@@ -46,10 +49,10 @@ def _as_constant(group: Any) -> Any:
 
 
 def _group_of(mesh: Any, *mesh_dim: Any) -> Any:
-    if isinstance(mesh, DeviceMesh) or not hasattr(type(mesh), "get_group"):
-        return mesh.get_group(*mesh_dim)
     # Dynamo in torch 2.11 cannot step into a bound method of a constant that the graph has made.
-    return type(mesh).get_group(mesh, *mesh_dim)
+    if _IS_OLD and not isinstance(mesh, DeviceMesh) and hasattr(type(mesh), "get_group"):
+        return type(mesh).get_group(mesh, *mesh_dim)
+    return mesh.get_group(*mesh_dim)
 
 
 def _is_mesh(group: Any) -> bool:
