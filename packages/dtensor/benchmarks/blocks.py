@@ -1,4 +1,6 @@
-"""The benchmarks' model: a Llama-like stack of blocks, with a key-value cache."""
+"""The benchmarks' model: a Llama-like stack of blocks, with a key-value cache; and its report."""
+
+import statistics
 
 import torch
 import torch.nn.functional as F
@@ -66,3 +68,19 @@ def plan(colwise, rowwise, **options):
     """The usual tensor-parallel plan, from one library's two style classes."""
     columns = {f"blocks.*.{name}": colwise(**options) for name in ("q", "k", "v", "gate", "up")}
     return columns | {f"blocks.*.{name}": rowwise() for name in ("o", "down")}
+
+
+def sharded(library, mesh, rotary, **options):
+    styles = plan(library.ColwiseParallel, library.RowwiseParallel, **options)
+    return library.parallelize_module(build(rotary), mesh, styles)
+
+
+def report(times, unit):
+    """Print each model's median time for one `unit`, and our speed against it."""
+    for name, seconds in times.items():
+        line = f"{name:12} {statistics.median(seconds) * 1e3:6.1f} ms a {unit}"
+        if name != "ours":
+            ratios = [peer / own for peer, own in zip(seconds, times["ours"], strict=True)]
+            low, middle, high = statistics.quantiles(ratios, n=4)
+            line += f"; ours is {middle:.2f} times as fast (quartiles {low:.2f} to {high:.2f})"
+        print(line)

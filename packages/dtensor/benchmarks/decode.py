@@ -6,7 +6,6 @@ layers. Ours pass DTensors by default, and local tensors on request.
 """
 
 import argparse
-import statistics
 import time
 
 import blocks
@@ -23,20 +22,15 @@ from dtensor._runtime import matvec
 RANKS, PROMPT = 2, 32
 
 
-def sharded(library, mesh, rotary, **options):
-    plan = blocks.plan(library.ColwiseParallel, library.RowwiseParallel, **options)
-    return library.parallelize_module(blocks.build(rotary), mesh, plan)
-
-
 @torch.no_grad()
 def measure(rounds, tokens, rotary, growing, blas):
     torch.set_num_threads(1)
     matvec.is_available &= not blas
     mesh = dtensor.init_device_mesh("cpu", (RANKS,))
     models = {
-        "ours": sharded(ours, mesh, rotary),
-        "ours, local": sharded(ours, mesh, rotary, use_local_output=True),
-        "PyTorch": sharded(theirs, their_mesh("cpu", (RANKS,)), rotary),
+        "ours": blocks.sharded(ours, mesh, rotary),
+        "ours, local": blocks.sharded(ours, mesh, rotary, use_local_output=True),
+        "PyTorch": blocks.sharded(theirs, their_mesh("cpu", (RANKS,)), rotary),
     }
     if dist.get_rank() == 0:
         models["one process"] = blocks.build(rotary)
@@ -72,13 +66,7 @@ def main():
     options = parser.parse_args()
     arguments = (options.rounds, options.tokens, options.rotary, options.growing, options.blas)
     times = funcol.spawn(measure, RANKS, args=arguments)[0]
-    for name, seconds in times.items():
-        line = f"{name:12} {statistics.median(seconds) * 1e3:6.1f} ms a token"
-        if name != "ours":
-            ratios = [peer / own for peer, own in zip(seconds, times["ours"], strict=True)]
-            low, middle, high = statistics.quantiles(ratios, n=4)
-            line += f"; ours is {middle:.2f} times as fast (quartiles {low:.2f} to {high:.2f})"
-        print(line)
+    blocks.report(times, "token")
 
 
 if __name__ == "__main__":

@@ -6,7 +6,6 @@ on request.
 """
 
 import argparse
-import statistics
 import time
 
 import blocks
@@ -20,11 +19,6 @@ import dtensor.parallel as ours
 import funcol
 
 RANKS = 2
-
-
-def sharded(library, mesh, rotary, **options):
-    plan = blocks.plan(library.ColwiseParallel, library.RowwiseParallel, **options)
-    return library.parallelize_module(blocks.build(rotary), mesh, plan)
 
 
 def one_pass(model, x, grad):
@@ -48,9 +42,9 @@ def measure(rounds, batch, length, rotary):
     torch.set_num_threads(1)
     mesh = dtensor.init_device_mesh("cpu", (RANKS,))
     models = {
-        "ours": sharded(ours, mesh, rotary),
-        "ours, local": sharded(ours, mesh, rotary, use_local_output=True),
-        "PyTorch": sharded(theirs, their_mesh("cpu", (RANKS,)), rotary),
+        "ours": blocks.sharded(ours, mesh, rotary),
+        "ours, local": blocks.sharded(ours, mesh, rotary, use_local_output=True),
+        "PyTorch": blocks.sharded(theirs, their_mesh("cpu", (RANKS,)), rotary),
     }
     if dist.get_rank() == 0:
         models["one process"] = blocks.build(rotary)
@@ -81,13 +75,7 @@ def main():
         parser.error("--rounds must be at least 2")
     arguments = (options.rounds, options.batch, options.length, options.rotary)
     times = funcol.spawn(measure, RANKS, args=arguments)[0]
-    for name, seconds in times.items():
-        line = f"{name:12} {statistics.median(seconds) * 1e3:6.1f} ms a pass"
-        if name != "ours":
-            ratios = [peer / own for peer, own in zip(seconds, times["ours"], strict=True)]
-            low, middle, high = statistics.quantiles(ratios, n=4)
-            line += f"; ours is {middle:.2f} times as fast (quartiles {low:.2f} to {high:.2f})"
-        print(line)
+    blocks.report(times, "pass")
 
 
 if __name__ == "__main__":
