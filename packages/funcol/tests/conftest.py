@@ -4,6 +4,7 @@ import functools
 import os
 
 import pytest
+import torch
 from hypothesis import HealthCheck, settings
 from resident_ranks import ResidentRanks
 
@@ -54,3 +55,10 @@ def run_native(run_on):
 @pytest.fixture(scope="session")
 def run_legacy(run_on):
     return functools.partial(run_on, "legacy")
+
+
+@pytest.fixture(scope="session", params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    if request.param == "cuda" and not torch.cuda.is_available():
+        pytest.skip("PyTorch finds no GPU.")
+    return request.param
