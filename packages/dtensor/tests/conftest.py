@@ -1,5 +1,6 @@
 """Settings that make every run of the suite try the same cases."""
 
+import importlib
 import os
 
 import pytest
@@ -18,6 +19,8 @@ settings.load_profile("seeded")
 
 # Each simulated rank is a thread, which would start a pool of its own for tiny tensors.
 torch.set_num_threads(1)
+# cuDNN would round float32 to 10 bits, in a way that depends on the shapes.
+os.environ.setdefault("NVIDIA_TF32_OVERRIDE", "0")
 
 
 def pytest_report_header():
@@ -44,3 +47,11 @@ def device(request):
     if request.param == "cuda" and not torch.cuda.is_available():
         pytest.skip("PyTorch finds no GPU.")
     return request.param
+
+
+@pytest.fixture
+def on_device(device):
+    """Makes `device` the oracle's, for modules that are marked `on_every_device`."""
+    # An import at the top would come before the call that has its assertions rewritten.
+    with importlib.import_module("oracle").using(device):
+        yield device

@@ -1,9 +1,15 @@
-"""Comparing DTensors with plain tensors. Parts are cut here, with none of the package's code."""
+"""Comparing DTensors with plain tensors. Parts are cut here, with none of the package's code.
+
+A test module that sets `pytestmark = on_every_device` runs once a device. There `sample` and
+`on_mesh` use the device under test, and `here` moves other tensors to it. `place` and the checks
+move their tensors to the mesh's device, so they also serve on real ranks.
+"""
 
 import contextlib
 import itertools
 from typing import NamedTuple
 
+import pytest
 import torch
 from torch import Tensor
 
@@ -13,6 +19,31 @@ from dtensor import DTensor, Partial, Replicate, Shard
 from dtensor.debug import CommDebugMode
 
 R, P, S0, S1, S2 = Replicate(), Partial(), Shard(0), Shard(1), Shard(2)
+
+on_every_device = pytest.mark.usefixtures("on_device")
+_devices = ["cpu"]
+
+
+@contextlib.contextmanager
+def using(device):
+    """Make `device` the one under test, for all threads."""
+    _devices.append(device)
+    try:
+        yield
+    finally:
+        _devices.pop()
+
+
+def device_type():
+    return _devices[-1]
+
+
+def here(value, device=None):
+    """A module or tensor on the device under test. A leaf stays one."""
+    device = device or device_type()
+    if isinstance(value, Tensor) and value.is_leaf and value.device.type != device:
+        return value.detach().to(device).requires_grad_(value.requires_grad)
+    return value.to(device)
 
 
 class Arrangement(NamedTuple):
@@ -34,7 +65,7 @@ class Arrangement(NamedTuple):
 def sample(*shape, dtype=torch.float64):
     """Distinct multiples of 1/4 (or integers) in a random order, so that sums are exact."""
     count = torch.Size(shape).numel()
-    values = (torch.randperm(count) - count // 2).reshape(shape)
+    values = here((torch.randperm(count) - count // 2).reshape(shape))
     if dtype.is_complex:
         return torch.complex(sample(*shape), sample(*shape)).to(dtype)
     if dtype == torch.bool:
@@ -94,7 +125,7 @@ def term(tensor, reduction, ways, index):
     """One of `ways` different terms that reduce to `tensor`."""
     if ways == 1:
         return tensor
-    place = torch.arange(tensor.numel()).reshape(tensor.shape)
+    place = torch.arange(tensor.numel(), device=tensor.device).reshape(tensor.shape)
     owns = (place + 1) % ways == index
     if tensor.dtype == torch.bool:
         return torch.where(owns, tensor, reduction in ("min", "product", "band"))
@@ -119,7 +150,8 @@ def part(tensor, mesh, arrangement):
         placement, ways, index = placements[m], mesh.shape[m], coordinate[m]
         if placement.is_shard():
             held = positions(placement, tensor.size(placement.dim), ways, index)
-            tensor = tensor.index_select(placement.dim, torch.tensor(held, dtype=torch.long))
+            held = torch.tensor(held, dtype=torch.long, device=tensor.device)
+            tensor = tensor.index_select(placement.dim, held)
         elif placement.is_partial():
             tensor = term(tensor, placement.reduce_op, ways, index)
     return tensor.clone(memory_format=torch.contiguous_format)
@@ -127,6 +159,7 @@ def part(tensor, mesh, arrangement):
 
 def place(tensor, mesh, arrangement):
     """A contiguous leaf with the values of `tensor`; a plain one if `arrangement` is None."""
+    tensor = tensor if tensor.is_meta else here(tensor, mesh.device_type)
     if arrangement is None:
         return tensor.detach().clone().requires_grad_(tensor.requires_grad)
     placements, order = Arrangement.of(arrangement)
@@ -136,7 +169,10 @@ def place(tensor, mesh, arrangement):
 
 
 def assert_same(actual, expected, *, exact=False):
-    """`actual` has the global shape, dtype and values of `expected`, and this rank its part."""
+    """`actual` has the global shape, dtype and values of `expected`, and this rank its part.
+
+    An `expected` on the CPU serves for any device.
+    """
     if isinstance(expected, list | tuple):
         for pair in zip(actual, expected, strict=True):
             assert_same(*pair, exact=exact)
@@ -145,10 +181,13 @@ def assert_same(actual, expected, *, exact=False):
         assert actual == expected
         return
     assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
+    if expected.is_cpu:
+        expected = expected.detach().to(actual.device)
     pairs = [(actual, expected)]
     with torch.no_grad():
         if isinstance(actual, DTensor):
             mesh, pairs = actual.device_mesh, [(actual.full_tensor(), expected)]
+            assert actual.to_local().device.type == mesh.device_type
             if mesh.get_coordinate() is None:
                 pairs = [(actual.to_local(), expected.new_empty(0))]
             elif not any(placement.is_partial() for placement in actual.placements):
@@ -164,7 +203,7 @@ def on_mesh(fn, mesh_shape=(2,), names=None):
     """The results of `fn(mesh)` on each simulated rank."""
 
     def rank():
-        return fn(dtensor.init_device_mesh("cpu", mesh_shape, mesh_dim_names=names))
+        return fn(dtensor.init_device_mesh(device_type(), mesh_shape, mesh_dim_names=names))
 
     return funcol.simulate(rank, torch.Size(mesh_shape).numel())
 
@@ -214,15 +253,15 @@ def seeded_product(choices, limit):
 
 def check_on(mesh, fn, *tensors, placements, strict=False, grad=True):
     """One rank's side of `check`, for a test that starts the ranks itself."""
-    plain = [
-        tensor.detach().clone().requires_grad_(grad and _is_inexact(tensor)) for tensor in tensors
-    ]
+    plain = [tensor.detach().to(mesh.device_type, copy=True) for tensor in tensors]
+    plain = [tensor.requires_grad_(grad and _is_inexact(tensor)) for tensor in plain]
     with noting(f"With the placements {placements} on {mesh}."):
         placed = [place(t, mesh, where) for t, where in zip(plain, placements, strict=True)]
         expected = _as_list(fn(*plain))
         with _refusing(strict):
             actual = _as_list(fn(*placed))
         assert_same(actual, expected)
+        assert _devices_of(actual) == _devices_of(expected)
         assert_same(placed, plain)
         if tracked := [i for i, y in enumerate(expected) if getattr(y, "requires_grad", False)]:
             weights = [_weights(expected[i]) for i in tracked]
@@ -251,6 +290,10 @@ def _as_list(result):
     return list(result) if isinstance(result, list | tuple) else [result]
 
 
+def _devices_of(results):
+    return [result.device for result in results if isinstance(result, Tensor)]
+
+
 def _is_inexact(tensor):
     return tensor.is_floating_point() or tensor.is_complex()
 
@@ -260,7 +303,8 @@ def _refusing(strict):
 
 
 def _weights(result):
-    return (torch.arange(result.numel()) * 5 % 11 - 4).reshape(result.shape).to(result.dtype)
+    weights = (torch.arange(result.numel()) * 5 % 11 - 4).reshape(result.shape)
+    return weights.to(result.device, result.dtype)
 
 
 def _like(gradient, result):
