@@ -242,7 +242,8 @@ def is_composite(op: Operator) -> bool:
 
 def run_composite(op: Operator, /, *args: Any, **kwargs: Any) -> Any:
     """Run the kernel that autograd would have run; `op.decompose` prefers Python's (2.1+)."""
-    return op._op_dk(_COMPOSITE, *args, **kwargs)
+    with torch._C.DisableTorchFunction():  # A function mode would call `op` itself again.
+        return op._op_dk(_COMPOSITE, *args, **kwargs)
 
 
 def view_base(tensor: torch.Tensor) -> torch.Tensor | None:
