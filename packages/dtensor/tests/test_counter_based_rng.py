@@ -6,7 +6,7 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from oracle import S0, S1, P, R, arrangements, on_mesh, place, seeded_product
+from oracle import S0, S1, P, R, arrangements, on_every_device, on_mesh, place, seeded_product
 from torch import distributions
 from torch.utils.checkpoint import checkpoint
 
@@ -22,7 +22,7 @@ def drawn(fn, dtype=torch.float64):
     def rank(mesh):
         with counter_based_rng(1):
             x = dtensor.empty(COUNT, dtype=dtype, device_mesh=mesh, placements=[S0])
-            return fn(x).full_tensor()
+            return fn(x).full_tensor().cpu()
 
     return on_mesh(rank, (1,))[0]
 
@@ -39,6 +39,7 @@ def test_known_answers_of_philox(counter, key, expected):
     assert philox(torch.tensor(counter), torch.tensor(key)).item() % 2**64 == expected
 
 
+@on_every_device
 def test_values_are_the_same_on_every_mesh():
     def program(mesh, where):
         x = place(torch.full((5, 6), 0.5), mesh, where)
@@ -61,6 +62,7 @@ def test_values_are_the_same_on_every_mesh():
         assert found == [[expected] * len(cases)] * len(found)
 
 
+@on_every_device
 def test_large_tensors_do_not_depend_on_the_pieces():
     def rank(mesh):
         with counter_based_rng(3), dtensor.strict():
@@ -72,25 +74,29 @@ def test_large_tensors_do_not_depend_on_the_pieces():
         assert torch.equal(on_mesh(rank)[1], expected), where
 
 
-def test_a_seed_holds_for_the_block_only():
+@on_every_device
+def test_a_seed_holds_for_the_block_only(device):
     def rank(mesh):
         def draw(seed):
             with counter_based_rng(seed):
                 return dtensor.rand(4, device_mesh=mesh).tolist()
 
-        before = torch.get_rng_state()
+        state = torch.get_rng_state if device == "cpu" else torch.cuda.get_rng_state
+        before = state()
         assert draw(1) == draw(1) != draw(2)
-        assert torch.equal(torch.get_rng_state(), before)
+        assert torch.equal(state(), before)
         assert draw(None) != draw(None)
         torch.manual_seed(0)
         after = dtensor.rand(4, device_mesh=mesh).to_local()
-        assert torch.equal(after, torch.rand(4, generator=torch.manual_seed(0)))
+        torch.manual_seed(0)
+        assert torch.equal(after, torch.rand(4, device=device))
         with pytest.raises(ShardingError, match="integer"):
             draw(0.5)
 
     on_mesh(rank)
 
 
+@on_every_device
 @pytest.mark.parametrize(
     ("fn", "law"),
     [
@@ -119,6 +125,11 @@ def test_continuous_distributions(fn, law):
         assert pairs.corrcoef()[0, 1].abs() < 4 / math.sqrt(COUNT - lag)
 
 
+def rising(x):
+    return x.fill_(1)[:, None] * torch.arange(3, device=x.device)
+
+
+@on_every_device
 @pytest.mark.parametrize(
     ("fn", "chances"),
     [
@@ -127,8 +138,8 @@ def test_continuous_distributions(fn, law):
         (lambda x: x.bool().random_(), [0.5, 0.5]),
         (lambda x: x.random_(1, 4), [0, 1 / 3, 1 / 3, 1 / 3]),
         (lambda x: x.geometric_(0.4).clamp(max=3), [0, 0.4, 0.24, 0.36]),
-        (lambda x: (x.fill_(1)[:, None] * torch.arange(3)).multinomial(1), [0, 1 / 3, 2 / 3]),
-        (lambda x: (x.fill_(1)[:, None] * torch.arange(3)).multinomial(2, True), [0, 1 / 3, 2 / 3]),
+        (lambda x: rising(x).multinomial(1), [0, 1 / 3, 2 / 3]),
+        (lambda x: rising(x).multinomial(2, True), [0, 1 / 3, 2 / 3]),
     ],
 )
 def test_discrete_distributions(fn, chances):
@@ -137,10 +148,12 @@ def test_discrete_distributions(fn, chances):
     torch.testing.assert_close(found, torch.tensor(chances), rtol=0, atol=2 / math.sqrt(COUNT))
 
 
+@on_every_device
 def test_half_precision_stays_below_the_upper_bound():
     assert 0.99 < drawn(lambda x: x.uniform_(), torch.bfloat16).max() < 1
 
 
+@on_every_device
 @pytest.mark.parametrize("reentrant", [False, True])
 @pytest.mark.parametrize("forward", [contextlib.nullcontext, counter_based_rng])
 @pytest.mark.parametrize("backward", [contextlib.nullcontext, counter_based_rng])

@@ -15,7 +15,10 @@ from oracle import (
     assert_same,
     check,
     collectives,
+    device_type,
+    here,
     noting,
+    on_every_device,
     on_mesh,
     place,
     sample,
@@ -27,6 +30,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import dtensor
 import funcol
 from dtensor import DeviceMesh, DTensor, Shard, distribute_tensor, init_device_mesh
+from dtensor._rng import fused
 from proxy_trace import make_fx
 
 aten = torch.ops.aten
@@ -70,7 +74,7 @@ ELEMENTWISE = {
     "normal_mean": lambda x, **g: torch.normal(x, 2.0, **g),
     "normal_std": lambda x, **g: torch.normal(0.7, x, **g),
     "normal_both": lambda x, **g: torch.normal(x, x.double(), **g),
-    "normal_broadcast": lambda x, **g: torch.normal(torch.ones(2, 1, 1), x, **g),
+    "normal_broadcast": lambda x, **g: torch.normal(torch.ones(2, 1, 1, device=x.device), x, **g),
     "normal_both_out": lambda x, **g: torch.normal(x, x, out=torch.empty_like(x), **g),
     "dropout": lambda x, **g: F.dropout(x, 0.3),
     "dropout_": lambda x, **g: F.dropout(x, 0.3, inplace=True),
@@ -95,24 +99,33 @@ SAMPLES = {
     "replaced": lambda x, **g: torch.multinomial(x, 9, True, **g),
 }
 
+EVERY_DRAW = UNREAD | ELEMENTWISE | SEQUENTIAL | SAMPLES
+
+
+def default_generator():
+    if device_type() == "cpu":
+        return torch.default_generator
+    index = torch.cuda.current_device()  # This fills the list.
+    return torch.cuda.default_generators[index]
+
 
 def compare(mesh, fn, x, where, *, strict=True, own_generator=False, view=lambda x: x):
     """`fn` on ranks that were seeded differently does what it does on the first one alone."""
 
     def run(tensor, seed, context):
         torch.manual_seed(seed)
-        generator = Generator().manual_seed(seed + 50) if own_generator else None
+        generator = Generator(device_type()).manual_seed(seed + 50) if own_generator else None
         tensor = view(tensor)
         with context:
             result = fn(tensor, **({"generator": generator} if own_generator else {}))
-        return result, (generator or torch.default_generator).get_state()
+        return result, (generator or default_generator()).get_state()
 
     with noting(f"With {x.dtype}{list(x.shape)} as {where} on {mesh}."):
-        plain, placed = x.clone(), place(x, mesh, where)
+        plain, placed = here(x).clone(), place(x, mesh, where)
         expected, state = run(plain, 7, contextlib.nullcontext())
         context = dtensor.strict() if strict else contextlib.nullcontext()
         # A call that draws nothing need not bring the ranks' generators together.
-        is_idle = torch.equal(state, Generator().manual_seed(7).get_state())
+        is_idle = torch.equal(state, Generator(device_type()).manual_seed(7).get_state())
         actual, actual_state = run(placed, 7 if is_idle else 7 + funcol.get_rank(), context)
         assert torch.equal(actual_state, state)
         assert_same(actual, expected, exact=True)
@@ -121,7 +134,7 @@ def compare(mesh, fn, x, where, *, strict=True, own_generator=False, view=lambda
 
 
 def probabilities(*shape, dtype=torch.float32):
-    return (torch.randint(1, 16, shape) / 16).to(dtype)
+    return here(torch.randint(1, 16, shape) / 16).to(dtype)
 
 
 def test_the_halves_of_a_normal_fill_differ():
@@ -136,28 +149,89 @@ def test_the_halves_of_a_normal_fill_differ():
     assert all(torch.equal(whole, expected) for whole in on_mesh(rank))
 
 
-@pytest.mark.parametrize("mesh_shape", [(3,), (2, 2)])
-@pytest.mark.parametrize("table", [UNREAD, ELEMENTWISE, SEQUENTIAL, SAMPLES], ids=lambda t: min(t))
-def test_values_and_generator(table, mesh_shape):
-    x, reductions = probabilities(4, 6), ("sum", "max") if table is UNREAD else ()
-    options = arrangements(x.shape, mesh_shape, reductions)
-    cases = {name: seeded_product([options], 3) for name in table}
-    strict = table is UNREAD or table is ELEMENTWISE
+@on_every_device
+@pytest.mark.parametrize("name", EVERY_DRAW)
+def test_values_and_generator(name):
+    torch.manual_seed(list(EVERY_DRAW).index(name))
+    x, reductions = probabilities(4, 6), ("sum", "max") if name in UNREAD else ()
+    fn, strict = EVERY_DRAW[name], name in UNREAD or name in ELEMENTWISE
+    own = "dropout" not in name and name != "rrelu_off"
 
     def rank(mesh):
-        for name, fn in table.items():
-            own = "dropout" not in name and name != "rrelu_off"
-            with noting(name):
-                (a,), (b,), (c,) = cases[name]
-                result = compare(mesh, fn, x, a, strict=strict)
-                compare(mesh, fn, x.double(), b, strict=strict, own_generator=own)
-                compare(mesh, fn, x, c, strict=strict, view=torch.t)
-                if table is SEQUENTIAL or name in (*FILLS, "dropout", "bernoulli", "normal_std"):
-                    assert result.placements == place(x, mesh, a).placements
+        (a,), (b,), (c,) = cases
+        result = compare(mesh, fn, x, a, strict=strict)
+        compare(mesh, fn, x.double(), b, strict=strict, own_generator=own)
+        compare(mesh, fn, x, c, strict=strict, view=torch.t)
+        if name in (*SEQUENTIAL, *FILLS, "dropout", "bernoulli", "normal_std"):
+            assert result.placements == place(x, mesh, a).placements
 
-    on_mesh(rank, mesh_shape)
+    for mesh_shape in [(3,), (2, 2)]:
+        cases = seeded_product([arrangements(x.shape, mesh_shape, reductions)], 3)
+        on_mesh(rank, mesh_shape)
 
 
+@pytest.fixture
+def _as_on_an_accelerator(monkeypatch):
+    """The way through whole stand-ins is right for the CPU's kernels too."""
+    monkeypatch.setattr(fused, "applies_to", lambda local: True)
+
+
+FUSED = {
+    "dropout": lambda x: torch.native_dropout(x, 0.25, True),
+    "bernoulli": torch.bernoulli,
+    "same order": lambda x: torch.empty_like(x, dtype=torch.int8).bernoulli_(x),
+    "broadcast": lambda x: torch.empty_like(x, dtype=torch.float64).bernoulli_(x[:1]),
+    "multinomial": lambda x: torch.multinomial(x, 5, True),
+}
+
+
+@on_every_device
+@pytest.mark.usefixtures("_as_on_an_accelerator")
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("name", FUSED)
+def test_kernels_that_draw_by_the_strides_and_alignment_of_their_operand(name, dtype):
+    x = probabilities(9, 8, dtype=dtype)
+    views = [
+        *(torch.t, lambda x: x[1:], lambda x: x[:, 1:], lambda x: x[:, ::3].t()),
+        *(lambda x, at=at: x.view(-1)[at : at + 48].view(6, 8) for at in (1, 2, 4)),
+        *(lambda x: x[:, :1].expand(9, 4), lambda x: x[0].unfold(0, 4, 1)),
+    ]
+
+    def rank(mesh):
+        for where in (S0, Shard(1, period=4)):
+            compare(mesh, FUSED[name], x, where, strict=name not in ("broadcast", "multinomial"))
+            for index, view in enumerate(views):
+                with noting(f"With view {index}."):
+                    compare(mesh, FUSED[name], x, where, strict=False, view=view)
+        compare(mesh, FUSED[name], x[:1], S0, strict=False)
+
+    on_mesh(rank)
+
+
+@on_every_device
+@pytest.mark.usefixtures("_as_on_an_accelerator")
+@pytest.mark.parametrize("context", [contextlib.nullcontext, dtensor.counter_based_rng])
+def test_those_kernels_in_a_graph_and_in_both_modes(context):
+    x = probabilities(4, 6)
+
+    def rank(mesh):
+        def program(local):
+            placed = DTensor.from_local(local, mesh, [S0]).t()
+            drawn = [FUSED["dropout"](placed)[0], torch.bernoulli(placed)]
+            return [each.full_tensor() for each in drawn]
+
+        own, results = x.chunk(mesh.size())[mesh.get_rank()], []
+        with context():
+            for fn in (make_fx(program)(torch.zeros_like(own)), program):
+                torch.manual_seed(5)
+                results.append([each.tolist() for each in fn(own)])
+        return results
+
+    ((expected, _),) = on_mesh(rank, (1,))
+    assert on_mesh(rank) == [[expected] * 2] * 2
+
+
+@on_every_device
 def test_partial_operands():
     x = probabilities(4, 6)
 
@@ -172,6 +246,7 @@ def test_partial_operands():
     on_mesh(rank)
 
 
+@on_every_device
 def test_rows_are_sampled_where_they_lie():
     x = probabilities(4, 6)
 
@@ -183,6 +258,7 @@ def test_rows_are_sampled_where_they_lie():
     on_mesh(rank, (3,))
 
 
+@on_every_device
 def test_dtypes_views_and_tiny_tensors():
     halves = probabilities(9, 7, dtype=torch.bfloat16)
 
@@ -205,6 +281,7 @@ def test_dtypes_views_and_tiny_tensors():
     on_mesh(rank)
 
 
+@on_every_device
 @pytest.mark.parametrize("name", FILLS)
 def test_large_tensors(name):
     def rank(mesh):
@@ -216,6 +293,13 @@ def test_large_tensors(name):
             compare(mesh, FILLS[name], torch.zeros(300, 500), S0, view=lambda x: x[:, 1::2])
 
     on_mesh(rank)
+
+
+@on_every_device
+@pytest.mark.parametrize("name", ["normal_", "dropout", "bernoulli"])
+def test_more_elements_than_a_gpu_has_threads(name):
+    x = probabilities(1204, 1002)
+    on_mesh(lambda mesh: compare(mesh, EVERY_DRAW[name], x, S1))
 
 
 class LargestAllocation(TorchDispatchMode):
@@ -257,15 +341,17 @@ def test_counter_based_work_shrinks_with_the_shard():
     assert max(on_mesh(rank, (4,))) < 0.3 * on_mesh(rank, (1,))[0]
 
 
-def test_init_functions():
+@on_every_device
+def test_init_functions(device):
     init = nn.init
     functions = [
         *(init.uniform_, init.normal_, init.xavier_uniform_, init.xavier_normal_),
         *(init.kaiming_uniform_, init.kaiming_normal_, init.orthogonal_, init.eye_, init.ones_),
         lambda x: init.trunc_normal_(x, a=-1, b=1),
         lambda x: init.trunc_normal_(x, a=0.5, b=1),
-        lambda x: init.sparse_(x, 0.4),
     ]
+    if device == "cpu":  # It picks rows with the CPU's generator, which only such a mesh shares.
+        functions.append(lambda x: init.sparse_(x, 0.4))
 
     def rank(mesh):
         for fn in functions:
@@ -275,6 +361,7 @@ def test_init_functions():
     on_mesh(rank)
 
 
+@on_every_device
 @pytest.mark.parametrize("where", [[S0, S1], [R, S0], [S1, S1]])
 def test_dropout_forward_and_backward_in_strict_mode(where):
     def program(x):
@@ -285,6 +372,7 @@ def test_dropout_forward_and_backward_in_strict_mode(where):
     assert found == [tuple(where)] * 3
 
 
+@on_every_device
 def test_gradients_of_other_random_operators():
     def program(x):
         torch.manual_seed(3)
@@ -293,6 +381,7 @@ def test_gradients_of_other_random_operators():
     check(program, probabilities(5, 6, dtype=torch.float64), placements=[S1])
 
 
+@on_every_device
 def test_attention():
     def attend(q, p):
         torch.manual_seed(3)
@@ -320,13 +409,14 @@ jitter.register_fake(torch.empty_like)
 dtensor.rule(jitter, "... -> ...")
 
 
+@on_every_device
 def test_a_fused_kernel_gives_shards_different_numbers_and_replicas_the_same():
     def rank(mesh):
         x, found = place(torch.zeros(4, 6), mesh, [R, S0]), []
         for repeat in range(4):  # Later calls find cached steps.
             torch.manual_seed(10 * repeat + funcol.get_rank())
             found.append(jitter(x).to_local())
-        return torch.stack(found), torch.get_rng_state()
+        return torch.stack(found), default_generator().get_state()
 
     (a, b, c, d), states = zip(*on_mesh(rank, (2, 2)), strict=True)
     assert torch.equal(a, c)
@@ -335,6 +425,7 @@ def test_a_fused_kernel_gives_shards_different_numbers_and_replicas_the_same():
     assert all(torch.equal(state, states[0]) for state in states)
 
 
+@on_every_device
 @pytest.mark.parametrize("context", [contextlib.nullcontext, dtensor.counter_based_rng])
 def test_every_rank_raises_what_one_device_raises(context):
     def rank(mesh):
@@ -363,16 +454,17 @@ def test_sub_meshes_follow_their_own_first_rank():
         assert torch.equal(whole, torch.rand(5, generator=torch.manual_seed(seed)))
 
 
+@on_every_device
 def test_a_rank_outside_the_mesh_keeps_in_step():
     x = probabilities(4, 6)
 
     def program(x):
         torch.manual_seed(2)
         results = [fn(x) for fn in (torch.randn_like, torch.bernoulli, *SAMPLES.values())]
-        return [*results, F.dropout(x), torch.normal(x, x)], torch.get_rng_state()
+        return [*results, F.dropout(x), torch.normal(x, x)], default_generator().get_state()
 
     def rank():
-        results, state = program(place(x, DeviceMesh("cpu", [2, 0]), S0))
+        results, state = program(place(x, DeviceMesh(device_type(), [2, 0]), S0))
         expected, expected_state = program(x)
         assert_same(results, expected, exact=True)
         assert torch.equal(state, expected_state)

@@ -1,8 +1,9 @@
-"""Random operators that are a fill and some arithmetic, in the steps of PyTorch's CPU kernels.
+"""Random operators that are a fill and some arithmetic, in the steps of PyTorch's kernels.
 
 Each function takes the call's first DTensor, the generator, and the other arguments by name.
 """
 
+import struct
 from collections.abc import Callable
 from typing import Any
 
@@ -10,6 +11,7 @@ import torch
 from torch import Generator, Tensor
 
 from dtensor._planning.schema import describe, functional_variant
+from dtensor._rng import fused
 from dtensor._rng.distributions import TRANSFORMS, Distribution
 from dtensor._rng.fills import fill
 from dtensor._rng.generators import Condition
@@ -94,15 +96,22 @@ def _toss(target: Tensor, p: Tensor, anchor: Sharded, generator: Generator | Non
             f"bernoulli cannot draw {target.dtype} from probabilities of {p.dtype}. Give real "
             "floating-point probabilities, and a real result."
         )
+    outlines = tuple(fused.outline(_sharded(x, anchor)._layout) for x in (target, p))
     p = _reduced(p)
     own = _local(p)
     condition = Condition((own >= 0) & (own <= 1), "bernoulli expects 0 <= p <= 1 for every p.")
-    dtype = torch.float64 if p.dtype == torch.float64 else torch.float32
-    noise = _blank(target, anchor, dtype=dtype)
-    fill(noise, Distribution(_UNIFORM, (), generator), condition)
+    if fused.applies_to(_local(target)):
+        # A plain `p` may be on the CPU.
+        chances = p if isinstance(p, Sharded) else p.to(target.device)
+        heads = _blank(target, anchor, dtype=p.dtype).copy_(chances)
+        fill(_sharded(heads, anchor), Distribution(fused.TOSS, outlines, generator), condition)
+    else:
+        dtype = torch.float64 if p.dtype == torch.float64 else torch.float32
+        noise = _blank(target, anchor, dtype=dtype)
+        fill(noise, Distribution(_UNIFORM, (), generator), condition)
+        heads = aten.lt.Tensor(noise, p.expand(target.shape))
     # A copy that converted the dtype would first reduce a `Partial` target.
-    heads = aten.lt.Tensor(noise, p.expand(target.shape)).to(target.dtype)
-    return target.copy_(heads)
+    return target.copy_(heads.to(target.dtype))
 
 
 def _bernoulli(anchor: Sharded, generator: Generator | None, given: Arguments) -> Any:
@@ -135,6 +144,8 @@ def _normal(anchor: Sharded, generator: Generator | None, given: Arguments) -> A
     else:
         condition = Condition(_local(std) >= 0, "normal expects all elements of std >= 0.0")
         result = fill(noise, Distribution(_NORMAL, (), generator), condition).mul_(std)
+    if not isinstance(mean, Tensor):  # CUDA would add a number without rounding it to the dtype.
+        mean = _local(result).new_full((), mean)
     return (result if out is None else out).add_(mean)
 
 
@@ -144,6 +155,8 @@ def _shape_only(tensor: Tensor) -> Tensor:
 
 def _native_dropout(anchor: Sharded, generator: Generator | None, given: Arguments) -> Any:
     source, keep = given["input"], 1.0 - given["p"]
+    if fused.applies_to(source._local_tensor) and given["train"] is not False:
+        return _fused_dropout(source, given["p"])
     if source.numel() == 0:
         return source.clone(), aten.empty_like.default(source)
     if given["train"] is False:
@@ -152,6 +165,17 @@ def _native_dropout(anchor: Sharded, generator: Generator | None, given: Argumen
     fill(mask, Distribution(_BERNOULLI, (keep,), generator))
     # This overload, unlike the method, rounds the scale to a half type as the kernel does.
     return aten.mul_.Scalar(aten.mul.Tensor(source, mask), 1 / keep if keep else 0.0), mask
+
+
+def _fused_dropout(source: Sharded, p: float) -> Any:
+    if p == 1 or source.numel() == 0:  # The kernel draws nothing for these.
+        return aten.zeros_like.default(source), aten.zeros_like.default(source, dtype=torch.bool)
+    mask = _blank(source, source, dtype=torch.bool)
+    fill(mask, Distribution(fused.DROPOUT, (p, fused.outline(source._layout))))
+    keep = 1.0 - p
+    if source.dtype != torch.float64:  # The kernel rounds this to float32 before it divides.
+        (keep,) = struct.unpack("f", struct.pack("f", keep))
+    return aten.mul_.Scalar(aten.mul.Tensor(source, mask), 1 / keep), mask
 
 
 def _overloads(packet: Any, *, outs: bool) -> list[Operator]:

@@ -92,8 +92,9 @@ def _shard_index(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> i
     """Which share this rank has of a fused kernel's work; None if every rank does all of it.
 
     Such a kernel draws for its local tensors. So shares need different seeds, and replicas one.
+    Attention's rule widens its share to the whole call instead.
     """
-    if rule_for(op) is None:
+    if rule_for(op) is None or op.name().startswith("aten::_scaled_dot_product"):
         return None
     plan = make_plan(call_of(op, args, kwargs))
     mesh = plan.call.mesh

@@ -1,7 +1,7 @@
 """One device's numbers: every rank draws them all, and keeps its own."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import final
 
 import torch
@@ -35,19 +35,22 @@ def fill(local: Tensor, layout: Layout, distribution: Distribution) -> None:
     ):
         _fill_in_pieces(local, layout, coordinate, distribution)
         return
-    whole = distribution.fill(_stand_in(local, layout))
-    if coordinate is not None:
+    stride = narrow_gaps(layout.shape, layout.stride) if has_values(local) else layout.stride
+    keep_part(local, layout, distribution.fill(local.new_empty_strided(layout.shape, stride)))
+
+
+def keep_part(local: Tensor, layout: Layout, whole: Tensor) -> None:
+    if (coordinate := layout.mesh.get_coordinate()) is not None:
         own = {shard.dim: layout.positions(shard.dim, coordinate) for _, shard in layout.splits}
         copy_into(local, take(whole, own))
 
 
-def _stand_in(local: Tensor, layout: Layout) -> Tensor:
-    """A whole tensor that kernels walk as they would the global one, without its wide gaps."""
-    shape, stride = layout.shape, layout.stride
-    if has_values(local) and span(shape, stride) > 2 * math.prod(shape):
-        pairs = zip(dense_strides(shape, stride), stride, strict=True)
-        stride = tuple(2 * dense if step else 0 for dense, step in pairs)
-    return local.new_empty_strided(shape, stride)
+def narrow_gaps(shape: Sequence[int], stride: Sequence[int]) -> Sequence[int]:
+    """Strides that kernels walk as they would `stride`, without its wide gaps."""
+    if span(shape, stride) <= 2 * math.prod(shape):
+        return stride
+    pairs = zip(dense_strides(shape, stride), stride, strict=True)
+    return tuple(2 * dense if step else 0 for dense, step in pairs)
 
 
 def _is_contiguous(layout: Layout) -> bool:

@@ -2,11 +2,10 @@
 
 from torch import Generator, Tensor
 
-from dtensor._rng import counter, exact
 from dtensor._rng.distributions import Distribution
 from dtensor._rng.generators import Condition, adopt, default_generator, has_values
 from dtensor._rng.mode import is_counter_based
-from dtensor._rng.operators import drawn, is_recorded
+from dtensor._rng.operators import drawn, fill_part, is_recorded
 from dtensor._runtime.moves import move
 from dtensor._runtime.pieces import copy_into
 from dtensor._runtime.sharded import Sharded
@@ -35,7 +34,7 @@ def fill(
 def draw(tensor: Sharded, distribution: Distribution, counter_based: bool) -> Sharded:
     """`fill`, after `prepare`."""
     local = tensor._current()
-    (counter if counter_based else exact).fill(local, tensor._layout, distribution)
+    fill_part(local, tensor._layout, distribution, counter_based)
     return _filled(tensor, local)
 
 

@@ -6,6 +6,7 @@ from torch import Generator, Tensor
 from dtensor._layout.layout import Layout
 from dtensor._layout.placement import REPLICATE
 from dtensor._planning.route import communicates
+from dtensor._rng import fused
 from dtensor._rng.blocks import PIECE
 from dtensor._rng.distributions import Distribution
 from dtensor._rng.fills import draw, prepare
@@ -13,6 +14,7 @@ from dtensor._rng.generators import Condition, has_values
 from dtensor._rng.operators import is_recorded
 from dtensor._runtime.moves import move
 from dtensor._runtime.oversight import Notice, announce
+from dtensor._runtime.pieces import put, take
 from dtensor._runtime.sharded import Sharded
 from dtensor._torch import unrecorded
 
@@ -62,14 +64,26 @@ def sample(weights: Sharded, count: int, replacement: bool, generator: Generator
             layout.dense(), Distribution(aten.exponential_.default, (), generator)
         )
         chosen = speeds.argmax(1, keepdim=True) if count == 1 else speeds.topk(count).indices
-    elif counter_based or not local.is_cpu:
+    elif counter_based:
         bounds = local.double().cumsum(1).contiguous()
         uniform = Distribution(aten.uniform_.default, (), generator)
         points = (1 - noise(result.dense(torch.float64), uniform)) * bounds[:, -1:]
         chosen = torch.searchsorted(bounds, points)
+    elif fused.applies_to(local):
+        chosen = _among_all_rows(local, layout, count, generator)
     else:
         chosen = _row_by_row(local, layout, count, generator)
     return weights._wrap(chosen.flatten() if coordinate is None else chosen, result)
+
+
+def _among_all_rows(
+    local: Tensor, layout: Layout, count: int, generator: Generator | None
+) -> Tensor:
+    """An accelerator's numbers go by a row's position, so ones stand in for the others' rows."""
+    coordinate = layout.mesh.get_coordinate()
+    own = {0: () if coordinate is None else layout.positions(0, coordinate)}
+    put(whole := local.new_ones(layout.shape), own, local)
+    return take(torch.multinomial(whole, count, True, generator=generator), own).clone()
 
 
 def _row_by_row(local: Tensor, layout: Layout, count: int, generator: Generator | None) -> Tensor:

@@ -15,14 +15,14 @@ from torch import Generator, Tensor
 
 from dtensor._layout.layout import Layout, rebuild_layout
 from dtensor._layout.mesh import DeviceMesh, rebuild_mesh
-from dtensor._rng import counter, exact
+from dtensor._rng import counter, exact, fused
 from dtensor._rng.distributions import TRANSFORMS, Distribution
 from dtensor._rng.generators import Condition, adopt, default_generator, fresh_seed
 from dtensor._rng.library import LIBRARY, define
 from dtensor._rng.mode import is_counter_based
 from dtensor._torch import in_compiler, is_fake, is_traced
 
-_DISTRIBUTIONS = {str(op): op for op in TRANSFORMS}
+_DISTRIBUTIONS = {str(op): op for op in (*TRANSFORMS, *fused.KERNELS)}
 
 
 @final
@@ -37,6 +37,16 @@ _set_aside = _SetAside()
 def is_recorded(local: Tensor) -> bool:
     """Whether a draw for `local` may be going into a graph."""
     return not local.is_meta and (is_fake(local) or is_traced())
+
+
+def fill_part(
+    local: Tensor, layout: Layout, distribution: Distribution, counter_based: bool
+) -> None:
+    """Give `local` this rank's values, once the ranks' generators are in one state."""
+    if distribution.op in fused.KERNELS:
+        fused.KERNELS[distribution.op](local, layout, distribution, counter_based)
+    else:
+        (counter if counter_based else exact).fill(local, layout, distribution)
 
 
 def drawn(
@@ -90,9 +100,11 @@ def _draw(
     layout = rebuild_layout(mesh, spelled, shape, like.dtype, stride, 0, order)
     generator = given or default_generator(like.device)
     adopt(mesh, generator, like.device, None if holds is None else Condition(holds, message))
-    method = counter if is_counter_based(generator) or counter_based else exact
+    distribution = Distribution(_DISTRIBUTIONS[name], tuple(args), given)
     result = like.new_empty(like.shape)
-    method.fill(result, layout, Distribution(_DISTRIBUTIONS[name], tuple(args), given))
+    if distribution.op is fused.TOSS:
+        result.copy_(like)
+    fill_part(result, layout, distribution, is_counter_based(generator) or counter_based)
     return result
 
 

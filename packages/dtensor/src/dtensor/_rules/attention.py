@@ -10,6 +10,7 @@ from dtensor._layout.layout import Layout
 from dtensor._planning.call import Call
 from dtensor._planning.signature import Dims, Signature, Term
 from dtensor._planning.table import rule
+from dtensor._rng.attention import widened
 from dtensor._runtime.share import Share
 
 aten = torch.ops.aten
@@ -57,12 +58,14 @@ def _on_accelerator(call: Call, results: list[str], **options: Any) -> Signature
     if query.ndim != 4 or key.shape[:2] != value.shape[:2] or key.shape[0] != query.shape[0]:
         return None
     names = itertools.chain(results, itertools.repeat(""))
-    return Signature(
-        [_by_head(slot.name, x) for slot, x in zip(call.slots, call.operands, strict=True)],
-        [_by_head(name, result) for name, result in zip(names, call.results, strict=False)],
-        local=functools.partial(_run, call) if call.get("attn_bias") is not None else None,
-        **options,
-    )
+    inputs = [_by_head(slot.name, x) for slot, x in zip(call.slots, call.operands, strict=True)]
+    outputs = [_by_head(name, result) for name, result in zip(names, call.results, strict=False)]
+    local = functools.partial(_run, call)
+    if call["dropout_p"] > 0:  # A rank with no head draws too, to keep its generator in step.
+        local = functools.partial(widened, local, call, inputs, outputs)
+        return Signature(inputs, outputs, local=local, when="b g r", always=True, **options)
+    has_bias = call.get("attn_bias") is not None
+    return Signature(inputs, outputs, local=local if has_bias else None, **options)
 
 
 def _run(call: Call, share: Share, /, *args: Any, **kwargs: Any) -> Any:
@@ -79,7 +82,7 @@ def _run(call: Call, share: Share, /, *args: Any, **kwargs: Any) -> Any:
 @rule([aten._scaled_dot_product_flash_attention.default, aten._scaled_dot_product_cudnn_attention])
 @rule(aten._scaled_dot_product_efficient_attention)
 def _accelerated(call: Call) -> Signature | None:
-    # Each rank keeps its own generator state for the backward pass, under the name of a replica.
+    # The generator's state, which the backward pass needs, is the same on all ranks.
     return _on_accelerator(call, [], reduce=None)
 
 
@@ -87,9 +90,4 @@ def _accelerated(call: Call) -> Signature | None:
 @rule(aten._scaled_dot_product_efficient_attention_backward)
 @rule(aten._scaled_dot_product_cudnn_attention_backward)
 def _accelerated_backward(call: Call) -> Signature | None:
-    return _on_accelerator(
-        call,
-        ["query", "key", "value", "attn_bias"],
-        # The kernel draws its mask again, which is the same only for the same share.
-        anchor="out" if call["dropout_p"] > 0 else None,
-    )
+    return _on_accelerator(call, ["query", "key", "value", "attn_bias"])
