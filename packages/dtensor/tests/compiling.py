@@ -3,8 +3,11 @@
 @every_compiler
 def test_something(on_ranks, compiler, backend):
     on_ranks(function_of_a_test_module, compiler, size=2, backend=backend)
+
+The ranks take over the caller's device under test; see `oracle.py`.
 """
 
+import importlib
 import sys
 import warnings
 from pathlib import Path
@@ -21,12 +24,16 @@ COMPILERS = ("eager", "aot_eager", "inductor")
 DEFAULT_BACKEND = "native" if funcol.native_funcol_enabled() else "legacy"
 
 
-def compilers(*usual):
-    """Parametrize over compilers and back ends. All but `usual` on the default are exhaustive."""
+def compilers(*usual, cuda=()):
+    """Parametrize over compilers and back ends. All but `usual` on the default are exhaustive.
+
+    The compilers in `cuda` also run there, on the default back end.
+    """
     cases = [
         pytest.param(
             compiler,
             backend,
+            "cpu",
             marks=()
             if compiler in usual and backend == DEFAULT_BACKEND
             else pytest.mark.exhaustive,
@@ -34,7 +41,9 @@ def compilers(*usual):
         for compiler in COMPILERS
         for backend in ("native", "legacy")
     ]
-    return pytest.mark.parametrize(("compiler", "backend"), cases)
+    cases += [pytest.param(name, DEFAULT_BACKEND, "cuda", marks=pytest.mark.gpu) for name in cuda]
+    each = pytest.mark.parametrize(("compiler", "backend", "device"), cases, indirect=["device"])
+    return lambda test: pytest.mark.usefixtures("on_device")(each(test))
 
 
 every_compiler = compilers(*COMPILERS)
@@ -51,7 +60,7 @@ class Jobs:
         """Every rank's `fn(*args)`, with nothing compiled yet and the seed 0."""
         if size not in self._jobs or self._jobs[size].closed:
             self._jobs[size] = ResidentRanks(size)
-        return self._jobs[size].run(backend, _afresh, fn, *args)
+        return self._jobs[size].run(backend, _afresh, _oracle().device_type(), fn, *args)
 
     def close(self):
         for job in self._jobs.values():
@@ -59,11 +68,19 @@ class Jobs:
                 job.close()
 
 
-def _afresh(fn, *args):
-    with warnings.catch_warnings():
+def _oracle():
+    """An import at the top would come before `conftest.py` has its assertions rewritten."""
+    return importlib.import_module("oracle")
+
+
+def _afresh(device, fn, *args):
+    with warnings.catch_warnings(), _oracle().using(device):
         # PyTorch's compilers use deprecated parts of PyTorch, and read `.grad` of any input.
         warnings.filterwarnings("ignore", category=DeprecationWarning, module="torch")
         warnings.filterwarnings("ignore", "The .grad attribute of a Tensor that is not a leaf")
+        # Inductor's advice on speed, and cuBLAS meeting CUDA's backward thread for the first time.
+        warnings.filterwarnings("ignore", r"TensorFloat32 tensor cores|\s*Online softmax is")
+        warnings.filterwarnings("ignore", "Attempting to run cuBLAS, but there was no current CUDA")
         torch.set_num_threads(1)
         torch.compiler.reset()
         torch.manual_seed(0)

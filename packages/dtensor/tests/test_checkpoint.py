@@ -11,6 +11,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
+from oracle import device_type, here, on_every_device, using
 from torch import nn
 
 import funcol
@@ -24,6 +25,7 @@ from dtensor import (
     init_device_mesh,
 )
 from dtensor.checkpoint import CheckpointError, load, save
+from dtensor.checkpoint._team import Team
 from dtensor.parallel import ColwiseParallel, RowwiseParallel, fully_shard, parallelize_module
 
 WHOLE = torch.arange(1.0, 61.0).reshape(12, 5)
@@ -31,8 +33,8 @@ WHOLE = torch.arange(1.0, 61.0).reshape(12, 5)
 
 def placed(whole):
     """`whole` in every kind of placement, on 4 ranks."""
-    line = init_device_mesh("cpu", (4,))
-    grid = init_device_mesh("cpu", (2, 2), mesh_dim_names=("a", "b"))
+    line = init_device_mesh(device_type(), (4,))
+    grid = init_device_mesh(device_type(), (2, 2), mesh_dim_names=("a", "b"))
     cases = {
         "rows": (line, [Shard(0)], None),
         "one rank empty": (line, [Shard(1)], None),
@@ -46,7 +48,7 @@ def placed(whole):
         "avg": (line, [Partial("avg")], None),
         "max": (line, [Partial("max")], None),
         "slice of a mesh": (grid["b"], [Shard(0)], None),
-        "some ranks": (DeviceMesh("cpu", [3, 1]), [Shard(1)], None),
+        "some ranks": (DeviceMesh(device_type(), [3, 1]), [Shard(1)], None),
     }
     tensors = {
         name: distribute_tensor(whole, mesh, placements, order=order, src_data_rank=None)
@@ -62,9 +64,10 @@ def placed(whole):
 def check_whole(tensors, whole):
     for name, tensor in tensors.items():
         if not isinstance(tensor, DTensor):
-            assert torch.equal(tensor, whole), name
+            assert torch.equal(tensor.cpu(), whole), name
         elif tensor.device_mesh.get_coordinate() is not None:
-            assert torch.equal(tensor.full_tensor(), whole), name
+            assert tensor.to_local().device.type == tensor.device_mesh.device_type, name
+            assert torch.equal(tensor.full_tensor().cpu(), whole), name
 
 
 def read_with_pytorch(state, folder):
@@ -85,6 +88,7 @@ def errors(fn, ranks=2):
     return message
 
 
+@on_every_device
 def test_every_placement_loads_into_every_other_and_into_plain_tensors(tmp_path):
     def rank():
         save(placed(WHOLE), tmp_path)
@@ -105,9 +109,32 @@ def test_every_placement_loads_into_every_other_and_into_plain_tensors(tmp_path)
     check_whole(plain, WHOLE)
 
 
+def test_from_the_device_to_a_mesh_of_cpus_and_back(tmp_path, device):
+    def rank(source):
+        load(state := placed(torch.zeros(12, 5)), tmp_path / source)
+        check_whole(state, WHOLE)
+        save(state, tmp_path / f"{source}, loaded")
+
+    with using(device):
+        funcol.simulate(lambda: save(placed(WHOLE), tmp_path / "first"), 4)
+    funcol.simulate(rank, 4, args=["first"])
+    with using(device):
+        funcol.simulate(rank, 4, args=["first, loaded"])
+
+
+@pytest.mark.parametrize(
+    ("backends", "expected"), [("cuda:nccl", "cuda"), ("cuda:nccl,cpu:gloo", "cpu")]
+)
+def test_messages_go_by_a_device_that_the_process_group_serves(monkeypatch, backends, expected):
+    monkeypatch.setattr(torch.distributed, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.distributed, "get_backend_config", lambda group: backends)
+    monkeypatch.setattr(Team, "_gathered", lambda team, tensor: tensor)
+    assert funcol.simulate(lambda: Team()._device, 1) == [expected]
+
+
 def test_views_that_took_communication_scalars_and_empty_tensors(tmp_path):
     def rank():
-        mesh = init_device_mesh("cpu", (3,))
+        mesh = init_device_mesh(device_type(), (3,))
         base = distribute_tensor(WHOLE, mesh, [Shard(0)])
         view = base[3:10:2]
         base.mul_(2)
@@ -127,11 +154,11 @@ def test_views_that_took_communication_scalars_and_empty_tensors(tmp_path):
     funcol.simulate(rank, 3)
 
 
-def training(optimizer=torch.optim.AdamW, device="cpu", width=6):
-    with torch.device(device):
+def training(optimizer=torch.optim.AdamW, device=None, width=6):
+    with torch.device(device or device_type()):
         model = nn.Sequential(nn.Linear(4, width), nn.Dropout(0.3), nn.Linear(width, 4))
     if funcol.is_initialized():
-        mesh = init_device_mesh("cpu", (funcol.get_world_size(),))
+        mesh = init_device_mesh(device_type(), (funcol.get_world_size(),))
         parallelize_module(model, mesh, {"0": ColwiseParallel(), "2": RowwiseParallel()})
     stepper = optimizer(model.parameters(), lr=0.05)
     schedule = torch.optim.lr_scheduler.MultiStepLR(stepper, [1, 4])
@@ -141,7 +168,7 @@ def training(optimizer=torch.optim.AdamW, device="cpu", width=6):
 def train(state, steps):
     losses = []
     for _ in range(steps):
-        loss = state["model"](torch.randn(3, 4)).square().sum()
+        loss = state["model"](here(torch.randn(3, 4))).square().sum()
         loss.backward()
         state["optimizer"].step()
         state["optimizer"].zero_grad()
@@ -154,26 +181,33 @@ def momentum(parameters, lr):
     return torch.optim.SGD(parameters, lr, momentum=0.9)
 
 
+def generators():
+    on_gpu = device_type() == "cuda"
+    own = [torch.cuda.default_generators[torch.cuda.current_device()]] if on_gpu else []
+    return [torch.default_generator, *own]
+
+
+@on_every_device
 @pytest.mark.parametrize(
-    ("optimizer", "device"),
+    ("optimizer", "built_on"),
     [
-        (torch.optim.AdamW, "cpu"),
+        (torch.optim.AdamW, None),
         (torch.optim.AdamW, "meta"),
-        (torch.optim.NAdam, "cpu"),
-        (torch.optim.Adagrad, "cpu"),
-        (torch.optim.Adafactor, "cpu"),
-        (momentum, "cpu"),
+        (torch.optim.NAdam, None),
+        (torch.optim.Adagrad, None),
+        (torch.optim.Adafactor, None),
+        (momentum, None),
     ],
 )
-def test_a_fresh_run_on_another_mesh_continues_the_curve(tmp_path, optimizer, device):
+def test_a_fresh_run_on_another_mesh_continues_the_curve(tmp_path, optimizer, built_on, device):
     def start():
         torch.manual_seed(1)
         state = training(optimizer)
         train(state, 2)
-        save(state | {"step": 2, "random": torch.default_generator}, tmp_path)
+        save(state | {"step": 2, "random": generators()}, tmp_path)
 
-    def resume():
-        state = training(optimizer, device) | {"step": 0, "random": torch.default_generator}
+    def resume(built_on):
+        state = training(optimizer, built_on) | {"step": 0, "random": generators()}
         load(state, tmp_path)
         for parameter, moments in state["optimizer"].state.items():
             for moment in moments.values():
@@ -184,13 +218,15 @@ def test_a_fresh_run_on_another_mesh_continues_the_curve(tmp_path, optimizer, de
     torch.manual_seed(1)
     expected = train(training(optimizer), 6)[2:]
     funcol.simulate(start, 2)
-    for losses in (*funcol.simulate(resume, 3), resume()):
+    # A model with no mesh and no real tensor is loaded onto the CPU.
+    alone = resume(built_on if device == "cpu" else None)
+    for losses in (*funcol.simulate(resume, 3, args=[built_on]), alone):
         assert losses == pytest.approx(expected, rel=1e-5)
 
 
 def test_fully_shard_over_tensor_parallelism_resumes_in_one_process_and_back(tmp_path):
     def on_a_grid():
-        mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp"))
+        mesh = init_device_mesh(device_type(), (2, 2), mesh_dim_names=("dp", "tp"))
         with torch.device("meta"):
             model = nn.Sequential(nn.Linear(4, 6), nn.Dropout(0.3), nn.Linear(6, 4))
         parallelize_module(model, mesh["tp"], {"0": ColwiseParallel(), "2": RowwiseParallel()})
@@ -242,7 +278,7 @@ def test_plain_values_are_replaced_at_any_depth(tmp_path):
 
 def test_dtensors_in_a_tuple(tmp_path):
     def rank():
-        mesh = init_device_mesh("cpu", (2,))
+        mesh = init_device_mesh(device_type(), (2,))
         save({"pair": (distribute_tensor(WHOLE, mesh, [Shard(0)]), 7)}, tmp_path)
         load(state := {"pair": (distribute_tensor(-WHOLE, mesh, [Shard(1)]), 0)}, tmp_path)
         return state["pair"][0].tolist(), state["pair"][1]
@@ -287,7 +323,7 @@ def test_a_damaged_checkpoint_changes_nothing(tmp_path, file, damage, message):
 
 def test_unreadable_bytes_that_one_rank_meets_raise_on_all(tmp_path):
     def state():
-        return {"x": distribute_tensor(WHOLE, init_device_mesh("cpu", (2,)), [Shard(0)])}
+        return {"x": distribute_tensor(WHOLE, init_device_mesh(device_type(), (2,)), [Shard(0)])}
 
     funcol.simulate(lambda: save(state(), tmp_path), 2)
     file = tmp_path / "__1_0.distcp"
@@ -315,7 +351,7 @@ def test_what_does_not_fit_is_named(tmp_path):
 
 def test_saving_again_replaces_only_the_checkpoint(tmp_path):
     def rank(whole):
-        mesh = init_device_mesh("cpu", (funcol.get_world_size(),))
+        mesh = init_device_mesh(device_type(), (funcol.get_world_size(),))
         save({"x": distribute_tensor(whole, mesh, [Shard(0)])}, tmp_path)
 
     (tmp_path / "notes.txt").write_text("mine")
@@ -335,7 +371,7 @@ def test_saving_again_replaces_only_the_checkpoint(tmp_path):
 
 def test_saves_that_would_lose_data_are_refused(tmp_path):
     def rows():
-        return {"x": distribute_tensor(WHOLE, init_device_mesh("cpu", (2,)), [Shard(0)])}
+        return {"x": distribute_tensor(WHOLE, init_device_mesh(device_type(), (2,)), [Shard(0)])}
 
     def through_pytorch():
         with warnings.catch_warnings(action="ignore"), pytest.raises(dcp.CheckpointException) as e:

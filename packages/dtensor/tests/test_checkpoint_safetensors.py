@@ -7,6 +7,7 @@ import re
 import pytest
 import torch
 import transformers
+from oracle import device_type, here, on_every_device
 from safetensors.torch import load_file, save_file
 from test_checkpoint import WHOLE, check_whole, errors, placed, training
 from torch import nn
@@ -53,12 +54,13 @@ def sharded_on_meta(kind, ranks):
         models = [language_model(kind) for _ in range(ranks)]
 
     def own():
-        mesh = init_device_mesh("cpu", (ranks,))
+        mesh = init_device_mesh(device_type(), (ranks,))
         return parallelize_module(models[funcol.get_rank()], mesh, PLANS[kind]())
 
     return own
 
 
+@on_every_device
 @pytest.mark.parametrize("block", [8, 1 << 20])
 def test_every_placement(tmp_path, monkeypatch, block):
     def rank():
@@ -118,6 +120,7 @@ def test_a_rank_reads_only_its_part(tmp_path, dim):
     assert funcol.simulate(rank, 4) == pytest.approx([512 * 1024] * 4, rel=0.3)
 
 
+@on_every_device
 @pytest.mark.parametrize(("kind", "shard_size"), [("gpt2", "1GB"), ("llama", "1KB")])
 def test_from_a_folder_into_a_meta_model_and_back(tmp_path, kind, shard_size):
     def rank():
@@ -129,7 +132,7 @@ def test_from_a_folder_into_a_meta_model_and_back(tmp_path, kind, shard_size):
         save_safetensors(model, tmp_path / "out", max_shard_size=shard_size)
         save({"model": model}, tmp_path / "checkpoint")
         load({"model": (resumed := again())}, tmp_path / "checkpoint")
-        return [torch.tensor(each(TOKENS).logits.tolist()) for each in (model, resumed)]
+        return [torch.tensor(each(here(TOKENS)).logits.tolist()) for each in (model, resumed)]
 
     plain, own, again = language_model(kind), sharded_on_meta(kind, 2), sharded_on_meta(kind, 2)
     # The file of a base model has no prefix, and no output layer.

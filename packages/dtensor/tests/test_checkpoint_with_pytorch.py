@@ -5,6 +5,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 import torch.distributed.tensor as theirs
+from oracle import device_type, on_every_device
 from test_checkpoint import WHOLE, check_whole, placed, read_with_pytorch, train, training
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 
@@ -15,7 +16,7 @@ from dtensor.checkpoint import load, save
 def every_placement(folder):
     state = placed(WHOLE)
     base = distribute_tensor(
-        WHOLE.repeat_interleave(2, 0) / 2, init_device_mesh("cpu", (4,)), [Shard(0)]
+        WHOLE.repeat_interleave(2, 0) / 2, init_device_mesh(device_type(), (4,)), [Shard(0)]
     )
     stale = base.view(-1)[5:].view(23, 5)[::2]
     base.mul_(2)
@@ -42,6 +43,7 @@ def every_placement(folder):
         dcp.load({"rows": stale}, checkpoint_id=folder / "now")
 
 
+@on_every_device
 def test_save_async_save_and_load_in_every_placement(on_ranks, tmp_path):
     on_ranks(every_placement, tmp_path, size=4)
 

@@ -14,10 +14,10 @@ from dtensor.checkpoint._torch import meta_double, unsaved_buffers
 
 
 def device_of(model: nn.Module) -> str:
-    """Where the plain tensors of `model` belong: with its sharded ones."""
-    parameters: Iterator[Tensor] = model.parameters()
-    meshes = (p.device_mesh for p in parameters if isinstance(p, DTensor))
-    return next((mesh.device_type for mesh in meshes), "cpu")
+    """Where the plain tensors of `model` belong: with its sharded ones, or else its real ones."""
+    parameters: list[Tensor] = list(model.parameters())
+    sharded = [p.device_mesh.device_type for p in parameters if isinstance(p, DTensor)]
+    return next(iter(sharded or [str(p.device) for p in parameters if not p.is_meta]), "cpu")
 
 
 def materialize(model: nn.Module, values: list[tuple[Tensor, Tensor]]) -> None:

@@ -30,7 +30,8 @@ class _Planner(DefaultLoadPlanner):
 
     def load_bytes(self, read_item: ReadItem, value: io.BytesIO) -> None:
         # PyTorch's own planner unpickles such values in the same way.
-        self.state_dict[read_item.dest_index.fqn] = torch.load(value, weights_only=False)
+        place = None if torch.cuda.is_available() else "cpu"
+        self.state_dict[read_item.dest_index.fqn] = torch.load(value, place, weights_only=False)
 
 
 @final

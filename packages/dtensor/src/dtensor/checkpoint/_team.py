@@ -26,8 +26,8 @@ class Team:
             return
         if group is None:
             self._group = list(range(funcol.get_world_size()))
-        if dist.is_initialized() and dist.get_backend() == "nccl":
-            self._device = "cuda"
+        if dist.is_initialized():
+            self._device = _device_for(group if isinstance(group, dist.ProcessGroup) else None)
         self.ranks = self._gathered(torch.tensor(self.ranks, device="cpu")).tolist()
         self.rank, self.size = self.ranks.index(funcol.get_rank()), len(self.ranks)
 
@@ -70,3 +70,9 @@ class Team:
     def _gathered(self, tensor: torch.Tensor, sizes: list[int] | None = None) -> torch.Tensor:
         whole = funcol.all_gather_tensor(tensor.to(self._device), 0, self._group, sizes=sizes)
         return funcol.wait_tensor(whole).cpu()
+
+
+def _device_for(group: dist.ProcessGroup | None) -> str:
+    """The CPU, if `group` serves it. A group that PyTorch sets up on a GPU has NCCL alone."""
+    devices = [pair.partition(":")[0] for pair in dist.get_backend_config(group).split(",")]
+    return "cpu" if "cpu" in devices else devices[0]
