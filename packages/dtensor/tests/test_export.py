@@ -8,7 +8,7 @@ import sys
 
 import pytest
 import torch
-from oracle import S1, positions
+from oracle import S1, device_type, here, on_every_device, positions
 from torch import nn
 from torch.export import Dim, export
 from torch.nn import functional
@@ -73,7 +73,7 @@ def exported(model, *args, decomposed=False, **options):
 
 def transformed(program, strategies, ranks=2):
     return [
-        tensor_parallel_transformation(program, rank, ranks, "cpu", strategies)
+        tensor_parallel_transformation(program, rank, ranks, device_type(), strategies)
         for rank in range(ranks)
     ]
 
@@ -120,7 +120,7 @@ def assert_gradients(programs, model, x, shards):
         wanted = dict(expected)
         for name, shard in shards.items():
             held = positions(shard, wanted[name].size(shard.dim), len(programs), rank)
-            wanted[name] = wanted[name].index_select(shard.dim, torch.tensor(held).long())
+            wanted[name] = wanted[name].index_select(shard.dim, here(torch.tensor(held).long()))
         torch.testing.assert_close(actual, wanted)
 
 
@@ -143,15 +143,16 @@ TABLE = {
 }
 
 
+@on_every_device
 @both_forms
 @pytest.mark.parametrize("case", TABLE)
 def test_collectives_and_outputs(case, decomposed):
     make, shape, strategies, counts = TABLE[case]
-    model = make()
-    program = exported(model, torch.randn(shape), decomposed=decomposed)
+    model = here(make())
+    program = exported(model, here(torch.randn(shape)), decomposed=decomposed)
     programs = transformed(program, strategies)
     assert [collectives_in(p) for p in programs] == [expected_collectives(**counts)] * 2
-    assert_outputs(programs, model, torch.randn(shape))
+    assert_outputs(programs, model, here(torch.randn(shape)))
 
 
 @pytest.mark.parametrize("backend", ["native", "legacy"])
@@ -166,10 +167,12 @@ def test_the_namespace_is_that_of_the_back_end(backend):
             assert_outputs(programs, model, x)
 
 
+@on_every_device
 @both_forms
 @pytest.mark.parametrize(("hidden", "ranks"), [(8, 1), (7, 2), (2, 3)])
 def test_gradients_with_uneven_and_empty_shards(hidden, ranks, decomposed):
-    model, x = nn.Sequential(nn.LayerNorm(6), mlp(6, hidden), mlp(6, hidden)), torch.randn(2, 3, 6)
+    model = here(nn.Sequential(nn.LayerNorm(6), mlp(6, hidden), mlp(6, hidden)))
+    x = here(torch.randn(2, 3, 6))
     plan = {f"[12].{name}": style for name, style in MLP.items()}
     programs = transformed(exported(model, x, decomposed=decomposed), plan, ranks)
     assert_outputs(programs, model, x)
@@ -178,13 +181,28 @@ def test_gradients_with_uneven_and_empty_shards(hidden, ranks, decomposed):
     assert_gradients(programs, model, x, shards)
 
 
+@on_every_device
 def test_gradients_where_a_rank_has_no_head():
-    model, x = Block(heads=2, size=4), torch.randn(2, 3, 8)
+    model, x = here(Block(heads=2, size=4)), here(torch.randn(2, 3, 8))
     plan = {"[qkv]": ColwiseParallel(unit=4), "out": RowwiseParallel(unit=4)}
     programs = transformed(exported(model, x), plan, 3)
     assert collectives_in(programs[2]) == expected_collectives(all_reduce=1)
     shards = {f"{n}.{kind}": Shard(0, unit=4) for n in "qkv" for kind in ("weight", "bias")}
     assert_gradients(programs, model, x, shards | {"out.weight": Shard(1, unit=4)})
+
+
+def test_cuda_attention_keeps_what_its_backward_needs():
+    efficient = torch.ops.aten._scaled_dot_product_efficient_attention.default
+
+    def attend(model, x):
+        heads = model.up(x).unflatten(-1, (2, 4)).transpose(1, 2)
+        return efficient(heads, heads, heads, None, False)[0]
+
+    program = exported(Around(attend), torch.randn(2, 3, 6))
+    for local in transformed(program, {"up": ColwiseParallel}):
+        (node,) = local.graph.find_nodes(op="call_function", target=efficient)
+        assert node.args[4] is True
+        assert node.meta["val"][1].shape == (2, 1, 32)
 
 
 @pytest.mark.parametrize(
@@ -203,6 +221,7 @@ def test_gradients_where_ranks_run_different_operators(fn):
     assert_gradients(programs, model, x, dict.fromkeys(["up.weight", "up.bias"], Shard(0, unit=4)))
 
 
+@on_every_device
 @pytest.mark.parametrize(
     "plan",
     [
@@ -215,7 +234,7 @@ def test_gradients_where_ranks_run_different_operators(fn):
     ids=["columns", "rows", "exchange", "gathered", "none"],
 )
 def test_other_plans(plan):
-    model, x = mlp(), torch.randn(5, 6)
+    model, x = here(mlp()), here(torch.randn(5, 6))
     programs = [reloaded(p) for p in transformed(exported(model, x), plan)]
     assert_outputs(programs, model, x)
 

@@ -4,7 +4,7 @@ import copy
 
 import pytest
 import torch
-from oracle import S0, S1, R, assert_same, on_mesh
+from oracle import S0, S1, R, assert_same, here, on_every_device, on_mesh
 from test_export import (
     BLOCK,
     MLP,
@@ -29,9 +29,10 @@ def sharded(model, mesh, plan):
     return parallelize_module(copy.deepcopy(model), mesh, plan)
 
 
+@on_every_device
 @pytest.mark.parametrize("strict", [False, True])
 def test_export_decompose_save_and_load(strict):
-    model, example, x = mlp(hidden=7), torch.randn(2, 3, 6), torch.randn(2, 3, 6)
+    model, example, x = map(here, (mlp(hidden=7), torch.randn(2, 3, 6), torch.randn(2, 3, 6)))
     model(x).sin().sum().backward()
 
     def rank(mesh):
@@ -51,8 +52,9 @@ def test_export_decompose_save_and_load(strict):
     torch.testing.assert_close(on_mesh(rank), [[model(x)] * 2] * 2)
 
 
+@on_every_device
 def test_a_block_with_dynamic_shapes():
-    model, example, x = Block(), torch.randn(3, 5, 8), torch.randn(2, 7, 8)
+    model, example, x = map(here, (Block(), torch.randn(3, 5, 8), torch.randn(2, 7, 8)))
     shapes = [{0: Dim("batch"), 1: Dim("length")}]
 
     def rank(mesh):

@@ -1,16 +1,23 @@
 """The local operators for one call on DTensors, as a small graph that is ready to be exported."""
 
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx import GraphModule
+from torch.fx import GraphModule, map_arg
 
 from dtensor.export._torch import is_mutating
 from proxy_trace import make_fx
 
 aten = torch.ops.aten
+
+_ATTENTION = (
+    aten._scaled_dot_product_efficient_attention.default,
+    aten._scaled_dot_product_cudnn_attention.default,
+)
+_COMPUTE_LOG_SUMEXP = 4
 
 
 def trace_fragment(fn: Callable[..., list[Any]], inputs: Sequence[Any]) -> GraphModule:
@@ -20,7 +27,20 @@ def trace_fragment(fn: Callable[..., list[Any]], inputs: Sequence[Any]) -> Graph
         functional = torch.func.functionalize(module.forward)
         trace = make_fx(lambda *args: functional(*args), {aten.copy.default: _copy}, "fake")
         module = trace(*inputs)
+    _prepare_attention_for_gradients(module)
     return module
+
+
+def _prepare_attention_for_gradients(module: GraphModule) -> None:
+    """CUDA's kernels leave out what their backward needs, since no fake input requires grad."""
+    for node in module.graph.nodes:
+        if node.target in _ATTENTION and not node.args[_COMPUTE_LOG_SUMEXP]:
+            node.update_arg(_COMPUTE_LOG_SUMEXP, True)
+            args, kwargs = map_arg((node.args, node.kwargs), lambda arg: arg.meta["val"])
+            node.meta["val"] = node.target(*args, **kwargs)
+            for user in node.users:
+                if user.target is operator.getitem:
+                    user.meta["val"] = node.meta["val"][user.args[1]]
 
 
 def _copy(target: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
