@@ -6,11 +6,22 @@ import functools
 import pytest
 import torch
 import torch.nn.functional as F
-from oracle import S0, S1, R, assert_same, collectives, on_mesh, place
+from oracle import (
+    S0,
+    S1,
+    R,
+    assert_same,
+    collectives,
+    device_type,
+    here,
+    on_every_device,
+    on_mesh,
+    place,
+)
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from dtensor import DTensor, Shard
+from dtensor import DTensor, Shard, init_device_mesh
 from dtensor.parallel import (
     ColwiseParallel,
     MixedPrecisionPolicy,
@@ -18,6 +29,8 @@ from dtensor.parallel import (
     fully_shard,
     parallelize_module,
 )
+
+pytestmark = on_every_device
 
 FEEDS = ["global", "own", "same"]
 PLAN = {"blocks.*.up": ColwiseParallel(period=6, unit=2), "blocks.*.down": RowwiseParallel(unit=2)}
@@ -89,7 +102,7 @@ def lies(tensor):
 
 
 def compare(model, prepare, feed, shape=(2,), names=None, rows=4, data=None, **options):
-    batches = torch.randint(7, (2, rows, 3))
+    model, batches = here(model), here(torch.randint(7, (2, rows, 3)))
     expected = train(copy.deepcopy(model), batches)
 
     def rank(mesh):
@@ -185,14 +198,29 @@ def test_accumulating_without_communication(feed):
     compare(Model(), shard, feed, before=before)
 
 
+def on_a_real_rank(feed, reentrant):
+    """The model and a rank's own batches start on the CPU. CUDA's backward has its own thread."""
+    mesh, model = init_device_mesh(device_type(), (2,)), Model(0.3 if feed == "global" else 0.0)
+    model.recompute = functools.partial(checkpoint, use_reentrant=reentrant)
+    batches = torch.randint(7, (2, 4, 3))
+    expected = train(here(copy.deepcopy(model)), here(batches))
+    found = train(shard(model, mesh), [fed(batch, mesh, feed) for batch in batches])
+    assert_same(found[1:], expected[1:])
+
+
+@pytest.mark.parametrize(("feed", "reentrant"), [("global", False), ("own", True)])
+def test_real_ranks(on_ranks, feed, reentrant):
+    on_ranks(on_a_real_rank, feed, reentrant)
+
+
 def stack():
     blocks = (nn.Sequential(nn.Linear(4, 6), nn.Tanh(), nn.Linear(6, 4)) for _ in range(3))
-    return nn.Sequential(*blocks)
+    return here(nn.Sequential(*blocks))
 
 
 @pytest.mark.parametrize("feed", ["global", "own"])
 def test_a_unit_costs_three_collectives(feed):
-    model, x = stack(), torch.randn(4, 4)
+    model, x = stack(), here(torch.randn(4, 4))
 
     def rank(mesh):
         own, batch = shard(copy.deepcopy(model), mesh, list), fed(x, mesh, feed)
@@ -212,8 +240,8 @@ def test_a_unit_costs_three_collectives(feed):
 @pytest.mark.parametrize("feed", ["global", "own"])
 @pytest.mark.parametrize("how", ["autocast", "policy"])
 def test_bfloat16(how, feed):
-    model, x = stack(), torch.randn(4, 4)
-    autocast = functools.partial(torch.autocast, "cpu", torch.bfloat16)
+    model, x = stack(), here(torch.randn(4, 4))
+    autocast = functools.partial(torch.autocast, device_type(), torch.bfloat16)
     reference = copy.deepcopy(model)
     with autocast():
         expected = reference(x)

@@ -2,7 +2,7 @@
 
 import copy
 import dataclasses
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -17,13 +17,25 @@ def tensors_in(value: Any) -> Iterator[Tensor]:
 
 
 def converted(value: Any, dtype: torch.dtype | None) -> Any:
-    """`value` with its floating-point tensors in `dtype`. What holds none is not copied."""
+    """`value` with its floating-point tensors in `dtype`."""
     if dtype is None:
         return value
+    return _mapped(value, lambda tensor: tensor.to(dtype) if tensor.is_floating_point() else tensor)
+
+
+def moved(value: Any, device_type: str) -> Any:
+    """`value` with its plain CPU tensors on the device, as a data loader's batch must be."""
+    if device_type == "cpu":
+        return value
+    return _mapped(value, lambda x: x.to(device_type) if type(x) is Tensor and x.is_cpu else x)
+
+
+def _mapped(value: Any, change: Callable[[Tensor], Tensor]) -> Any:
+    """What holds no changed tensor is not copied."""
     if isinstance(value, Tensor):
-        return value.to(dtype) if value.is_floating_point() else value
+        return change(value)
     before = _items(value)
-    after = {key: converted(item, dtype) for key, item in before.items()}
+    after = {key: _mapped(item, change) for key, item in before.items()}
     if not (changed := {key: item for key, item in after.items() if item is not before[key]}):
         return value
     if isinstance(value, tuple):

@@ -9,7 +9,7 @@ from torch import nn
 
 from dtensor._errors import ShardingError
 from dtensor._torch import leave_graph
-from dtensor.parallel._data.arguments import converted
+from dtensor.parallel._data.arguments import converted, moved
 from dtensor.parallel._data.unit import Unit
 from subclass_core import skip_dynamo
 
@@ -140,6 +140,8 @@ class _Call:
         unit: Unit = module._shard_unit
         self.precision = unit.precision
         dtype = self.precision.param_dtype if self.precision.cast_forward_inputs else None
+        if unit.parent is None:
+            args, kwargs = moved((args, kwargs), unit.data.device_type)
         self.args, self.kwargs = converted((args, kwargs), dtype)
         self.context = unit.forward(module, (self.args, self.kwargs))
 
