@@ -5,6 +5,7 @@ import os
 
 import pytest
 import torch
+from gpus import Machine, build_emulation
 from hypothesis import HealthCheck, settings
 from resident_ranks import ResidentRanks
 
@@ -14,6 +15,9 @@ settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=HealthCheck
 )
 settings.load_profile("seeded")
+
+# Streams that stand in for ranks wait for each other, so no two may share a hardware queue.
+os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")
 
 # These tests choose the back end themselves.
 for name in ("TORCH_DISABLE_NATIVE_FUNCOL", "_USE_NATIVE_C10D_FUNCTIONAL"):
@@ -62,3 +66,17 @@ def device(request):
     if request.param == "cuda" and not torch.cuda.is_available():
         pytest.skip("PyTorch finds no GPU.")
     return request.param
+
+
+@pytest.fixture(scope="session")
+def machine(device, tmp_path_factory):
+    """A GPU, or its emulation."""
+    if device == "cuda":
+        return Machine(device)
+    return Machine(device, build_emulation(tmp_path_factory.mktemp("emulation")))
+
+
+@pytest.fixture(scope="session")
+def run_on_gpus(run_native, machine):
+    """Runs `fn(machine, *args)` on real ranks whose new groups use the CUDA kernel."""
+    return lambda size, fn, *args: run_native(size, machine.run, fn, *args)

@@ -25,8 +25,7 @@ def gather(rows, sizes=None):
 
 
 def scatter(sizes):
-    x = torch.ones(3)
-    return lambda *group: funcol.reduce_scatter_tensor(x, "sum", 0, *group, sizes=sizes)
+    return lambda *group: funcol.reduce_scatter_tensor(torch.ones(3), "sum", 0, *group, sizes=sizes)
 
 
 def exchange(received):

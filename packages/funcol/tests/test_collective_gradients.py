@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from gpus import on_device
 
 import funcol
 
@@ -43,10 +44,10 @@ def in_one_process(kind, reduction, xs, index):
     return xs[1] + 0 * xs[index]
 
 
-def make_input(index):
+def make_input(index, device="cpu"):
     # Few values, so that there are ties for min and max, and zeros for product.
     values = torch.randint(-1, 3, (4, 4), generator=torch.Generator().manual_seed(index))
-    return values.double().requires_grad_()
+    return values.to(device, torch.float64).requires_grad_()
 
 
 def loss(result, index):
@@ -59,17 +60,17 @@ def two_gradients(total, xs):
     return [(a.detach(), b) for a, b in zip(first, second, strict=True)]
 
 
-def gradients_on_a_rank(kind, reduction):
+def gradients_on_a_rank(kind, reduction, device):
     index = GROUP.index(funcol.get_rank())
-    x = make_input(index)
+    x = make_input(index, device)
     return two_gradients(loss(on_a_rank(kind, reduction, x, index), index), [x])[0]
 
 
 @pytest.mark.parametrize(("kind", "reduction"), CASES)
-def test_first_and_second_gradients(run, kind, reduction):
+def test_first_and_second_gradients(run, device, kind, reduction):
     xs = [make_input(index) for index in range(3)]
     total = sum(loss(in_one_process(kind, reduction, xs, index), index) for index in range(3))
-    results = run(3, gradients_on_a_rank, kind, reduction)
+    results = run(3, on_device, device, gradients_on_a_rank, kind, reduction, device)
     torch.testing.assert_close([results[rank] for rank in GROUP], two_gradients(total, xs))
 
 

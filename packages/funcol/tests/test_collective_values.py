@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from gpus import on_device
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from plain_arithmetic import DTYPES, assert_same, reduced, reductions_of, sample
@@ -14,6 +15,16 @@ seeds = st.integers(0, 2**20)
 few = settings(max_examples=15)
 
 
+@pytest.fixture(scope="module")
+def run_processes(run_processes, device):
+    return lambda size, fn, *args: run_processes(size, on_device, device, fn, *args)
+
+
+@pytest.fixture(scope="module")
+def run(run, device):
+    return lambda size, fn, *args: run(size, on_device, device, fn, *args)
+
+
 def call(name, inputs, arguments, keywords, group):
     """Make one call with this rank's entry of `inputs` and `arguments`, in group order."""
     index = group.index(funcol.get_rank())
@@ -21,7 +32,8 @@ def call(name, inputs, arguments, keywords, group):
     before = tensor.clone()
     result = getattr(funcol, name)(tensor, *arguments[index], group, **keywords)
     result = funcol.wait_tensor(result)
-    assert_same(tensor, before)
+    assert_same(tensor.cpu(), before.cpu())
+    assert result.device == tensor.device
     assert type(result) is torch.Tensor
     assert result.is_contiguous()
     assert result.numel() == 0 or result.data_ptr() != tensor.data_ptr()
@@ -168,32 +180,33 @@ def test_half_types_accumulate_in_float32(run, dtype, large):
     check(run, "all_reduce", inputs, ("sum",), [torch.tensor([large + 2], dtype=dtype)] * 3)
 
 
-def sum_twice(count, dtype):
+def sum_twice(count, dtype, device):
     generator = torch.Generator().manual_seed(funcol.get_rank())
-    x = torch.randn(count, generator=generator).to(dtype)
+    x = torch.randn(count, generator=generator).to(device, dtype)
     return [funcol.wait_tensor(funcol.all_reduce(x, "sum", (0, 1, 2))) for _ in range(2)]
 
 
 @pytest.mark.parametrize("count", [1001, 100_003])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
-def test_sums_that_round_have_the_same_bits_on_every_rank_and_run(run, count, dtype):
-    first, *others = (total for totals in run(3, sum_twice, count, dtype) for total in totals)
+def test_sums_that_round_have_the_same_bits_on_every_rank_and_run(run, device, count, dtype):
+    results = run(3, sum_twice, count, dtype, device)
+    first, *others = (total for totals in results for total in totals)
     assert all(torch.equal(first, other) for other in others)
 
 
-def reduce_lazy_tensors():
-    z = torch.tensor([1 + 2j]).conj()
-    x = torch.ones(2, requires_grad=True)
+def reduce_lazy_tensors(device):
+    z = torch.tensor([1 + 2j], device=device).conj()
+    x = torch.ones(2, device=device, requires_grad=True)
     (zeros,) = torch.autograd.grad(x.sgn().sum(), x)
     return [funcol.all_reduce(tensor, "sum", (0, 1)).tolist() for tensor in (z, z.imag, zeros)]
 
 
-def test_tensors_whose_memory_is_not_their_values(run):
-    assert run(2, reduce_lazy_tensors) == [[[2 - 4j], [-4.0], [0.0, 0.0]]] * 2
+def test_tensors_whose_memory_is_not_their_values(run, device):
+    assert run(2, reduce_lazy_tensors, device) == [[[2 - 4j], [-4.0], [0.0, 0.0]]] * 2
 
 
-def change_arguments_in_place():
-    x, source, sizes = torch.arange(3) + 10 * funcol.get_rank(), torch.tensor(0), torch.arange(1, 3)
+def change_arguments_in_place(x):
+    x, source, sizes = x + 10 * funcol.get_rank(), torch.tensor(0), torch.arange(1, 3)
     lengths, seen = list(sizes), []
     for _ in range(2):
         seen.append(funcol.broadcast(x, source, (0, 1)).tolist())
@@ -204,7 +217,8 @@ def change_arguments_in_place():
 
 
 def test_arguments_that_are_tensors_are_read_at_each_call(run):
-    assert run(2, change_arguments_in_place)[0] == [[0, 1, 2], [10], [10, 11, 12], [10, 11]]
+    seen, _ = run(2, change_arguments_in_place, torch.arange(3))
+    assert seen == [[0, 1, 2], [10], [10, 11, 12], [10, 11]]
 
 
 def back_to_back(rounds):

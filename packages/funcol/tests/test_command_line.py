@@ -5,6 +5,7 @@ import subprocess
 import sys
 
 import pytest
+import torch
 from resident_ranks import TIME_LIMIT
 
 from funcol import __main__, _backend, _extension
@@ -21,7 +22,7 @@ def command(monkeypatch, capsys):
     return run
 
 
-def test_the_report():
+def test_the_report(device):
     output = subprocess.check_output(
         [sys.executable, "-m", "funcol"],
         env={**os.environ, "FUNCOL_ISA": "portable"},
@@ -32,6 +33,17 @@ def test_the_report():
     assert facts["back end"].strip().startswith("native (the default")
     assert facts["instruction set"].strip().startswith("portable (set by FUNCOL_ISA")
     assert facts["transport"].strip().startswith("shared memory")
+    assert (
+        facts["CUDA tensors"]
+        .strip()
+        .startswith("kernel" if device == "cuda" else ("none", "kernel"))
+    )
+
+
+def test_the_report_says_that_the_cuda_kernel_is_missing(command, monkeypatch):
+    monkeypatch.setenv(_backend.DISABLE, "1")
+    monkeypatch.setitem(sys.modules, "funcol._cuda", None)
+    assert "missing (the CUDA kernel was not built; install" in command()
 
 
 def test_the_report_says_why_legacy_is_on(command, monkeypatch):
@@ -50,6 +62,22 @@ def test_bench(command):
     assert [int(row[1]) for row in rows] == [2**12, 2**20] * 5
     for _, size, latency, bandwidth in rows:
         assert float(bandwidth) == pytest.approx(int(size) / float(latency) / 1e3, 0.1, 0.001)
+
+
+def test_bench_against_a_peer(command, device):
+    peer = ["--against", "gloo"] if device == "cpu" else []
+    lines = command("bench", "--device", device, *peer, "--sizes", "4K", "--seconds", "0.01")
+    _, head, *rows = lines.splitlines()
+    assert ("nccl" if device == "cuda" and torch.cuda.device_count() > 1 else "gloo") in head
+    assert len(rows) == 5
+    for _, _, ours, _, theirs, ratio in map(str.split, rows):
+        assert float(ratio) == pytest.approx(float(theirs) / float(ours), 0.1, 0.01)
+
+
+def test_bench_needs_a_gpu_for_cuda(command, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    with pytest.raises(SystemExit, match="finds no GPU"):
+        command("bench", "--device", "cuda")
 
 
 @pytest.mark.parametrize("option", ["--sizes", "--ranks"])

@@ -7,6 +7,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
+from gpus import on_device
 from torch.distributed.device_mesh import DeviceMesh
 from torch.utils.checkpoint import checkpoint
 
@@ -71,14 +72,15 @@ def every_collective(x):
     return torch.cat(results)
 
 
-def value_and_gradient(function):
-    x = (torch.arange(12.0).view(4, 3) + 20 * funcol.get_rank()).requires_grad_()
+def value_and_gradient(function, device="cpu"):
+    x = (torch.arange(12.0, device=device).view(4, 3) + 20 * funcol.get_rank()).requires_grad_()
     result = function(x)
-    result.backward(torch.arange(result.numel()).view_as(result) + 1.0 + funcol.get_rank())
+    weights = torch.arange(result.numel(), device=device).view_as(result)
+    result.backward(weights + 1.0 + funcol.get_rank())
     return result.detach(), x.grad
 
 
-def compiled_and_eager(compiler, cache):
+def compiled_and_eager(compiler, cache, device):
     with warnings.catch_warnings(), mock.patch.dict(os.environ, TORCHINDUCTOR_CACHE_DIR=cache):
         warnings.simplefilter("ignore", DeprecationWarning)  # Inductor's own imports raise some.
         torch.compiler.reset()
@@ -87,13 +89,14 @@ def compiled_and_eager(compiler, cache):
         compiled = torch.compile(
             every_collective, backend=compiler, fullgraph=True, options=options
         )
-        return value_and_gradient(compiled), value_and_gradient(every_collective)
+        return value_and_gradient(compiled, device), value_and_gradient(every_collective, device)
 
 
 @pytest.mark.parametrize("compiler", ["eager", "aot_eager", "inductor"])
-def test_values_and_gradients(run_processes, compiler, tmp_path_factory):
+def test_values_and_gradients(run_processes, device, compiler, tmp_path_factory):
     cache = str(tmp_path_factory.getbasetemp() / "compiler_cache")
-    for compiled, eager in run_processes(2, compiled_and_eager, compiler, cache):
+    results = run_processes(2, on_device, device, compiled_and_eager, compiler, cache, device)
+    for compiled, eager in results:
         torch.testing.assert_close(compiled, eager, rtol=0, atol=0)
 
 

@@ -12,15 +12,15 @@ def barrier(group=(0, 1)):
     funcol.wait_tensor(funcol.all_reduce(torch.zeros(()), "sum", group))
 
 
-def test_each_rank_has_its_own_generator_and_the_callers_is_kept():
+def test_each_rank_has_its_own_generator_and_the_callers_is_kept(device):
     def draw():
-        first = torch.rand(2)
+        first = torch.rand(2, device=device)
         barrier()
-        return [*first.tolist(), *torch.rand(2).tolist()]
+        return [*first.tolist(), *torch.rand(2, device=device).tolist()]
 
     torch.manual_seed(0)
     results = funcol.simulate(draw, 2)
-    assert results == [torch.rand(4).tolist()] * 2
+    assert results == [torch.cat([torch.rand(2, device=device) for _ in range(2)]).tolist()] * 2
 
 
 def test_each_rank_has_its_own_back_end():

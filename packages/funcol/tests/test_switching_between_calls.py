@@ -64,7 +64,7 @@ class Elsewhere(torch.Tensor):
 def reduce_on_another_device():
     group = find_group((0, 1), "another device")
     result = group.run((_calls.all_reduce, "max"), torch.arange(2.0).as_subclass(Elsewhere))
-    return result.tolist(), [type(transport) for transport in group._transports.values()]
+    return result.tolist(), [type(each._others) for each in group._transports.values()]
 
 
 def test_another_device_goes_through_the_process_group(run_native):

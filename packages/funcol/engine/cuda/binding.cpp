@@ -54,7 +54,7 @@ PyObject* link_new(PyTypeObject* type, PyObject* args, PyObject*) {
   int device, rank, size;
   if (!PyArg_ParseTuple(args, "iii", &device, &rank, &size)) return nullptr;
   if (size < 2 || size > kMaxRanks || rank < 0 || rank >= size) {
-    return fail(PyExc_ValueError, "A link needs 2 to MAX_RANKS ranks, and a rank among them.");
+    return fail(PyExc_ValueError, "A link needs 2 to 16 ranks, and a rank among them.");
   }
   std::unique_ptr<State> state(new (std::nothrow) State);
   if (!state) return PyErr_NoMemory();
@@ -225,7 +225,6 @@ PyType_Spec link_spec = {"funcol._cuda.Link", sizeof(LinkObject), 0, Py_TPFLAGS_
 int add_members(PyObject* module) {
   PyObject* type = PyType_FromSpec(&link_spec);
   const bool failed = PyModule_AddObjectRef(module, "Link", type) != 0 ||
-                      PyModule_AddIntConstant(module, "MAX_RANKS", kMaxRanks) != 0 ||
                       PyModule_AddStringConstant(module, "BUILD", describe_build().c_str()) != 0;
   Py_XDECREF(type);
   return failed ? -1 : 0;

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from funcol._in_flight import complete, deliveries, is_complete
+from funcol._transports.gpu.watch import raise_faults, watches
 from subclass_core import WrapperTensor
 
 aten = torch.ops.aten
@@ -128,8 +129,15 @@ def wrap(result: Tensor) -> Tensor:
 
 
 def wait_tensor(tensor: Tensor) -> Tensor:
-    """Return a collective's result, complete, as a plain tensor; or any other tensor as it is."""
+    """Return a collective's result, complete, as a plain tensor; or any other tensor as it is.
+
+    On a GPU, complete means ready for the current stream: the host does not wait for the device.
+    """
     if type(tensor) is AsyncCollectiveTensor:
         # The compiler takes its inputs apart, which waits. A copy is its way to a plain tensor.
         return tensor.clone() if is_dynamo_compiling() else tensor.wait()
-    return tensor if is_dynamo_compiling() or not deliveries else complete(tensor)
+    if is_dynamo_compiling():
+        return tensor
+    if watches:
+        raise_faults()
+    return complete(tensor) if deliveries else tensor

@@ -64,6 +64,8 @@ class Call:
     result_bytes: int = field(init=False)
     # The call in the engine's terms, filled in at its first use there.
     plan: bytes = b""
+    # Its description, filled in at its first use on a GPU, which hands that back with a fault.
+    text: str = ""
 
     def __post_init__(self) -> None:
         dtype, shape, rank, _ = self.operand

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from funcol._backend import Backend
 from funcol._calls import Call, Operand
+from funcol._transports.gpu.watch import raise_faults, watches
 from funcol._transports.interface import Finish, Transport
 from funcol._transports.solo import SoloTransport
 
@@ -60,6 +61,8 @@ class Group:
 
     def run(self, request: Request, tensor: Tensor) -> Tensor:
         """Carry out a collective on the native back end."""
+        if watches:
+            raise_faults()
         key = (request, tensor.dtype, tensor.shape, tensor.layout)
         call = self._calls.get(key) or self._describe(key)
         transport = self._transports.get(("native", tensor.is_cpu))
@@ -70,6 +73,8 @@ class Group:
 
     def start(self, request: Request, tensor: Tensor) -> tuple[Call, Finish]:
         """Begin a collective on the legacy back end."""
+        if watches:
+            raise_faults()
         key = (request, tensor.dtype, tensor.shape, tensor.layout)
         call = self._calls.get(key) or self._describe(key)
         transport = self.transport("legacy", tensor.is_cpu)

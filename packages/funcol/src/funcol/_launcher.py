@@ -26,6 +26,7 @@ from funcol._backend import Backend, switch
 from funcol._context import leave_world
 from funcol._rendezvous import departure_key
 from funcol._torch import FileStore, default_store
+from funcol._transports.gpu.watch import raise_faults
 
 # Set while a rank imports the user's modules, where another `spawn` would recurse for ever.
 LOADING = "FUNCOL_SPAWN_LOADING"
@@ -143,6 +144,8 @@ def _run(folder: Path, job: Job, rank: int) -> None:
     except Exception as error:
         error.add_note("The result of a spawned function must be something that torch.save takes.")
         raise
+    # Saving has waited for the GPU, and a result that a fault there spoiled must not pass.
+    raise_faults()
     _publish(folder / f"result-{rank}", buffer.getvalue())
 
     # Peers that wait for this rank in the engine or in a set-up learn now that it will not come.

@@ -40,7 +40,7 @@ def can_skip_dispatcher(tensor: Tensor) -> bool:
         or transforms_active()
         or is_functional_tensor(tensor)
         or jit_tracing()
-        or not tensor.is_cpu
+        or not (tensor.is_cpu or tensor.is_cuda)
         or (tensor.requires_grad and is_grad_enabled())
         or tensor.is_conj()
         or tensor.is_neg()

@@ -36,15 +36,21 @@ class Patience:
         if waited >= LONG_WAIT_SECONDS:
             self.look_around()
         if waited >= self.timeout:
-            raise CollectiveTimeoutError(
-                f"{name_ranks(late)} did not reach {activity} within {self.timeout:g} s. Make sure "
-                "that every rank calls the same collectives in the same order. If it is only slow, "
-                "raise the process group's timeout or set FUNCOL_TIMEOUT."
-            )
+            raise self.timeout_error(late, activity)
+        self.warn(waited, late, activity)
+
+    def timeout_error(self, late: Sequence[int], activity: str) -> CollectiveTimeoutError:
+        return CollectiveTimeoutError(
+            f"{name_ranks(late)} did not reach {activity} within {self.timeout:g} s. Make sure "
+            "that every rank calls the same collectives in the same order. If it is only slow, "
+            "raise the process group's timeout or set FUNCOL_TIMEOUT."
+        )
+
+    def warn(self, waited: float, late: Sequence[int], activity: str) -> None:
         if waited >= min(_WARN_AFTER_SECONDS, self.timeout / 2) and activity != self._warned_about:
             self._warned_about = activity
             warnings.warn(
                 f"Still waiting, after {waited:.1f} s, for {name_ranks(late)} to reach {activity}.",
                 CollectiveWarning,
-                stacklevel=2,
+                stacklevel=3,
             )

@@ -14,6 +14,7 @@ from funcol._groups import Group, World
 from funcol._patience import Patience
 from funcol._rendezvous import Rendezvous
 from funcol._switching import Switching
+from funcol._transports.gpu.routes import DeviceTransport
 from funcol._transports.hierarchy import HierarchicalTransport
 from funcol._transports.hosts import find_hosts
 from funcol._transports.interface import Transport
@@ -66,7 +67,9 @@ class ProcessWorld(World):
                 f"{''.join(lines)}Give every rank the same installation, environment variables, "
                 "calls of use_backend and kind of device."
             )
-        if backend == "native" and on_cpu:
+        if backend == "native" and not on_cpu:
+            return DeviceTransport(meeting, lambda: self.process_group(group))
+        if backend == "native":
             try:
                 hosts = find_hosts(meeting)
                 if len(hosts) == 1:

@@ -31,8 +31,8 @@ T = TypeVar("T")
 def simulate(fn: Callable[..., T], world_size: int, *, args: Sequence[Any] = ()) -> list[T]:
     """Run `fn(*args)` as every rank of a job, in this process, and return the ranks' results.
 
-    Only one rank runs at a time, in a repeatable order. Each has its own state of the default CPU
-    generator and its own choice of back end, both copied from the caller's. Other globals, and
+    Only one rank runs at a time, in a repeatable order. Each has its own state of the default
+    generators and its own choice of back end, both copied from the caller's. Other globals, and
     `args`, are shared. If ranks raise, the first exception is raised here.
     """
     check_world_size(world_size)
@@ -51,10 +51,16 @@ class _Globals:
 
     def __init__(self) -> None:
         self._generator = torch.default_generator.clone_state()
+        self._gpus = [each.get_state() for each in torch.cuda.default_generators]
         self._backend = switch.chosen
 
     def restore(self) -> None:
         torch.default_generator.set_state(self._generator.get_state())
+        for index, generator in enumerate(torch.cuda.default_generators):
+            if self._gpus:
+                generator.set_state(self._gpus[index])
+            else:  # CUDA has been initialised since. `torch.manual_seed` seeds all devices alike.
+                generator.manual_seed(self._generator.initial_seed())
         switch.chosen = self._backend
 
 
@@ -177,7 +183,9 @@ class _Simulation(Generic[T]):
         rank.thread_id = threading.get_ident()
         try:
             self._await_turn(rank)
-            self._results[rank.rank] = self._fn()
+            # Autograd would hand a GPU's backward passes to one thread, which is no rank.
+            with torch.autograd.set_multithreading_enabled(False):
+                self._results[rank.rank] = self._fn()
         except BaseException as error:
             self._errors.append((rank.rank, error))
         finally:

@@ -115,6 +115,18 @@ def serves_cpu(group: dist.ProcessGroup) -> bool:
     return any(device.type == "cpu" for device in group._device_types)
 
 
+def backend_name(group: dist.ProcessGroup, device: torch.device) -> str:
+    """Return what takes a device's tensors in the group, such as "nccl"; "" if nothing does."""
+    if all(served.type != device.type for served in group._device_types):
+        return ""
+    return str(cast(Any, group._get_backend(device)).name())
+
+
+def current_stream_address(index: int) -> int:
+    """Return `torch.cuda.current_stream(index).cuda_stream`, in a fraction of the time."""
+    return torch._C._cuda_getCurrentRawStream(index)
+
+
 def timeout_of(group: dist.ProcessGroup) -> timedelta:
     """Return the timeout that the group was made with, for which there is no getter."""
     for device in group._device_types:
@@ -151,14 +163,14 @@ def new_gloo(name: str, rank: int, size: int, timeout: timedelta) -> Any:
 
 
 def new_process_group(
-    ranks: Sequence[int], rank: int, name: str, timeout: timedelta
+    ranks: Sequence[int], rank: int, name: str, timeout: timedelta, backend: str = ""
 ) -> dist.ProcessGroup:
-    """Make a process group with the default one's back end, involving its members only.
+    """Make a process group, by default with the default one's back end, involving its members only.
 
     `dist.new_group` sorts the ranks, and names the group after those made before it, so that
     members with different histories never meet.
     """
-    backend, store = dist.get_backend(), default_store()
+    backend, store = dist.Backend(backend) if backend else dist.get_backend(), default_store()
     group, _ = c10d._new_process_group_helper(
         len(ranks), rank, list(ranks), backend, store, cast(Any, name), timeout=timeout
     )

@@ -3,6 +3,7 @@
 import os
 import warnings
 from collections.abc import Iterator
+from typing import cast
 
 import torch
 
@@ -10,6 +11,8 @@ import funcol
 from funcol import _extension
 from funcol._backend import DISABLE, INSIST, current_backend, environment_flag
 from funcol._context import find_group
+from funcol._transports.gpu.device import KernelError, load_kernel
+from funcol._transports.gpu.routes import DeviceTransport
 from funcol._transports.shared_memory import SharedMemoryTransport
 
 _SECONDS = 60
@@ -29,11 +32,32 @@ def lines() -> Iterator[str]:
         why = "set by FUNCOL_ISA, from" if os.environ.get("FUNCOL_ISA") else "the best of"
         supported = ", ".join(_extension.engine.instruction_sets())
         yield f"instruction set:  {_extension.instruction_set()} ({why} this CPU's {supported})"
+    yield f"CUDA kernel:      {_describe_kernel()}"
     if backend == "legacy":
         yield "transport:        process group (legacy has no other)"
         return
     yield f"transport:        {funcol.spawn(_try_transport, 2, timeout=_SECONDS)[0]}"
-    yield "other devices:    process group (the engine serves CPU tensors)"
+    if torch.cuda.is_available():
+        yield f"CUDA tensors:     {funcol.spawn(_try_gpus, 2, timeout=_SECONDS)[0]}"
+    else:
+        yield "CUDA tensors:     none (PyTorch finds no GPU)"
+    yield "other devices:    process group"
+
+
+def _describe_kernel() -> str:
+    try:
+        return f"built with {load_kernel().BUILD}, and as PTX for newer chips"
+    except KernelError as error:
+        return f"missing ({error})"
+
+
+def _try_gpus() -> str:
+    gpus = min(2, torch.cuda.device_count())
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", funcol.CollectiveWarning)  # The route says as much.
+        funcol.all_reduce(torch.ones(1, device=f"cuda:{funcol.get_rank() % gpus}"), "sum", (0, 1))
+    transport = cast(DeviceTransport, find_group((0, 1)).transport("native", on_cpu=False))
+    return f"{transport.route}, between two trial ranks on {gpus} of this host's GPUs"
 
 
 def _why_this_backend() -> str:

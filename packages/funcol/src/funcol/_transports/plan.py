@@ -28,7 +28,7 @@ _ELEMENTS = (
 )
 
 
-def encode(call: Call) -> bytes:
+def encode(call: Call, *, with_data: bool = True) -> bytes:
     dtype, shape, _, group_size = call.operand
     nothing = (0,) * group_size
     if call.kind in (Kind.ALL_REDUCE, Kind.BROADCAST):
@@ -38,8 +38,8 @@ def encode(call: Call) -> bytes:
     else:
         rows, unit = math.prod(shape[: call.dim]), math.prod(shape[call.dim + 1 :]) * dtype.itemsize
         sent, received = call.sent or nothing, call.received or nothing
-    if call.fault:
-        # The engine reads its input before it has compared calls, and this one's sizes are wrong.
+    # The engine reads its input before it has compared calls, and a faulty one's sizes are wrong.
+    if call.fault or not with_data:
         sent = received = nothing
     words = [
         _ALGORITHMS[call.kind],

@@ -53,6 +53,9 @@ class ProcessGroupTransport(Transport):
                 "Make a new one, or pass the ranks as the group."
             )
         group = _torch.beneath(group)
+        if not tensor.is_cpu and is_staged(group, tensor.device):
+            finish_on_cpu, device = self.start(call, tensor.cpu()), tensor.device
+            return lambda: finish_on_cpu().to(device)
         self._count += 1
         number = self._count
         if self._check_calls:
@@ -94,6 +97,12 @@ class ProcessGroupTransport(Transport):
                 f"collective {number} of group {list(self._ranks)}, {call}, failed in the process "
                 f"group: {error}\nLook for an earlier error on another rank."
             ) from error
+
+
+def is_staged(group: dist.ProcessGroup, device: torch.device) -> bool:
+    """Tell whether a GPU's tensors go by way of the CPU. gloo would copy them there itself."""
+    backend = _torch.backend_name(_torch.beneath(group), device)
+    return device.type == "cuda" and backend in ("gloo", "") and _torch.serves_cpu(group)
 
 
 def _all_reduce(group: dist.ProcessGroup, call: Call, tensor: Tensor) -> _Started:
