@@ -1,74 +1,48 @@
 """Run every op_db operator on DTensors, against plain tensors and against PyTorch's DTensor."""
 
 import argparse
-import faulthandler
 import fnmatch
-import functools
 import importlib
-import multiprocessing
 import random
 import sys
 import warnings
-from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
 
 import torch
 
+from conformance import devices
 from conformance.operators import OPERATORS
-from conformance.ours import Findings, check_operator
-from conformance.peer import Peer
-from conformance.report import report_cases, report_collectives
+from conformance.report import report_cases, report_collectives, report_unfinished
 from conformance.selection import Options
-from conformance.workers import Lost, Team, end_with_parent
+from conformance.sweep import sweep
 
 
 def main(argv=None):
     arguments, names = _parse(argv)
-    options = Options(tuple(arguments.meshes), arguments.samples, arguments.seed, arguments.dtype)
+    options = Options(
+        tuple(arguments.meshes),
+        arguments.samples,
+        arguments.seed,
+        arguments.dtype,
+        arguments.device,
+    )
     meshes = ", ".join(" x ".join(map(str, shape)) for shape in options.meshes)
     subset = "all samples" if options.samples is None else f"a seeded subset of {options.samples}"
-    print(f"torch {torch.__version__}, seed {options.seed}, meshes {meshes}")
+    print(f"torch {torch.__version__} on {options.device}, seed {options.seed}, meshes {meshes}")
     print(f"{len(names)} operators; of each one's samples, on each mesh: {subset}", flush=True)
     torch.set_num_threads(1)
     warnings.simplefilter("ignore")
     importlib.import_module("torch._dynamo")  # Once, and not in every process that is forked.
-    shares = [names[job :: arguments.jobs] for job in range(arguments.jobs)]
-    sweep = functools.partial(_sweep, options=options, count=arguments.peer)
-    context = multiprocessing.get_context("fork")
-    with ProcessPoolExecutor(arguments.jobs, context, end_with_parent) as pool:
-        done = {name: pair for share in pool.map(sweep, shares) for name, pair in share.items()}
-    findings, theirs = ({name: done[name][side] for name in names} for side in (0, 1))
+    devices.prepare(options.device)
+    limits = {"jobs": arguments.jobs, "time_limit": arguments.time_limit}
+    done = sweep(names, options, count=arguments.peer, log=arguments.log, **limits)
+    findings, theirs = ({name: pair[side] for name, pair in done.items()} for side in (0, 1))
     passed = report_cases(findings, options)
     if arguments.peer:
         passed &= report_collectives(findings, theirs, arguments.verbose)
+    passed &= report_unfinished([name for name in names if name not in done])
     print("\nPassed" if passed else "\nFAILED")
     return 0 if passed else 1
-
-
-def _sweep(names, options, count):
-    patience = 3600 if options.samples is None else 40 * options.samples
-
-    def check(name):
-        # A crash or a hang shows where each rank was.
-        faulthandler.enable()
-        faulthandler.dump_traceback_later(patience, exit=True)
-        found = check_operator(name, options, count)
-        faulthandler.cancel_dump_traceback_later()
-        return found
-
-    ours, peer, done = Team(lambda rank, folder: check, 1), Peer(options), {}
-    try:
-        for name in names:
-            try:
-                (found,) = ours.ask([name], patience + 10)
-            except Lost as lost:
-                found = Findings(failures=[f"{name}\n    its process {lost}"])
-            for failure in found.failures:
-                print(f"FAIL {failure}", flush=True)
-            done[name] = found, {label: peer.try_case(name, label) for label in found.counted}
-    finally:
-        ours.close()
-        peer.close()
-    return done
 
 
 def _parse(argv):
@@ -81,14 +55,25 @@ def _parse(argv):
     add("--seed", type=int, default=0, help="chooses values, samples and placements (0)")
     add("--dtype", type=_dtype, help="default: float32, or else one that the operator has")
     add("--jobs", type=_positive, default=2, help="operators that run at once (2)")
+    add("--device", choices=["cpu", "cuda"], default="cpu", help="where the samples lie (cpu)")
+    add("--time-limit", type=_positive, metavar="S", help="stop after S seconds, and report")
+    add("--log", type=Path, metavar="FILE", help="write a line of JSON as each result comes in")
     add("--no-peer", dest="peer", action="store_false", help="do not count collectives")
     add("--verbose", action="store_true", help="show each case that only PyTorch does for free")
     arguments = parser.parse_args(argv)
+    if arguments.device == "cuda" and not torch.cuda.is_available():
+        parser.error("--device cuda needs a GPU, and PyTorch finds none.")
+    arguments.peer &= arguments.device == "cpu"  # PyTorch's ranks would each need a GPU.
     names = set()
     for pattern in arguments.operators or ["*"]:
         if not (matches := fnmatch.filter(OPERATORS, pattern)):
             parser.error(f"op_db has no operator like {pattern!r}. Try a pattern such as '*norm*'.")
         names.update(matches)
+    if arguments.log is not None:
+        try:
+            arguments.log.write_text("")
+        except OSError as error:
+            parser.error(f"--log cannot be written: {error}")
     count = min(arguments.pick or len(names), len(names))
     return arguments, sorted(random.Random(arguments.seed).sample(sorted(names), count))
 

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 from conformance import placing
+from conformance.devices import generator_state, seed_generators
 from conformance.operators import OPERATORS, READS_MEMORY, seed_of
 
 _WIDER = {torch.complex32: torch.complex128, torch.complex64: torch.complex128}
@@ -43,20 +44,21 @@ class Case:
     """The arguments, flattened, with an `Operand` for each dense tensor."""
     structure: Any
     before_backward: Any
+    device: str
     variant: str = "call"
     """One of call, gradient, in-place and out."""
     mesh_shape: tuple = (2,)
 
     @classmethod
-    def of(cls, name, label, sample):
+    def of(cls, name, label, sample, device):
         arguments = ((sample.input, *sample.args), dict(sample.kwargs))
         # A size would come back as a tuple, which some operators treat differently.
         leaves, structure = tree_flatten(arguments, is_leaf=lambda x: isinstance(x, torch.Size))
-        known = {id(leaf): as_operand(leaf) for leaf in leaves}
+        known = {id(leaf): as_operand(leaf, device) for leaf in leaves}
         if name in READS_MEMORY:
             known |= {id(leaf): leaf for leaf in leaves[1:] if getattr(leaf, "ndim", 0) == 1}
         leaves = [known[id(leaf)] for leaf in leaves]
-        return cls(name, label, leaves, structure, sample.output_process_fn_grad)
+        return cls(name, label, leaves, structure, sample.output_process_fn_grad, device)
 
     @property
     def operands(self):
@@ -100,8 +102,13 @@ class Case:
         return f"{title}: {arguments:.500}"
 
 
-def as_operand(value):
-    if not isinstance(value, Tensor) or value.layout != torch.strided or not value.is_cpu:
+def as_operand(value, device):
+    """A tensor on another device, such as a CPU scalar beside CUDA tensors, stays as it is."""
+    if (
+        not isinstance(value, Tensor)
+        or value.layout != torch.strided
+        or value.device.type != device
+    ):
         return value
     return Operand(placing.without_repeats(value), value.shape, value.requires_grad)
 
@@ -122,15 +129,15 @@ def run(case, place=plain, watch=None):
         roots.append(root.requires_grad_(tracks and operand.requires_grad))
         made[id(operand)] = root if root.shape == operand.shape else root.expand(operand.shape)
     args, kwargs = tree_unflatten([made.get(id(x), x) for x in case.leaves], case.structure)
-    torch.default_generator.manual_seed(seed_of(case.name, case.label))
-    before = torch.get_rng_state()
+    seed_generators(case.device, seed_of(case.name, case.label))
+    before = generator_state(case.device)
     try:
         with torch.set_grad_enabled(tracks):
             function = op.inplace_variant if case.variant == "in-place" else op.op
             if case.variant == "in-place" and args[0].requires_grad:
                 args = (args[0].clone(), *args[1:])  # Autograd refuses a write to a leaf.
             result = watch(function, args, kwargs) if watch else function(*args, **kwargs)
-        outcome.generator = torch.get_rng_state()
+        outcome.generator = generator_state(case.device)
         outcome.drew = not torch.equal(before, outcome.generator)
         outcome.results, outcome.operands = tree_leaves(result), roots
         if case.variant == "in-place":
@@ -155,6 +162,7 @@ def _gradients(case, result, roots, place):
         wide = torch.complex64 if output.is_complex() else torch.float32
         weight = torch.randn(output.shape, dtype=wide, generator=generator).to(output.dtype)
         arrangement = placing.any_arrangement(weight, case.mesh_shape, rng)
+        weight = weight.to(output.device)
         weights.append(place(weight, None if type(output) is Tensor else arrangement))
     torch.autograd.backward(outputs, weights)
     return [leaf.grad for leaf in leaves]

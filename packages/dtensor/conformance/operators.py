@@ -10,6 +10,8 @@ import numpy
 import torch
 from torch.testing._internal import common_methods_invocations as database
 
+from conformance.devices import seed_generators
+
 # Many entries reseed and then restore the generator, which would hide where a call leaves it.
 database.wrapper_set_seed = lambda op, *args, **kwargs: op(*args, **kwargs)
 
@@ -38,6 +40,10 @@ LOSES_OUT = dict.fromkeys(
 READS_MEMORY = {
     "tensor_split": "a vector of indices stays plain, because PyTorch reads its raw memory",
 }
+NO_OPERATOR = dict.fromkeys(
+    [name for name in OPERATORS if name.startswith("jiterator")],
+    "not tried: it launches a CUDA kernel on raw memory, and calls no operator",
+)
 # These go on to compute with what they drew, so they get the tolerance of any other sum.
 COMPUTES_WITH_DRAWS = {
     "nn.functional.multi_head_attention_forward",
@@ -56,26 +62,26 @@ def seed_of(*parts):
     return zlib.crc32(repr(parts).encode())
 
 
-def dtype_for(op, wanted):
-    """`wanted`, or by default the first of float32 and its stand-ins that `op` has on the CPU."""
-    supported = op.supported_dtypes("cpu")
-    choices = [wanted] if wanted else [*_FALLBACKS, *sorted(supported, key=str)]
+def dtype_for(op, options):
+    """The dtype asked for, or the first of float32 and its stand-ins that `op` has there."""
+    supported = op.supported_dtypes(options.device)
+    choices = [options.dtype] if options.dtype else [*_FALLBACKS, *sorted(supported, key=str)]
     return next((dtype for dtype in choices if dtype in supported), None)
 
 
-def samples_of(op, dtype, seed):
+def samples_of(op, dtype, device, seed):
     """The samples of `op`, and those that PyTorch lists as errors."""
     seed = seed_of(op.full_name, seed)
     random.seed(seed)
     numpy.random.seed(seed)
-    torch.default_generator.manual_seed(seed)
-    differentiable = op.supports_autograd and dtype in op.supported_backward_dtypes("cpu")
+    seed_generators(device, seed)
+    differentiable = op.supports_autograd and dtype in op.supported_backward_dtypes(device)
     differentiable = differentiable and (dtype.is_floating_point or dtype.is_complex)
-    samples = list(op.sample_inputs_func(op, "cpu", dtype, differentiable))
+    samples = list(op.sample_inputs_func(op, device, dtype, differentiable))
     errors = []
     if op.error_inputs_func is not None:
         with contextlib.suppress(NotImplementedError):
-            errors = [error.sample_input for error in op.error_inputs_func(op, "cpu")]
+            errors = [error.sample_input for error in op.error_inputs_func(op, device)]
     return samples, errors
 
 

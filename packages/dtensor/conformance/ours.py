@@ -11,6 +11,7 @@ import torch
 import funcol
 from conformance import placing
 from conformance.cases import run
+from conformance.devices import BrokenDevice, synchronize
 from conformance.selection import Selection
 from conformance.verdicts import Fault, compare, described, is_sparse, judge
 from dtensor import DTensor, ShardingError, init_device_mesh
@@ -28,10 +29,25 @@ class Findings:
     failures: list = field(default_factory=list)
     counted: dict = field(default_factory=dict)
     """By label: whether it was right, whether it needed no collective, and the case in words."""
+    broke_device: bool = False
+    """The operator's other cases were not run, and its process must be replaced."""
 
 
 def check_operator(name, options, count):
-    selection, findings = Selection(name, options), Findings()
+    findings = Findings()
+    try:
+        try:
+            _check_all(Selection(name, options), findings, count)
+        finally:
+            synchronize(options.device)
+    except BrokenDevice:
+        findings.broke_device = True
+    except Exception as error:
+        findings.failures.append(f"{name}\n    the sweep raised {described(error)}{_origin(error)}")
+    return findings
+
+
+def _check_all(selection, findings, count):
     for case in selection.counted() if count else ():
         collectives, expected = [], run(case)
         right = _check(case, findings, collectives)
@@ -40,12 +56,12 @@ def check_operator(name, options, count):
             findings.counted[case.label] = (right, not any(collectives), str(case))
     for case in selection.checked():
         _check(case, findings)
-    return findings
 
 
 def _check(case, findings, collectives=None):
     def find_fault(tried):
         expected = run(tried)
+        synchronize(case.device)  # What the plain call breaks is no fault of ours.
         if tried is case:
             findings.notes["raise"] += expected.error is not None
             findings.notes["sparse"] += is_sparse(case, expected)
@@ -55,7 +71,12 @@ def _check(case, findings, collectives=None):
         try:
             faults = funcol.simulate(_on_rank, math.prod(case.mesh_shape), args=arguments)
         except Exception as error:
-            return Fault(f"reading the outcome raised {described(error)}{_origin(error)}")
+            faults = [Fault(f"reading the outcome raised {described(error)}{_origin(error)}")]
+        try:
+            synchronize(case.device)
+        except BrokenDevice as error:
+            findings.failures.append(f"{tried}\n    broke the GPU: {error}")
+            raise
         return min(filter(None, faults), key=lambda fault: fault.may_be_rounding, default=None)
 
     failure, is_rounding = judge(case, find_fault)
@@ -67,7 +88,7 @@ def _check(case, findings, collectives=None):
 
 
 def _on_rank(case, expected, collectives):
-    mesh = init_device_mesh("cpu", case.mesh_shape)
+    mesh = init_device_mesh(case.device, case.mesh_shape)
 
     def place(values, arrangement):
         if arrangement is None:
@@ -118,9 +139,10 @@ def _whole(value, misplaced):
 
 
 def _bytes(tensor):
+    tensor = tensor.cpu()
     return tensor.new_empty(tensor.numel()).copy_(tensor.reshape(-1)).view(torch.uint8)
 
 
 def _origin(error):
-    frame = traceback.extract_tb(error.__traceback__)[-1]
-    return f" at {frame.filename.rpartition('/')[2]}:{frame.lineno}"
+    frames = reversed(traceback.extract_tb(error.__traceback__)[-5:])
+    return " at " + " < ".join(f"{f.filename.rpartition('/')[2]}:{f.lineno}" for f in frames)

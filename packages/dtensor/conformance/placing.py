@@ -74,7 +74,7 @@ def term(tensor, reduction, ways, index, *, nested):
 
 def part(tensor, mesh_shape, coordinate, arrangement):
     """What the rank at `coordinate` holds, with the memory order and the gaps of `tensor`."""
-    local, nested = tensor, False
+    local, nested = tensor.cpu(), False  # One copy costs less than many small kernels on a GPU.
     for m in arrangement.order or range(len(mesh_shape)):
         placement, ways, index = arrangement.placements[m], mesh_shape[m], coordinate[m]
         if placement.is_shard():
@@ -84,7 +84,7 @@ def part(tensor, mesh_shape, coordinate, arrangement):
             local, nested = term(local, placement.reduce_op, ways, index, nested=nested), True
     order = sorted(range(tensor.ndim), key=lambda dim: -tensor.stride(dim))
     gap = 1 if tensor.permute(order).is_contiguous() else 2
-    return _laid_out(local, _strides(local.shape, order, gap))
+    return _laid_out(local, _strides(local.shape, order, gap), tensor.device)
 
 
 def copy_of(tensor):
@@ -118,7 +118,9 @@ def _strides(shape, order, step=1):
     return strides
 
 
-def _laid_out(tensor, strides):
-    copy = torch.empty_strided(tensor.shape, strides, dtype=tensor.dtype)
+def _laid_out(tensor, strides, device=None):
+    copy = torch.empty_strided(
+        tensor.shape, strides, dtype=tensor.dtype, device=device or tensor.device
+    )
     copy.untyped_storage().fill_(0)
     return copy.copy_(tensor)

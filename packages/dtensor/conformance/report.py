@@ -6,6 +6,7 @@ from collections import Counter
 from conformance.operators import (
     GROWING,
     LOSES_OUT,
+    NO_OPERATOR,
     OPERATORS,
     READS_MEMORY,
     UNSPECIFIED,
@@ -21,6 +22,7 @@ def report_cases(findings, options):
     notes = sum((found.notes for found in findings.values()), Counter())
     failing = [name for name, found in findings.items() if found.failures]
     idle = [name for name, found in findings.items() if not found.cases and not found.failures]
+    idle = [name for name in idle if not findings[name].broke_device and name not in NO_OPERATOR]
     failures = sum(len(found.failures) for found in findings.values())
     variants = ", ".join(f"{count} {variant}" for variant, count in sorted(cases.items()))
     print(f"\n{len(findings) - len(idle)} operators, {cases.total()} cases ({variants})")
@@ -28,16 +30,18 @@ def report_cases(findings, options):
     print(f"  {notes['rounding']} differ by rounding, as double precision confirms")
     print(f"  {failures} failed, in {len(failing)} operators")
     _list("Failed", failing)
+    cut_short = [n for n, found in findings.items() if found.broke_device and not found.failures]
+    _list("Cut short, because a call on plain tensors broke the GPU", cut_short)
 
     print("\nExclusions")
-    reasons = UNSPECIFIED | GROWING | READS_MEMORY | LOSES_OUT
+    reasons = UNSPECIFIED | GROWING | READS_MEMORY | LOSES_OUT | NO_OPERATOR
     for reason in dict.fromkeys(reasons.values()):
         _list(reason, [name for name in findings if reasons.get(name) == reason])
     sparse = [name for name, found in findings.items() if found.notes["sparse"]]
     _list(f"sparse layouts, which must raise ShardingError ({notes['sparse']} cases)", sparse)
-    absent = [name for name in idle if dtype_for(OPERATORS[name], options.dtype) is None]
+    absent = [name for name in idle if dtype_for(OPERATORS[name], options) is None]
     print("\nNothing to run")
-    _list(f"op_db lists no {options.dtype or 'dtype'} for the CPU", absent)
+    _list(f"op_db lists no {options.dtype or 'dtype'} for {options.device}", absent)
     _list("no sample takes a tensor, even as out=", [name for name in idle if name not in absent])
     return not failing
 
@@ -69,6 +73,14 @@ def report_collectives(findings, theirs, verbose):
     ]
     _list("only PyTorch needs no collective", [f"{name}({n})" for name, n in behind.items()])
     return all(met)
+
+
+def report_unfinished(names):
+    """Print the operators that the time limit left. Returns whether there are none."""
+    if names:
+        print(f"\n{len(names)} operators did not end within the time limit")
+        _list("Unfinished", names)
+    return not names
 
 
 def _ratio(scope, ours, peer, bound):

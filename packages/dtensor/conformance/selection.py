@@ -8,7 +8,7 @@ from torch import Tensor
 
 from conformance import placing
 from conformance.cases import Case, Operand, run
-from conformance.operators import LOSES_OUT, OPERATORS, dtype_for, samples_of, seed_of
+from conformance.operators import LOSES_OUT, NO_OPERATOR, OPERATORS, dtype_for, samples_of, seed_of
 
 
 @dataclass(frozen=True)
@@ -18,13 +18,15 @@ class Options:
     """How many of an operator's samples to take for each mesh. None takes all."""
     seed: int
     dtype: torch.dtype | None
+    device: str
 
 
 class Selection:
     def __init__(self, name, options):
         self.name, self.options, self.op = name, options, OPERATORS[name]
-        dtype = dtype_for(self.op, options.dtype)
-        self.samples, self.errors = samples_of(self.op, dtype, options.seed) if dtype else ([], [])
+        self.samples, self.errors = [], []
+        if name not in NO_OPERATOR and (dtype := dtype_for(self.op, options)):
+            self.samples, self.errors = samples_of(self.op, dtype, options.device, options.seed)
 
     def counted(self):
         """Sharded calls on 2 ranks that PyTorch's DTensor can express too."""
@@ -62,7 +64,7 @@ class Selection:
     def _subset(self, samples, kind, rng, multiple=1):
         count = len(samples) if self.options.samples is None else self.options.samples * multiple
         indices = sorted(rng.sample(range(len(samples)), min(count, len(samples))))
-        return [Case.of(self.name, f"{kind} {i}", samples[i]) for i in indices]
+        return [Case.of(self.name, f"{kind} {i}", samples[i], self.options.device) for i in indices]
 
 
 def _scattered(case, rng):
@@ -90,6 +92,8 @@ def _outs(case, rng):
     results = run(case, watch=watch).results
     if not results or not all(type(y) is Tensor and y.layout == torch.strided for y in results):
         return None
-    blanks = [y.new_ones(0 if rng.random() < 0.15 else y.shape, device="cpu") for y in results]
+    blanks = [
+        y.new_ones(0 if rng.random() < 0.15 else y.shape, device=case.device) for y in results
+    ]
     outs = tuple(Operand(blank, blank.shape, False) for blank in blanks)
     return outs[0] if isinstance(kinds[0], Tensor) else outs

@@ -74,9 +74,11 @@ def _difference(got, wanted, values, exact):
         return None if same else Fault(f"{got!r:.80} is not {wanted!r:.80}")
     if (got.shape, got.dtype) != (wanted.shape, wanted.dtype):
         return Fault(f"{got.dtype}{list(got.shape)} is not {wanted.dtype}{list(wanted.shape)}")
+    if got.device.type != wanted.device.type:
+        return Fault(f"lies on {got.device}, not on {wanted.device}")
     if not values or wanted.is_meta:
         return None
-    got, wanted = got.detach(), wanted.detach()
+    got, wanted = got.detach().cpu(), wanted.detach().cpu()
     if wanted.dtype != torch.complex32 and torch.equal(got, wanted):
         return None
     try:

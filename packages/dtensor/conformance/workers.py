@@ -8,8 +8,11 @@ import threading
 import time
 from multiprocessing.connection import wait
 
-# A fork starts at once, where importing `op_db` again would take seconds.
-_CONTEXT = multiprocessing.get_context("fork")
+import torch
+
+# A fork starts at once, where importing `op_db` again takes seconds. But where there is a GPU,
+# that import starts CUDA, which a fork cannot use.
+_CONTEXT = multiprocessing.get_context("spawn" if torch.cuda.is_available() else "fork")
 
 
 class Lost(Exception):

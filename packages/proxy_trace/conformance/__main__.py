@@ -2,30 +2,27 @@
 
 import argparse
 import fnmatch
-import functools
 import gc
-import logging
 import random
 import sys
-import warnings
+from pathlib import Path
 
 import torch
 
-from conformance.cases import OPERATORS, cases_of
+from conformance import devices
+from conformance.cases import OPERATORS
 from conformance.report import report
-from conformance.verdicts import OURS, PEER, TRACERS, Outcome, Verdict, judge
-from conformance.workers import Lost, run_all
+from conformance.sweep import quieten, sweep
+from conformance.verdicts import OURS, PEER, TRACERS
 
 MODES = ("real", "fake", "symbolic")
 
 
 def main(argv=None):
     options, names = _parse(argv)
-    print(f"torch {torch.__version__}, seed {options.seed}")
+    print(f"torch {torch.__version__} on {options.device}, seed {options.seed}")
     print(f"{len(names)} operators; samples of each: {options.samples or 'all'}", flush=True)
-    torch.set_num_threads(1)
-    warnings.simplefilter("ignore")
-    logging.disable(logging.ERROR)  # Fake tensors log each error that they go on to raise.
+    quieten()
     tracers = (OURS, PEER) if options.peer else (OURS,)
     columns = [(mode, tracer) for mode in options.modes for tracer in tracers]
     # What tracing imports is imported once, and not in every process that is forked.
@@ -34,20 +31,13 @@ def main(argv=None):
     torch.use_deterministic_algorithms(False)
     gc.freeze()
 
-    prepared = functools.lru_cache(maxsize=1)(lambda name: cases_of(name, options))
-
-    def work(name, mode, tracer):
-        return judge(cases, tracer, mode) if (cases := prepared(name)) else None
-
-    batches = [[(name, *column) for column in columns] for name in names]
-    patience = 120 * (options.samples or 30)
-    verdicts = {column: {} for column in columns}
-    for (name, mode, tracer), answer in run_all(work, batches, options.jobs, patience):
-        if isinstance(answer, Lost):
-            answer = Verdict(Outcome.CRASHED_OR_HUNG, f"its process {answer.reason}", traced=False)
-        if answer is not None:
-            verdicts[mode, tracer][name] = answer
-    passed = report(verdicts, names, options.modes, options.verbose)
+    devices.prepare(options.device)
+    verdicts, unfinished = sweep(names, columns, options)
+    finished = [name for name in names if name not in unfinished]
+    passed = report(verdicts, finished, options.modes, options.verbose) and not unfinished
+    if unfinished:
+        print(f"\n{len(unfinished)} operators did not end within the time limit")
+        print(f"  Unfinished: {', '.join(unfinished)}")
     print("\nPassed" if passed else "\nFAILED")
     return 0 if passed else 1
 
@@ -63,14 +53,24 @@ def _parse(argv):
     add("--seed", type=int, default=0, help="chooses values and samples (0)")
     add("--dtype", type=_dtype, help="default: float32, or else one that the operator has")
     add("--jobs", type=_positive, default=2, help="operators that run at once (2)")
+    add("--device", choices=["cpu", "cuda"], default="cpu", help="where the samples lie (cpu)")
+    add("--time-limit", type=_positive, metavar="S", help="stop after S seconds, and report")
+    add("--log", type=Path, metavar="FILE", help="write a line of JSON as each result comes in")
     add("--no-peer", dest="peer", action="store_false", help="leave out PyTorch's make_fx")
     add("--verbose", action="store_true", help="show each refusal and error of ours")
     options = parser.parse_args(argv)
+    if options.device == "cuda" and not torch.cuda.is_available():
+        parser.error("--device cuda needs a GPU, and PyTorch finds none.")
     names = set()
     for pattern in options.operators or ["*"]:
         if not (matches := fnmatch.filter(OPERATORS, pattern)):
             parser.error(f"op_db has no operator like {pattern!r}. Try a pattern such as '*norm*'.")
         names.update(matches)
+    if options.log is not None:
+        try:
+            options.log.write_text("")
+        except OSError as error:
+            parser.error(f"--log cannot be written: {error}")
     count = min(options.pick or len(names), len(names))
     return options, sorted(random.Random(options.seed).sample(sorted(names), count))
 

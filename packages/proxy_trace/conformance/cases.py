@@ -11,6 +11,8 @@ from torch import Tensor
 from torch.testing._internal import common_methods_invocations as database
 from torch.utils import _pytree as pytree
 
+from conformance.devices import generator_state, seed_generators
+
 # Many entries reseed the generator, which would hide a graph that keeps the example's draws.
 database.wrapper_set_seed = lambda op, *args, **kwargs: op(*args, **kwargs)
 
@@ -28,6 +30,7 @@ class Trial(NamedTuple):
 
 class Case(NamedTuple):
     label: str
+    device: str
     function: Callable
     example: list
     new_values: Trial
@@ -38,14 +41,16 @@ class Case(NamedTuple):
 
 def cases_of(name, options):
     """The seeded samples of one operator. They do not depend on which other operators run."""
-    op = OPERATORS[name]
-    supported = op.supported_dtypes("cpu")
+    if name.startswith("jiterator"):  # These launch CUDA kernels on raw memory, with no operator.
+        return []
+    op, device = OPERATORS[name], options.device
+    supported = op.supported_dtypes(device)
     choices = [options.dtype] if options.dtype else [*_FALLBACKS, *sorted(supported, key=str)]
     dtype = next((dtype for dtype in choices if dtype in supported), None)
-    if dtype is None or (options.gradients and not _differentiable(op, dtype)):
+    if dtype is None or (options.gradients and not _differentiable(op, dtype, device)):
         return []
     seed = zlib.crc32(f"{name} {options.seed}".encode())
-    first, second = (_samples(op, dtype, options.gradients, seed + i) for i in (0, 1))
+    first, second = (_samples(op, dtype, device, options.gradients, seed + i) for i in (0, 1))
     order = random.Random(seed).sample(range(len(first)), len(first))
     # A tensor of one element or none says little about values, and nothing about sizes.
     order.sort(key=lambda i: not any(x.numel() > 1 for x in _tensors(first[i])))
@@ -53,32 +58,35 @@ def cases_of(name, options):
     for index in order:
         function = _function(op, first[index], options.gradients)
         example = _tensors(first[index])
-        if (baseline := _trial(function, example)) is None:
+        if (baseline := _trial(function, example, device)) is None:
             continue
         redrawn = _tensors(second[index]) if index < len(second) else []
-        trials = (_trial(function, tensors) for tensors in _new_values(example, redrawn))
+        trials = (_safe_trial(function, x, device) for x in _new_values(example, redrawn))
+        if not _is_safe(function, example, device):
+            # The CPU cannot vouch for altered arguments, but a second draw is a sample too.
+            trials = [_trial(function, [*_new_values(example, redrawn)][-1], device)]
         new = next(filter(None, trials), baseline)
-        resized = (_trial(function, tensors) for tensors in _new_sizes(new.tensors))
+        resized = (_safe_trial(function, x, device) for x in _new_sizes(new.tensors))
         sizes = list(filter(None, resized)) if "symbolic" in options.modes else []
         results = [trial.expected[: -len(example) - 1] for trial in (new, baseline)]
         changed = difference(*results) is not None
-        cases.append(Case(f"sample {index}", function, example, new, sizes, changed))
+        cases.append(Case(f"sample {index}", device, function, example, new, sizes, changed))
         if len(cases) == options.samples:
             break
     return cases
 
 
-def observe(function, tensors):
+def observe(function, tensors, device):
     """The results of a call on copies, then those copies, then the random generator's state."""
     tensors = list(map(copy_of, tensors))
-    torch.default_generator.manual_seed(1)
+    seed_generators(device, 1)
     # This fills uninitialised memory, so that `empty` and its kin need no exception.
     torch.use_deterministic_algorithms(True, warn_only=True)
     try:
         results = pytree.tree_leaves(function(*tensors))
     finally:
         torch.use_deterministic_algorithms(False)
-    return [*results, *tensors, torch.get_rng_state()]
+    return [*results, *tensors, generator_state(device)]
 
 
 def difference(actual, expected):
@@ -118,16 +126,16 @@ def _wide(value):
     return value.to(torch.complex64) if is_complex_half else value
 
 
-def _differentiable(op, dtype):
+def _differentiable(op, dtype, device):
     inexact = dtype.is_floating_point or dtype.is_complex
-    return inexact and op.supports_autograd and dtype in op.supported_backward_dtypes("cpu")
+    return inexact and op.supports_autograd and dtype in op.supported_backward_dtypes(device)
 
 
-def _samples(op, dtype, requires_grad, seed):
+def _samples(op, dtype, device, requires_grad, seed):
     random.seed(seed)
     numpy.random.seed(seed % 2**32)
-    torch.default_generator.manual_seed(seed)
-    samples = op.sample_inputs_func(op, "cpu", dtype, requires_grad)
+    seed_generators(device, seed)
+    samples = op.sample_inputs_func(op, device, dtype, requires_grad)
     return [(sample.input, sample.args, sample.kwargs) for sample in samples]
 
 
@@ -153,11 +161,23 @@ def _function(op, sample, gradients):
     return function
 
 
-def _trial(function, tensors):
+def _trial(function, tensors, device):
     try:
-        return Trial(tensors, observe(function, tensors))
+        return Trial(tensors, observe(function, tensors, device))
     except Exception:
         return None
+
+
+def _safe_trial(function, tensors, device):
+    return _trial(function, tensors, device) if _is_safe(function, tensors, device) else None
+
+
+def _is_safe(function, tensors, device):
+    """Whether they may go to `device`. An index out of range raises on the CPU, but ends a GPU."""
+    if device == "cpu":
+        return True
+    copies = [x.detach().cpu().requires_grad_(x.requires_grad) for x in tensors]
+    return _trial(function, copies, "cpu") is not None
 
 
 def _new_values(example, redrawn):
@@ -202,7 +222,9 @@ def _resized(tensor, change):
     values = tensor.detach()
     for dim, length in enumerate(tensor.shape):
         if length in change:
-            values = values.index_select(dim, torch.arange(change[length]) % length)
+            values = values.index_select(
+                dim, torch.arange(change[length], device=tensor.device) % length
+            )
     order = sorted(range(tensor.ndim), key=lambda dim: -tensor.stride(dim))
-    resized = torch.empty_permuted(values.shape, order, dtype=values.dtype).copy_(values)
-    return resized.requires_grad_(tensor.requires_grad)
+    resized = torch.empty_permuted(values.shape, order, dtype=values.dtype, device=values.device)
+    return resized.copy_(values).requires_grad_(tensor.requires_grad)

@@ -3,13 +3,14 @@
 import contextlib
 import enum
 import io
+import traceback
 from typing import NamedTuple
 
-import torch
 from torch.fx.experimental import proxy_tensor
 
 import proxy_trace
 from conformance.cases import copy_of, difference, observe
+from conformance.devices import seed_generators
 
 OURS, PEER = "ours", "PyTorch"
 TRACERS = {OURS: proxy_trace.make_fx, PEER: proxy_tensor.make_fx}
@@ -49,17 +50,17 @@ def judge(cases, tracer, mode):
 
 
 def _judge(case, make_fx, mode):
-    torch.default_generator.manual_seed(0)
+    seed_generators(case.device, 0)
     try:
         module = make_fx(case.function, tracing_mode=mode)(*map(copy_of, case.example))
     except Exception as error:
         refused = isinstance(error, proxy_trace.TraceError)
         outcome = Outcome.REFUSED_AT_TRACE if refused else Outcome.ERROR_AT_TRACE
         return Verdict(outcome, f"{case.label}: {_summary(error)}", traced=False)
-    outcome, detail = _replay(module, case.new_values)
+    outcome, detail = _replay(module, case.new_values, case.device)
     resized = []
     for trial in case.new_sizes if mode == "symbolic" else ():
-        found, why = _replay(module, trial)
+        found, why = _replay(module, trial, case.device)
         resized.append(found)
         # A graph may hold for some sizes only, as long as it says so.
         if found > max(outcome, Outcome.REFUSED_AT_REPLAY):
@@ -67,10 +68,10 @@ def _judge(case, make_fx, mode):
     return Verdict(outcome, f"{case.label}: {detail}", resized=tuple(resized))
 
 
-def _replay(module, trial):
+def _replay(module, trial, device):
     try:
         with contextlib.redirect_stderr(io.StringIO()):  # FX prints the errors that it raises.
-            actual = observe(module, trial.tensors)
+            actual = observe(module, trial.tensors, device)
     except proxy_trace.TraceError as error:
         return Outcome.REFUSED_AT_REPLAY, _summary(error)
     except Exception as error:
@@ -80,4 +81,8 @@ def _replay(module, trial):
 
 
 def _summary(error):
-    return f"{type(error).__name__}: {' '.join(str(error).split())[:160]}"
+    text = f"{type(error).__name__}: {' '.join(str(error).split())[:240]}"
+    if isinstance(error, proxy_trace.TraceError):
+        return text
+    frames = reversed(traceback.extract_tb(error.__traceback__)[-5:])
+    return f"{text} at " + " < ".join(f"{f.filename.rpartition('/')[2]}:{f.lineno}" for f in frames)

@@ -2,22 +2,38 @@
 
 import multiprocessing
 import signal
+import time
 from multiprocessing.connection import wait
+from typing import Any, NamedTuple
 
-# A fork starts at once, where importing `op_db` again would take seconds.
-_CONTEXT = multiprocessing.get_context("fork")
+import torch
+
+# A fork starts at once, where importing `op_db` again takes seconds. But where there is a GPU,
+# that import starts CUDA, which a fork cannot use.
+_CONTEXT = multiprocessing.get_context("spawn" if torch.cuda.is_available() else "fork")
 
 
-def run_all(work, batches, jobs, patience):
+class Spent(NamedTuple):
+    """An answer after which its process must be replaced."""
+
+    answer: Any
+    ends_batch: bool = False
+    """It is also the answer to the batch's other tasks."""
+
+
+def run_all(make_work, batches, jobs, patience, time_limit=None):
     """Yield each task with `work(*task)`, or with `Lost` if its process did not answer.
 
-    The tasks of a batch go to one process in turn, so they can share what it has prepared.
+    Each process gets its `work` from `make_work()`. The tasks of a batch go to one process in
+    turn, so they can share what it has prepared. Those that miss the time limit are not yielded.
     """
+    began = time.monotonic()
     waiting, busy = [list(batch) for batch in reversed(batches)], {}
 
     def start(batch):
         near, far = _CONTEXT.Pipe()
-        arguments = (work, far, [near, *busy], patience)
+        inherited = [near, *busy] if _CONTEXT.get_start_method() == "fork" else []
+        arguments = (make_work, far, inherited, patience)
         process = _CONTEXT.Process(target=_serve, args=arguments, daemon=True)
         process.start()
         far.close()
@@ -34,17 +50,24 @@ def run_all(work, batches, jobs, patience):
         while waiting and len(busy) < jobs:
             start(waiting.pop())
         while busy:
-            for pipe in wait(list(busy)):
+            left = time_limit and began + time_limit - time.monotonic()
+            if left is not None and left <= 0:
+                return
+            for pipe in wait(list(busy), left):
                 process, batch = busy[pipe]
                 try:
                     answer = pipe.recv()
                 except (EOFError, OSError):
                     process.join()
                     answer = Lost(process.exitcode)
-                yield batch.pop(0), answer
+                usable, count = not isinstance(answer, Lost | Spent), 1
+                if isinstance(answer, Spent):
+                    answer, count = answer.answer, len(batch) if answer.ends_batch else 1
+                for _ in range(count):
+                    yield batch.pop(0), answer
                 if not batch and waiting:
                     batch += waiting.pop()
-                if batch and not isinstance(answer, Lost):
+                if batch and usable:
                     pipe.send(batch[0])
                     continue
                 stop(pipe)
@@ -60,11 +83,12 @@ class Lost:
         self.reason = "hung" if code == -signal.SIGALRM else f"died with code {code}"
 
 
-def _serve(work, pipe, parents_ends, patience):
+def _serve(make_work, pipe, parents_ends, patience):
     # With these closed, the pipe ends when the parent does, and so does this process.
     for end in parents_ends:
         end.close()
     signal.signal(signal.SIGALRM, signal.SIG_DFL)
+    work = make_work()
     while True:
         try:
             task = pipe.recv()
