@@ -31,8 +31,8 @@ PROGRAMS = st.lists(st.tuples(st.sampled_from(list(STEPS)), st.integers(0, 9)), 
 @pytest.mark.parametrize("wrap", [Tagged, Box, nested])
 @settings(max_examples=100, derandomize=True, deadline=None, database=None)
 @given(program=PROGRAMS)
-def test_any_sequence_of_views_and_writes(wrap, program):
-    expected = [torch.arange(24.0).view(4, 6)]
+def test_any_sequence_of_views_and_writes(wrap, program, device):
+    expected = [torch.arange(24.0, device=device).view(4, 6)]
     actual = [wrap(expected[0].clone())]
     for name, index in program:
         for tensors in (expected, actual):
@@ -55,33 +55,36 @@ def test_any_sequence_of_views_and_writes(wrap, program):
         lambda x: torch.arange(9.0, out=x.resize_(0)),
     ],
 )
-def test_an_in_place_change_of_shape(wrap, change):
-    x = torch.randn(1, 6)
+def test_an_in_place_change_of_shape(wrap, change, device):
+    x = torch.randn(1, 6, device=device)
     wrapper = wrap(x.clone())
     assert change(wrapper) is wrapper
     assert_same(wrapper, change(x))
     assert wrapper.stride() == x.stride()
 
 
-def test_several_outputs_are_written_and_returned():
-    x = torch.randn(3, 4)
-    out = Tagged(torch.empty(0)), Tagged(torch.empty(0, dtype=torch.int64))
+def test_several_outputs_are_written_and_returned(device):
+    x = torch.randn(3, 4, device=device)
+    out = (
+        Tagged(torch.empty(0, device=device)),
+        Tagged(torch.empty(0, dtype=torch.int64, device=device)),
+    )
     values, indices = torch.max(Tagged(x), 1, out=out)
     assert values is out[0]
     assert indices is out[1]
     assert_same(out, tuple(x.max(1)))
 
 
-def test_writes_between_wrappers_and_plain_tensors():
-    x = torch.zeros(3)
-    assert x.add_(Tagged(torch.ones(3))) is x
-    wrapper = Tagged(torch.zeros(2, 3))
+def test_writes_between_wrappers_and_plain_tensors(device):
+    x = torch.zeros(3, device=device)
+    assert x.add_(Tagged(torch.ones(3, device=device))) is x
+    wrapper = Tagged(torch.zeros(2, 3, device=device))
     wrapper[1] = x
-    assert_same(wrapper, torch.tensor([[0.0, 0, 0], [1, 1, 1]]))
+    assert_same(wrapper, torch.tensor([[0.0, 0, 0], [1, 1, 1]], device=device))
 
 
-def test_views_share_the_storage_and_the_version_of_their_base():
-    base = Tagged(torch.randn(4))
+def test_views_share_the_storage_and_the_version_of_their_base(device):
+    base = Tagged(torch.randn(4, device=device))
     assert base[1:].untyped_storage() is base.untyped_storage()
     assert base.clone().untyped_storage() is not base.untyped_storage()
     saved = base.requires_grad_().exp()
@@ -92,20 +95,20 @@ def test_views_share_the_storage_and_the_version_of_their_base():
 
 @pytest.mark.parametrize("made_in_inference", [False, True])
 @pytest.mark.parametrize("viewed_in_inference", [False, True])
-def test_views_across_inference_mode(made_in_inference, viewed_in_inference):
+def test_views_across_inference_mode(made_in_inference, viewed_in_inference, device):
     with torch.inference_mode(made_in_inference):
-        base = nested(torch.zeros(2, 2))
+        base = nested(torch.zeros(2, 2, device=device))
     with torch.inference_mode(viewed_in_inference):
         view, copied = base[1], base.t().reshape(-1)
     assert view.is_inference() == made_in_inference
     assert copied.untyped_storage() is not base.untyped_storage()
     with torch.inference_mode():
         view.add_(1)
-    assert_same(base, torch.tensor([[0.0, 0], [1, 1]]))
+    assert_same(base, torch.tensor([[0.0, 0], [1, 1]], device=device))
 
 
-def test_the_gradient_of_a_write_through_a_view():
-    x = torch.randn(4, 3)
+def test_the_gradient_of_a_write_through_a_view(device):
+    x = torch.randn(4, 3, device=device)
     wrapper = Tagged(x.clone())
     for leaf in (x, wrapper):
         y = leaf.requires_grad_() * 2
@@ -114,11 +117,11 @@ def test_the_gradient_of_a_write_through_a_view():
     assert_same(wrapper.grad, x.grad)
 
 
-def test_a_write_to_a_computed_value_is_stored_back():
-    wrapper = Halved(torch.ones(3))
+def test_a_write_to_a_computed_value_is_stored_back(device):
+    wrapper = Halved(torch.ones(3, device=device))
     alias = wrapper.detach()
     wrapper.add_(1)
-    assert_same(alias, torch.full((3,), 3.0))
+    assert_same(alias, torch.full((3,), 3.0, device=device))
 
 
 def test_a_write_that_would_be_lost_is_refused():

@@ -5,7 +5,7 @@ import torch
 from torch._export.wrappers import mark_subclass_constructor_exportable_experimental
 from torch.utils._python_dispatch import return_and_correct_aliasing
 from torch.utils._pytree import tree_map_only
-from wrappers import Box, Tagged, nested
+from wrappers import Box, Tagged, example_on, nested
 
 from subclass_core import SubclassError, WrapperTensor, skip_dynamo
 from subclass_core.testing import CHECKS, SubclassCheckError, check_subclass
@@ -20,7 +20,12 @@ class ByHand(torch.Tensor):
 
     def __new__(cls, elem):
         return torch.Tensor._make_wrapper_subclass(
-            cls, elem.shape, elem.stride(), elem.storage_offset(), dtype=elem.dtype
+            cls,
+            elem.shape,
+            elem.stride(),
+            elem.storage_offset(),
+            dtype=elem.dtype,
+            device=elem.device,
         )
 
     @mark_subclass_constructor_exportable_experimental
@@ -51,8 +56,8 @@ def failures_of(wrap, **options):
 
 
 @pytest.mark.parametrize("wrap", [Tagged, Box, nested])
-def test_a_sound_subclass_passes_every_check(wrap):
-    assert check_subclass(wrap) == CHECKS
+def test_a_sound_subclass_passes_every_check(wrap, device):
+    assert check_subclass(wrap, example_on(device)) == CHECKS
 
 
 def test_another_example_and_a_caller_without_gradients():
@@ -61,8 +66,8 @@ def test_another_example_and_a_caller_without_gradients():
     assert len(ran) == len(CHECKS) - 4
 
 
-def test_the_gaps_of_the_usual_recipe_are_reported_together():
-    error = failures_of(ByHand)
+def test_the_gaps_of_the_usual_recipe_are_reported_together(device):
+    error = failures_of(ByHand, example=example_on(device))
     assert set(error.failures) == {
         "data_assignment",
         "save_load",

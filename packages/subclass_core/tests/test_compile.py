@@ -5,7 +5,7 @@ import sys
 
 import pytest
 import torch
-from wrappers import Tagged, assert_same, nested
+from wrappers import Tagged, assert_same, nested, plain, quantized
 
 from subclass_core import SubclassError, skip_dynamo
 
@@ -16,17 +16,34 @@ def _fresh_compiler():
 
 
 @pytest.mark.parametrize("wrap", [Tagged, nested])
-def test_a_compiled_function_gives_the_plain_values_and_gradients(wrap):
+def test_a_compiled_function_gives_the_plain_values_and_gradients(wrap, device):
     def function(x):
         return (x @ x.t()).sin()[1:]
 
-    x = torch.randn(3, 4, requires_grad=True)
+    x = torch.randn(3, 4, requires_grad=True, device=device)
     wrapper = wrap(x.detach().clone()).requires_grad_()
     result = torch.compile(function, backend="aot_eager", fullgraph=True)(wrapper)
     assert_same(result, function(x))
-    result.backward(wrap(torch.ones(2, 3)))
+    result.backward(wrap(torch.ones(2, 3, device=device)))
     function(x).sum().backward()
     assert_same(wrapper.grad, x.grad)
+
+
+@pytest.mark.exhaustive
+def test_inductor_takes_builds_and_writes_to_wrappers(device):
+    def function(x, weight, total):
+        y = (x * weight).sin()
+        total[1:].add_(y.detach()[1:])
+        return y[:, 1:] * torch.tensor(2.0), Tagged(weight.cos())
+
+    weight, values, outcomes = quantized(device), torch.randn(2, 3, device=device), []
+    compiled = torch.compile(function, fullgraph=True)
+    for run, wrap in ((compiled, Tagged), (function, torch.clone)):
+        x, total = wrap(values.clone()).requires_grad_(), wrap(torch.ones_like(values))
+        result, built = run(x, weight if run is compiled else weight.unwrap(), total)
+        result.backward(wrap(torch.ones(2, 2, device=device)))
+        outcomes.append(plain([result, built, total, x.grad]))
+    torch.testing.assert_close(*outcomes)
 
 
 def graphs_compiled_under(function):
@@ -73,20 +90,20 @@ def test_eager_use_does_not_import_dynamo():
     assert result.stdout.strip() == b"False"
 
 
-def test_metadata_and_sizes_reach_compiled_code():
+def test_metadata_and_sizes_reach_compiled_code(device):
     def function(x):
         return Tagged(x.elem.sin(), tag=x.tag + "!") * x.shape[0]
 
     compiled = torch.compile(function, backend="aot_eager", fullgraph=True, dynamic=True)
     for rows, tag in [(3, "a"), (5, "a"), (5, "b")]:
-        x = torch.randn(rows, 2)
+        x = torch.randn(rows, 2, device=device)
         result = compiled(Tagged(x, tag))
         assert result.tag == tag + "!"
         assert_same(result, x.sin() * rows)
 
 
-def test_compiled_code_writes_through_a_view():
-    x = torch.randn(3, 2)
+def test_compiled_code_writes_through_a_view(device):
+    x = torch.randn(3, 2, device=device)
     wrapper = Tagged(x.clone())
     torch.compile(lambda x: x[1:].mul_(2) + 1, backend="aot_eager", fullgraph=True)(wrapper)
     x[1:] *= 2
@@ -94,31 +111,31 @@ def test_compiled_code_writes_through_a_view():
 
 
 @pytest.mark.parametrize("strict", [False, True])
-def test_an_exported_module_reads_and_builds_wrappers(strict):
+def test_an_exported_module_reads_and_builds_wrappers(strict, device):
     class Model(torch.nn.Module):
         def __init__(self):
             super().__init__()
-            self.weight = torch.nn.Parameter(Tagged(torch.randn(2, 3)))
+            self.weight = torch.nn.Parameter(Tagged(torch.randn(2, 3, device=device)))
 
         def forward(self, x):
             return (Tagged(x, tag="input") @ self.weight).elem + self.weight.elem[0]
 
-    model, x = Model(), torch.randn(4, 2)
-    exported = torch.export.export(model, (torch.randn(4, 2),), strict=strict)
+    model, x = Model(), torch.randn(4, 2, device=device)
+    exported = torch.export.export(model, (torch.randn(4, 2, device=device),), strict=strict)
     assert_same(exported.module()(x), model(x))
 
 
-def test_an_exported_module_takes_a_wrapper():
-    exported = torch.export.export(torch.nn.Tanh(), (Tagged(torch.randn(3)),))
-    x = torch.randn(3)
+def test_an_exported_module_takes_a_wrapper(device):
+    exported = torch.export.export(torch.nn.Tanh(), (Tagged(torch.randn(3, device=device)),))
+    x = torch.randn(3, device=device)
     assert_same(exported.module()(Tagged(x)), x.tanh())
 
 
-def test_a_compiled_constructor_stops_gradients_as_in_eager_code():
+def test_a_compiled_constructor_stops_gradients_as_in_eager_code(device):
     def function(x):
         return Tagged(x * 2).sin(), x.cos()
 
-    x = torch.randn(3, requires_grad=True)
+    x = torch.randn(3, requires_grad=True, device=device)
     results = torch.compile(function, backend="aot_eager", fullgraph=True)(x)
     assert [result.requires_grad for result in results] == [False, True]
     assert_same(results[0], function(x)[0].elem)

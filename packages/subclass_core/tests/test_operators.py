@@ -11,12 +11,14 @@ aten = torch.ops.aten
 
 FUNCTIONS = {
     "arithmetic": lambda x: 2 * x - x.cos() / 3,
-    "plain operand": lambda x: torch.arange(6.0) + x,
+    "plain operand": lambda x: torch.arange(6.0, device=x.device) + x,
+    "CPU scalar": lambda x: torch.tensor(2.0) * x + torch.tensor(1.0),
+    "to the CPU and back": lambda x: (x.cpu() + 1).to(x.device) * x,
     "matmul": lambda x: x @ x.T,
     "linear": lambda x: functional.linear(x, x, x[:, 0]),
     "reduction": lambda x: x.mean(0, keepdim=True),
     "two results": lambda x: tuple(x.max(1)),
-    "list argument": lambda x: torch.cat([x, torch.ones(1, 6), x]),
+    "list argument": lambda x: torch.cat([x, torch.ones(1, 6, device=x.device), x]),
     "list result": lambda x: x.split([1, 3]),
     "indices": lambda x: x[[0, 2], 1:],
     "mask": lambda x: x[x > 0],
@@ -27,6 +29,7 @@ FUNCTIONS = {
     "list of numbers": lambda x: x.tolist(),
     "factory": lambda x: torch.zeros_like(x) + x.new_ones(6),
     "layer norm": lambda x: functional.layer_norm(x, [6]),
+    "rms norm": lambda x: functional.rms_norm(x, [6], x[0] + 1),
     "foreach": lambda x: torch._foreach_add([x, x * 2], 1),
     "conjugate": lambda x: torch.complex(x, x + 1).conj() * 2,
     "conjugate twice": lambda x: torch.complex(x, x + 1).conj().conj() * 2,
@@ -40,8 +43,8 @@ FUNCTIONS = {
 @pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
 @pytest.mark.parametrize("wrap", [Tagged, Box, nested])
 @pytest.mark.parametrize("name", FUNCTIONS)
-def test_results_equal_plain_tensors(name, wrap, mode):
-    x = torch.randn(4, 6)
+def test_results_equal_plain_tensors(name, wrap, mode, device):
+    x = torch.randn(4, 6, device=device)
     wrapper = wrap(x.clone())
     with mode():
         assert_same(FUNCTIONS[name](wrapper), FUNCTIONS[name](x))
@@ -49,14 +52,51 @@ def test_results_equal_plain_tensors(name, wrap, mode):
 
 @pytest.mark.parametrize("wrap", [Tagged, Box, nested])
 @pytest.mark.parametrize(
-    "name", ["arithmetic", "linear", "indices", "mask", "cast", "layer norm", "conjugate matmul"]
+    "name",
+    [
+        *("arithmetic", "CPU scalar", "to the CPU and back", "linear", "indices", "mask", "cast"),
+        *("layer norm", "rms norm", "conjugate matmul"),
+    ],
 )
-def test_gradients_equal_plain_tensors(name, wrap):
-    x = torch.randn(4, 6)
+def test_gradients_equal_plain_tensors(name, wrap, device):
+    x = torch.randn(4, 6, device=device)
     wrapper = wrap(x.clone())
     for leaf in (x, wrapper):
         FUNCTIONS[name](leaf.requires_grad_()).abs().sum().backward()
     assert_same(wrapper.grad, x.grad)
+
+
+@pytest.mark.parametrize("wrap", [Tagged, Box, nested])
+def test_autocast_and_random_numbers(wrap, device):
+    x = torch.randn(4, 6, device=device)
+    outcomes = []
+    for leaf in (wrap(x.clone()), x):
+        torch.manual_seed(1)
+        with torch.autocast(device):
+            result = functional.dropout(leaf.requires_grad_() @ leaf.T)
+        result.sum().backward()
+        outcomes.append((result, leaf.grad, torch.rand(2, device=device)))
+    assert outcomes[0][0].dtype == torch.get_autocast_dtype(device)
+    assert_same(*outcomes)
+
+
+LIBRARY = torch.library.Library("subclass_core_tests", "DEF")
+LIBRARY.define("which(Tensor x) -> Tensor")
+LIBRARY.impl("which", lambda x: x + 1, "CompositeImplicitAutograd")
+LIBRARY.impl("which", lambda x: x + 2, "CUDA")
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
+def test_an_operator_that_is_composite_except_on_cuda(mode, device):
+    class Own(WrapperTensor):
+        elem: torch.Tensor
+
+    which, x = torch.ops.subclass_core_tests.which, torch.zeros(2, device=device)
+    with mode():
+        assert_same(which(Tagged(x)), which(x))
+    Own.implements(which)(lambda op, x: op(x.elem))
+    with torch.inference_mode():
+        assert_same(which(Own(x)), which(x))
 
 
 def test_the_fallback_decides_the_type_of_results():
@@ -68,8 +108,8 @@ def test_the_fallback_decides_the_type_of_results():
     assert (result.tag, result.elem.tag) == ("outer", "inner")
 
 
-def test_two_classes_in_one_call():
-    x = torch.randn(3)
+def test_two_classes_in_one_call(device):
+    x = torch.randn(3, device=device)
     assert_same(Tagged(x) * Halved(x), x * x * 2)
     assert_same(Box(x) - Tagged(x * 2), -x)
 
@@ -104,7 +144,7 @@ def test_a_registered_operator_wins_in_the_class_and_its_children():
     assert_same(Parent(x) + 3, x - 3)
 
 
-def test_decompose_reaches_the_registered_operators():
+def test_decompose_reaches_the_registered_operators(device):
     class Core(WrapperTensor, fallback="decompose"):
         elem: torch.Tensor
 
@@ -112,7 +152,7 @@ def test_decompose_reaches_the_registered_operators():
     def pointwise(op, *args, **kwargs):
         return Core(op(*plain(args), **kwargs))
 
-    x = torch.randn(5)
+    x = torch.randn(5, device=device)
     torch.testing.assert_close(functional.silu(Core(x)).elem, functional.silu(x))
     with pytest.raises(SubclassError, match=r"aten\.cos\.default, which has no decomposition"):
         Core(x).cos()
@@ -146,15 +186,17 @@ def test_registering_what_would_never_run_is_refused(ops, message):
     [
         torch.linalg.pinv,
         lambda x: torch.linalg.pinv(x.conj()),
-        lambda x: torch.linalg.lstsq(x, x * 1j + 1, driver="gelsd").solution,
+        lambda x: (
+            torch.linalg.lstsq(x, x * 1j + 1, driver="gels" if x.is_cuda else "gelsd").solution
+        ),
         lambda x: torch.linalg.solve(x[:3], x[1:], left=False),
         lambda x: x.mH @ x,
         lambda x: x.conj().imag + 1,
         lambda x: x.clone().conj().mul_(2j).clone(),
     ],
 )
-def test_kernels_that_conjugate_lazily(wrap, function):
-    x = torch.randn(4, 3, dtype=torch.complex128)
+def test_kernels_that_conjugate_lazily(wrap, function, device):
+    x = torch.randn(4, 3, dtype=torch.complex128, device=device)
     torch.testing.assert_close(plain(function(wrap(x))), function(x))
 
 

@@ -37,13 +37,18 @@ class Quantized(WrapperTensor, fallback="unwrap"):
         return value if self.shift is None else value + self.shift
 
 
-def quantized(**fields):
-    codes = torch.arange(6, dtype=torch.int8).view(2, 3)
-    return Quantized(codes, torch.tensor(0.5), dtype=torch.float32, **fields)
+def quantized(device="cpu", **fields):
+    codes = torch.arange(6, dtype=torch.int8, device=device).view(2, 3)
+    return Quantized(codes, torch.tensor(0.5, device=device), dtype=torch.float32, **fields)
 
 
 def nested(tensor):
     return Tagged(Tagged(tensor, "inner"), "outer")
+
+
+def example_on(device):
+    """An example for `check_subclass`, whose own is on the CPU."""
+    return None if device == "cpu" else torch.randn(4, 6, device=device)
 
 
 def plain(value):
@@ -56,4 +61,5 @@ def assert_same(actual, expected):
     """Both the outer metadata and the values are those of the plain result."""
     if isinstance(expected, torch.Tensor):
         assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
+        assert actual.device == expected.device
     torch.testing.assert_close(plain(actual), expected, rtol=0, atol=0, equal_nan=True)

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import torch
 
 from subclass_core._errors import SubclassError
-from subclass_core._torch import Operator, copy_lazy_signs, make_shell
+from subclass_core._torch import PIN_MEMORY, Operator, copy_lazy_signs, make_shell
 
 if TYPE_CHECKING:
     from subclass_core._wrapper import WrapperTensor
@@ -88,9 +88,33 @@ def _copy(op: Operator, wrapper: WrapperTensor, **options: Any) -> WrapperTensor
     return shell
 
 
+def _pin(op: Operator, wrapper: WrapperTensor, *args: Any, **kwargs: Any) -> Any:
+    # A subclass whose fields may not be read at any time has registered `clone`.
+    clone = wrapper.clone()
+    if type(clone) is not type(wrapper):
+        return op(clone, *args, **kwargs)
+    for name, tensor in wrapper._fields.split(clone)[0].items():
+        vars(clone)[name] = op(tensor, *args, **kwargs)
+    return clone
+
+
+def _is_pinned(op: Operator, wrapper: WrapperTensor, *args: Any, **kwargs: Any) -> bool:
+    return all(op(tensor, *args, **kwargs) for tensor in wrapper._fields.split(wrapper)[0].values())
+
+
+def _record_stream(op: Operator, wrapper: WrapperTensor, stream: torch.Stream) -> None:
+    """Its schema calls it a write, so a fallback would store a computed value back."""
+    for tensor in wrapper._fields.split(wrapper)[0].values():
+        if tensor.device == wrapper.device:
+            op(tensor, stream)
+
+
 FIELDWISE: dict[Operator, Callable[..., Any]] = {
     aten.detach.default: _alias,
     aten.alias.default: _alias,
     aten.clone.default: _copy,
     aten._to_copy.default: _copy,
+    PIN_MEMORY: _pin,
+    aten.is_pinned.default: _is_pinned,
+    aten.record_stream.default: _record_stream,
 }

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 import torch
 
-from subclass_core._aliasing import NO_ALIASING, Aliasing, aliasing_of
+from subclass_core._aliasing import NO_ALIASING, Aliasing, aliasing_of, tensors_in
 from subclass_core._errors import SubclassError
 from subclass_core._fallback import become_view, how_to_register, run_unwrapped
 from subclass_core._fieldwise import FIELDWISE, can_cast_fields, can_copy_fields, copy_fields
@@ -77,8 +77,10 @@ class OperatorTable(dict[Operator, tuple[Handler, Aliasing]]):
         if op is aten.detach_.default:
             return lambda op, wrapper: wrapper
         # These arrive only where autograd is off, as in inference mode.
-        if is_composite(op):
+        if _is_always_composite(op):
             return run_composite
+        if is_composite(op, on_cuda=False) or is_composite(op, on_cuda=True):
+            return partial(_by_device, self._fallback(op))
         return self._fallback(op)
 
     def _fallback(self, op: Operator) -> Handler:
@@ -101,7 +103,7 @@ def overloads_of(target: object) -> list[Operator]:
             f"implements() takes operators, but got {target!r}. Name one under torch.ops, such as "
             "torch.ops.aten.mm or torch.ops.aten.add.Tensor."
         )
-    ops = [op for op in ops if not is_composite(op)]
+    ops = [op for op in ops if not _is_always_composite(op)]
     # An `out=` overload that is left over would not catch the calls that the author has in mind.
     if not ops or (len(ops) == 1 and ops[0] is not target and ops[0] is getattr(target, "out", 0)):
         raise SubclassError(
@@ -109,6 +111,16 @@ def overloads_of(target: object) -> list[Operator]:
             "handler would never run. Register those operators; fallback='raise' names each one."
         )
     return ops
+
+
+def _is_always_composite(op: Operator) -> bool:
+    return is_composite(op, on_cuda=False) and is_composite(op, on_cuda=True)
+
+
+def _by_device(fallback: Handler, op: Operator, /, *args: Any, **kwargs: Any) -> Any:
+    """For an operator that has a kernel on one device only, as `rms_norm`'s has on CUDA."""
+    on_cuda = any(tensor.is_cuda for tensor in tensors_in(args))
+    return (run_composite if is_composite(op, on_cuda=on_cuda) else fallback)(op, *args, **kwargs)
 
 
 def _convert(fallback: Handler, op: Operator, wrapper: WrapperTensor, **options: Any) -> Any:

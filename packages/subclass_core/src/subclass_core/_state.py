@@ -9,7 +9,7 @@ import torch
 
 from subclass_core._errors import SubclassError
 from subclass_core._fieldwise import shell_like
-from subclass_core._torch import assign_shell, rebuild_shell, rebuild_with_state
+from subclass_core._torch import assign_shell, make_shell, rebuild_shell, rebuild_with_state
 
 if TYPE_CHECKING:
     from subclass_core._wrapper import WrapperTensor
@@ -21,12 +21,25 @@ def pickled(wrapper: WrapperTensor) -> tuple[Any, ...]:
     """The value of `__reduce_ex__`, which names no private function of this package."""
     cls = type(wrapper)
     geometry = (tuple(wrapper.size()), wrapper.stride(), wrapper.storage_offset())
-    shell = (cls, wrapper.dtype, *geometry, wrapper.layout, wrapper.device, wrapper.requires_grad)
+    device = str(wrapper.device)  # The keys of a `map_location` are strings.
+    shell = (cls, wrapper.dtype, *geometry, wrapper.layout, device, wrapper.requires_grad)
     state = _attributes(wrapper)
     # The file format has no place for a shell's conjugate and negative marks.
     for name in wrapper._fields.split(wrapper)[0]:
         state[name] = state[name].resolve_conj().resolve_neg()
     return rebuild_with_state, (rebuild_shell, cls, shell, state)
+
+
+def restore(wrapper: WrapperTensor, state: dict[str, Any]) -> None:
+    """Fill a loaded shell. Under `map_location="cuda"` its device has no index, unlike theirs."""
+    devices = [value.device for value in state.values() if isinstance(value, torch.Tensor)]
+    alike = [device for device in devices if device.type == wrapper.device.type]
+    if alike and wrapper.device not in alike:
+        geometry = (wrapper.size(), wrapper.stride(), wrapper.storage_offset())
+        shell = make_shell(type(wrapper), *geometry, dtype=wrapper.dtype, device=alike[0])
+        assign_shell(wrapper, shell)
+    for name, value in state.items():
+        setattr(wrapper, name, value)
 
 
 def deep_copy(wrapper: _Wrapper, memo: dict[int, Any]) -> _Wrapper:

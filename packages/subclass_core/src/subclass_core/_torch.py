@@ -25,6 +25,7 @@ from torch._utils import _rebuild_wrapper_subclass as rebuild_shell
 
 __all__ = [
     "DISABLED_TORCH_FUNCTION",
+    "PIN_MEMORY",
     "Operator",
     "OperatorPacket",
     "assign_shell",
@@ -82,6 +83,7 @@ _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 _CONJUGATE, _NEGATIVE = torch._C.DispatchKey.Conjugate, torch._C.DispatchKey.Negative
 _is_excluded = torch._C._dispatch_tls_is_dispatch_key_excluded
 _set_excluded = torch._C._dispatch_tls_set_dispatch_key_excluded
+PIN_MEMORY = torch.ops.aten._pin_memory.default  # What `pin_memory()` calls (2.0+).
 _META_ONLY = torch._C.DispatchKeySet(torch._C.DispatchKey.Meta)
 _SET_STORAGE = torch.ops.aten.set_.source_Storage_storage_offset
 
@@ -127,14 +129,14 @@ def schema_of(op: Operator) -> torch.FunctionSchema:
     return op._schema
 
 
-def is_composite(op: Operator) -> bool:
+def is_composite(op: Operator, *, on_cuda: bool) -> bool:
     """Whether autograd replaces `op` by other operators before a subclass sees it (2.0+)."""
-    name = op.name()
+    name, device = op.name(), torch._C.DispatchKey.CUDA if on_cuda else torch._C.DispatchKey.CPU
     has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
     return (
         torch._C._dispatch_has_kernel(name)
         and has_kernel(name, _COMPOSITE)
-        and not has_kernel(name, torch._C.DispatchKey.CPU)
+        and not has_kernel(name, device)
         and not has_kernel(name, torch._C.DispatchKey.CompositeExplicitAutograd)
     )
 

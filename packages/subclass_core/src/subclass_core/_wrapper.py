@@ -236,6 +236,9 @@ class WrapperTensor(torch.Tensor):
     def __reduce_ex__(self, protocol: Any) -> Any:
         return _state.pickled(self)
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        _state.restore(self, state)
+
     def __repr__(self) -> str:  # type: ignore[override]
         parts = [f"{name}={getattr(self, name)!r}" for name in self._fields.names]
         if self.requires_grad:
