@@ -9,13 +9,13 @@ from replay import assert_replays
 from proxy_trace import TraceError, make_fx
 
 
-def test_one_example_for_two_parameters(mode):
-    example = torch.ones(3)
+def test_one_example_for_two_parameters(mode, device):
+    example = torch.ones(3, device=device)
     assert_replays(lambda x, y: x - 2 * y, example, example, tracing_mode=mode)
 
 
-def test_an_example_that_the_function_also_closes_over(mode):
-    example = torch.ones(3)
+def test_an_example_that_the_function_also_closes_over(mode, device):
+    example = torch.ones(3, device=device)
     assert_replays(lambda x: x - 2 * example, example, tracing_mode=mode)
 
 
@@ -65,14 +65,25 @@ def test_a_call_that_differs_from_the_example_is_refused(x, number, message):
         module(x, number)
 
 
-def test_a_conjugate_view_does_not_pass_for_an_ordinary_tensor(mode):
-    x = torch.randn(3, dtype=torch.complex64)
+def test_the_device_of_each_argument_is_checked(mode, device):
+    x, scale = torch.randn(3, device=device), torch.tensor(2.0)
+    module = assert_replays(lambda x, scale: scale * x + scale, x, scale, tracing_mode=mode)
+    others = (
+        ["meta"] + ["cpu"] * x.is_cuda + ["cuda:1"] * (x.is_cuda and torch.cuda.device_count() > 1)
+    )
+    for other in others:
+        with pytest.raises(TraceError, match=f"`x` had device {x.device} .* device {other}"):
+            module(x.to(other), scale)
+
+
+def test_a_conjugate_view_does_not_pass_for_an_ordinary_tensor(mode, device):
+    x = torch.randn(3, dtype=torch.complex64, device=device)
     with pytest.raises(TraceError, match="conjugate"):
         make_fx(lambda x: x.imag, tracing_mode=mode)(x.conj())(x)
 
 
-def test_the_offset_matters_only_where_storage_is_addressed(mode):
-    x = torch.arange(6.0)
+def test_the_offset_matters_only_where_storage_is_addressed(mode, device):
+    x = torch.arange(6.0, device=device)
     torch.testing.assert_close(make_fx(torch.sin, tracing_mode=mode)(x[:3])(x[3:]), x[3:].sin())
     module = make_fx(lambda x: x.as_strided((2,), (1,), x.storage_offset()), tracing_mode=mode)(
         x[:3]

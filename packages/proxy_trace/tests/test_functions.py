@@ -1,5 +1,6 @@
 """Ordinary functions replay to what they compute eagerly."""
 
+import contextlib
 import copy
 import pickle
 
@@ -27,8 +28,8 @@ def in_inference_mode(x):
 
 
 def under_autocast(x):
-    with torch.autocast("cpu"):
-        return x @ x.T
+    with torch.autocast(x.device.type):
+        return (x @ x.T).softmax(0)
 
 
 FUNCTIONS = {
@@ -36,13 +37,18 @@ FUNCTIONS = {
     "arithmetic": lambda x: 2 * x - x.cos() / 3,
     "several results": lambda x: x.max(1).values + x.sort(0)[0].sum(1),
     "lists": lambda x: torch.cat(x.split([1, 3])[::-1]),
-    "factories": lambda x: x + torch.arange(6) + torch.ones_like(x),
-    "a literal that is written to": lambda x: torch.tensor([1.0, 2.0]).add_(x[0, :2]),
+    "factories": lambda x: x + torch.arange(6, device=x.device) + torch.ones_like(x),
+    "a literal that is written to": lambda x: torch.tensor([1.0, 2.0], device=x.device).add_(
+        x[0, :2]
+    ),
     "indexing": lambda x: x[[0, 2], 1:] + x[x.argmax(0)[:2], 1:],
     "a number that no input affects": lambda x: x[: torch.arange(3).sum().item()],
-    "random": lambda x: functional.dropout(x) + torch.randn(6),
+    "random": lambda x: functional.dropout(x) + torch.randn(6, device=x.device),
+    "random on the CPU": lambda x: x + torch.randn(6).to(x.device),
+    "CPU scalar": lambda x: torch.tensor(2.0) * x + x.sum().cpu(),
+    "to the CPU": lambda x: x.cpu() + torch.ones(6),
     "write": lambda x: x.mul_(2).sum(),
-    "out": lambda x: torch.add(x, 1, out=torch.empty(0)),
+    "out": lambda x: torch.add(x, 1, out=torch.empty(0, device=x.device)),
     "change of shape": lambda x: x.t_() + 1,
     "write through a view": write_through_a_view,
     "foreach": lambda x: torch._foreach_add_([x, x * 2], 1)[1],
@@ -50,6 +56,7 @@ FUNCTIONS = {
     "complex": lambda x: torch.complex(x, x + 1).conj().imag * 2,
     "containers": lambda x: {"a": [x + 1, (x * 2,)], "b": 3},
     "attention": lambda x: functional.scaled_dot_product_attention(*[x[None, None]] * 3),
+    "rms norm": lambda x: functional.rms_norm(x, [6], x[0]),
     "inference mode": in_inference_mode,
     "autocast": under_autocast,
     "vmap": torch.func.vmap(lambda row: row @ row),
@@ -61,8 +68,13 @@ FUNCTIONS = {
 @pytest.mark.filterwarnings("ignore:`torch.jit.script` is deprecated")  # PyTorch's jvp calls it.
 @pytest.mark.parametrize("name", FUNCTIONS)
 @pytest.mark.parametrize("pre_dispatch", [False, True])
-def test_a_replay_equals_the_function(name, mode, pre_dispatch):
-    assert_replays(FUNCTIONS[name], torch.randn(4, 6), tracing_mode=mode, pre_dispatch=pre_dispatch)
+def test_a_replay_equals_the_function(name, mode, pre_dispatch, device):
+    assert_replays(
+        FUNCTIONS[name],
+        torch.randn(4, 6, device=device),
+        tracing_mode=mode,
+        pre_dispatch=pre_dispatch,
+    )
 
 
 STEPS = [
@@ -90,15 +102,57 @@ def test_any_sequence_of_views_and_writes(program):
     assert_replays(function, torch.ones(3, 3), torch.ones(3, 3))
 
 
-def test_the_graph_holds_operators_with_their_metadata():
-    module = make_fx(lambda x: x.t().double()[1:], record_stack_traces=True)(torch.ones(2, 3))
+def test_the_graph_holds_operators_with_their_metadata(device):
+    module = make_fx(lambda x: x.t().double()[1:], record_stack_traces=True)(
+        torch.ones(2, 3, device=device)
+    )
     assert isinstance(module, torch.fx.GraphModule)
     assert operators(module) == ["t", "_to_copy", "slice"]
     last = list(module.graph.nodes)[-2]
-    value, expected = last.meta["val"], torch.ones(2, 3).t().double()[1:]
+    value, expected = last.meta["val"], torch.ones(2, 3, device=device).t().double()[1:]
     assert (value.shape, value.dtype, value.device) == ((2, 2), expected.dtype, expected.device)
     assert (value.stride(), value.storage_offset()) == (expected.stride(), 1)
     assert "x.t().double()" in last.meta["stack_trace"]
+
+
+def test_a_generator_of_the_device_is_used_by_each_replay(mode, device):
+    def function(x):
+        return x + torch.rand(3, generator=generator, device=device)
+
+    generator, x = torch.Generator(device), torch.ones(3, device=device)
+    module, outcomes = make_fx(function, tracing_mode=mode)(x), []
+    for run in (module, function):
+        generator.manual_seed(1)
+        outcomes.append([run(x), run(x)])
+    torch.testing.assert_close(*outcomes, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("pre_dispatch", [False, True])
+def test_copies_that_the_function_could_wait_for_are_recorded_as_blocking(
+    mode, device, pre_dispatch
+):
+    def function(x):
+        moved = x.to(other, non_blocking=True)
+        return moved, torch.empty(3, device=other).copy_(x, non_blocking=True)
+
+    other = "meta" if device == "cpu" else "cpu"
+    options = {"tracing_mode": mode, "pre_dispatch": pre_dispatch}
+    module = make_fx(function, **options)(torch.ones(3, device=device))
+    assert {"copy_", "to" if pre_dispatch else "_to_copy"} <= set(operators(module))
+    for node in module.graph.nodes:
+        assert not node.kwargs.get("non_blocking")
+        assert not any(arg is True for arg in node.args)
+
+
+def test_a_recurrent_layer_is_right_or_refused(device):
+    def function(x):
+        return layer(x)[0]
+
+    layer, x = nn.LSTM(3, 4, device=device), torch.randn(5, 2, 3, device=device)
+    with contextlib.suppress(TraceError):  # cuDNN's weights are found through their storage.
+        assert_replays(function, x)
+    with torch.backends.cudnn.flags(enabled=False):
+        assert_replays(function, x)
 
 
 def test_the_graph_suits_the_interpreter_and_passes():
@@ -111,12 +165,14 @@ def test_the_graph_suits_the_interpreter_and_passes():
     torch.testing.assert_close(module(x, y), x + y)
 
 
-def test_a_module_keeps_its_live_weights_and_buffers():
-    model = nn.Sequential(nn.Conv1d(2, 3, 2), nn.BatchNorm1d(3), nn.ReLU())
-    module = make_fx(model)(torch.randn(4, 2, 5))
+def test_a_module_keeps_its_live_weights_and_buffers(device):
+    model = nn.Sequential(
+        nn.Conv1d(2, 3, 2, device=device), nn.BatchNorm1d(3, device=device), nn.ReLU()
+    )
+    module = make_fx(model)(torch.randn(4, 2, 5, device=device))
     with torch.no_grad():
         model[0].weight.mul_(2)
-    reference, x = copy.deepcopy(model), torch.randn(4, 2, 5)
+    reference, x = copy.deepcopy(model), torch.randn(4, 2, 5, device=device)
     torch.testing.assert_close(module(x), reference(x))
     torch.testing.assert_close(model.state_dict(), reference.state_dict())
 
@@ -125,12 +181,12 @@ def test_a_module_keeps_its_live_weights_and_buffers():
 @pytest.mark.parametrize(
     "copier", [copy.copy, copy.deepcopy, lambda module: pickle.loads(pickle.dumps(module))]
 )
-def test_a_copy_runs_and_checks_like_the_original(copier):
+def test_a_copy_runs_and_checks_like_the_original(copier, device):
     def function(x, scale):
-        return {"y": x[x > 0] * scale + torch.tensor([1.0, 2.0])}
+        return {"y": x[x > 0] * scale + torch.tensor([1.0, 2.0], device=device)}
 
-    module = copier(make_fx(function)(torch.ones(2), scale=2))
-    x = torch.rand(2) + 1
+    module = copier(make_fx(function)(torch.ones(2, device=device), scale=2))
+    x = torch.rand(2, device=device) + 1
     torch.testing.assert_close(module(x, scale=2), function(x, 2))
     for arguments in [(x, 3), (-x, 2)]:
         with pytest.raises(TraceError):
@@ -147,7 +203,7 @@ def test_a_trace_inside_a_trace_is_refused():
         make_fx(lambda x: make_fx(torch.sin)(x)(x))(torch.ones(2))
 
 
-def test_decompositions_are_traced_in_place_of_their_operators(mode):
+def test_decompositions_are_traced_in_place_of_their_operators(mode, device):
     table = {
         aten.silu.default: lambda x: x * x.sigmoid(),
         aten.sigmoid.default: lambda x: 1 / (1 + (-x).exp()),
@@ -156,7 +212,7 @@ def test_decompositions_are_traced_in_place_of_their_operators(mode):
     }
     module = assert_replays(
         lambda x: functional.silu(x).cos().abs(),
-        torch.ones(3),
+        torch.ones(3, device=device),
         decomposition_table=table,
         tracing_mode=mode,
     )

@@ -27,8 +27,10 @@ def test_pre_dispatch_keeps_composite_operators(function, expected, mode):
     assert operators(module) == expected
 
 
-def test_pre_dispatch_keeps_gradients_right(mode):
-    model = nn.Sequential(nn.Linear(3, 3), nn.Dropout(), nn.LayerNorm(3))
+def test_pre_dispatch_keeps_gradients_right(mode, device):
+    model = nn.Sequential(
+        nn.Linear(3, 3, device=device), nn.Dropout(), nn.LayerNorm(3, device=device)
+    )
 
     def function(x):
         with torch.no_grad():
@@ -39,7 +41,10 @@ def test_pre_dispatch_keeps_gradients_right(mode):
         torch.manual_seed(1)
         return torch.autograd.grad(run(x).sin().sum(), [x, *model.parameters()])
 
-    x, options = torch.randn(2, 4, 3).requires_grad_(), {"tracing_mode": mode, "pre_dispatch": True}
+    x, options = (
+        torch.randn(2, 4, 3, device=device).requires_grad_(),
+        {"tracing_mode": mode, "pre_dispatch": True},
+    )
     module = make_fx(function, **options)(x)
     assert {"linear", "dropout", "layer_norm"} <= set(operators(module))
     torch.testing.assert_close(gradient(module, x), gradient(function, x))
@@ -80,7 +85,7 @@ def test_the_decomposition_interpreter(trace):
 
 
 @pytest.mark.parametrize("inner_mode", ["real", "fake", "symbolic"])
-def test_an_isolated_trace_inside_another(mode, inner_mode):
+def test_an_isolated_trace_inside_another(mode, inner_mode, device):
     graphs = []
 
     def inner(x, *, shift):
@@ -91,10 +96,10 @@ def test_an_isolated_trace_inside_another(mode, inner_mode):
         graphs.append(get_isolated_graphmodule(inner, (y,), {"shift": 1}, inner_mode))
         return graphs[-1](y, shift=1) * 2
 
-    module = make_fx(outer, tracing_mode=mode)(torch.ones(3, 2))
+    module = make_fx(outer, tracing_mode=mode)(torch.ones(3, 2, device=device))
     assert operators(module).count("add_") == operators(graphs[0]).count("add_") == 1
     assert "cos" not in operators(graphs[0])
-    x = torch.randn(5 if mode == "symbolic" else 3, 2)
+    x = torch.randn(5 if mode == "symbolic" else 3, 2, device=device)
     for run in (module, outer):
         torch.testing.assert_close(run(x), inner(x.cos(), shift=1) * 2)
 
@@ -119,13 +124,14 @@ def test_an_fx_pass_accepts_the_graph(mode):
     torch.testing.assert_close(merged(x), 2 * x.sin())
 
 
-@pytest.mark.filterwarnings("ignore:`torch.jit.script_method` is deprecated")  # Inductor's import.
-def test_inductor_accepts_the_graph(mode):
+def test_inductor_accepts_the_graph(mode, device):
     from torch import _inductor
 
     def function(x, y):
         return (x @ y).view(x.shape[0] * 2) @ y.new_ones(6).neg_(), x.t()
 
-    x, y = torch.randn(3, 4), torch.randn(4, 2)
-    module = make_fx(function, tracing_mode=mode)(torch.ones(3, 4), torch.ones(4, 2))
+    x, y = torch.randn(3, 4, device=device), torch.randn(4, 2, device=device)
+    module = make_fx(function, tracing_mode=mode)(
+        torch.ones(3, 4, device=device), torch.ones(4, 2, device=device)
+    )
     torch.testing.assert_close(tuple(_inductor.compile(module, [x, y])(x, y)), function(x, y))

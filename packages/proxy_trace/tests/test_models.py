@@ -49,6 +49,20 @@ def distilgpt2():
     return model, batch
 
 
+def built_on(device, build):
+    model, batch = build()
+    if device == "cuda" and build is resnet18:
+        # cuDNN's float32 kernels round to TF32 and do not repeat their sums. Symbolic mode also
+        # records PyTorch's own batch norm in place of cuDNN's.
+        model.double()
+
+    def batch_there(size):
+        inputs = batch(size).items()
+        return {k: x.to(device, model.dtype if x.is_floating_point() else None) for k, x in inputs}
+
+    return model.to(device), batch_there
+
+
 def state_of(model, noise=0.0):
     weights = {
         name: torch.nn.Parameter(weight.detach() + noise * torch.randn_like(weight))
@@ -59,8 +73,8 @@ def state_of(model, noise=0.0):
 
 @pytest.mark.parametrize("mode", ["real", "fake", "symbolic"])
 @pytest.mark.parametrize("build", [resnet18, distilgpt2])
-def test_a_training_step_replays_to_the_eager_gradients(build, mode):
-    model, batch = build()
+def test_a_training_step_replays_to_the_eager_gradients(build, mode, device):
+    model, batch = built_on(device, build)
     model.train()  # With dropout, and with batch statistics that are written to the buffers.
 
     def step(weights, buffers, inputs):
@@ -82,8 +96,8 @@ def test_a_training_step_replays_to_the_eager_gradients(build, mode):
 
 @pytest.mark.parametrize("mode", ["real", "fake", "symbolic"])
 @pytest.mark.parametrize("build", [resnet18, distilgpt2])
-def test_a_model_that_the_function_closes_over(build, mode):
-    model, batch = build()
+def test_a_model_that_the_function_closes_over(build, mode, device):
+    model, batch = built_on(device, build)
     model.eval()
 
     def step(inputs):

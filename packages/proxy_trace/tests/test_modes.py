@@ -20,16 +20,16 @@ def symbolic(function, *examples):
 
 
 @without_data
-def test_a_trace_leaves_real_weights_as_they_were(mode):
+def test_a_trace_leaves_real_weights_as_they_were(mode, device):
     def step(x):
         model(x).sin().sum().backward()
 
-    model = nn.Sequential(nn.Linear(3, 2), nn.BatchNorm1d(2))
+    model = nn.Sequential(nn.Linear(3, 2, device=device), nn.BatchNorm1d(2, device=device))
     reference = copy.deepcopy(model)
-    module = make_fx(step, tracing_mode=mode)(torch.randn(4, 3))
+    module = make_fx(step, tracing_mode=mode)(torch.randn(4, 3, device=device))
     torch.testing.assert_close(model.state_dict(), reference.state_dict())
     assert all(weight.grad is None for weight in model.parameters())
-    x = torch.randn(4 if mode == "fake" else 7, 3)
+    x = torch.randn(4 if mode == "fake" else 7, 3, device=device)
     module(x)
     reference(x).sin().sum().backward()
     torch.testing.assert_close(model.state_dict(), reference.state_dict())
@@ -37,8 +37,10 @@ def test_a_trace_leaves_real_weights_as_they_were(mode):
 
 
 @without_data
-def test_a_trace_needs_no_memory(mode):
-    module = make_fx(lambda x: x.repeat(2**24, 2**24).sum(), tracing_mode=mode)(torch.ones(2, 2))
+def test_a_trace_needs_no_memory(mode, device):
+    module = make_fx(lambda x: x.repeat(2**24, 2**24).sum(), tracing_mode=mode)(
+        torch.ones(2, 2, device=device)
+    )
     repeat = module.graph.find_nodes(op="call_function", target=torch.ops.aten.repeat.default)[0]
     assert repeat.meta["val"].numel() == 2**50
 
@@ -59,7 +61,7 @@ def test_fake_examples_lend_their_mode(mode):
         lambda x: x.new_ones(x.shape[0] * 2 + 1, x.shape[1] // 2),
         lambda x: x * x.shape[1] ** -0.5,
         lambda x: x * (x.shape[0] / x.shape[1]),
-        lambda x: x[: x.shape[0] // 2] + torch.arange(x.shape[1]),
+        lambda x: x[: x.shape[0] // 2] + torch.arange(x.shape[1], device=x.device),
         lambda x: torch.cat([x, x]).reshape(2, -1),
         lambda x: x.t_().new_zeros(x.shape[0]),
         lambda x: (x.numel(), x.shape[0] % 3, x.shape[0] > 4, max(x.shape)),
@@ -68,8 +70,11 @@ def test_fake_examples_lend_their_mode(mode):
         lambda x: Tagged(x).flatten().elem,
     ],
 )
-def test_a_symbolic_trace_holds_for_other_sizes(function):
-    module, x = symbolic(function, torch.ones(4, 6)), torch.randn(5, 8)
+def test_a_symbolic_trace_holds_for_other_sizes(function, device):
+    module, x = (
+        symbolic(function, torch.ones(4, 6, device=device)),
+        torch.randn(5, 8, device=device),
+    )
     torch.testing.assert_close(module(x.clone()), function(x.clone()))
 
 
@@ -111,12 +116,12 @@ def test_guards_survive_pickling_and_can_be_turned_off():
 
 
 @pytest.mark.parametrize("wrap", [Tagged, Cosine, lambda x: Tagged(Scaled(x, x.sum()))])
-def test_subclasses_go_in_and_out_at_other_sizes(wrap):
+def test_subclasses_go_in_and_out_at_other_sizes(wrap, device):
     def function(x):
         return Tagged((x * 2).t())
 
-    x = wrap(torch.randn(5, 3))
-    result, expected = symbolic(function, wrap(torch.ones(2, 4)))(x), function(x)
+    x = wrap(torch.randn(5, 3, device=device))
+    result, expected = symbolic(function, wrap(torch.ones(2, 4, device=device)))(x), function(x)
     assert (result.shape, result.stride()) == (expected.shape, expected.stride())
     while isinstance(expected, Tagged):
         result, expected = result.elem, expected.elem
@@ -144,21 +149,21 @@ def select_after_a_write(x):
         select_after_a_write,
     ],
 )
-def test_numbers_that_depend_on_data_are_computed_in_the_graph(function, mode):
-    assert_replays(function, torch.ones(8), tracing_mode=mode)
+def test_numbers_that_depend_on_data_are_computed_in_the_graph(function, mode, device):
+    assert_replays(function, torch.ones(8, device=device), tracing_mode=mode)
 
 
 @without_data
-def test_an_assumption_about_such_a_number_is_checked(mode):
+def test_an_assumption_about_such_a_number_is_checked(mode, device):
     def function(x):
         positive = x[x > 0]
         torch._check(positive.shape[0] == 2)
         return positive.sum() / len(positive)
 
-    module = make_fx(function, tracing_mode=mode)(torch.ones(3))
-    assert module(torch.tensor([-1.0, 2, 4])) == 3
+    module = make_fx(function, tracing_mode=mode)(torch.ones(3, device=device))
+    assert module(torch.tensor([-1.0, 2, 4], device=device)) == 3
     with pytest.raises(TraceError, match="depends on data"):
-        module(torch.ones(3))
+        module(torch.ones(3, device=device))
 
 
 @without_data
@@ -187,21 +192,21 @@ def test_symbolic_sizes_among_the_results():
         symbolic(lambda x: Tagged(x, slice(x.shape[0])), torch.ones(4))
 
 
-def test_the_cache_of_autocast_neither_enters_nor_leaves_a_trace(mode):
-    model, x = nn.Linear(3, 2), torch.randn(4, 3)
-    with torch.autocast("cpu"):
+def test_the_cache_of_autocast_neither_enters_nor_leaves_a_trace(mode, device):
+    model, x = nn.Linear(3, 2, device=device), torch.randn(4, 3, device=device)
+    with torch.autocast(device):
         expected = model(x)
         module = make_fx(model, tracing_mode=mode)(x)
         torch.testing.assert_close(model(x), expected)
     nn.init.normal_(model.weight)
-    with torch.autocast("cpu"):
+    with torch.autocast(device):
         expected = model(x)
     torch.testing.assert_close(module(x), expected)
 
 
 @without_data
 @pytest.mark.parametrize("foreach", [False, True])
-def test_an_adam_step_counts_in_the_graph(mode, foreach):
+def test_an_adam_step_counts_in_the_graph(mode, foreach, device):
     def step_of(model):
         optimizer = torch.optim.Adam(model.parameters(), lr=0.1, foreach=foreach)
 
@@ -210,13 +215,16 @@ def test_an_adam_step_counts_in_the_graph(mode, foreach):
             model(x).square().sum().backward()
             optimizer.step()
 
-        step(torch.ones(4, 3))
+        step(torch.ones(4, 3, device=device))
         return step
 
-    model = nn.Linear(3, 2)
+    model = nn.Linear(3, 2, device=device)
     reference = copy.deepcopy(model)
-    module, eager = make_fx(step_of(model), tracing_mode=mode)(torch.ones(4, 3)), step_of(reference)
-    for x in torch.randn(3, 4, 3):
+    module, eager = (
+        make_fx(step_of(model), tracing_mode=mode)(torch.ones(4, 3, device=device)),
+        step_of(reference),
+    )
+    for x in torch.randn(3, 4, 3, device=device):
         module(x)
         eager(x)
     torch.testing.assert_close(model.state_dict(), reference.state_dict())

@@ -16,7 +16,9 @@ class Cosine(torch.Tensor):
     __torch_function__ = torch._C._disabled_torch_function_impl
 
     def __new__(cls, inner):
-        wrapper = torch.Tensor._make_wrapper_subclass(cls, inner.shape, dtype=inner.dtype)
+        wrapper = torch.Tensor._make_wrapper_subclass(
+            cls, inner.shape, dtype=inner.dtype, device=inner.device
+        )
         wrapper.inner = inner
         return wrapper
 
@@ -50,15 +52,18 @@ class Scaled(WrapperTensor, fallback="unwrap"):
         (lambda x: Tagged(x).t_().clone().elem, ["t", "clone"]),
     ],
 )
-def test_inner_operators_are_recorded_once_and_in_order(function, expected, mode):
-    assert operators(assert_replays(function, torch.ones(2, 3), tracing_mode=mode)) == expected
-
-
-def test_a_subclass_made_inside_is_returned_with_new_data(mode):
-    module = make_fx(lambda x: Tagged(Tagged(x, "inner"), "outer").sin(), tracing_mode=mode)(
-        torch.ones(3)
+def test_inner_operators_are_recorded_once_and_in_order(function, expected, mode, device):
+    assert (
+        operators(assert_replays(function, torch.ones(2, 3, device=device), tracing_mode=mode))
+        == expected
     )
-    x = torch.randn(3)
+
+
+def test_a_subclass_made_inside_is_returned_with_new_data(mode, device):
+    module = make_fx(lambda x: Tagged(Tagged(x, "inner"), "outer").sin(), tracing_mode=mode)(
+        torch.ones(3, device=device)
+    )
+    x = torch.randn(3, device=device)
     result = module(x)
     assert (result.tag, result.elem.tag) == ("outer", "inner")
     torch.testing.assert_close(result.elem.elem, x.sin())
@@ -77,36 +82,41 @@ def test_a_subclass_made_inside_is_returned_with_new_data(mode):
         (lambda x: Tagged(Scaled(x, x.sum())), lambda x: x.exp().elem),
     ],
 )
-def test_a_subclass_argument_brings_its_own_data(wrap, function, mode):
-    x = wrap(torch.randn(3))
+def test_a_subclass_argument_brings_its_own_data(wrap, function, mode, device):
+    x = wrap(torch.randn(3, device=device))
     torch.testing.assert_close(
-        make_fx(function, tracing_mode=mode)(wrap(torch.ones(3)))(x), function(x)
+        make_fx(function, tracing_mode=mode)(wrap(torch.ones(3, device=device)))(x), function(x)
     )
 
 
-def test_a_write_to_a_subclass_argument(mode):
-    x = Tagged(torch.zeros(3))
-    assert make_fx(lambda x: x.add_(2), tracing_mode=mode)(Tagged(torch.ones(3)))(x) is x
-    torch.testing.assert_close(x.elem, torch.full((3,), 2.0))
+def test_a_write_to_a_subclass_argument(mode, device):
+    x = Tagged(torch.zeros(3, device=device))
+    assert (
+        make_fx(lambda x: x.add_(2), tracing_mode=mode)(Tagged(torch.ones(3, device=device)))(x)
+        is x
+    )
+    torch.testing.assert_close(x.elem, torch.full((3,), 2.0, device=device))
 
 
-def test_a_subclass_weight_that_the_function_closes_over(mode):
-    weight = Scaled(torch.randn(3, 3), torch.tensor(0.5))
-    assert operators(assert_replays(lambda x: x @ weight, torch.ones(2, 3), tracing_mode=mode)) == [
+def test_a_subclass_weight_that_the_function_closes_over(mode, device):
+    weight = Scaled(torch.randn(3, 3, device=device), torch.tensor(0.5, device=device))
+    assert operators(
+        assert_replays(lambda x: x @ weight, torch.ones(2, 3, device=device), tracing_mode=mode)
+    ) == [
         "mul",
         "mm",
     ]
 
 
-def test_forward_and_backward_through_a_subclass(mode):
+def test_forward_and_backward_through_a_subclass(mode, device):
     def function(x):
         wrapper = Tagged(x).requires_grad_()
         return torch.autograd.grad(wrapper.sin().square().sum(), wrapper)[0].elem
 
-    assert_replays(function, torch.ones(3), tracing_mode=mode)
+    assert_replays(function, torch.ones(3, device=device), tracing_mode=mode)
 
 
-def test_a_subclass_under_another_mode(mode):
+def test_a_subclass_under_another_mode(mode, device):
     class Negating(TorchDispatchMode):
         def __torch_dispatch__(self, op, types, args=(), kwargs=None):
             return -op(*args, **kwargs or {})
@@ -115,7 +125,7 @@ def test_a_subclass_under_another_mode(mode):
         with Negating():
             return Cosine(x) * 2
 
-    assert operators(assert_replays(function, torch.ones(3), tracing_mode=mode)) == [
+    assert operators(assert_replays(function, torch.ones(3, device=device), tracing_mode=mode)) == [
         "cos",
         "mul",
         "neg",
@@ -147,16 +157,16 @@ def test_what_a_replay_would_not_do_to_a_subclass_is_refused(mode):
         make_fx(lambda x: (x * weight).sum().backward(), tracing_mode=mode)(torch.ones(3))
 
 
-def test_backward_gives_a_subclass_argument_its_gradient(mode):
+def test_backward_gives_a_subclass_argument_its_gradient(mode, device):
     module = make_fx(lambda x: x.sin().sum().backward(), tracing_mode=mode)(
-        Tagged(torch.ones(3), requires_grad=True)
+        Tagged(torch.ones(3, device=device), requires_grad=True)
     )
-    x = Tagged(torch.randn(3), requires_grad=True)
+    x = Tagged(torch.randn(3, device=device), requires_grad=True)
     module(x)
     torch.testing.assert_close(x.grad.elem, x.elem.cos())
 
 
 @pytest.mark.parametrize("read", [lambda x: x.sum().item(), lambda x: x.tolist()[0], float])
-def test_a_read_through_a_subclass_is_refused(read):
+def test_a_read_through_a_subclass_is_refused(read, device):
     with pytest.raises(TraceError, match="Python value"):
-        make_fx(lambda x: x * read(Tagged(x)))(torch.ones(1))
+        make_fx(lambda x: x * read(Tagged(x)))(torch.ones(1, device=device))

@@ -16,7 +16,7 @@ from torch.fx import Node
 from proxy_trace._builder import GraphBuilder
 from proxy_trace._formulas import SYMBOLIC
 from proxy_trace._gradients import GradientLog
-from proxy_trace._operators import tensors_in, traits_of
+from proxy_trace._operators import made_blocking, tensors_in, traits_of
 from proxy_trace._torch import (
     Operator,
     dispatch_keys,
@@ -68,7 +68,7 @@ class Composites:
         keys, self.skipped_keys = self.skipped_keys, None
         try:
             with with_dispatch_keys(*keys):
-                composite = traits_of(op).composite
+                composite = traits_of(op).is_composite_for(args)
                 if composite and decomposition is not None:
                     result = decomposition(op, args, kwargs)
                     if result is not NotImplemented:
@@ -107,9 +107,11 @@ class Composites:
         if any(redispatches(type(t)) for t in tensors_in([args, list(kwargs.values())])):
             return op(*args, **kwargs)
         with hidden_from_function_modes():
+            if (position := traits_of(op).non_blocking) is not None:
+                args, kwargs = made_blocking(position, args, kwargs)
             node_args = tuple(map(builder.argument, args))
             node_kwargs = {name: builder.argument(value) for name, value in kwargs.items()}
-        last = next(reversed(builder.graph.nodes), None)
+        last = next(iter(reversed(builder.graph.nodes)), None)  # On 2.11, only an iterable.
         result = op(*args, **kwargs)
         parts = []
         for node in reversed(builder.graph.nodes):

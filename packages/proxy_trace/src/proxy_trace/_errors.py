@@ -4,7 +4,7 @@ import sys
 import traceback
 from types import FrameType
 
-_LIBRARIES = frozenset({"torch", "proxy_trace", "subclass_core", "contextlib"})
+_LIBRARIES = frozenset({"torch", "proxy_trace", "subclass_core", "contextlib", "triton"})
 
 
 class TraceError(RuntimeError):
@@ -28,6 +28,15 @@ def user_stack() -> traceback.StackSummary:
 def user_line() -> str:
     """Where the traced function is now, as `file:line (source)`."""
     return _last_line(user_stack())
+
+
+def is_called_from(package: str) -> bool:
+    """Whether the traced function has reached this point through code of `package`."""
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        module = frame.f_globals.get("__name__") or ""
+        if module == "proxy_trace._make_fx" or module.partition(".")[0] == package:
+            return module != "proxy_trace._make_fx"
+    return False
 
 
 def _last_line(stack: traceback.StackSummary) -> str:

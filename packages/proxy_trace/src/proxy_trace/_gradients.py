@@ -9,7 +9,13 @@ from torch.fx import Graph, Node
 
 from proxy_trace._errors import TraceError, user_line
 from proxy_trace._operators import traits_of
-from proxy_trace._torch import Operator, in_backward, in_custom_function, redispatches
+from proxy_trace._torch import (
+    Operator,
+    in_backward,
+    in_checkpoint_marker,
+    in_custom_function,
+    redispatches,
+)
 
 aten = torch.ops.aten
 
@@ -35,7 +41,7 @@ class GradientLog:
     def note(self, node: Node) -> None:
         if not torch.is_grad_enabled():
             self.untracked.add(node)
-            if in_custom_function():
+            if self.lost is None and in_custom_function() and not in_checkpoint_marker():
                 self.lose("a custom autograd.Function")
         elif in_backward():
             # Autograd reattaches saved results to its graph without an operator.

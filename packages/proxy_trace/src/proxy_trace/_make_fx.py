@@ -150,6 +150,9 @@ def _trace(
         # A cast that autocast has cached would enter the graph as a constant, or leave it fake.
         torch.clear_autocast_cache()
         stack.callback(torch.clear_autocast_cache)
+        # A GPU's backward pass would run in a thread of its own: beside the CPU's, which records
+        # too, and without the user's frames, which errors and stack traces name.
+        stack.enter_context(torch.autograd.set_multithreading_enabled(False))
         if fakes is not None:
             stack.callback(grads.restore)
         if known_symbols:

@@ -9,7 +9,7 @@ from torch.overrides import TorchFunctionMode
 from proxy_trace._builder import GraphBuilder
 from proxy_trace._checks import check_value
 from proxy_trace._composites import Composites
-from proxy_trace._errors import TraceError, refusal, user_line
+from proxy_trace._errors import TraceError, is_called_from, refusal, user_line
 from proxy_trace._gradients import GradientLog
 from proxy_trace._operators import tensors_in
 from proxy_trace._torch import (
@@ -27,10 +27,12 @@ from subclass_core import skip_dynamo
 
 _Tensor: Any = torch.Tensor
 
+_GET_CUDA_ARRAY = _Tensor.__cuda_array_interface__.__get__
 _EXPORTS = {
     _Tensor.numpy: "numpy()",
     _Tensor.__array__: "Conversion to an array",
     _Tensor.__dlpack__: "DLPack export",
+    _GET_CUDA_ARRAY: "`__cuda_array_interface__`",
     _Tensor.apply_: "apply_()",
     _Tensor.map_: "map_()",
     _Tensor.map2_: "map2_()",
@@ -51,6 +53,7 @@ _GET_GRAD, _SET_GRAD, _SET_DATA = _Tensor.grad.__get__, _Tensor.grad.__set__, _T
 _WATCHED = {_Tensor.tolist, _Tensor.register_hook, _GET_GRAD, _SET_GRAD, _SET_DATA}.union(
     _EXPORTS, _CONVERSIONS, _FROM_LISTS, _INDEXING, _PRINTING, _BACKWARD, {_Tensor.__deepcopy__}
 )
+_WATCHED.add(_Tensor.data_ptr)
 
 
 def data_read(what: str) -> TraceError:
@@ -139,7 +142,13 @@ class ReadWatcher(TorchFunctionMode):
             if not self.guard_reads and self._varies(args[0]):
                 raise data_read(f"{func.__name__.strip('_')}()")
             self._read_list(args[0])
-        elif func in _EXPORTS:
+        elif func is _Tensor.data_ptr and is_called_from("triton"):
+            raise refusal(
+                "A Triton kernel is launched without an operator, so a replay would skip it.",
+                "Register it as an operator with torch.library.custom_op.",
+            )
+        # Libraries ask any tensor for the CUDA interface, and expect an AttributeError from most.
+        elif func in _EXPORTS and (func != _GET_CUDA_ARRAY or args[0].is_cuda):
             raise refusal(
                 f"{_EXPORTS[func]} hands a tensor's memory to code that the graph cannot follow.",
                 "Use tensor operators, or register that code as an operator with torch.library.",

@@ -13,7 +13,14 @@ from proxy_trace._checks import check_shape, check_value
 from proxy_trace._errors import refusal, user_line
 from proxy_trace._formulas import SYMBOLIC
 from proxy_trace._gradients import GradientLog
-from proxy_trace._operators import Traits, shape_follows_data, tensors_in, traits_of
+from proxy_trace._operators import (
+    Traits,
+    draws_numbers,
+    made_blocking,
+    shape_follows_data,
+    tensors_in,
+    traits_of,
+)
 from proxy_trace._reads import ReadWatcher, data_read
 from proxy_trace._torch import (
     FakeTensor,
@@ -22,6 +29,8 @@ from proxy_trace._torch import (
     follows_data,
     hidden_from_dispatch,
     hidden_from_function_modes,
+    in_backward,
+    in_rewound_recomputation,
     redispatches,
     run_composite,
 )
@@ -93,7 +102,7 @@ class Recorder(TorchDispatchMode):
             if result is not NotImplemented:
                 return result
         traits = traits_of(func)
-        if traits.composite:
+        if traits.is_composite_for(args):
             # These arrive where autograd is off: inside a subclass, or in inference mode.
             with self:
                 return run_composite(func, *args, **kwargs)
@@ -162,6 +171,10 @@ class Recorder(TorchDispatchMode):
         self, op: Operator, traits: Traits, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
         builder = self._builder
+        if traits.non_blocking is not None:
+            args, kwargs = made_blocking(traits.non_blocking, args, kwargs)
+        if not traits.repeatable and in_backward() and draws_numbers(op, args, kwargs):
+            _refuse_repeated_draw(op)
         node_args = tuple(map(builder.argument, args))
         node_kwargs = {name: builder.argument(value) for name, value in kwargs.items()}
         inputs = tensors_in([args, list(kwargs.values())])
@@ -232,3 +245,12 @@ class Recorder(TorchDispatchMode):
                 f"{op} returns a {type(value).__name__}, whose use the graph cannot follow.",
                 "Use an operator that returns tensors, such as a functional collective.",
             )
+
+
+def _refuse_repeated_draw(op: Operator) -> None:
+    if in_rewound_recomputation():
+        raise refusal(
+            f"checkpoint resets the generator so that {op} draws the same numbers again. That "
+            "takes no operator, so a replay would draw new ones, and get another gradient.",
+            "Keep dropout outside the checkpoint, or trace the function without checkpointing.",
+        )

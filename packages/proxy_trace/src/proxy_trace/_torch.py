@@ -4,8 +4,11 @@ Written against torch 2.13. None of these imports loads Dynamo or SymPy.
 """
 
 import itertools
+import sys
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from types import FrameType
 from typing import Any
 
 import torch
@@ -99,14 +102,14 @@ def schema_of(op: Operator) -> torch.FunctionSchema:
     return op._schema
 
 
-def is_composite(op: Operator) -> bool:
+def is_composite(op: Operator, *, on_cuda: bool) -> bool:
     """Whether autograd, when it is on, replaces `op` by other operators (2.0+)."""
-    name = op.name()
+    name, device = op.name(), torch._C.DispatchKey.CUDA if on_cuda else torch._C.DispatchKey.CPU
     has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
     return (
         torch._C._dispatch_has_kernel(name)
         and has_kernel(name, _COMPOSITE)
-        and not has_kernel(name, torch._C.DispatchKey.CPU)
+        and not has_kernel(name, device)
         and not has_kernel(name, torch._C.DispatchKey.CompositeExplicitAutograd)
     )
 
@@ -143,6 +146,26 @@ def in_custom_function() -> bool:
     Unlike `no_grad`, it turns forward-mode differentiation off too (2.0+).
     """
     return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
+
+
+def _checkpoint_frames() -> Iterator[FrameType]:
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    return (f for f in frames if f.f_globals.get("__name__") == "torch.utils.checkpoint")
+
+
+def in_checkpoint_marker() -> bool:
+    """Whether the `autograd.Function` is the one, with no gradient, in `checkpoint` (2.11)."""
+    return any(f.f_code.co_qualname.startswith("_NoopSaveInputs.") for f in _checkpoint_frames())
+
+
+def in_rewound_recomputation() -> bool:
+    """Whether `checkpoint` has put the generators back, to run its function again (2.1+)."""
+    for frame in _checkpoint_frames():
+        if frame.f_code.co_name == "recompute_fn" and frame.f_locals.get("preserve_rng_state"):
+            return True
+        if frame.f_code.co_name == "backward":
+            return bool(getattr(frame.f_locals.get("ctx"), "preserve_rng_state", False))
+    return False
 
 
 def active_fake_mode() -> Any:
