@@ -1,10 +1,12 @@
-"""The project's tasks. Plain `nox` runs lint, types, tests and sanitizers."""
+"""The project's tasks. Plain `nox` runs lint, types, tests and the checks of the engine."""
 
+import ctypes.util
 import re
 import shutil
 import subprocess
 import sys
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -85,9 +87,37 @@ def tests(session: nox.Session, package: str) -> None:
     session.run("pytest", *options, f"packages/{package}/tests", *session.posargs)
 
 
+@nox.session(name="tests-gpu", default=False)
+def tests_gpu(session: nox.Session) -> None:
+    """Run every package's tests on CUDA tensors. Arguments after `--` go to pytest."""
+    if sys.platform != "linux" or not ctypes.util.find_library("cuda"):
+        session.skip("There is no GPU to test on: NVIDIA's Linux driver is not installed.")
+    link_torch(session)
+    probe = "import torch; print(torch.version.cuda, torch.cuda.device_count())"
+    cuda, gpus = session.run("python", "-W", "ignore", "-c", probe, silent=True).split()[-2:]
+    if gpus == "0":
+        why = "this build of torch has no CUDA" if cuda == "None" else "PyTorch finds none"
+        session.skip(f"There is no GPU to test on: {why}.")
+    session.install("-q", *group("test"), *all_requirements(session))
+    test_each_package(session, ["*"], "-m", "gpu")
+
+
+@nox.session
+def nvcc(session: nox.Session) -> None:
+    """Compile the CUDA kernel for every chip, and fail on a warning or a spilled register."""
+    if not shutil.which("nvcc"):
+        session.skip("nvcc is not on the PATH.")
+    session.install("-q", *group("sanitizers"))
+    build = Path(session.create_tmp(), "build").resolve()
+    shutil.rmtree(build, ignore_errors=True)
+    options = ["-G", "Ninja", "-DCMAKE_BUILD_TYPE=Release", "-DFUNCOL_STRICT=ON"]
+    session.run("cmake", "-S", ROOT / "packages" / "funcol", "-B", build, *options, silent=True)
+    session.run("cmake", "--build", build, "--target", "_cuda", silent=True)
+
+
 @nox.session
 def sanitizers(session: nox.Session) -> None:
-    """Run funcol's protocol under ThreadSanitizer, then AddressSanitizer and UBSan."""
+    """Run funcol's protocols under ThreadSanitizer, then AddressSanitizer and UBSan."""
     if sys.platform != "linux":
         session.skip("The engine needs Linux.")
     session.install("-q", *group("sanitizers"))
@@ -102,7 +132,8 @@ def sanitizers(session: nox.Session) -> None:
         session.run("cmake", "-S", ROOT / "packages" / "funcol", "-B", build, *options, silent=True)
         session.run("cmake", "--build", build, silent=True)
         environment = {"TSAN_OPTIONS": "halt_on_error=1"}
-        session.run(*launcher, build / "protocol_test", env=environment, external=True)
+        for test in ("protocol_test", "engine/cuda/kernel_test"):
+            session.run(*launcher, build / test, env=environment, external=True)
 
 
 @nox.session(default=False)
@@ -143,19 +174,23 @@ def compat(session: nox.Session, torch: str) -> None:
     The environments take several gigabytes each, so they are kept between runs.
     """
     session.install("-q", "--upgrade", torch)
-    requirements = [f"{wheel(session, p)}{'[test]' * len(test_extras(p))}" for p in PACKAGES]
-    session.install("-q", *group("pytest"), "hypothesis", *requirements)
+    session.install("-q", *group("pytest"), "hypothesis", *all_requirements(session))
     # A kept environment has these versions already, built from older source.
     wheels = [wheel(session, package) for package in PACKAGES]
     session.install("-q", "--force-reinstall", "--no-deps", *wheels)
     session.run("python", "-c", "import torch; print('torch', torch.__version__)")
+    test_each_package(session, COMPAT_TESTS)
+
+
+def test_each_package(session: nox.Session, names: Sequence[str], *options: str) -> None:
+    """Run the test files of these names, and go on to the next package after a failure."""
     failed = []
     for package in PACKAGES:
         folder = ROOT / "packages" / package / "tests"
-        paths = sorted({path for name in COMPAT_TESTS for path in folder.glob(f"test_{name}.py")})
+        paths = sorted({path for name in names for path in folder.glob(f"test_{name}.py")})
         try:
             # pytest ends with 5 where the arguments select none of a package's tests.
-            arguments = ["-c", "pyproject.toml", *paths, *session.posargs]
+            arguments = ["-c", "pyproject.toml", *options, *paths, *session.posargs]
             session.run("pytest", *arguments, success_codes=[0, 5] if session.posargs else [0])
         except nox.command.CommandFailed:
             failed.append(package)
@@ -199,6 +234,10 @@ def local_requirements(session: nox.Session, package: str, *extras: str) -> list
     """`package` and the siblings that it needs, as files, so that no index is asked for them."""
     own = f"{wheel(session, package)}" + (f"[{','.join(extras)}]" if extras else "")
     return [own, *(str(wheel(session, sibling)) for sibling in sorted(siblings(package, *extras)))]
+
+
+def all_requirements(session: nox.Session) -> list[str]:
+    return [f"{wheel(session, p)}{'[test]' * len(test_extras(p))}" for p in PACKAGES]
 
 
 def siblings(package: str, *extras: str) -> set[str]:

@@ -1,6 +1,7 @@
 """`python -m funcol` and `python -m funcol bench`."""
 
 import os
+import shutil
 import subprocess
 import sys
 
@@ -33,6 +34,8 @@ def test_the_report(device):
     assert facts["back end"].strip().startswith("native (the default")
     assert facts["instruction set"].strip().startswith("portable (set by FUNCOL_ISA")
     assert facts["transport"].strip().startswith("shared memory")
+    if shutil.which("nvcc"):
+        assert "sm_80 sm_90" in facts["CUDA kernel"]
     assert (
         facts["CUDA tensors"]
         .strip()

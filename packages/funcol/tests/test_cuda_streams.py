@@ -1,8 +1,13 @@
 """What only a real GPU has: streams that run ahead of the host, and graphs."""
 
+import os
+import subprocess
+import sys
+
 import pytest
 import torch
 import torch.distributed as dist
+from resident_ranks import TIME_LIMIT
 
 import funcol
 
@@ -84,3 +89,41 @@ def capture_first(machine):
 
 def test_a_group_cannot_be_set_up_in_a_capture(run_on_gpus):
     assert run_on_gpus(3, capture_first) == [[1] * 6] * 3
+
+
+ENDING = """
+import sys, time, torch, funcol, torch.distributed as dist
+
+folder, rank, ending = sys.argv[1], int(sys.argv[2]), sys.argv[3]
+dist.init_process_group("funcol", f"file://{folder}/store", rank=rank, world_size=2)
+x = torch.ones(2**23, device="cuda:0")
+funcol.all_reduce(x, "sum", (0, 1)).cpu()
+if rank == 1 and ending == "raise":
+    try:
+        dist.barrier()
+    except funcol.PeerLostError:
+        print("lost")
+    sys.exit()
+time.sleep(rank)
+total = funcol.all_reduce(x, "sum", (0, 1))
+if ending == "raise":
+    raise KeyError
+if rank == 1:
+    print(total.unique().item())
+"""
+
+
+@pytest.mark.parametrize(("ending", "output"), [("return", "2.0"), ("raise", "lost")])
+def test_a_process_waits_for_its_kernels_at_exit_unless_it_failed(device, tmp_path, ending, output):
+    commands = [[sys.executable, "-c", ENDING, tmp_path, str(rank), ending] for rank in range(2)]
+    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
+    ranks = [
+        subprocess.Popen(c, stdout=subprocess.PIPE, text=True, env=environment) for c in commands
+    ]
+    try:
+        assert [rank.communicate(timeout=TIME_LIMIT)[0].strip() for rank in ranks] == ["", output]
+        assert [rank.returncode for rank in ranks] == [ending == "raise", 0]
+    finally:
+        for rank in ranks:
+            rank.kill()
+            rank.wait()

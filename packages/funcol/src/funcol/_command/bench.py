@@ -93,7 +93,8 @@ def measure(
             # An even all-to-all needs a whole number of elements for each rank.
             length = max(1, size // (4 * len(group))) * len(group)
             x = ((torch.arange(length) + funcol.get_rank()) % 251).to(device, torch.float32)
-            calls = [functools.partial(_ours, _COLLECTIVES[name], x, group)]
+            calls: list[Callable[[], Tensor]] = []
+            calls.append(functools.partial(_ours, _COLLECTIVES[name], x, group))
             if theirs is not None:
                 calls.append(peer_call(name, x, theirs))
                 if not torch.equal(calls[0](), calls[1]()):
