@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from compiling import compilers
-from oracle import S0, S1, P, R, assert_same, noting, place, sample
+from oracle import S0, S1, P, R, assert_same, device_type, here, noting, place, sample
 from torch import nn
 from torch._dynamo.testing import CompileCounterWithBackend
 
@@ -29,7 +29,7 @@ def compiled(function, compiler, mode="automatic"):
 
 
 def world():
-    return init_device_mesh("cpu", (funcol.get_world_size(),))
+    return init_device_mesh(device_type(), (funcol.get_world_size(),))
 
 
 def graphs_for(function, compiler, mesh, placements, sizes, mode="automatic"):
@@ -111,7 +111,7 @@ def drops_out(compiler):
     assert counter.frame_count == 2
 
 
-@compilers("aot_eager")
+@compilers("aot_eager", cuda=["aot_eager"])
 def test_random_numbers_of_a_symbolic_size(on_ranks, compiler, backend):
     on_ranks(drops_out, compiler, backend=backend)
 
@@ -146,6 +146,19 @@ def returns_to_the_first_size():
 
 def test_ranks_that_recompile_at_different_calls_keep_one_plan(on_ranks):
     on_ranks(returns_to_the_first_size)
+
+
+def follows_a_change_of_placement():
+    """Only the local sizes change, so Dynamo makes those symbolic and not the global ones."""
+    run, _ = compiled(lambda x: (F.dropout(x * 2, 1e-9), x + 1), "aot_eager")
+    for placement in (S0, R):
+        x = place(sample(5, WIDTH).requires_grad_(), world(), placement)
+        run(x)[0].sum().backward()
+        assert_same(x.grad, torch.full(x.shape, 2.0, dtype=x.dtype))
+
+
+def test_a_replicated_input_after_a_sharded_one(on_ranks):
+    on_ranks(follows_a_change_of_placement)
 
 
 def flattened(x, weight):
@@ -203,7 +216,7 @@ class Block(nn.Module):
 
 
 def runs_block(compiler):
-    plain = Block().double()
+    plain = here(Block().double())
     plan = {
         "qkv": ColwiseParallel(unit=4, period=12),
         "out": RowwiseParallel(unit=4),
@@ -213,7 +226,7 @@ def runs_block(compiler):
     sharded = parallelize_module(copy.deepcopy(plain), world(), plan)
     run, counter = compiled(sharded, compiler)
     for length in (5, 8, 3, 200):
-        x = torch.randn(2, length, 12, dtype=torch.float64)
+        x = here(torch.randn(2, length, 12, dtype=torch.float64))
         actual, expected = run(x), plain(x)
         assert_same(actual, expected)
         assert_same(
@@ -223,6 +236,6 @@ def runs_block(compiler):
     assert counter.frame_count == 2
 
 
-@compilers("aot_eager")
+@compilers("aot_eager", cuda=["aot_eager"])
 def test_a_tensor_parallel_block_with_a_second_length(on_ranks, compiler, backend):
     on_ranks(runs_block, compiler, backend=backend)

@@ -238,6 +238,8 @@ class DTensor(Shortcuts, DirectAccess):
         layout = Layout.of(
             mesh, placements, outer_size, local.dtype, stride=outer_stride, order=order
         )
+        if type(local) is not Tensor:
+            symbolic.pin_fixed_sizes(local, layout)
         guard_on_situation()
         tangents.accept_plain_gradients(cls)
         tensor = cls._wrap(local, layout)

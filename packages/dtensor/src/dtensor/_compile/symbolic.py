@@ -7,7 +7,7 @@ So such numbers leave the graph as the sizes of one more inner tensor, which has
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from torch import Tensor
+from torch import SymInt, Tensor
 
 from dtensor._layout.layout import Layout
 from dtensor._layout.placement import Placement, Shard
@@ -67,6 +67,18 @@ def closed(placements: Sequence[Placement | OpenShard], numbers: Tensor) -> list
         return Shard.of_sections(shard.dim, sections)
 
     return [close(p) if isinstance(p, OpenShard) else p for p in placements]
+
+
+def pin_fixed_sizes(local: Tensor, layout: Layout) -> None:
+    """Fix each symbolic local size that can only be a fixed global one.
+
+    Dynamo makes such a symbol after a change of placement. If the backward pass were the first to
+    fix it, AOTAutograd would already have counted it among the graph's outputs.
+    """
+    if layout.mesh.get_coordinate() is not None:
+        for dim, (own, size) in enumerate(zip(local.shape, layout.shape, strict=False)):
+            if isinstance(own, SymInt) and type(size) is int and not layout.splits_of(dim):
+                bool(own == size)  # This adds the guard.
 
 
 def with_plain_shards(tensor: Sharded) -> Sharded:
