@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from compiling import compilers, quick_compilers
+from oracle import device_type, here
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
@@ -69,12 +70,12 @@ def aliased_outputs(mesh, x):
 
 @case(((4, 6), [S0]), ((6,), PLAIN), ((6, 6), PLAIN))
 def plain_operands(mesh, x, b, w):
-    return x + b, x @ w.t() * b.sin(), x + torch.arange(6.0), x[[0, 2]], b * 2
+    return x + b, x @ w.t() * b.sin(), x + torch.arange(6.0, device=x.device), x[[0, 2]], b * 2
 
 
 @case(((7, 4), [S0]))
 def row_sharded_embedding(mesh, table):
-    rows = F.embedding(torch.tensor([[0, 6, 3], [4, 4, 1]]), table)
+    rows = F.embedding(torch.tensor([[0, 6, 3], [4, 4, 1]], device=table.device), table)
     return rows, rows * rows
 
 
@@ -124,7 +125,7 @@ def constructor(mesh, x):
     )
 
 
-@case(((5, 6), [S0]), plain=lambda x: (x + 1, x * 2.5, torch.zeros(3)))
+@case(((5, 6), [S0]), plain=lambda x: (x + 1, x * 2.5, x.new_zeros(3)))
 def factories(mesh, x):
     return (
         x + dtensor.ones(5, 6, device_mesh=mesh, placements=[S1]),
@@ -151,7 +152,8 @@ def branches(mesh, x):
     assert y.placements != x.placements
     assert x.sum(0).placements[0].is_partial("sum")
     assert x.device_mesh == y.device_mesh == mesh
-    assert (y.device_mesh.ndim, mesh.size(), mesh.shape, mesh.device_type) == (1, 2, (2,), "cpu")
+    assert (y.device_mesh.ndim, mesh.size(), mesh.shape) == (1, 2, (2,))
+    assert mesh.device_type == x.device.type
     assert isinstance(y, DTensor)
     assert not isinstance(y.to_local(), DTensor)
     rank = mesh.get_local_rank()
@@ -244,7 +246,7 @@ def gradient_for(output, values, kind):
 
 def compare(names, compiler, shape):
     """Compile the cases as one graph, and call it with several kinds of gradient."""
-    mesh = init_device_mesh("cpu", shape, mesh_dim_names=("dp", "tp")[-len(shape) :])
+    mesh = init_device_mesh(device_type(), shape, mesh_dim_names=("dp", "tp")[-len(shape) :])
     cases = [(CASES | GRID_CASES)[name] for name in names]
     functions = [each.sharded for each in cases]
 
@@ -253,7 +255,7 @@ def compare(names, compiler, shape):
         return [y for fn, args in zip(functions, inputs, strict=True) for y in fn(mesh, *args)]
 
     for kind in ("sharded", "partial", "plain", "first only", "last only"):
-        plain = [[torch.randn(s).requires_grad_() for s, _ in each.inputs] for each in cases]
+        plain = [[here(torch.randn(s)).requires_grad_() for s, _ in each.inputs] for each in cases]
         sharded = [
             [
                 distribute_tensor(x, mesh, placements)
@@ -270,25 +272,25 @@ def compare(names, compiler, shape):
 
         used = [i for i, y in enumerate(expected) if y.requires_grad]
         used = {"first only": used[:1], "last only": used[-1:]}.get(kind, used)
-        values = [torch.randn(expected[i].shape) for i in used]
+        values = [here(torch.randn(expected[i].shape)) for i in used]
         gradients = [gradient_for(outputs[i], v, kind) for i, v in zip(used, values, strict=True)]
         torch.autograd.backward([expected[i] for i in used], values)
         torch.autograd.backward([outputs[i] for i in used], gradients)
         for x, reference in zip(sum(sharded, []), sum(plain, []), strict=True):  # noqa: RUF017
             assert x.grad is None or isinstance(x, DTensor) or type(x.grad) is torch.Tensor
             got, wanted = (
-                torch.zeros(x.shape) if t.grad is None else t.grad for t in (x, reference)
+                torch.zeros_like(reference) if t.grad is None else t.grad for t in (x, reference)
             )
             assert_close(whole(got), wanted)
 
 
-@quick_compilers
+@compilers("eager", "aot_eager", cuda=["aot_eager"])
 @pytest.mark.parametrize("name", CASES)
 def test_on_two_ranks(on_ranks, name, compiler, backend):
     on_ranks(compare, [name], compiler, (2,), backend=backend)
 
 
-@compilers("inductor")
+@compilers("inductor", cuda=["inductor"])
 def test_many_cases_in_one_graph(on_ranks, compiler, backend):
     names = ["not_contiguous", "plain_operands", "through_local_tensors", "checkpointed_boundaries"]
     on_ranks(compare, names, compiler, (2,), backend=backend)

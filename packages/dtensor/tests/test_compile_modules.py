@@ -5,7 +5,8 @@ import copy
 import pytest
 import torch
 import torch.nn.functional as F
-from compiling import compilers, every_compiler, quick_compilers
+from compiling import COMPILERS, compilers
+from oracle import device_type, here
 from torch import nn
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.aot_autograd import make_boxed_func
@@ -67,8 +68,8 @@ def train_alike(compiled, sharded, plain, inputs, steps=2):
             assert_close(whole(ours.grad), theirs.grad, rtol=1e-4, atol=1e-4)
 
 
-def decoder(compiler, recompute=True):
-    plain = Decoder(recompute)
+def decoder(compiler, recompute=True, lengths=(5,)):
+    plain = here(Decoder(recompute))
     plan = {
         "embed": RowwiseParallel(),
         "qkv": ColwiseParallel(unit=4, period=12),
@@ -77,9 +78,13 @@ def decoder(compiler, recompute=True):
         "down": RowwiseParallel(),
         "head": ColwiseParallel(),
     }
-    sharded = parallelize_module(copy.deepcopy(plain), init_device_mesh("cpu", (2,)), plan)
+    sharded = parallelize_module(copy.deepcopy(plain), init_device_mesh(device_type(), (2,)), plan)
     compiled = torch.compile(sharded, backend=compiler, fullgraph=True)
-    train_alike(compiled, sharded, plain, [torch.randint(11, (2, 5))])
+    for length in lengths:
+        tokens = here(torch.randint(11, (2, length)))
+        if len(lengths) > 1:
+            torch._dynamo.mark_dynamic(tokens, 1)
+        train_alike(compiled, sharded, plain, [tokens])
 
 
 def decoder_without_recomputation(compiler):
@@ -87,22 +92,22 @@ def decoder_without_recomputation(compiler):
 
 
 def mlp(hidden):
-    return nn.Sequential(nn.Linear(6, hidden), nn.Tanh(), nn.Linear(hidden, 6))
+    return here(nn.Sequential(nn.Linear(6, hidden), nn.Tanh(), nn.Linear(hidden, 6)))
 
 
 def local_activations(compiler):
     """With one hidden unit, the first rank's part looks like a replicated input."""
-    mesh = init_device_mesh("cpu", (2,))
+    mesh = init_device_mesh(device_type(), (2,))
     for hidden in (5, 1):
         plain = mlp(hidden)
         plan = {"0": ColwiseParallel(use_local_output=True), "2": RowwiseParallel()}
         sharded = parallelize_module(copy.deepcopy(plain), mesh, plan)
         compiled = torch.compile(sharded, backend=compiler, fullgraph=True)
-        train_alike(compiled, sharded, plain, [torch.randn(4, 6)], steps=1)
+        train_alike(compiled, sharded, plain, [here(torch.randn(4, 6))], steps=1)
 
 
 def split_sequences(compiler):
-    mesh, plain, x = init_device_mesh("cpu", (2,)), mlp(5), torch.randn(4, 6)
+    mesh, plain, x = init_device_mesh(device_type(), (2,)), mlp(5), here(torch.randn(4, 6))
     plan = {
         "0": ColwiseParallel(input_layouts=Shard(0)),
         "2": RowwiseParallel(output_layouts=Shard(0), use_local_output=True),
@@ -118,13 +123,14 @@ def split_sequences(compiler):
 def layers_compiled_one_by_one(compiler):
     plain = mlp(5)
     plan = {"0": ColwiseParallel(), "2": RowwiseParallel()}
-    sharded = parallelize_module(copy.deepcopy(plain), init_device_mesh("cpu", (2,)), plan)
+    sharded = parallelize_module(copy.deepcopy(plain), init_device_mesh(device_type(), (2,)), plan)
     first, last = (torch.compile(sharded[i], backend=compiler, fullgraph=True) for i in (0, 2))
-    train_alike(lambda x: last(first(x).tanh()), sharded, plain, [torch.randn(4, 6)])
+    train_alike(lambda x: last(first(x).tanh()), sharded, plain, [here(torch.randn(4, 6))])
 
 
 def distributed_module_with_buffers(compiler):
-    mesh, plain = init_device_mesh("cpu", (2,)), nn.Sequential(nn.Linear(6, 3), nn.BatchNorm1d(3))
+    mesh = init_device_mesh(device_type(), (2,))
+    plain = here(nn.Sequential(nn.Linear(6, 3), nn.BatchNorm1d(3)))
     sharded = distribute_module(
         copy.deepcopy(plain),
         mesh,
@@ -132,14 +138,14 @@ def distributed_module_with_buffers(compiler):
         output_fn=lambda module, y, mesh: y.redistribute(mesh, [Replicate()]).to_local(),
     )
     compiled = torch.compile(sharded, backend=compiler, fullgraph=True)
-    train_alike(compiled, sharded, plain, [torch.randn(5, 6)])
+    train_alike(compiled, sharded, plain, [here(torch.randn(5, 6))])
     assert_close([whole(b) for b in sharded.buffers()], list(plain.buffers()))
 
 
 def compiled_optimizer(compiler):
-    plain, x = mlp(5), torch.randn(4, 6)
+    plain, x = mlp(5), here(torch.randn(4, 6))
     plan = {"0": ColwiseParallel(), "2": RowwiseParallel()}
-    sharded = parallelize_module(copy.deepcopy(plain), init_device_mesh("cpu", (2,)), plan)
+    sharded = parallelize_module(copy.deepcopy(plain), init_device_mesh(device_type(), (2,)), plan)
     for model in (sharded, plain):
         optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
         step = optimizer.step if model is plain else torch.compile(optimizer.step, backend=compiler)
@@ -150,12 +156,12 @@ def compiled_optimizer(compiler):
     assert_close([whole(p) for p in sharded.parameters()], list(plain.parameters()))
 
 
-@every_compiler
+@compilers(*COMPILERS, cuda=("aot_eager", "inductor"))
 def test_a_decoder_trains_as_on_one_device(on_ranks, compiler, backend):
     on_ranks(decoder, compiler, backend=backend)
 
 
-@quick_compilers
+@compilers("eager", "aot_eager", cuda=["aot_eager"])
 @pytest.mark.parametrize(
     "scenario",
     [
@@ -169,7 +175,12 @@ def test_modules(on_ranks, scenario, compiler, backend):
     on_ranks(scenario, compiler, backend=backend)
 
 
-@compilers()
+@compilers(cuda=("aot_eager", "inductor"))
+def test_a_decoder_trains_with_a_second_length(on_ranks, compiler, backend):
+    on_ranks(decoder, compiler, False, (5, 9), backend=backend)
+
+
+@compilers(cuda=["aot_eager"])
 @pytest.mark.parametrize("scenario", [decoder_without_recomputation, compiled_optimizer])
 def test_slow_modules(on_ranks, scenario, compiler, backend):
     on_ranks(scenario, compiler, backend=backend)
@@ -177,7 +188,7 @@ def test_slow_modules(on_ranks, scenario, compiler, backend):
 
 def collectives_of_a_step(compiler):
     plan = {"0": ColwiseParallel(), "2": RowwiseParallel()}
-    sharded = parallelize_module(mlp(8), init_device_mesh("cpu", (2,)), plan)
+    sharded = parallelize_module(mlp(8), init_device_mesh(device_type(), (2,)), plan)
     x, graphs = torch.randn(4, 6, requires_grad=True), []
 
     def note(module, inputs):

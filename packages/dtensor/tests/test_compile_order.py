@@ -1,7 +1,8 @@
 """The collectives behind DTensor operators stay in step where the ranks' graphs differ."""
 
 import torch
-from compiling import every_compiler
+from compiling import COMPILERS, compilers
+from oracle import device_type, here
 from torch.utils.checkpoint import checkpoint
 
 import funcol
@@ -19,8 +20,8 @@ def program(x, y, w, logs):
 
 
 def stays_in_step(compiler):
-    mesh, logs = init_device_mesh("cpu", (2,)), funcol.get_rank() == 0
-    plain = [torch.randn(4, 3), torch.randn(4, 3), torch.randn(1, 3)]
+    mesh, logs = init_device_mesh(device_type(), (2,)), funcol.get_rank() == 0
+    plain = [here(torch.randn(rows, 3)) for rows in (4, 4, 1)]
     placed = [distribute_tensor(t, mesh, [Shard(0)]).requires_grad_() for t in plain]
     options = {"cpp.vec_isa_ok": False} if compiler == "inductor" else None
     compiled = torch.compile(program, backend=compiler, fullgraph=True, options=options)
@@ -33,6 +34,6 @@ def stays_in_step(compiler):
     torch.testing.assert_close([t.grad.full_tensor() for t in placed], [t.grad for t in plain])
 
 
-@every_compiler
+@compilers(*COMPILERS, cuda=["inductor"])
 def test_an_empty_shard_and_a_result_that_one_rank_logs(on_ranks, compiler, backend):
     on_ranks(stays_in_step, compiler, backend=backend)

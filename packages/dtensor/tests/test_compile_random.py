@@ -5,7 +5,8 @@ import contextlib
 import pytest
 import torch
 import torch.nn.functional as F
-from compiling import every_compiler, quick_compilers
+from compiling import COMPILERS, compilers, every_compiler
+from oracle import device_type, here
 from torch.utils.checkpoint import checkpoint
 
 import dtensor
@@ -23,7 +24,7 @@ def compiled(program, compiler, **options):
 
 
 def example(rows=5):
-    return torch.linspace(0.05, 0.95, rows * 6).view(rows, 6)
+    return here(torch.linspace(0.05, 0.95, rows * 6).view(rows, 6))
 
 
 def whole(tensor):
@@ -34,12 +35,12 @@ def outcome(program, placement, rows=5):
     """Results, gradient and the generator's next number. No placement stands for a plain tensor."""
     x = example(rows)
     if placement is not None:
-        x = distribute_tensor(x, init_device_mesh("cpu", (2,)), [placement])
+        x = distribute_tensor(x, init_device_mesh(device_type(), (2,)), [placement])
     # Sharded ranks follow the first one.
     torch.manual_seed(7 if placement is None else 7 + funcol.get_rank())
     results = [whole(result) for result in program(x.requires_grad_())]
     results[0].square().sum().backward()
-    return [result.detach() for result in results], whole(x.grad), torch.rand(())
+    return [result.detach() for result in results], whole(x.grad), torch.rand((), device=x.device)
 
 
 def fills(x):
@@ -75,7 +76,7 @@ def matches_one_device(program, compiler, ways):
         torch.testing.assert_close(got, outcome(program, None))
 
 
-@every_compiler
+@compilers(*COMPILERS, cuda=("aot_eager", "inductor"))
 def test_draws_give_the_numbers_of_one_device(on_ranks, compiler, backend):
     ways = WAYS[:1] if compiler == "inductor" else WAYS
     on_ranks(matches_one_device, fills, compiler, ways, backend=backend)
@@ -88,7 +89,7 @@ def survives_checkpointing(compiler):
     torch.testing.assert_close(got, outcome(reference, None))
 
 
-@every_compiler
+@compilers(*COMPILERS, cuda=["inductor"])
 def test_checkpointing_keeps_the_numbers(on_ranks, compiler, backend):
     on_ranks(survives_checkpointing, compiler, backend=backend)
 
@@ -120,7 +121,7 @@ def follows_the_mode(compiler):
         torch.testing.assert_close(got, outcome(entering, Shard(1)))
 
 
-@quick_compilers
+@compilers("eager", "aot_eager", cuda=["aot_eager"])
 def test_compiled_code_follows_counter_based_rng(on_ranks, compiler, backend):
     on_ranks(follows_the_mode, compiler, backend=backend)
 
@@ -134,7 +135,7 @@ def serves_new_sizes(compiler):
         torch.testing.assert_close(outcome(function, Shard(0), rows), outcome(program, None, rows))
 
 
-@quick_compilers
+@compilers("eager", "aot_eager", cuda=["aot_eager"])
 def test_sizes_may_be_symbolic(on_ranks, compiler, backend):
     on_ranks(serves_new_sizes, compiler, backend=backend)
 
@@ -155,7 +156,9 @@ def test_replicas_agree_where_the_compiler_has_its_own_formula(on_ranks, compile
 
 
 def refuses_on_every_rank():
-    p = distribute_tensor(torch.tensor([0.5, 1.5]), init_device_mesh("cpu", (2,)), [Shard(0)])
+    p = distribute_tensor(
+        torch.tensor([0.5, 1.5]), init_device_mesh(device_type(), (2,)), [Shard(0)]
+    )
     with pytest.raises(RuntimeError, match="0 <= p <= 1"):
         compiled(lambda p: torch.bernoulli(p), "aot_eager")(p)
 

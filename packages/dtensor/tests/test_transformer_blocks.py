@@ -8,7 +8,19 @@ import torch
 import torch.nn.functional as F
 import transformers
 from compiling import compilers
-from oracle import S0, S1, R, assert_same, collectives, on_mesh, part, place
+from oracle import (
+    S0,
+    S1,
+    R,
+    assert_same,
+    collectives,
+    device_type,
+    here,
+    on_every_device,
+    on_mesh,
+    part,
+    place,
+)
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
@@ -111,7 +123,8 @@ class Traffic(TorchDispatchMode):
 
 def train(plan, layout, length=5, fused=False, mesh_shape=(2,), local=False):
     """Compare a pass with one device's. Returns the traffic forward and backward."""
-    block, (x, seed) = Block(fused).double(), torch.randn(2, 3, length, WIDTH, dtype=torch.float64)
+    block = here(Block(fused).double())
+    x, seed = here(torch.randn(2, 3, length, WIDTH, dtype=torch.float64))
     plain = copy.deepcopy(block)
     expected = plain(x.requires_grad_())
     expected.backward(seed)
@@ -138,6 +151,7 @@ def train(plan, layout, length=5, fused=False, mesh_shape=(2,), local=False):
     return on_mesh(rank, mesh_shape, names)[0]
 
 
+@on_every_device
 @pytest.mark.parametrize("fused", [False, True])
 @pytest.mark.parametrize(("layout", "ways"), [(None, 2), (None, 4), (R, 2)], ids=str)
 def test_tensor_parallelism_takes_two_all_reduces_each_way(fused, layout, ways):
@@ -156,6 +170,7 @@ def test_so_it_does_beside_a_sharded_batch():
 SEQUENCE_TRAFFIC = {"all_gather_into_tensor": 2, "reduce_scatter_tensor": 2}
 
 
+@on_every_device
 @pytest.mark.parametrize(
     ("length", "ways", "options"),
     [
@@ -206,17 +221,19 @@ def llama(output):
     return model, plan, "layers.*.*_layernorm"
 
 
+@on_every_device
 @pytest.mark.parametrize("autocast", [False, True])
 @pytest.mark.parametrize("layout", [None, S1], ids=["tensor", "sequence"])
 @pytest.mark.parametrize("build", [gpt2, llama])
 def test_two_blocks_of_a_transformers_model_with_dropout(build, layout, autocast):
     batch = 1200 if autocast else 2  # Sizes count in the planner's choices.
-    (model, plan, norms), (x, seed) = build(layout), torch.randn(2, batch, 5, 6)
+    (model, plan, norms), (x, seed) = build(layout), here(torch.randn(2, batch, 5, 6))
+    model = here(model)
     plan |= {norms: SequenceParallel()} if layout else {}
 
     def run(model, x):
         torch.manual_seed(1)
-        with torch.autocast("cpu", enabled=autocast):
+        with torch.autocast(device_type(), torch.bfloat16, enabled=autocast):
             y, forward = collectives(lambda: model(inputs_embeds=x).last_hidden_state)
         backward = collectives((y * seed).sum().backward)[1]
         grads = [x.grad, *(p.grad for p in model.parameters() if p.grad is not None)]
@@ -266,14 +283,16 @@ def test_a_shared_gather_sees_a_write_and_a_change_of_mode():
     on_mesh(rank)
 
 
+@on_every_device
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_sequence_parallelism_with_dropout_and_recomputation(on_ranks, reentrant):
     on_ranks(recomputed, reentrant)
 
 
 def recomputed(reentrant):
-    mesh, x = init_device_mesh("cpu", (2,)), torch.randn(3, 5, WIDTH).double().requires_grad_()
-    plain = nn.Sequential(Block(), nn.Dropout(0.5)).double()
+    mesh = init_device_mesh(device_type(), (2,))
+    x = here(torch.randn(3, 5, WIDTH)).double().requires_grad_()
+    plain = here(nn.Sequential(Block(), nn.Dropout(0.5)).double())
     plan = {f"0.{key}": style for key, style in sequence_plan().items()}
     sharded = parallelize_module(copy.deepcopy(plain), mesh, plan | {"1": SequenceParallel()})
     found = []
@@ -286,10 +305,10 @@ def recomputed(reentrant):
 
 
 def compiled(compiler, prepared):
-    mesh, plain = init_device_mesh("cpu", (2,)), Block()
+    mesh, plain = init_device_mesh(device_type(), (2,)), here(Block())
     sharded = parallelize_module(copy.deepcopy(plain), mesh, sequence_plan(prepared=prepared))
     model = torch.compile(sharded, backend=compiler, fullgraph=True)
-    x = torch.randn(3, 5, WIDTH, requires_grad=True)
+    x = here(torch.randn(3, 5, WIDTH, requires_grad=True))
     given = place(x, mesh, S1)
     y, expected = model(given), plain(x)
     for output in (y, expected):
@@ -301,24 +320,24 @@ def compiled(compiler, prepared):
 
 
 def compiled_with_autocast(compiler):
-    plain, x = Gated(fused=False), torch.randn(3, 5, WIDTH)
+    plain, x = here(Gated(fused=False)), here(torch.randn(3, 5, WIDTH))
     plan = {"gate": ColwiseParallel(), "up": ColwiseParallel(), "down": RowwiseParallel()}
-    sharded = parallelize_module(copy.deepcopy(plain), init_device_mesh("cpu", (2,)), plan)
+    sharded = parallelize_module(copy.deepcopy(plain), init_device_mesh(device_type(), (2,)), plan)
     grads = []
     for model in (torch.compile(sharded, backend=compiler, fullgraph=True), plain):
-        with torch.autocast("cpu"):
+        with torch.autocast(device_type(), torch.bfloat16):
             y = model(given := x.clone().requires_grad_())
         y.sum().backward()
         grads.append(given.grad)
     torch.testing.assert_close(*grads, atol=0.01, rtol=0.02)
 
 
-@compilers("aot_eager")
+@compilers("aot_eager", cuda=["aot_eager"])
 def test_autocast_compiles(on_ranks, compiler, backend):
     on_ranks(compiled_with_autocast, compiler, backend=backend)
 
 
-@compilers("aot_eager")
+@compilers("aot_eager", cuda=["aot_eager"])
 def test_sequence_parallelism_compiles(on_ranks, compiler, backend):
     on_ranks(compiled, compiler, False, backend=backend)
 

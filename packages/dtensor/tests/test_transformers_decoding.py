@@ -5,6 +5,7 @@ import copy
 
 import pytest
 import torch
+from oracle import device_type, here, on_every_device
 from transformers import Cache, LlamaConfig, LlamaForCausalLM
 
 import funcol
@@ -43,11 +44,11 @@ def small_llama(attention="sdpa"):
         attn_implementation=attention,
     )
     torch.manual_seed(0)
-    return LlamaForCausalLM(config).eval()
+    return here(LlamaForCausalLM(config).eval())
 
 
 def generate(model, prompt):
-    ids = torch.tensor(prompt)
+    ids = here(torch.tensor(prompt))
     return model.generate(
         ids,
         attention_mask=(ids != PAD).long(),
@@ -88,7 +89,7 @@ def decode(model, prompt, context):
 
 
 def decode_sharded(model, prompt, context):
-    mesh = init_device_mesh("cpu", (funcol.get_world_size(),))
+    mesh = init_device_mesh(device_type(), (funcol.get_world_size(),))
     result = decode(parallelize_module(copy.deepcopy(model), mesh, PLAN), prompt, context)
     cache = result["cache"]
     return result | {
@@ -134,6 +135,7 @@ def test_the_cache_is_sharded_by_key_head(on_processes):
     check_cache_is_sharded(on_processes)
 
 
+@on_every_device
 @pytest.mark.timeout(SECONDS)
 @pytest.mark.parametrize("ranks", [2, 4])
 @pytest.mark.parametrize("context", [torch.no_grad, torch.inference_mode])

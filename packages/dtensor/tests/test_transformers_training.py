@@ -10,7 +10,7 @@ import os
 import pytest
 import torch
 import transformers
-from oracle import S0, R, on_mesh, place
+from oracle import S0, R, here, on_every_device, on_mesh, place
 from torch import nn
 
 from dtensor import DTensor
@@ -107,10 +107,11 @@ def error(actual, expected):
     return max(d for d, _ in differences) / max(s for _, s in differences) if pairs else 0
 
 
+@on_every_device
 @pytest.mark.parametrize("parameters", ["plain", "replicated"])
 @pytest.mark.parametrize("name", MODELS)
 def test_a_sharded_batch_gives_one_process_outputs_and_gradients(name, parameters):
-    model, batch = build(name), batch_for(name)
+    model, batch = here(build(name)), {key: here(x) for key, x in batch_for(name).items()}
     tolerance = 1e-5
     if name == "resnet":
         # In float32, one process's own gradients of ResNet-50 are right to only two digits.
