@@ -38,6 +38,11 @@ def device_type():
     return _devices[-1]
 
 
+def only_on_cpu(reason):
+    if device_type() != "cpu":
+        pytest.skip(reason)
+
+
 def here(value, device=None):
     """A module or tensor on the device under test. A leaf stays one."""
     device = device or device_type()
@@ -234,6 +239,8 @@ def check_all(fn, *tensors, mesh_shape=(2,), reductions=("sum",), limit=60, **op
     """`check`, for all combinations of the tensors' `arrangements`, or `limit` random ones."""
     choices = [arrangements(tensor.shape, mesh_shape, reductions) for tensor in tensors]
     cases = seeded_product(choices, limit)
+    if device_type() != "cpu":  # Plans are alike on all devices, and each comparison waits for it.
+        cases = cases[:: -(len(cases) // -10)]
 
     def rank(mesh):
         for case in cases:

@@ -12,12 +12,15 @@ from oracle import (
     check,
     check_all,
     collectives,
+    on_every_device,
     on_mesh,
     place,
     sample,
 )
 
 from dtensor import Partial, Shard
+
+pytestmark = on_every_device
 
 MESHES = pytest.mark.parametrize("mesh_shape", [(3,), (2, 2)], ids=str)
 

@@ -5,9 +5,11 @@ import functools
 import pytest
 import torch
 import torch.nn.functional as F
-from oracle import S0, S1, S2, R, check, check_all
+from oracle import S0, S1, S2, R, check, check_all, here, on_every_device
 
 from dtensor import Shard
+
+pytestmark = on_every_device
 
 attend = functools.partial(F.scaled_dot_product_attention, enable_gqa=True)
 
@@ -44,7 +46,7 @@ def test_other_splits_without_communication(key_heads, placements, result):
 
 @pytest.mark.parametrize("shape", [(5, 5), (2, 1, 5, 5), (1, 6, 1, 5)], ids=str)
 def test_a_plain_mask_is_cut_to_fit(shape):
-    mask = torch.rand(shape) < 0.7
+    mask = here(torch.rand(shape) < 0.7)
     tensors, placements = (heads(6), heads(3), heads(3)), [Shard(1, unit=2), S1, S1]
     check(functools.partial(attend, attn_mask=mask), *tensors, placements=placements, strict=True)
 

@@ -13,7 +13,10 @@ from oracle import (
     arrangements,
     assert_same,
     collectives,
+    device_type,
+    here,
     noting,
+    on_every_device,
     on_mesh,
     part,
     place,
@@ -24,6 +27,8 @@ from oracle import (
 
 import funcol
 from dtensor import DeviceMesh, DTensor, Partial, Shard, distribute_tensor
+
+pytestmark = on_every_device
 
 
 def two_gradients(loss, x):
@@ -79,7 +84,7 @@ def test_distribute_tensor_makes_a_leaf_of_a_leaf_and_differentiates_others():
 def test_from_local_and_to_local_share_memory_and_full_tensor_does_not():
     def rank(mesh):
         for placement in (R, S0):
-            local = torch.zeros(2, 3)
+            local = here(torch.zeros(2, 3))
             x, counts = collectives(lambda: DTensor.from_local(local, mesh, [placement]))  # noqa: B023
             assert (x.shape, counts) == ((2 if placement == R else 4, 3), {})
             local.add_(1)
@@ -144,8 +149,8 @@ def test_gradients_cross_meshes():
     expected = two_gradients(cubed(x), x)
 
     def rank():
-        leaf = place(x, DeviceMesh("cpu", [0, 1]), S0)
-        y = leaf.redistribute(DeviceMesh("cpu", [2, 1]), [S1])
+        leaf = place(x, DeviceMesh(device_type(), [0, 1]), S0)
+        y = leaf.redistribute(DeviceMesh(device_type(), [2, 1]), [S1])
         assert_same(two_gradients(cubed(y), leaf), expected)
 
     funcol.simulate(rank, 4)

@@ -5,9 +5,23 @@ import functools
 import pytest
 import torch
 import torch.nn.functional as F
-from oracle import S0, S1, P, R, check, check_all, on_mesh, place, sample
+from oracle import (
+    S0,
+    S1,
+    P,
+    R,
+    check,
+    check_all,
+    on_every_device,
+    on_mesh,
+    only_on_cpu,
+    place,
+    sample,
+)
 
 from dtensor import Shard
+
+pytestmark = on_every_device
 
 CONVOLUTIONS = {
     "plain": (functools.partial(F.conv2d, padding=1, stride=2), (3, 6, 4, 5), (5, 6, 3, 2), (5,)),
@@ -61,7 +75,7 @@ def unpool(x):
 
 
 def fractional(x):
-    numbers = torch.linspace(0.1, 0.9, 30, dtype=x.dtype).view(3, 5, 2)
+    numbers = torch.linspace(0.1, 0.9, 30, dtype=x.dtype, device=x.device).view(3, 5, 2)
     return F.fractional_max_pool2d(x, 2, output_size=(2, 3), _random_samples=numbers)
 
 
@@ -106,11 +120,13 @@ def test_images_without_a_batch():
 
 
 def test_averages_of_integers_are_rounded_once():
+    only_on_cpu("CUDA has no such kernel for integers.")
     check(lambda x: F.avg_pool2d(x, 2), sample(2, 4, 4, dtype=torch.int64), placements=[P])
 
 
-def test_grid_sample():
-    fn = functools.partial(F.grid_sample, align_corners=False)
+@pytest.mark.parametrize("align_corners", [False, True], ids=["PyTorch's kernel", "cuDNN's"])
+def test_grid_sample(align_corners):
+    fn = functools.partial(F.grid_sample, align_corners=align_corners)
     tensors = sample(3, 2, 4, 4), torch.rand(3, 5, 2, 2, dtype=torch.float64) * 2 - 1
     for placements in ([S0, S0], [S1, R], [R, S1]):
         check(fn, *tensors, placements=placements, strict=True)

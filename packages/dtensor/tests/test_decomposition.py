@@ -2,11 +2,13 @@
 
 import pytest
 import torch
-from oracle import S0, S1, assert_same, check, check_all, on_mesh, place, sample
+from oracle import S0, S1, assert_same, check, check_all, on_every_device, on_mesh, place, sample
 
 from dtensor import _torch
 from dtensor._planning import cache, table
 from dtensor.debug import CommDebugMode
+
+pytestmark = on_every_device
 
 aten = torch.ops.aten
 

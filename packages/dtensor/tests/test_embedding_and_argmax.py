@@ -3,9 +3,25 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from oracle import S0, S1, S2, P, R, check, check_all, on_mesh, place, sample
+from oracle import (
+    S0,
+    S1,
+    S2,
+    P,
+    R,
+    check,
+    check_all,
+    here,
+    on_every_device,
+    on_mesh,
+    only_on_cpu,
+    place,
+    sample,
+)
 
 from dtensor import Shard
+
+pytestmark = on_every_device
 
 TOKENS = torch.tensor([[0, 5, 2, 2], [4, 1, 5, 0], [3, 3, 3, 1]])
 NAN, INF = float("nan"), float("inf")
@@ -33,13 +49,15 @@ def test_embedding_with_any_placements_and_its_result_used_twice(mesh_shape, opt
 
 
 def test_rows_that_are_not_looked_up_do_not_leak():
-    weight = sample(6, 2).index_fill(0, torch.tensor([0, 3]), NAN)
+    weight = sample(6, 2).index_fill(0, here(torch.tensor([0, 3])), NAN)
     check(F.embedding, torch.tensor([1, 5]), weight, placements=[None, S0])
 
 
 @pytest.mark.parametrize("placement", [S0, S1], ids=str)
 @pytest.mark.parametrize("token", [-1, 2])
 def test_a_token_beyond_the_vocabulary_raises_on_every_rank(token, placement):
+    only_on_cpu("CUDA's kernel asserts, which ends the process's use of the GPU.")
+
     def rank(mesh):
         with pytest.raises(IndexError, match="out of range"):
             F.embedding(torch.tensor([0, token]), place(sample(2, 2), mesh, placement))

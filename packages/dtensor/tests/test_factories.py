@@ -4,12 +4,27 @@ import copy
 
 import pytest
 import torch
-from oracle import S0, S1, R, arrangements, assert_same, check, on_mesh, place, sample
+from oracle import (
+    S0,
+    S1,
+    R,
+    arrangements,
+    assert_same,
+    check,
+    device_type,
+    here,
+    on_every_device,
+    on_mesh,
+    place,
+    sample,
+)
 from torch import nn
 
 import dtensor
 import funcol
 from dtensor import DTensor, ShardingError, distribute_module, distribute_tensor
+
+pytestmark = on_every_device
 
 
 @pytest.mark.parametrize("mesh_shape", [(3,), (2, 2)])
@@ -28,7 +43,7 @@ def test_factories_give_the_plain_values(mesh_shape):
     def rank(mesh):
         for placements, _ in options:
             made = make(dtensor, device_mesh=mesh, placements=placements)
-            assert_same(made, make(torch), exact=True)
+            assert_same(made, make(torch, device=device_type()), exact=True)
             assert {x.placements for x in made} == {
                 place(made[0].full_tensor(), mesh, placements).placements
             }
@@ -72,7 +87,7 @@ def test_bad_arguments_of_factories():
 
 
 def tied_model():
-    model = nn.Sequential(nn.Embedding(7, 4), nn.BatchNorm1d(4), nn.Linear(4, 7))
+    model = here(nn.Sequential(nn.Embedding(7, 4), nn.BatchNorm1d(4), nn.Linear(4, 7)))
     model[2].weight = model[0].weight
     model[2].register_buffer("mean", model[1].running_mean, persistent=False)
     model[1].bias.requires_grad_(False)
@@ -87,7 +102,7 @@ def test_distribute_module_keeps_ties(sharded):
 
     def rank(mesh):
         torch.manual_seed(0)
-        plain, tokens = tied_model(), torch.tensor([1, 6, 3])
+        plain, tokens = tied_model(), here(torch.tensor([1, 6, 3]))
         torch.manual_seed(funcol.get_rank())
         model = distribute_module(
             tied_model(),
@@ -120,7 +135,7 @@ def test_distribute_module_checks_its_arguments_first():
         assert not isinstance(model.weight, DTensor)
         with pytest.warns(FutureWarning, match="deprecated"):
             older = distribute_module(copy.deepcopy(model), mesh, output_fn=lambda y, mesh: mesh)
-        assert older(torch.ones(2)) == mesh
+        assert older(here(torch.ones(2))) == mesh
         with pytest.raises(ShardingError, match="once"):
             distribute_module(older, mesh)
 

@@ -3,7 +3,9 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from oracle import S0, S1, P, R, check, check_all, on_mesh, place, sample
+from oracle import S0, S1, P, R, check, check_all, here, on_every_device, on_mesh, place, sample
+
+pytestmark = on_every_device
 
 aten = torch.ops.aten
 NAN = float("nan")
@@ -66,7 +68,7 @@ OTHERS = {
     "diagonal_scatter": (lambda x, v: x.diagonal_scatter(v, 1, 0, 2), (3, 5, 3), (5, 2)),
     "one_hot": (lambda i: F.one_hot(i, 6), GRID),
     "isin": (lambda x, i: (torch.isin(x, i), torch.isin(x, i, invert=True)), GRID, ROWS),
-    "bucketize": (lambda x: torch.bucketize(x, torch.tensor([-1.0, 0, 1])), X),
+    "bucketize": (lambda x: torch.bucketize(x, here(torch.tensor([-1.0, 0, 1]))), X),
     "searchsorted": (lambda x, v: torch.searchsorted(x.sort().values, v), X, (5, 2)),
 }
 CASES = READS | WRITES | SUMS | OTHERS
@@ -120,7 +122,7 @@ def test_a_sharded_read_keeps_signed_zeros_and_leaks_no_nan():
 @pytest.mark.parametrize("dtype", [torch.bool, torch.uint8, torch.bfloat16, torch.cfloat], ids=str)
 def test_other_dtypes(dtype):
     def read_and_write(x):
-        return x[ROWS], x.gather(0, GRID), x.index_put((UNIQUE,), x[ROWS])
+        return x[ROWS], x.gather(0, here(GRID)), x.index_put((UNIQUE,), x[ROWS])
 
     check(read_and_write, sample(*X, dtype=dtype), placements=[S0], mesh_shape=(4,), grad=False)
 
@@ -128,7 +130,7 @@ def test_other_dtypes(dtype):
 def bags(mode, **options):
     def pool(tokens, weight, *scales):
         scaled = {"per_sample_weights": scales[0]} if scales else {}
-        offsets = torch.tensor([0, 1, 1])
+        offsets = here(torch.tensor([0, 1, 1]))
         return F.embedding_bag(tokens, weight, offsets, mode=mode, **options, **scaled)
 
     return pool

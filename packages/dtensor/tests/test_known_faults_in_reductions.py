@@ -6,8 +6,10 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from oracle import S0, S1, S2, R, assert_same, check, on_mesh, place, sample
+from oracle import S0, S1, S2, R, assert_same, check, here, on_every_device, on_mesh, place, sample
 from torch import nn
+
+pytestmark = on_every_device
 
 
 def value_of(fn, *tensors, placement=S0):
@@ -74,7 +76,7 @@ def test_a_window_across_two_shards():
 
 
 def test_batch_norm_updates_its_running_statistics():
-    x, plain = sample(4, 3), nn.BatchNorm1d(3).double()
+    x, plain = sample(4, 3), here(nn.BatchNorm1d(3).double())
 
     def rank(mesh):
         module = copy.deepcopy(plain)

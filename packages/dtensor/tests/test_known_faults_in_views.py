@@ -3,7 +3,22 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from oracle import S0, S1, P, R, assert_same, check, collectives, on_mesh, place, sample
+from oracle import (
+    S0,
+    S1,
+    P,
+    R,
+    assert_same,
+    check,
+    collectives,
+    here,
+    on_every_device,
+    on_mesh,
+    place,
+    sample,
+)
+
+pytestmark = on_every_device
 
 
 @pytest.mark.parametrize("placement", [S0, P], ids=str)
@@ -29,7 +44,7 @@ def test_reshapes_across_a_shard():
 
 def test_a_row_sharded_embedding_is_used_twice():
     def twice(weight):
-        y = F.embedding(torch.tensor([0, 5, 2]), weight)
+        y = F.embedding(here(torch.tensor([0, 5, 2])), weight)
         return y.relu(), y.exp()
 
     check(twice, sample(6, 4), placements=[S0])
@@ -37,7 +52,11 @@ def test_a_row_sharded_embedding_is_used_twice():
 
 @pytest.mark.parametrize("placement", [S0, S1], ids=str)
 def test_plain_operands(placement):
-    for fn in (lambda x: x + torch.arange(6.0), lambda x: x[[0, 2]], lambda x: x.chunk(2, 1)[0]):
+    for fn in (
+        lambda x: x + here(torch.arange(6.0)),
+        lambda x: x[[0, 2]],
+        lambda x: x.chunk(2, 1)[0],
+    ):
         check(fn, sample(4, 6), placements=[placement])
 
 
@@ -53,12 +72,12 @@ def test_a_replicated_tensor_needs_no_rule():
 
 @pytest.mark.parametrize("placement", [S0, P], ids=str)
 def test_python_values_are_global_and_repr_sends_nothing(placement):
-    x = torch.tensor([0.0, 0, 0, 2])
+    x = here(torch.tensor([0.0, 0, 0, 2]))
 
     def rank(mesh):
         y = place(x, mesh, placement)
         assert (y.sum().item(), bool((y > 0).any())) == (2, True)
-        assert y.tolist() == y.numpy().tolist() == x.tolist()
+        assert y.tolist() == y.numpy(force=not y.is_cpu).tolist() == x.tolist()
         assert torch.equal(y, x)
         assert not torch.equal(y, x * 2)
         assert collectives(lambda: repr(y))[1] == {}

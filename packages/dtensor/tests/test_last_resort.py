@@ -2,11 +2,27 @@
 
 import pytest
 import torch
-from oracle import S0, S1, P, R, assert_same, check, check_all, on_mesh, place, sample
+from oracle import (
+    S0,
+    S1,
+    P,
+    R,
+    assert_same,
+    check,
+    check_all,
+    here,
+    on_every_device,
+    on_mesh,
+    only_on_cpu,
+    place,
+    sample,
+)
 
 import dtensor
 from dtensor import GatherWarning, ShardingError
 from dtensor.debug import CommDebugMode
+
+pytestmark = on_every_device
 
 
 @torch.library.custom_op("last_resort::mix", mutates_args=())
@@ -60,6 +76,8 @@ def test_it_is_counted_on_every_call():
 
 
 def test_a_large_gather_warns_once():
+    only_on_cpu("A process warns once, whatever the device.")
+
     def rank(mesh):
         large(place(torch.zeros(8), mesh, S0))
         for _ in range(2):
@@ -117,6 +135,6 @@ def test_bad_input_that_a_rule_declines_is_not_decomposed():
     def rank(mesh):
         x, source = place(torch.ones(3, 2), mesh, S0), place(torch.ones(2), mesh, S0)
         with pytest.raises(RuntimeError, match="shape must match"):
-            x.index_add(0, torch.arange(2), source)
+            x.index_add(0, here(torch.arange(2)), source)
 
     on_mesh(rank)

@@ -5,11 +5,27 @@ import functools
 import pytest
 import torch
 import torch.nn.functional as F
-from oracle import S0, S1, S2, P, R, check, check_all, collectives, on_mesh, place, sample
+from oracle import (
+    S0,
+    S1,
+    S2,
+    P,
+    R,
+    check,
+    check_all,
+    collectives,
+    on_every_device,
+    on_mesh,
+    only_on_cpu,
+    place,
+    sample,
+)
 
 from dtensor import Shard
 from dtensor._planning.call import Call
 from dtensor._planning.plan import make_plan
+
+pytestmark = on_every_device
 
 aten = torch.ops.aten
 
@@ -108,6 +124,8 @@ VARIANTS = {
 @pytest.mark.parametrize("name", VARIANTS)
 @pytest.mark.parametrize("placement", [S0, S1])
 def test_batch_norm_variants(name, placement):
+    if name == "no update":
+        only_on_cpu("PyTorch runs the CPU's kernel for it on any device.")
     vectors = [S0 if placement == S1 else R] * 4
     options = {"placements": [placement, *vectors], "mesh_shape": (4,), "grad": False}
     assert check(VARIANTS[name], *with_statistics(), **options)[0] in (placement, (placement,))
@@ -116,6 +134,8 @@ def test_batch_norm_variants(name, placement):
 @pytest.mark.parametrize("parameters", [torch.bfloat16, torch.float32], ids=str)
 @pytest.mark.parametrize("name", ["layer", "group", "batch"])
 def test_half_precision_input(name, parameters):
+    if parameters == torch.float32 and name != "batch":
+        only_on_cpu("CUDA's kernel takes parameters only in the input's dtype.")
     fn = LAYERS.get(name, lambda x, w, b: F.batch_norm(x, None, None, w, b, True))
     x, w, b = operands()
     seed = sample(3, 6, 4, dtype=torch.bfloat16)

@@ -16,7 +16,11 @@ from oracle import (
     check,
     check_all,
     collectives,
+    device_type,
+    here,
+    on_every_device,
     on_mesh,
+    only_on_cpu,
     place,
     sample,
 )
@@ -25,6 +29,8 @@ from torch.optim import lr_scheduler, swa_utils
 
 import dtensor
 from dtensor import DeviceMesh, Shard
+
+pytestmark = on_every_device
 
 LIST_CALLS = {
     "add": lambda a, b: torch._foreach_add([a, b], [b, a], alpha=2),
@@ -54,6 +60,9 @@ def test_list_operators(call, mesh_shape):
 @pytest.mark.parametrize("call", LIST_WRITES.values(), ids=LIST_WRITES)
 @pytest.mark.parametrize("mesh_shape", [(3,), (2, 2)])
 def test_list_writes(call, mesh_shape):
+    if call is LIST_WRITES["each reads the last"]:
+        only_on_cpu("CUDA's kernel writes to all tensors at once, in no order.")
+
     def written(a, b):
         call(a, b)
         return a, b
@@ -69,6 +78,11 @@ def test_list_operators_need_no_communication_forward_or_backward(placement):
     check(call, sample(5, 4), sample(5, 4), placements=[placement] * 2, strict=True)
 
 
+def skip_a_missing_kernel(cls, options):
+    if cls is torch.optim.Adagrad and options.get("fused") and torch.__version__ < (2, 13):
+        only_on_cpu("This PyTorch fuses Adagrad only on the CPU.")
+
+
 OPTIMIZERS = {
     "SGD": (torch.optim.SGD, {"lr": 0.1, "momentum": 0.9, "weight_decay": 0.1}),
     "AdamW": (torch.optim.AdamW, {"lr": 0.1, "amsgrad": True}),
@@ -80,6 +94,7 @@ OPTIMIZERS = {
 @pytest.mark.parametrize("kind", [{"foreach": False}, {"foreach": True}, {"fused": True}], ids=str)
 @pytest.mark.parametrize("alike", [True, False], ids=["gradients lie alike", "gradients differ"])
 def test_optimizer_steps(optimizer, kind, alike):
+    skip_a_missing_kernel(optimizer[0], kind)
     homes = [S0, S1, R, Shard(0, unit=5)] + ([] if alike else [None])
     grads = homes if alike else [P, R, S1, S0, None]
     values = [sample(5, 4) for _ in homes]
@@ -104,6 +119,18 @@ def test_optimizer_steps(optimizer, kind, alike):
     on_mesh(train, (3,))
 
 
+def test_a_fused_step_takes_empty_parts_whatever_their_strides():
+    value, grad = sample(5, 1), sample(5, 4)
+
+    def step(mesh, where):
+        parameter = torch.nn.Parameter(place(value, mesh, where))
+        parameter.grad = place(grad, mesh, where)[:, :1].contiguous()
+        torch.optim.AdamW([parameter], fused=True).step()
+        return parameter.detach()
+
+    on_mesh(lambda mesh: assert_same(step(mesh, S1), step(mesh, None)))
+
+
 def mixed_homes(mesh):
     """The mesh, placements and shape of parameters of every kind."""
     return [
@@ -113,12 +140,12 @@ def mixed_homes(mesh):
         (mesh["dp"], [S1], (3, 1)),
         (mesh, Arrangement((S0, S0), (1, 0)), (5, 3)),
         (mesh, [R, R], ()),
-        (DeviceMesh("cpu", [3, 1, 2, 0]), [S0], (5, 2, 2)),
+        (DeviceMesh(device_type(), [3, 1, 2, 0]), [S0], (5, 2, 2)),
     ]
 
 
 def noise(seed, shape, dtype=torch.float64):
-    return torch.randn(shape, dtype=dtype, generator=torch.Generator().manual_seed(seed))
+    return here(torch.randn(shape, dtype=dtype, generator=torch.Generator().manual_seed(seed)))
 
 
 def check_over_a_mix(fn, homes=mixed_homes, dtype=torch.float64):
@@ -147,7 +174,7 @@ def with_a_pending_gradient(mesh):
 
 def on_halves(mesh):
     """As the stages of a pipeline lie."""
-    return [(DeviceMesh("cpu", ranks), [S0], (3, 2)) for ranks in ([0, 1], [2, 3])] + [
+    return [(DeviceMesh(device_type(), ranks), [S0], (3, 2)) for ranks in ([0, 1], [2, 3])] + [
         (mesh, None, (2,))
     ]
 
@@ -174,6 +201,8 @@ def stock_optimizers():
 
 @pytest.mark.parametrize(("cls", "options"), list(stock_optimizers()))
 def test_every_stock_optimizer_steps_and_reloads_its_state_over_a_mix(cls, options):
+    skip_a_missing_kernel(cls, options)
+
     def train(parameters):
         saved = None
         for step in range(2):
@@ -270,7 +299,7 @@ def test_a_plain_factor_of_a_list_gets_a_plain_gradient():
 @pytest.mark.parametrize("homes", [mixed_homes, on_halves])
 def test_a_gradient_scaler_skips_the_same_step_on_every_rank(homes, kind):
     def train(parameters):
-        scaler = torch.amp.GradScaler("cpu", init_scale=8.0, growth_interval=1)
+        scaler = torch.amp.GradScaler(device_type(), init_scale=8.0, growth_interval=1)
         optimizer, scales = torch.optim.AdamW(parameters, lr=0.1, **kind), []
         for step in range(3):
             optimizer.zero_grad()
@@ -323,8 +352,8 @@ def test_an_infinity_on_one_rank_is_found_on_all():
     value[3, 0] = torch.inf
 
     def unscale(mesh):
-        grad, found = place(value, mesh, S0), torch.zeros(1)
-        torch._amp_foreach_non_finite_check_and_unscale_([grad], found, torch.tensor([0.5]))
+        grad, found = place(value, mesh, S0), here(torch.zeros(1))
+        torch._amp_foreach_non_finite_check_and_unscale_([grad], found, here(torch.tensor([0.5])))
         assert_same(grad, value / 2)
         return found.item()
 

@@ -2,7 +2,21 @@
 
 import pytest
 import torch
-from oracle import S0, S1, P, assert_same, check, collectives, on_mesh, place, sample
+from oracle import (
+    S0,
+    S1,
+    P,
+    assert_same,
+    check,
+    collectives,
+    here,
+    on_every_device,
+    on_mesh,
+    place,
+    sample,
+)
+
+pytestmark = on_every_device
 
 
 def written_before_and_after(x, w):
@@ -53,7 +67,7 @@ def test_values_and_plain_gradients(fn, placement):
 
 def test_the_gradients_of_several_uses_are_reduced_together():
     def rank(mesh):
-        x, w = torch.ones(2, 3, 4, requires_grad=True), place(torch.ones(4, 6), mesh, S1)
+        x, w = here(torch.ones(2, 3, 4, requires_grad=True)), place(torch.ones(4, 6), mesh, S1)
         loss = (x @ w).sum() + (x @ w).sum() + (x @ w).sum()
         assert collectives(loss.backward)[1] == {"all_reduce": 1}
         assert_same(x.grad, torch.full_like(x, 18))

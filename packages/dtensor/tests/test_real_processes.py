@@ -6,7 +6,20 @@ import itertools
 import pytest
 import torch
 import torch.distributed as dist
-from oracle import S0, S1, P, R, arrangements, assert_same, check_on, collectives, place, sample
+from oracle import (
+    S0,
+    S1,
+    P,
+    R,
+    arrangements,
+    assert_same,
+    check_on,
+    collectives,
+    here,
+    place,
+    sample,
+    using,
+)
 from torch import nn
 
 import funcol
@@ -20,7 +33,7 @@ def redistribute(mesh):
     for source, target in itertools.islice(itertools.product(options, repeat=2), 0, None, 5):
         y = place(x, mesh, source).redistribute(mesh, target.placements)
         assert_same(y, x, exact=True)
-    assert_same(place(x, mesh, S1).redistribute(DeviceMesh("cpu", [2, 0]), [S0]), x)
+    assert_same(place(x, mesh, S1).redistribute(DeviceMesh(mesh.device_type, [2, 0]), [S0]), x)
     y = place(x, mesh, P)
     assert collectives(lambda: y.redistribute(mesh, [S1]))[1] == {"reduce_scatter_tensor": 1}
 
@@ -39,6 +52,7 @@ def compute(mesh):
 
 def train(mesh):
     plain, x = nn.Sequential(nn.Linear(4, 5), nn.Tanh(), nn.Linear(5, 4)).double(), sample(3, 4)
+    plain = here(plain)
     plan = {"0": ColwiseParallel(), "2": RowwiseParallel()}
     sharded = parallelize_module(copy.deepcopy(plain), mesh, plan)
     for model in (plain, sharded):
@@ -57,19 +71,22 @@ def use_process_groups(mesh):
     assert distribute_tensor(sample(4), theirs, [S0]).device_mesh == mesh
 
 
-def job():
+def job(device):
     torch.manual_seed(0)
-    mesh = init_device_mesh("cpu", (3,))
+    mesh = init_device_mesh(device, (3,))
     with pytest.raises(ShardingError, match="out of range"):
         distribute_tensor(sample(4), mesh, [S1])
-    for step in (redistribute, compute, train, use_process_groups):
-        step(mesh)
+    with using(device):
+        for step in (redistribute, compute, train):
+            step(mesh)
+    if device == "cpu":
+        use_process_groups(mesh)
     return funcol.native_funcol_enabled(), distribute_tensor(torch.arange(4), mesh, [S0])
 
 
 @pytest.mark.parametrize("backend", ["native", "legacy"])
-def test_three_processes(backend):
+def test_three_processes(backend, device):
     with funcol.use_backend(backend):
-        native, tensors = zip(*funcol.spawn(job, 3, timeout=120), strict=True)
+        native, tensors = zip(*funcol.spawn(job, 3, args=(device,), timeout=120), strict=True)
     assert native == (backend == "native",) * 3
     assert [x.to_local().tolist() for x in tensors] == [[0, 1], [2, 3], []]

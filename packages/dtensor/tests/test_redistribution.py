@@ -15,7 +15,9 @@ from oracle import (
     arrangements,
     assert_same,
     collectives,
+    device_type,
     noting,
+    on_every_device,
     on_mesh,
     place,
     sample,
@@ -23,6 +25,8 @@ from oracle import (
 
 import funcol
 from dtensor import DeviceMesh, Partial, Shard
+
+pytestmark = on_every_device
 
 INEXACT = ("sum", "avg", "product", "min", "max")
 
@@ -137,9 +141,12 @@ GRIDS = [[0, 1], [3, 2], [1, 2, 4], [4], [[0, 1], [2, 3]], [[4, 2], [1, 0]], [0,
 def test_random_pairs_across_meshes(first, second, shape, data):
     x = sample(*shape)
     source, target = (data.draw(arranged(shape, torch.tensor(g).shape)) for g in (first, second))
-    funcol.simulate(
-        lambda: moved(x, DeviceMesh("cpu", first), source, DeviceMesh("cpu", second), target), 5
-    )
+
+    def rank():
+        old, new = (DeviceMesh(device_type(), grid) for grid in (first, second))
+        moved(x, old, source, new, target)
+
+    funcol.simulate(rank, 5)
 
 
 def test_a_sub_mesh_and_its_root_exchange_nothing_that_they_share():

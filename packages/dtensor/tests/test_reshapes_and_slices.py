@@ -4,9 +4,11 @@ import itertools
 
 import pytest
 import torch
-from oracle import S0, S1, S2, P, check, check_all, sample
+from oracle import S0, S1, S2, P, check, check_all, on_every_device, sample
 
 from dtensor import Shard
+
+pytestmark = on_every_device
 
 FUSED = Shard(1, unit=(6, 2, 2), period=(18, 6, 6))
 
@@ -103,4 +105,4 @@ def test_repeated_joining_keeps_the_placement_small():
 
 def test_tensor_split_takes_sharded_indices():
     tensors = sample(5, 6), torch.tensor([1, 2, 4])
-    check(lambda x, at: x.tensor_split(at, dim=1), *tensors, placements=[S0, S0])
+    check(lambda x, at: x.tensor_split(at.cpu(), dim=1), *tensors, placements=[S0, S0])

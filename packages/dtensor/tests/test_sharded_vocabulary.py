@@ -6,12 +6,14 @@ import pytest
 import torch
 import torch.nn.functional as F
 import transformers
-from oracle import S0, S1, R, assert_same, on_mesh, place
+from oracle import S0, S1, R, assert_same, here, on_every_device, on_mesh, place
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from dtensor import DTensor, Shard
 from dtensor.parallel import ColwiseParallel, RowwiseParallel, loss_parallel, parallelize_module
+
+pytestmark = on_every_device
 
 CLASSES = 23
 
@@ -49,6 +51,7 @@ def test_cross_entropy_sends_one_number_a_row(shape, mesh_shape, reduction):
     dim = min(len(shape), 1)
     logits = torch.randn(*shape[:1], CLASSES, *shape[1:], dtype=torch.float64, requires_grad=True)
     labels, weights = torch.randint(CLASSES, shape), torch.rand(CLASSES, dtype=torch.float64)
+    logits, labels, weights = map(here, (logits, labels, weights))
     if shape:
         labels[0] = -100
     layout = [S0, Shard(dim)][-len(mesh_shape) :]
@@ -75,7 +78,7 @@ def test_cross_entropy_sends_one_number_a_row(shape, mesh_shape, reduction):
 
 
 def test_loss_parallel_changes_nothing():
-    logits, labels = torch.randn(4, CLASSES), torch.tensor([0, 22, -100, 7])
+    logits, labels = here(torch.randn(4, CLASSES)), here(torch.tensor([0, 22, -100, 7]))
 
     def rank(mesh):
         with loss_parallel():
@@ -102,6 +105,7 @@ class Scaled(nn.Embedding):
 )
 def test_a_rank_makes_only_its_rows_of_a_tables_gradient(layer, style, mesh_shape, options):
     table, tokens = layer(CLASSES, 4, **options).double(), torch.tensor([[0, 21, 5], [22, 5, 5]])
+    table, tokens = here(table), here(tokens)
     plain = copy.deepcopy(table)
     plain(tokens).square().sum().backward()
 
@@ -118,7 +122,7 @@ def test_a_rank_makes_only_its_rows_of_a_tables_gradient(layer, style, mesh_shap
 
 
 def test_a_lookup_can_be_differentiated_twice():
-    table, tokens = nn.Embedding(5, 2).double(), torch.tensor([4, 0, 4])
+    table, tokens = here(nn.Embedding(5, 2).double()), here(torch.tensor([4, 0, 4]))
 
     def second(model):
         (grad,) = torch.autograd.grad(model(tokens).pow(3).sum(), model.weight, create_graph=True)
@@ -138,7 +142,8 @@ def test_a_causal_language_model_with_a_tied_output_layer(named):
     sizes = {"vocab_size": CLASSES, "n_embd": 4, "n_head": 2, "n_layer": 1}
     config = transformers.GPT2Config(**sizes, bos_token_id=0, eos_token_id=0)
     model, tokens = transformers.GPT2LMHeadModel(config).eval(), torch.randint(CLASSES, (2, 5))
-    batch = {"input_ids": tokens, "labels": tokens.masked_fill(torch.arange(5) > 3, -100)}
+    model, tokens = here(model), here(tokens)
+    batch = {"input_ids": tokens, "labels": tokens.masked_fill(here(torch.arange(5)) > 3, -100)}
     plain = copy.deepcopy(model)
     (expected := plain(**batch).loss).backward()
     styles = {"transformer.wte": RowwiseParallel(), "lm_head": ColwiseParallel()}
@@ -163,6 +168,7 @@ def test_a_causal_language_model_with_a_tied_output_layer(named):
 
 def test_logits_with_the_classes_last_and_sharded_labels():
     logits, labels = torch.randn(3, 4, CLASSES, requires_grad=True), torch.randint(CLASSES, (3, 4))
+    logits, labels = here(logits), here(labels)
 
     def loss_of(logits, labels):
         return F.cross_entropy(logits[:, :-1].transpose(1, 2), labels[:, 1:], label_smoothing=0.1)

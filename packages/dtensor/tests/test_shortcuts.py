@@ -8,6 +8,7 @@ import sys
 import pytest
 import torch
 import torch.nn.functional as F
+from oracle import device_type, here, on_every_device, only_on_cpu
 from torch import nn
 from torch.testing import assert_close
 
@@ -17,13 +18,15 @@ from dtensor._runtime import matvec, planned
 from dtensor.debug import CommDebugMode
 from dtensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
+pytestmark = on_every_device
+
 PLACEMENTS = [Replicate(), Shard(0), Shard(1), Shard(1, period=2), Shard(0, unit=5), Partial()]
 CALLS = {
     "neg": lambda x: -x,
     "add": lambda x: x + x,
     "add a number": lambda x: x + 2,
-    "subtract a row": lambda x: x - torch.arange(6.0),
-    "multiply by a column": lambda x: x * torch.arange(5.0)[:, None],
+    "subtract a row": lambda x: x - here(torch.arange(6.0)),
+    "multiply by a column": lambda x: x * here(torch.arange(5.0))[:, None],
     "divide": lambda x: x / 3.0,
     "index": lambda x: x[1:, None, ::2],
     "index by tensor": lambda x: x[torch.tensor([3, 1])],
@@ -39,9 +42,9 @@ CALLS = {
 @pytest.mark.parametrize("context", [torch.no_grad, torch.inference_mode])
 def test_a_repeated_call_gives_new_values_in_the_same_layout(call, placement, context):
     def run():
-        mesh = init_device_mesh("cpu", (3,))
+        mesh = init_device_mesh(device_type(), (3,))
         for _ in range(3):
-            plain = torch.randn(5, 6)
+            plain = here(torch.randn(5, 6))
             x = distribute_tensor(plain, mesh, [placement])
             ordinary = call(x)
             with context():
@@ -55,7 +58,7 @@ def test_a_repeated_call_gives_new_values_in_the_same_layout(call, placement, co
 @pytest.mark.parametrize("written", ["base", "view"])
 def test_autograd_sees_writes_across_a_view_made_without_it(written):
     def run():
-        mesh = init_device_mesh("cpu", (2,))
+        mesh = init_device_mesh(device_type(), (2,))
         for _ in range(3):
             base = distribute_tensor(torch.ones(4, 6), mesh, [Shard(0)])
             with torch.no_grad():
@@ -64,7 +67,7 @@ def test_autograd_sees_writes_across_a_view_made_without_it(written):
             target, saved = (base, view) if written == "base" else (view, base)
             loss = (saved * torch.ones((), requires_grad=True)).sum()
             target.add_(1)
-            assert_close(saved.full_tensor(), torch.full(saved.shape, 2.0))
+            assert_close(saved.full_tensor(), here(torch.full(saved.shape, 2.0)))
             with pytest.raises(RuntimeError, match="modified by an inplace operation"):
                 loss.backward()
 
@@ -78,11 +81,11 @@ def test_a_growing_cache_is_not_planned_for_again(ranks, monkeypatch):
     monkeypatch.setattr(planned, "make_plan", lambda call: made.append(call) or make_plan(call))
 
     def run():
-        mesh = init_device_mesh("cpu", (ranks,))
-        plain = torch.randn(2, 3, 2, 8)
+        mesh = init_device_mesh(device_type(), (ranks,))
+        plain = here(torch.randn(2, 3, 2, 8))
         cache = distribute_tensor(plain, mesh, [Shard(1)])
         for _ in range(12):
-            token = torch.randn(2, 3, 1, 8)
+            token = here(torch.randn(2, 3, 1, 8))
             query = distribute_tensor(token, mesh, [Shard(1)])
             plain, cache = torch.cat((plain, token), 2), torch.cat((cache, query), 2)
             output = F.scaled_dot_product_attention(query, cache, cache)
@@ -101,9 +104,10 @@ def test_a_growing_cache_is_not_planned_for_again(ranks, monkeypatch):
 @pytest.mark.parametrize("local", [None, True])
 def test_sharded_layers_follow_new_inputs_and_weights(bias, local):
     def run():
-        mesh = init_device_mesh("cpu", (3,))
+        mesh = init_device_mesh(device_type(), (3,))
         plain, model = (
-            nn.Sequential(nn.Linear(4, 2, bias), nn.Tanh(), nn.Linear(2, 5, bias)) for _ in "ab"
+            here(nn.Sequential(nn.Linear(4, 2, bias), nn.Tanh(), nn.Linear(2, 5, bias)))
+            for _ in "ab"
         )
         plan = {"0": ColwiseParallel(use_local_output=local), "2": RowwiseParallel()}
         parallelize_module(model, mesh, plan)
@@ -111,14 +115,14 @@ def test_sharded_layers_follow_new_inputs_and_weights(bias, local):
             for _ in range(3):
                 for expected, actual in zip(plain.parameters(), model.parameters(), strict=True):
                     actual.copy_(expected.normal_())
-                x = torch.randn(2, 3, 4)
+                x = here(torch.randn(2, 3, 4))
                 output = model(x)
                 assert not isinstance(output, DTensor)
                 assert_close(output, plain(x))
             with CommDebugMode() as mode:
                 model(x)
             assert mode.get_comm_counts() == {"all_reduce": 1}
-            with torch.autocast("cpu"):
+            with torch.autocast(device_type(), torch.bfloat16):
                 assert model(x).dtype == torch.bfloat16
 
     funcol.simulate(run, 3)
@@ -135,13 +139,13 @@ def test_layers_on_one_token_are_right_and_repeat_their_bits(width, hidden, bias
     @torch.no_grad()
     def run():
         torch.set_num_threads(1)
-        model = nn.Sequential(nn.Linear(width, hidden, bias), nn.Linear(hidden, width, bias))
+        model = here(nn.Sequential(nn.Linear(width, hidden, bias), nn.Linear(hidden, width, bias)))
         exact = copy.deepcopy(model).double()
         plan = {"0": ColwiseParallel(), "1": RowwiseParallel()}
-        parallelize_module(model, init_device_mesh("cpu", (3,)), plan)
-        values = torch.randn(2 * width + 1)
+        parallelize_module(model, init_device_mesh(device_type(), (3,)), plan)
+        values = here(torch.randn(2 * width + 1))
         unaligned, strided = values[1 : width + 1], values[None, 1::2]
-        infinite = torch.zeros(1, 1, width).index_fill(2, torch.tensor(width - 1), torch.inf)
+        infinite = here(torch.zeros(1, 1, width).index_fill(2, torch.tensor(width - 1), torch.inf))
         for x in (values[None, None, :width], unaligned, strided):
             first = model(x)
             assert_close(first, exact(x.double()).float())
@@ -152,12 +156,12 @@ def test_layers_on_one_token_are_right_and_repeat_their_bits(width, hidden, bias
                 model(wrong)
 
     funcol.simulate(run, 3)
-    assert bool(products) == matvec.is_available
+    assert bool(products) == (matvec.is_available and device_type() == "cpu")
 
 
 def test_repeated_calls_do_not_come_back_to_python(monkeypatch):
     def run():
-        x = distribute_tensor(torch.randn(4, 6), init_device_mesh("cpu", (1,)), [Shard(0)])
+        x = distribute_tensor(torch.randn(4, 6), init_device_mesh(device_type(), (1,)), [Shard(0)])
 
         def calls():
             return F.silu(torch.cat((x.view(4, 3, 2), x.reshape(4, 3, 2) * 2.0), 1))
@@ -174,6 +178,7 @@ def test_repeated_calls_do_not_come_back_to_python(monkeypatch):
 
 
 def test_results_are_the_same_without_the_compiled_module():
+    only_on_cpu("The script names its device.")
     script = """
 import sys
 sys.modules["dtensor._replay"] = None

@@ -6,10 +6,25 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from oracle import S0, S1, P, R, check, check_all, on_mesh, place, sample
+from oracle import (
+    S0,
+    S1,
+    P,
+    R,
+    check,
+    check_all,
+    here,
+    on_every_device,
+    on_mesh,
+    only_on_cpu,
+    place,
+    sample,
+)
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from dtensor import DTensor
+
+pytestmark = on_every_device
 
 REDUCTIONS = ["none", "mean", "sum"]
 LABELS = torch.tensor([2, 5, 0, -100, -100])  # The second of two ranks holds only padding.
@@ -53,9 +68,9 @@ BY_ELEMENT = {
     "l1": F.l1_loss,
     "smooth_l1": functools.partial(F.smooth_l1_loss, beta=0.3),
     "huber": functools.partial(F.huber_loss, delta=0.3),
-    "bce": functools.partial(F.binary_cross_entropy, weight=WEIGHT),
-    "logits": functools.partial(
-        F.binary_cross_entropy_with_logits, weight=WEIGHT, pos_weight=WEIGHT
+    "bce": lambda x, y, **kw: F.binary_cross_entropy(x, y, here(WEIGHT), **kw),
+    "logits": lambda x, y, **kw: F.binary_cross_entropy_with_logits(
+        x, y, here(WEIGHT), pos_weight=here(WEIGHT), **kw
     ),
     "soft_margin": lambda x, y, **kw: F.soft_margin_loss(x, y.detach(), **kw),
     "kl_div": lambda x, y, reduction: F.kl_div(
@@ -79,7 +94,7 @@ def test_margin_losses(reduction):
     labels = torch.tensor([[1, 3, -1, 0, 0, 0], [0, -1, 0, 0, 0, 0], [5, 4, 2, -1, 0, 0]])
 
     def losses(x, labels):
-        single = F.multi_margin_loss(x, labels[:, 0], weight=WEIGHT, reduction=reduction)
+        single = F.multi_margin_loss(x, labels[:, 0], weight=here(WEIGHT), reduction=reduction)
         return single, F.multilabel_margin_loss(x, labels, reduction=reduction)
 
     check(losses, sample(3, 6), labels, placements=[S0, S0], mesh_shape=(4,), strict=True)
@@ -90,6 +105,7 @@ def test_margin_losses(reduction):
 @pytest.mark.parametrize("weight", [None, WEIGHT], ids=["unweighted", "weighted"])
 @pytest.mark.parametrize("smoothing", [0, 0.1])
 def test_cross_entropy_in_any_placement(reduction, weight, smoothing):
+    weight = weight if weight is None else here(weight)
     fn = functools.partial(
         F.cross_entropy, weight=weight, reduction=reduction, label_smoothing=smoothing
     )
@@ -102,7 +118,7 @@ def test_cross_entropy_in_any_placement(reduction, weight, smoothing):
 @pytest.mark.parametrize("shape", [(6,), (3, 6, 2, 5), (3, 6, 2)], ids=str)
 def test_likelihood_of_other_shapes(reduction, shape):
     def loss(x, labels):
-        return F.nll_loss(x, labels, WEIGHT, ignore_index=1, reduction=reduction)
+        return F.nll_loss(x, labels, here(WEIGHT), ignore_index=1, reduction=reduction)
 
     labels = torch.randint(6, shape[:1] + shape[2:]) if len(shape) > 1 else torch.tensor(4)
     check_all(loss, sample(*shape), labels, mesh_shape=(3,), limit=6)
@@ -110,20 +126,20 @@ def test_likelihood_of_other_shapes(reduction, shape):
 
 @pytest.mark.parametrize(("reduction", "labels"), [("none", S0), ("sum", S0), ("mean", R)])
 def test_cross_entropy_by_batch_without_communication(reduction, labels):
-    fn = functools.partial(F.cross_entropy, weight=WEIGHT, reduction=reduction)
+    fn = functools.partial(F.cross_entropy, weight=here(WEIGHT), reduction=reduction)
     check(fn, sample(5, 6), LABELS, placements=[S0, labels], strict=True)
 
 
 @pytest.mark.parametrize("reduction", REDUCTIONS)
 @pytest.mark.parametrize("smoothing", [0, 0.1])
 def test_a_sharded_vocabulary_sends_only_numbers_a_row(reduction, smoothing):
-    logits, weight = sample(5, 41).requires_grad_(), torch.rand(41, dtype=torch.float64)
+    logits, weight = sample(5, 41).requires_grad_(), here(torch.rand(41, dtype=torch.float64))
 
     def rank(mesh):
         x = place(logits, mesh, S1)
         with Traffic() as traffic:
             loss = F.cross_entropy(
-                x, LABELS, weight, reduction=reduction, label_smoothing=smoothing
+                x, here(LABELS), weight, reduction=reduction, label_smoothing=smoothing
             )
             loss.sum().backward()
         assert x.grad.placements == (S1,)
@@ -135,6 +151,7 @@ def test_a_sharded_vocabulary_sends_only_numbers_a_row(reduction, smoothing):
 @pytest.mark.parametrize("placement", [S0, S1])
 @pytest.mark.parametrize("label", [6, -1])
 def test_a_label_that_is_no_class_raises_on_every_rank(placement, label):
+    only_on_cpu("CUDA's kernel asserts, which ends the process's use of the GPU.")
     x = sample(2, 6)
 
     def rank(mesh):

@@ -3,16 +3,31 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from oracle import S0, S1, S2, R, check, check_all, collectives, on_mesh, place, sample
+from oracle import (
+    S0,
+    S1,
+    S2,
+    R,
+    check,
+    check_all,
+    collectives,
+    here,
+    on_every_device,
+    on_mesh,
+    place,
+    sample,
+)
 from torch import fft, linalg
 
 from dtensor import Shard
+
+pytestmark = on_every_device
 
 LIMIT = 4
 
 
 def definite(x):
-    return x @ x.mT + torch.eye(3, dtype=x.dtype)
+    return x @ x.mT + torch.eye(3, dtype=x.dtype, device=x.device)
 
 
 # Each takes a batch of 3 x 3 matrices, and needs no communication if the batch is sharded.
@@ -101,7 +116,8 @@ def test_a_copy_of_a_view_shares_no_memory():
 @pytest.mark.parametrize("placement", [R, S0, S1], ids=str)
 def test_kernels_that_conjugate_on_their_way(placement):
     def solve(x):
-        return linalg.pinv(x), *linalg.lstsq(x, x * x, driver="gelss")[:2]
+        driver = "gelss" if x.is_cpu else "gels"
+        return linalg.pinv(x), *linalg.lstsq(x, x * x, driver=driver)[:2]
 
     check(solve, sample(2, 4, 3, dtype=torch.cdouble), placements=[placement])
 
@@ -124,7 +140,7 @@ def test_running_sums_along_a_sharded_dimension(dtype):
 ROWS = {
     "distinct": lambda: sample(2, 48),
     "ties": lambda: sample(2, 48, dtype=torch.long) // 24,
-    "nan": lambda: sample(2, 48).index_fill(1, torch.tensor([3, 40]), float("nan")),
+    "nan": lambda: sample(2, 48).index_fill(1, here(torch.tensor([3, 40])), float("nan")),
     "infinite": lambda: sample(2, 48).clamp(max=0).log(),
 }
 

@@ -5,10 +5,26 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from oracle import S0, S1, P, R, assert_same, check, check_all, collectives, on_mesh, place, sample
+from oracle import (
+    S0,
+    S1,
+    P,
+    R,
+    assert_same,
+    check,
+    check_all,
+    collectives,
+    here,
+    on_every_device,
+    on_mesh,
+    place,
+    sample,
+)
 from torch.linalg import vector_norm
 
 from dtensor import Partial
+
+pytestmark = on_every_device
 
 ORDERS = [0, 1, 2, 3, 0.5, -1, -2.5, math.inf, -math.inf]
 
@@ -96,7 +112,7 @@ PRODUCTS = {
     "cdist by products": (torch.cdist, (3, 26, 2), (3, 2, 2)),
     "cross": (torch.linalg.cross, (5, 3), (5, 3)),
     "bilinear": (
-        lambda a, b: F.bilinear(a, b, torch.arange(24.0).double().view(4, 2, 3)),
+        lambda a, b: F.bilinear(a, b, here(torch.arange(24.0)).double().view(4, 2, 3)),
         (5, 2),
         (5, 3),
     ),
@@ -113,8 +129,11 @@ def test_products(name):
 
 
 def test_contractions_stay_pending():
-    a, b = sample(3, 5, dtype=torch.int8), sample(5, 4, dtype=torch.int8)
-    assert check(torch._int_mm, a, b, placements=[S1, S0], strict=True) == (P,)
+    # CUDA's kernel takes these sizes, but not those of the parts.
+    a, b = sample(32, 24, dtype=torch.int8), sample(24, 24, dtype=torch.int8)
+    for placements, result in [([S1, S1], P), ([S0, R], S0), ([R, S0], S1)]:
+        found = check(lambda a, b: torch._int_mm(a, b.T), a, b, placements=placements, strict=True)
+        assert found == (result,)
 
     def contract(a, b):
         return torch.einsum("ihd,jhd->ij", a, b)

@@ -13,6 +13,9 @@ from oracle import (
     check,
     check_all,
     collectives,
+    device_type,
+    here,
+    on_every_device,
     on_mesh,
     place,
     sample,
@@ -22,12 +25,16 @@ import dtensor
 import funcol
 from dtensor import ShardingError, distribute_tensor, init_device_mesh
 
+pytestmark = on_every_device
+
 WRITES = {
     "a slice": lambda x: x[1:3].zero_(),
     "a row": lambda x: x[2].add_(x[0]),
     "a flat view": lambda x: x.view(-1)[5:17].mul_(2),
     "a mask": lambda x: x.masked_fill_(x > 0, 7),
-    "indices": lambda x: x.index_add_(0, torch.tensor([3, 0, 3]), torch.ones(3, 6).double()),
+    "indices": lambda x: x.index_add_(
+        0, here(torch.tensor([3, 0, 3])), here(torch.ones(3, 6).double())
+    ),
     "an expanded view": lambda x: x.expand(3, 4, 6)[2, 1:3].add_(1),
     "the repeats of an expanded view": lambda x: x[1:2].expand(3, 6).fill_(2),
     "overlapping windows": lambda x: x.unfold(0, 2, 1)[1].add_(1),
@@ -190,14 +197,14 @@ def test_an_out_over_an_input_is_accepted_or_refused_as_on_one_device():
     def rank(mesh):
         x = place(torch.arange(6.0), mesh, S0)
         with pytest.raises(RuntimeError, match="single memory location"):
-            torch.gather(x, 0, torch.arange(6), out=x)
+            torch.gather(x, 0, here(torch.arange(6)), out=x)
         with pytest.raises(RuntimeError, match="single memory location"):
             torch.neg(x[1:], out=x[:-1])
         empty = x.new_empty(0)
         with pytest.raises(RuntimeError, match="single memory location"):
             torch.cat([empty, x], out=empty)
         with pytest.raises(RuntimeError, match="single memory location"):
-            torch.index_select(x, 0, torch.arange(3), out=x.clone()[:1].expand(3))
+            torch.index_select(x, 0, here(torch.arange(3)), out=x.clone()[:1].expand(3))
 
     on_mesh(rank)
 
@@ -205,7 +212,7 @@ def test_an_out_over_an_input_is_accepted_or_refused_as_on_one_device():
 @pytest.mark.parametrize("other", [S0, S1])
 def test_autograd_notices_a_write_to_a_list_of_tensors(other):
     def run():
-        mesh = init_device_mesh("cpu", (2,))
+        mesh = init_device_mesh(device_type(), (2,))
         x, y = (distribute_tensor(torch.ones(4, 6), mesh, [p]) for p in (S0, other))
         loss = (x * torch.ones((), requires_grad=True)).sum()
         torch._foreach_add_([x], [y])

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import os
 import threading
 from collections.abc import Iterable, Sequence
 from typing import Any, Self, final
@@ -16,11 +15,15 @@ from torch.distributed import device_mesh as torch_mesh
 import funcol
 from dtensor._compile.guards import guard_on_situation
 from dtensor._errors import ShardingError
+from dtensor._layout.launch import join_job
 from dtensor._torch import (
     ConstantBase,
+    get_thread_state,
+    in_backward_pass,
     real_object,
     register_constant,
     root_of_torch_mesh,
+    set_thread_state,
     without_modes,
 )
 
@@ -34,6 +37,15 @@ class _Entered(threading.local):
 
 
 _entered = _Entered()
+# The same stack, for the thread that runs an accelerator's backward pass. Dynamo cannot read it.
+_ENTERED = "dtensor.meshes"
+
+
+def _innermost() -> DeviceMesh | None:
+    meshes = _entered.meshes
+    if not meshes and not is_dynamo_compiling() and in_backward_pass():
+        meshes = get_thread_state(_ENTERED)
+    return meshes[-1] if meshes else None
 
 
 @final
@@ -78,7 +90,7 @@ class DeviceMesh(ConstantBase):
         ranks, shape = _flatten(mesh)
         names = _checked_names(mesh_dim_names, len(shape))
         _check_device_type(device_type)
-        _join_launcher(device_type)
+        join_job(device_type)
         world_size = funcol.get_world_size()
         if len(set(ranks)) != len(ranks) or not all(0 <= rank < world_size for rank in ranks):
             raise ShardingError(
@@ -200,10 +212,14 @@ class DeviceMesh(ConstantBase):
 
     def __enter__(self) -> Self:
         _entered.meshes += (self,)
+        if not is_dynamo_compiling():
+            set_thread_state(_ENTERED, (*(get_thread_state(_ENTERED) or ()), self))
         return self
 
     def __exit__(self, *exception: object) -> None:
         _entered.meshes = _entered.meshes[:-1]
+        if not is_dynamo_compiling():
+            set_thread_state(_ENTERED, (get_thread_state(_ENTERED) or ())[:-1] or None)
 
     def __hash__(self) -> int:
         return self._key[0]
@@ -255,7 +271,8 @@ def init_device_mesh(
 ) -> DeviceMesh:
     """A mesh of the first ranks, in row-major order.
 
-    Under `torchrun`, it starts the default process group if the program has not.
+    Under `torchrun`, it starts the default process group if the program has not. A process that
+    has not used CUDA yet takes the GPU of its local rank; ranks share GPUs if there are too few.
 
     Raises:
         ShardingError: The shape is malformed or needs more ranks than the job has.
@@ -280,8 +297,8 @@ def as_mesh(mesh: Any) -> DeviceMesh:
     if isinstance(mesh, torch_mesh.DeviceMesh):
         # Dynamo cannot read its ranks, so the call that gets it in the graph converts it.
         return mesh if is_dynamo_compiling() else _converted(mesh)  # type: ignore[return-value]
-    if mesh is None and _entered.meshes:
-        return _entered.meshes[-1]
+    if mesh is None and (entered := _innermost()) is not None:
+        return entered
     raise ShardingError(
         f"Expected a device mesh, but got {mesh!r}. Pass one from init_device_mesh(), or make "
         "this call inside `with mesh:`."
@@ -290,11 +307,11 @@ def as_mesh(mesh: Any) -> DeviceMesh:
 
 def default_mesh() -> DeviceMesh:
     """The mesh of a `with mesh:` block, or else all ranks, on the accelerator if there is one."""
-    if _entered.meshes:
-        return _entered.meshes[-1]
+    if (entered := _innermost()) is not None:
+        return entered
     accelerator = torch.accelerator.current_accelerator(check_available=True)
     device_type = "cpu" if accelerator is None else accelerator.type
-    _join_launcher(device_type)
+    join_job(device_type)
     return init_device_mesh(device_type, (funcol.get_world_size(),))
 
 
@@ -345,12 +362,3 @@ def _check_device_type(device_type: str) -> None:
         raise ShardingError(
             f"device_type is {device_type!r}. Give a type with no index, such as 'cpu' or 'cuda'."
         )
-
-
-def _join_launcher(device_type: str) -> None:
-    """Start the default process group from the variables that `torchrun` sets."""
-    if funcol.is_initialized() or not {"RANK", "WORLD_SIZE", "MASTER_ADDR"} <= os.environ.keys():
-        return
-    if device_type == "cuda":
-        torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", "0")) % torch.cuda.device_count())
-    dist.init_process_group("gloo" if device_type == "cpu" else None)

@@ -91,6 +91,12 @@ def _own_classes(share: Share, target: Tensor, ignored: int) -> tuple[Tensor, Te
 def _sample_weights(share: Share, given: dict[str, Any]) -> Tensor:
     """What each target counts for. It raises PyTorch's error for one that is no class."""
     target = given["target"]
+    if not target.is_cpu:  # CUDA's kernel would make the scores below dense, with all classes.
+        table, ignored = given["weight"], target == given["ignore_index"]
+        table = given["self"].new_ones(1).expand(share.size("c")) if table is None else table
+        classes = target.long().masked_fill(ignored, 0).reshape(-1)
+        looked_up: Tensor = table.index_select(0, classes).view(target.shape)
+        return looked_up.masked_fill(ignored, 0)
     scores = given["self"].new_full((), -1).expand(target.numel(), share.size("c"))
     weights, _ = aten.nll_loss_forward(
         scores, target.reshape(-1), given["weight"], _NONE, given["ignore_index"]

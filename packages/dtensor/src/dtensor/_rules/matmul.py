@@ -1,11 +1,13 @@
 """Products of matrices and vectors. `matmul`, `linear` and `einsum` come down to these."""
 
 import torch
+from torch import Tensor
 
 from dtensor._planning.call import Call
 from dtensor._planning.schema import describe
 from dtensor._planning.signature import SEPARATE, Signature
 from dtensor._planning.table import rule
+from dtensor._runtime.share import Share
 
 aten = torch.ops.aten
 
@@ -14,7 +16,6 @@ rule(aten.bmm, "b m k, b k n -> b m n", linear=SEPARATE)
 rule(aten.mv, "m k, k -> m", linear=SEPARATE)
 rule([aten.dot, aten.vdot], "k, k ->", linear=SEPARATE)
 rule(aten.linear.default, "... k, n k, n -> ... n", linear=SEPARATE, added="bias")
-rule(aten._int_mm, "m k, k n -> m n")
 rule(aten._weight_int8pack_mm, "m _, n _, n -> m n")
 rule([aten._cdist_forward, aten._euclidean_dist], "... p _, ... r _ -> ... p r")
 rule(
@@ -39,6 +40,22 @@ _added_to(aten.addmv, "m k", "k", "m")
 _added_to(aten.addbmm, "b m k", "b k n", "m n")
 _added_to(aten.baddbmm, "b m k", "b k n", "b m n")
 _added_to(aten.addr, "m", "n", "m n")
+
+
+def _in_whole_tiles(share: Share, left: Tensor, right: Tensor) -> Tensor:
+    """CUDA's kernel wants over 16 rows and other sizes in eights, which a part need not have."""
+    (m, k), n = left.shape, right.size(1)
+    if m <= 16 or k % 8 or n % 8:
+        left = torch.constant_pad_nd(left, [0, -k % 8, 0, -m % 32])
+        right = torch.constant_pad_nd(right.t(), [0, -k % 8, 0, -n % 8]).contiguous().t()
+    product: Tensor = share.op(left.contiguous(), right)
+    return product[:m, :n].contiguous()
+
+
+@rule(aten._int_mm)
+def _of_bytes(call: Call) -> Signature:
+    local = _in_whole_tiles if call.mesh.device_type == "cuda" else None
+    return Signature("m k, k n -> m n", local=local)
 
 
 @rule(aten._addmm_activation)

@@ -34,7 +34,7 @@ pointwise(aten.lerp, linear="self end")
 pointwise(aten.maximum, linear="self other", commutes="max")
 pointwise(aten.minimum, linear="self other", commutes="min")
 
-pointwise([aten.clone, aten._to_copy], linear="self", commutes=REDUCTIONS)
+pointwise(aten.clone, linear="self", commutes=REDUCTIONS)
 pointwise(aten.copy, linear="self src", commutes=REDUCTIONS)
 pointwise(aten.where, linear="self other", commutes=REDUCTIONS)
 pointwise(aten.zero, linear="self", commutes=REDUCTIONS)
@@ -53,6 +53,15 @@ pointwise(aten.hardshrink_backward, linear="grad_out")
 
 pointwise([aten._add_relu, aten._standard_gamma_grad, aten._dirichlet_grad])
 pointwise([aten._conj_copy, aten._neg_view_copy, aten._masked_scale], linear="self")
+
+
+@rule(aten._to_copy)
+def _converted(call: Call) -> Signature:
+    # Autograd brings a CPU scalar's gradient home this way. Its CPU thread runs beside the
+    # accelerator's, so a reduction left to it would come in another order on each rank.
+    if call.mesh.device_type != "cpu" and getattr(call["device"], "type", None) == "cpu":
+        return elementwise(call)
+    return elementwise(call, linear="self", commutes=REDUCTIONS)
 
 
 @rule(aten.masked_fill)

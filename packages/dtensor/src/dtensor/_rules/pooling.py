@@ -75,19 +75,29 @@ def _patches(call: Call) -> Signature:
     return Signature([source], [result], linear="self", whole="k", sizes=sizes)
 
 
+STAND_INS[aten.cudnn_grid_sampler] = lambda images, grid: aten.grid_sampler_2d(
+    images, grid, 0, 0, True
+)
+STAND_INS[aten.cudnn_grid_sampler_backward] = lambda images, grid, grad: (
+    like_second(grad, images),
+    like_second(grad, grid),
+)
+
+
+@rule([aten.cudnn_grid_sampler, aten.cudnn_grid_sampler_backward])
 @rule([aten.grid_sampler_2d, aten.grid_sampler_3d, aten._grid_sampler_2d_cpu_fallback])
 @rule([aten.grid_sampler_2d_backward, aten.grid_sampler_3d_backward])
 def _sample(call: Call) -> Signature | None:
-    source = call["input"]
+    source = call.get("input") or call["self"]
     if source.shape[0] != call["grid"].shape[0]:
         return None
     points = range(source.ndim - 2)
     images: list[Term] = ["b", "c", *(None for _ in points)]
     grid: list[Term] = ["b", *points, None]
     samples: list[Term] = ["b", "c", *points]
-    inputs = {"input": images, "grid": grid, "grad_output": samples}
+    inputs = {"input": images, "self": images, "grid": grid, "grad_output": samples}
     if call.get("grad_output") is None:
-        return Signature(inputs, [samples], linear="input")
+        return Signature(inputs, [samples], linear="input self")
     return Signature(inputs, [images, grid], linear="grad_output")
 
 

@@ -111,6 +111,16 @@ class _ListCall:
             announce(Notice(str(self.op), [(source, target)]))
         return move(local, source, target)
 
+    def _run(self, args: list[Any]) -> Any:
+        if self.fused:
+            # CUDA's kernels compare the strides even of empty parts, which can have any.
+            kept = [index for index, local in enumerate(args[0]) if local.numel()]
+            if not kept:
+                return None
+            for place in self.columns if len(kept) < len(args[0]) else ():
+                args[place] = [args[place][index] for index in kept]
+        return self.op(*args, **self.kwargs)
+
     def run_together(self) -> Any:
         """The results of one local call; NotImplemented if the tensors do not allow it."""
         cls, rank = self.cls, funcol.get_rank()
@@ -139,7 +149,7 @@ class _ListCall:
             map(_in_step, zip(*(args[p] for p in self.columns), strict=True))
         ):
             return NotImplemented
-        results = self.op(*args, **self.kwargs)
+        results = self._run(args)
         for place in self.written:
             for tensor in self.args[place]:
                 if type(tensor) is cls and tensor._memory is not None:
@@ -187,7 +197,7 @@ class _ListCall:
         inside = lead.mesh.get_coordinate() is not None
         if not inside:  # Only the results' dtypes are of use.
             args = [[a[0].new_empty(0)] if p in moved else a for p, a in enumerate(args)]
-        results = self.op(*args, **self.kwargs) if inside or not self.written else None
+        results = self._run(args) if inside or not self.written else None
         for place in self.written:
             home, layout = held[place]
             if (value := self._moved(moved[place], targets[place], layout)) is not home:

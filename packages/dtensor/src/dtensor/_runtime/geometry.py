@@ -144,11 +144,21 @@ def _unsafe_view(
     return run_planned(cls, op, args, kwargs)
 
 
+def _of_local_memory(
+    cls: type[Sharded], op: Operator, args: Sequence[Any], kwargs: dict[str, Any]
+) -> Any:
+    result = op(args[0]._current(), *args[1:], **kwargs)
+    return cls._wrap(result, args[0]._layout.dense()) if isinstance(result, Tensor) else result
+
+
 HANDLERS: dict[Operator, Callable[..., Any]] = {
     aten.as_strided.default: recording(_as_strided),
     aten.resize_.default: _resize,
     aten.resize_as_.default: _resize,
     aten.set_.source_Tensor: _set,
+    aten.record_stream.default: _of_local_memory,
+    aten.is_pinned.default: _of_local_memory,
+    aten._pin_memory.default: _of_local_memory,
     aten._unsafe_view.default: _unsafe_view,
     aten._conj.default: recording(_lazy_view),
     aten._neg_view.default: recording(_lazy_view),

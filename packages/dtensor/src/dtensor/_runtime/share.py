@@ -15,6 +15,7 @@ from dtensor._layout.sizes import smaller
 from dtensor._planning.call import flattened
 from dtensor._planning.plan import Plan
 from dtensor._planning.signature import Factor
+from dtensor._runtime.pieces import by_way_of
 
 
 @final
@@ -109,13 +110,18 @@ class Share:
         """Reduce `tensor` over the ranks that divide `factors`. The rule says `communicates`."""
         if not (mesh_dims := self._mesh_dims(factors)):
             return tensor
-        return funcol.wait_tensor(funcol.all_reduce(tensor, reduction, self._group(mesh_dims)))
+        return self._run(funcol.all_reduce, tensor, reduction, self._group(mesh_dims))
 
     def all_gather(self, tensor: Tensor, dim: int, *factors: Factor) -> Tensor:
         """Join along `dim` the tensors, all of one shape, of the ranks that divide `factors`."""
         if not (mesh_dims := self._mesh_dims(factors)):
             return tensor
-        return funcol.wait_tensor(funcol.all_gather_tensor(tensor, dim, self._group(mesh_dims)))
+        return self._run(funcol.all_gather_tensor, tensor, dim, self._group(mesh_dims))
+
+    def _run(self, collective: Callable[..., Tensor], tensor: Tensor, *args: object) -> Tensor:
+        return by_way_of(
+            self._mesh.device_type, lambda x: funcol.wait_tensor(collective(x, *args)), tensor
+        )
 
     def _group(self, mesh_dims: list[int]) -> tuple[int, ...]:
         if self.before_collective is not None:

@@ -55,10 +55,19 @@ def _same_extent(
     return bool(first == second)
 
 
+def _declined(
+    cls: type[Sharded], op: Operator, args: Sequence[Any], kwargs: dict[str, Any]
+) -> bool:
+    """PyTorch's own CTC kernel has a rule. Even asking about cuDNN's would gather the scores."""
+    return False
+
+
 HANDLERS: dict[Operator, Callable[..., Any]] = {
     aten._local_scalar_dense.default: _of_values,
     aten.allclose.default: _of_values,
     aten._has_same_storage_numel.default: _same_extent,
+    aten._use_cudnn_ctc_loss.default: _declined,
+    aten._use_cudnn_ctc_loss.Tensor: _declined,
     aten.equal.default: _equal,
     aten.is_same_size.default: _same_size,
 }

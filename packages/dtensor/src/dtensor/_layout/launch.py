@@ -1,0 +1,42 @@
+"""What a rank's first mesh sets up: its GPU, and under `torchrun` the default process group."""
+
+import os
+
+import torch
+import torch.distributed as dist
+
+import funcol
+from dtensor._errors import ShardingError
+
+
+def join_job(device_type: str) -> None:
+    if not funcol.is_initialized() and {"RANK", "WORLD_SIZE", "MASTER_ADDR"} <= os.environ.keys():
+        if device_type == "cuda":
+            _start_on_gpus()
+        else:
+            dist.init_process_group("gloo" if device_type == "cpu" else None)
+    elif device_type == "cuda" and dist.is_initialized() and _is_undecided():
+        _choose_gpu(dist.get_rank())
+
+
+def _is_undecided() -> bool:
+    """As in PyTorch, a program that has used CUDA has chosen its GPU. Fake tensors need none."""
+    return not torch.cuda.is_initialized() and torch.cuda.is_available()  # type: ignore[no-untyped-call]
+
+
+def _choose_gpu(rank: int) -> None:
+    torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", rank)) % torch.cuda.device_count())
+
+
+def _start_on_gpus() -> None:
+    if not torch.cuda.is_available():
+        raise ShardingError("device_type is 'cuda', but PyTorch finds no GPU. Give 'cpu'.")
+    store, rank, size = next(dist.rendezvous("env://"))
+    # The launcher's store outlives a restart of the ranks.
+    store = dist.PrefixStore(f"dtensor/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
+    _choose_gpu(rank)
+    # NCCL refuses ranks that share a GPU. A count would not tell: a rank may see only its own.
+    store.set(f"gpu/{rank}", str(torch.cuda.get_device_properties().uuid))
+    gpus = set(store.multi_get([f"gpu/{peer}" for peer in range(size)]))
+    backend = "cpu:gloo,cuda:nccl" if len(gpus) == size and dist.is_nccl_available() else "gloo"
+    dist.init_process_group(backend, store=store, rank=rank, world_size=size)
