@@ -4,6 +4,8 @@ import os
 
 import torch
 import torch.distributed as dist
+from torch.distributed import PrefixStore  # type: ignore[attr-defined]
+from torch.distributed.rendezvous import rendezvous
 
 import funcol
 from dtensor._errors import ShardingError
@@ -21,7 +23,7 @@ def join_job(device_type: str) -> None:
 
 def _is_undecided() -> bool:
     """As in PyTorch, a program that has used CUDA has chosen its GPU. Fake tensors need none."""
-    return not torch.cuda.is_initialized() and torch.cuda.is_available()  # type: ignore[no-untyped-call]
+    return not torch.cuda.is_initialized() and torch.cuda.is_available()
 
 
 def _choose_gpu(rank: int) -> None:
@@ -31,9 +33,9 @@ def _choose_gpu(rank: int) -> None:
 def _start_on_gpus() -> None:
     if not torch.cuda.is_available():
         raise ShardingError("device_type is 'cuda', but PyTorch finds no GPU. Give 'cpu'.")
-    store, rank, size = next(dist.rendezvous("env://"))
+    store, rank, size = next(rendezvous("env://"))
     # The launcher's store outlives a restart of the ranks.
-    store = dist.PrefixStore(f"dtensor/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
+    store = PrefixStore(f"dtensor/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
     _choose_gpu(rank)
     # NCCL refuses ranks that share a GPU. A count would not tell: a rank may see only its own.
     store.set(f"gpu/{rank}", str(torch.cuda.get_device_properties().uuid))
