@@ -52,8 +52,9 @@ def _held(share: Share, layout: Layout, dims: Dims) -> Mapping[int, Positions]:
             size = share.size("g") * share.size("r")
             if share.is_divided("g", "r") and layout.shape[dim] == size:
                 held[dim] = _query_heads(share)
-        elif term is not None and share.is_divided(term) and layout.shape[dim] == share.size(term):
-            held[dim] = share.positions(term)
+        elif isinstance(term, str) and term in share.divided:
+            is_broadcast = layout.shape[dim] != share.size(term)
+            held |= {} if is_broadcast else {dim: share.positions(term)}
     return held
 
 
