@@ -22,6 +22,12 @@ from resident_ranks import ResidentRanks
 
 COMPILERS = ("eager", "aot_eager", "inductor")
 DEFAULT_BACKEND = "native" if funcol.native_funcol_enabled() else "legacy"
+GPU_NOTICES = [
+    "Attempting to run cuBLAS, but there was no current CUDA context",  # From autograd's thread.
+    "TensorFloat32 tensor cores for float32 matrix multiplication",  # A hint of Inductor's.
+    r"\s*Online softmax is disabled",  # So is this.
+    "Specified kernel cache directory",  # With no home folder to keep compiled kernels in.
+]
 
 
 def compilers(*usual, cuda=()):
@@ -78,9 +84,8 @@ def _afresh(device, fn, *args):
         # PyTorch's compilers use deprecated parts of PyTorch, and read `.grad` of any input.
         warnings.filterwarnings("ignore", category=DeprecationWarning, module="torch")
         warnings.filterwarnings("ignore", "The .grad attribute of a Tensor that is not a leaf")
-        # Inductor's advice on speed, and cuBLAS meeting CUDA's backward thread for the first time.
-        warnings.filterwarnings("ignore", r"TensorFloat32 tensor cores|\s*Online softmax is")
-        warnings.filterwarnings("ignore", "Attempting to run cuBLAS, but there was no current CUDA")
+        for notice in GPU_NOTICES:
+            warnings.filterwarnings("ignore", notice)
         torch.set_num_threads(1)
         torch.compiler.reset()
         torch.manual_seed(0)

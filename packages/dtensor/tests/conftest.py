@@ -5,7 +5,7 @@ import os
 
 import pytest
 import torch
-from compiling import Jobs
+from compiling import GPU_NOTICES, Jobs
 from hypothesis import HealthCheck, settings
 
 import funcol
@@ -21,6 +21,12 @@ settings.load_profile("seeded")
 torch.set_num_threads(1)
 # cuDNN would round float32 to 10 bits, in a way that depends on the shapes.
 os.environ.setdefault("NVIDIA_TF32_OVERRIDE", "0")
+
+
+def pytest_configure(config):
+    """Ignore what PyTorch says on a GPU whatever the program is."""
+    for notice in GPU_NOTICES:
+        config.addinivalue_line("filterwarnings", f"ignore:{notice}")
 
 
 def pytest_report_header():

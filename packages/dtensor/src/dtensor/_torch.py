@@ -33,6 +33,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 # Nested arguments, flattened as PyTorch's own `local_map` does; there is no public form (2.0+).
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
+from subclass_core import skip_dynamo
+
 __all__ = [
     "CustomOpDef",
     "FunctionalTensor",
@@ -272,11 +274,13 @@ def leaf_being_reached() -> Any:
     return getattr(torch._C._current_autograd_node(), "variable", None)
 
 
+@skip_dynamo
 def get_thread_state(key: str) -> Any:
     """Thread-local state that, unlike Python's, follows a backward pass to its threads (2.1+)."""
     return torch._C._get_obj_in_tls(key) if torch._C._is_key_in_tls(key) else None
 
 
+@skip_dynamo
 def set_thread_state(key: str, value: Any) -> None:
     """Set what `get_thread_state` reads. None removes it, as a thread must before it ends."""
     if value is None and hasattr(torch._C, "_remove_obj_from_tls"):  # 2.11 can only overwrite.
