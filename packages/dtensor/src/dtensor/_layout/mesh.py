@@ -26,6 +26,7 @@ from dtensor._torch import (
     set_thread_state,
     without_modes,
 )
+from subclass_core import skip_dynamo
 
 Coordinate = tuple[int, ...]
 
@@ -41,6 +42,7 @@ _entered = _Entered()
 _ENTERED = "dtensor.meshes"
 
 
+@skip_dynamo
 def _innermost() -> DeviceMesh | None:
     meshes = _entered.meshes
     if not meshes and not is_dynamo_compiling() and in_backward_pass():
@@ -210,12 +212,14 @@ class DeviceMesh(ConstantBase):
             )
         return coordinate
 
+    @skip_dynamo
     def __enter__(self) -> Self:
         _entered.meshes += (self,)
         if not is_dynamo_compiling():
             set_thread_state(_ENTERED, (*(get_thread_state(_ENTERED) or ()), self))
         return self
 
+    @skip_dynamo
     def __exit__(self, *exception: object) -> None:
         _entered.meshes = _entered.meshes[:-1]
         if not is_dynamo_compiling():
