@@ -234,11 +234,12 @@ def kernel_of(op: Operator) -> Callable[..., Any]:
 def is_composite(op: Operator) -> bool:
     """Whether PyTorch defines `op` only by other operators (2.0+)."""
     name, keys = op.name(), torch._C.DispatchKey
+    own = (keys.CPU, keys.CUDA, keys.CompositeExplicitAutograd)
     has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
     return (
         torch._C._dispatch_has_kernel(name)
         and has_kernel(name, _COMPOSITE)
-        and not any(has_kernel(name, key) for key in (keys.CPU, keys.CompositeExplicitAutograd))
+        and not any(has_kernel(name, key) for key in own)
     )
 
 
