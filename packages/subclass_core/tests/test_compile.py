@@ -46,6 +46,34 @@ def test_inductor_takes_builds_and_writes_to_wrappers(device):
     torch.testing.assert_close(*outcomes)
 
 
+@pytest.mark.exhaustive
+@pytest.mark.filterwarnings("ignore:The .grad attribute")  # Dynamo reads it of every input.
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("wrap", [Tagged, nested])
+def test_inductor_differentiates_a_write_to_an_input(wrap, dynamic):
+    def function(x, y):
+        return x.mul_(2).add_(y.sin()).sum(0)
+
+    values, outcomes = torch.randn(2, 5, 4), []
+    compiled = torch.compile(function, fullgraph=True, dynamic=dynamic)
+    for run, make in ((compiled, wrap), (function, torch.clone)):
+        x, y = (make(value.clone()).requires_grad_() for value in values)
+        written = x * 1
+        result = run(written, y)
+        (result.sum() + written.sin().sum()).backward()
+        outcomes.append(plain([result, written, y, x.grad, y.grad]))
+    torch.testing.assert_close(*outcomes)
+
+
+@pytest.mark.parametrize("wrap", [torch.clone, Tagged, nested])
+def test_a_write_to_what_a_compiled_backward_pass_needs_is_refused(wrap):
+    x, y = wrap(torch.randn(3)), wrap(torch.randn(3)).requires_grad_()
+    result = torch.compile(torch.mul, backend="aot_eager", fullgraph=True)(x, y)
+    x.add_(1)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        result.backward(wrap(torch.ones(3)))
+
+
 def graphs_compiled_under(function):
     """How many graphs Dynamo makes of the callees of a function that it does not trace."""
     graphs = []

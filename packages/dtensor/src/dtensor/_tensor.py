@@ -25,7 +25,7 @@ from dtensor._runtime.replicas import agree_on_shape, broadcast_replicas
 from dtensor._runtime.sharded import replicated_layout
 from dtensor._runtime.shortcuts import Shortcuts
 from dtensor._torch import Operator, caller_stages_checkpoint, may_break_graph, view_being_remade
-from subclass_core import Transient, skip_dynamo
+from subclass_core import Transient, count_written_inputs, skip_dynamo
 
 torch.serialization.add_safe_globals([rebuild_layout, rebuild_mesh])
 
@@ -240,6 +240,7 @@ class DTensor(Shortcuts, DirectAccess):
         )
         if type(local) is not Tensor:
             symbolic.pin_fixed_sizes(local, layout)
+            count_written_inputs()
         guard_on_situation()
         tangents.accept_plain_gradients(cls)
         tensor = cls._wrap(local, layout)

@@ -6,6 +6,7 @@ from subclass_core._errors import SubclassError
 from subclass_core._fields import Transient
 from subclass_core._torch import make_shell, set_geometry
 from subclass_core._wrapper import WrapperTensor
+from subclass_core._written_inputs import count_written_inputs
 
 __version__ = "0.1.0"
 
@@ -14,6 +15,7 @@ __all__ = [
     "Transient",
     "WrapperTensor",
     "add_to_cache_key",
+    "count_written_inputs",
     "make_shell",
     "release_of",
     "set_geometry",

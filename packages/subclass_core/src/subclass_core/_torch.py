@@ -226,3 +226,31 @@ def note_on_dynamo_graph(text: str) -> None:
             lambda module: setattr(module, "cache_key_notes", repr(sorted(notes)))
         )
     notes.add(text)
+
+
+_UNFLATTENING_FRAMES = 12
+
+
+def joint_trace_counts() -> tuple[Any, int] | None:
+    """AOTAutograd's record of a graph's plain outputs, and how many of those are written inputs.
+
+    None unless it is unflattening an input to trace both passes. It passes a subclass neither, so
+    they are read from its `inner_fn`, a few frames up (2.11 to 2.14).
+    """
+    frame: Any = sys._getframe(1)
+    for _ in range(_UNFLATTENING_FRAMES):
+        if (frame := frame.f_back) is None:
+            break
+        if frame.f_code.co_qualname == "aot_dispatch_subclass.<locals>.inner_fn":
+            names = frame.f_locals
+            if not names["use_trace_joint"]:
+                break
+            record = names["subclass_meta"].fw_metadata
+            module = sys.modules["torch._functorch._aot_autograd.subclass_utils"]
+            written = module.compute_inner_mutated_inp_indices_from_subclass_meta
+            return record, len(written(names["meta"], record))
+    return None
+
+
+# `torch.autograd.graph.increment_version` for a sequence, without its Python frame (2.6+).
+increment_versions: Callable[[Any], None] = torch._C._increment_version

@@ -6,7 +6,7 @@ from typing import Any, ClassVar, Self, TypeVar, get_args
 import torch
 
 from subclass_core import _state
-from subclass_core._aliasing import correct_aliases
+from subclass_core._aliasing import correct_aliases, tensors_in
 from subclass_core._cache_keys import stable_hash
 from subclass_core._dynamo import skip_entry_points
 from subclass_core._errors import SubclassError
@@ -17,10 +17,12 @@ from subclass_core._torch import (
     DISABLED_TORCH_FUNCTION,
     Operator,
     copy_lazy_signs,
+    increment_versions,
     make_shell,
     record_construction,
     run_with_lazy_signs,
 )
+from subclass_core._written_inputs import count_written_inputs
 
 _Handler = TypeVar("_Handler", bound=Handler)
 
@@ -186,6 +188,8 @@ class WrapperTensor(torch.Tensor):
         result = run_with_lazy_signs(handler, func, args, kwargs)
         if result is NotImplemented:
             return result
+        for argument in aliasing.written:
+            _count_write(argument.of(args, kwargs))
         return correct_aliases(aliasing, args, kwargs, result)
 
     def __tensor_flatten__(self) -> tuple[list[str], Any]:
@@ -202,12 +206,23 @@ class WrapperTensor(torch.Tensor):
     ) -> "WrapperTensor":
         dtype, fields = metadata
         first = next(iter(inner_tensors.values()))
+        if type(first) is not torch.Tensor:
+            count_written_inputs()
         wrapper = make_shell(
             cls, outer_size, outer_stride, first.storage_offset(), dtype=dtype, device=first.device
         )
         copy_lazy_signs(wrapper, first)
         vars(wrapper).update(fields, **inner_tensors)
         return wrapper
+
+    def __coerce_same_metadata_as_tangent__(
+        self, metadata: Any, expected_type: type | None = None
+    ) -> torch.Tensor | None:
+        """Be the gradient of a compiled backward pass that expects a plain one, as for a write."""
+        gradient: torch.Tensor = self
+        while expected_type is torch.Tensor and isinstance(gradient, WrapperTensor):
+            gradient = gradient.unwrap()
+        return gradient if type(gradient) is torch.Tensor else None
 
     def _stable_hash_for_caching(self) -> str:
         """This input's part in the key of the compiler's disk cache."""
@@ -244,3 +259,11 @@ class WrapperTensor(torch.Tensor):
         if self.requires_grad:
             parts.append("requires_grad=True")
         return f"{type(self).__name__}({', '.join(parts)})"
+
+
+def _count_write(written: Any) -> None:
+    """A compiled graph saves inner tensors, whose versions no operator raises below autograd."""
+    for wrapper in tensors_in(written):
+        if isinstance(wrapper, WrapperTensor):
+            inner = wrapper._fields.split(wrapper)[0].values()
+            increment_versions([tensor for tensor in inner if type(tensor) is torch.Tensor])
