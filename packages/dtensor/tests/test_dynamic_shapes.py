@@ -64,10 +64,6 @@ def serves_new_sizes(compiler, placements, mode):
     if compiler == "inductor":  # It has guards of its own, on the lengths of reductions.
         torch.compiler.reset()
         expected = graphs_for(layer, compiler, world(), (None, None), sizes, mode)
-    if placements == (S0, S0):
-        # Flattened, x lies as a plain `Shard(0)` only while its batch divides. From the third size
-        # on it may not, which takes one graph for all such sizes.
-        expected = [count + (index >= 2) for index, count in enumerate(expected)]
     assert all(map(operator.le, counts, expected)), (counts, expected)
 
 

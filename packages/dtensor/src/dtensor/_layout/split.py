@@ -171,14 +171,16 @@ def on_first_rank(shard: Shard, length: int, ways: int) -> bool:
     return ways == 1 or all(period <= unit for period, unit in shard.sections(length))
 
 
-def coincide(first: Shard, second: Shard, length: int, ways: int) -> bool:
-    """Whether two canonical splits deal alike, which for symbolic sizes may take a guard."""
+def coincide(first: Shard, second: Shard, length: int, ways: int, may_guard: bool) -> bool:
+    """Whether two canonical splits deal alike. For symbolic sizes, only a guard may tell."""
     if first.dim != second.dim or first.period is not None or second.period is not None:
         return first == second
     (one,), (other,) = first.sections(length), second.sections(length)
     if is_static(*one, *other):
         return first == second
-    return known(one[1] == other[1]) or bool(chunk(*one, ways) == chunk(*other, ways))
+    if known(one[1] == other[1]):
+        return True
+    return may_guard and bool(chunk(*one, ways) == chunk(*other, ways))
 
 
 def canonical(shard: Shard, length: int, ways: int) -> Shard:

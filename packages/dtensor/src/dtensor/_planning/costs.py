@@ -17,7 +17,9 @@ def share_bytes(layout: Layout, mesh_dim: int) -> float:
     return math.prod(map(estimate, layout.shape)) * layout.dtype.itemsize / ways
 
 
-def move_cost(operand: Layout, mesh_dim: int, target: Placement, splits: Splits) -> float:
+def move_cost(
+    operand: Layout, mesh_dim: int, target: Placement, splits: Splits, may_guard: bool = True
+) -> float:
     """What it costs to place `operand` as `target` along `mesh_dim`, as one of `splits`."""
     source, ways = operand.placements[mesh_dim], operand.mesh.shape[mesh_dim]
     if source.is_replicate() or ways == 1:
@@ -25,7 +27,11 @@ def move_cost(operand: Layout, mesh_dim: int, target: Placement, splits: Splits)
     if isinstance(source, Shard) and isinstance(target, Shard):
         if (outer := _outer(operand.splits, mesh_dim)) == _outer(splits, mesh_dim):
             length = operand.shape[source.dim]
-            if source == target if outer else split.coincide(source, target, length, ways):
+            if (
+                source == target
+                if outer
+                else split.coincide(source, target, length, ways, may_guard)
+            ):
                 return 0
         if all(split.on_first_rank(s, operand.shape[s.dim], ways) for s in (source, target)):
             return 0

@@ -80,8 +80,9 @@ class Search:
             if option is not None and self._is_valid(option, mesh_dim)
         ]
         if all(communicates for (communicates, _), _ in scored):
+            # These are guesses at a lower cost, which is not worth another graph.
             scored += [
-                (self._score(option, mesh_dim), option)
+                (self._score(option, mesh_dim, may_guard=False), option)
                 for option in self._resharding(choice, mesh_dim)
                 if option is not None and self._is_valid(option, mesh_dim)
             ]
@@ -191,13 +192,13 @@ class Search:
             option.placement(0, mesh_dim) == option.placement(self.count, mesh_dim)
         )
 
-    def _score(self, option: Choice, mesh_dim: int) -> tuple[bool, float]:
+    def _score(self, option: Choice, mesh_dim: int, may_guard: bool = True) -> tuple[bool, float]:
         now = option.surcharge
         for index, operand in enumerate(self.operands):
             target = option.placement(index, mesh_dim)
             if index in self.unread and not self._is_split_by_factor(index, mesh_dim):
                 continue
-            now += costs.move_cost(operand, mesh_dim, target, option.splits[index])
+            now += costs.move_cost(operand, mesh_dim, target, option.splits[index], may_guard)
             if index in self.written:
                 now += costs.return_cost(operand, mesh_dim, target)
         later = sum(
