@@ -27,11 +27,9 @@ def move_cost(
     if isinstance(source, Shard) and isinstance(target, Shard):
         if (outer := _outer(operand.splits, mesh_dim)) == _outer(splits, mesh_dim):
             length = operand.shape[source.dim]
-            if (
-                source == target
-                if outer
-                else split.coincide(source, target, length, ways, may_guard)
-            ):
+            if outer and source == target:
+                return 0
+            if not outer and split.coincide(source, target, length, ways, may_guard):
                 return 0
         if all(split.on_first_rank(s, operand.shape[s.dim], ways) for s in (source, target)):
             return 0
