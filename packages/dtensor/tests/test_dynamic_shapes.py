@@ -89,7 +89,9 @@ def scaled(x, weight):
 def serves_tiny_parts(compiler):
     lengths = [8, 10, 7, 5, 4, 3, 2, 9, 3, 2, 8, 13, 5]
     counts = graphs_for(scaled, compiler, world(), (S0, R), [(n,) for n in lengths])
-    assert counts[-1] <= 4  # Plain tensors take 2. This rank's part may also have 1 row, or none.
+    # Plain tensors take 2. This rank's part may also have 1 row, or none. The last of three ranks
+    # has 2 rows of both 8 and 10, so its part turns symbolic one graph later.
+    assert counts[-1] <= 4 + (funcol.get_rank() == 2)
 
 
 @compilers("aot_eager")

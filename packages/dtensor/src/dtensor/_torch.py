@@ -4,6 +4,7 @@ Written against torch 2.13. None of these imports loads Dynamo or SymPy.
 """
 
 import contextlib
+import ctypes
 import sys
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
@@ -286,8 +287,10 @@ def set_thread_state(key: str, value: Any) -> None:
     """Set what `get_thread_state` reads. None removes it, as a thread must before it ends."""
     if value is None and hasattr(torch._C, "_remove_obj_from_tls"):  # 2.11 can only overwrite.
         torch._C._remove_obj_from_tls(key)
-    else:
-        torch._C._stash_obj_in_tls(key, value)
+        return
+    if torch.__version__ < "2.13":  # It releases a reference that it never took.
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))
+    torch._C._stash_obj_in_tls(key, value)
 
 
 def custom_overload(definition: CustomOpDef) -> Operator:
