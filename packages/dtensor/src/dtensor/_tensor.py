@@ -240,6 +240,7 @@ class DTensor(Shortcuts, DirectAccess):
         )
         if type(local) is not Tensor:
             symbolic.pin_fixed_sizes(local, layout)
+            symbolic.keep_local_sizes(local)
             count_written_inputs()
         guard_on_situation()
         tangents.accept_plain_gradients(cls)

@@ -5,6 +5,7 @@ Written against torch 2.13. None of these imports loads Dynamo or SymPy.
 
 import contextlib
 import ctypes
+import operator
 import sys
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
@@ -428,6 +429,20 @@ def guard_on_function_state(cls: type, attribute: str, update: Callable[..., Non
     named = source.GlobalSource(output.install_global_by_id("__dtensor_state", state))
     guard = source.AttrSource(named, attribute).make_guard(guards.GuardBuilder.EQUALS_MATCH)
     guards.install_guard(guard)
+
+
+def keep_as_graph_input(size: Any) -> None:
+    """Make a symbol an input of the graph that Dynamo is making, read or not (2.11 to 2.14)."""
+    from torch._dynamo import symbolic_convert
+
+    output = symbolic_convert.InstructionTranslator.current_tx().output
+    symbol, tracer = size.node.expr, output.root_tracer
+    sources = size.node.shape_env.var_to_sources.get(symbol)
+    if output.should_exit or output.export or not sources or symbol in tracer.bound_symbols:
+        return
+    tracer._lift_basic_symbols(size, sources[0])
+    # Dynamo drops an input with no user, but keeps a user whose value it has not worked out.
+    tracer.graph.call_function(operator.pos, (tracer.bound_symbols[symbol].node,))
 
 
 # The methods through which autograd's engine enters a node written in Python; the second is 2.12+.

@@ -14,7 +14,7 @@ from dtensor._layout.placement import Placement, Shard
 from dtensor._layout.sizes import is_static
 from dtensor._runtime.pieces import blank
 from dtensor._runtime.sharded import Sharded
-from dtensor._torch import usable
+from dtensor._torch import is_dynamo_active, keep_as_graph_input, usable
 
 
 class OpenShard(NamedTuple):
@@ -79,6 +79,17 @@ def pin_fixed_sizes(local: Tensor, layout: Layout) -> None:
         for dim, (own, size) in enumerate(zip(local.shape, layout.shape, strict=False)):
             if isinstance(own, SymInt) and type(size) is int and not layout.splits_of(dim):
                 bool(own == size)  # This adds the guard.
+
+
+def keep_local_sizes(local: Tensor) -> None:
+    """Pass the graph each symbol of an input's local tensor, as Dynamo does a plain tensor's.
+
+    The backward pass may get only a flattened tensor, from whose size Inductor cannot tell them.
+    """
+    if is_dynamo_active():
+        for size in (*local.shape, *local.stride()):
+            if isinstance(size, SymInt):
+                keep_as_graph_input(size)
 
 
 def with_plain_shards(tensor: Sharded) -> Sharded:
