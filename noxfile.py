@@ -82,8 +82,7 @@ def tests(session: nox.Session, package: str) -> None:
     link_torch(session)
     extras = test_extras(package)
     session.install("-q", *group("test"), *local_requirements(session, package, *extras))
-    # funcol's tests keep the cores busy with ranks of their own.
-    options = ["-c", "pyproject.toml", *([] if package == "funcol" else TWO_WORKERS)]
+    options = ["-c", "pyproject.toml", *TWO_WORKERS]
     session.run("pytest", *options, f"packages/{package}/tests", *session.posargs)
 
 
@@ -148,10 +147,12 @@ def soak(session: nox.Session) -> None:
 def legacy(session: nox.Session) -> None:
     """Test dtensor on funcol's legacy back end: its main paths, or everything with `-- --all`."""
     link_torch(session)
-    session.install("-q", *group("test"), *local_requirements(session, "dtensor", "test"))
+    everything = "--all" in session.posargs
+    extra = "test" if everything else "conformance"  # The second has NumPy, but not Transformers.
+    session.install("-q", *group("test"), *local_requirements(session, "dtensor", extra))
     folder = "packages/dtensor/tests"
-    options = [option for option in session.posargs if option != "--all"]
-    paths = [folder] if "--all" in session.posargs else [f"{folder}/{n}" for n in LEGACY_TESTS]
+    options = [*TWO_WORKERS, *(option for option in session.posargs if option != "--all")]
+    paths = [folder] if everything else [f"{folder}/{n}" for n in LEGACY_TESTS]
     environment = {"TORCH_DISABLE_NATIVE_FUNCOL": "1"}
     session.run("pytest", "-c", "pyproject.toml", *paths, *options, env=environment)
 
