@@ -436,7 +436,8 @@ def keep_as_graph_input(size: Any) -> None:
     from torch._dynamo import symbolic_convert
 
     output = symbolic_convert.InstructionTranslator.current_tx().output
-    symbol, tracer = size.node.expr, output.root_tracer
+    tracer: Any = output.root_tracer
+    symbol = size.node.expr
     sources = size.node.shape_env.var_to_sources.get(symbol)
     if output.should_exit or output.export or not sources or symbol in tracer.bound_symbols:
         return

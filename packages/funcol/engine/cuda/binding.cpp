@@ -220,7 +220,8 @@ PyType_Slot link_slots[] = {
     {0, nullptr},
 };
 
-PyType_Spec link_spec = {"funcol._cuda.Link", sizeof(LinkObject), 0, Py_TPFLAGS_DEFAULT, link_slots};
+PyType_Spec link_spec = {"funcol._cuda.Link", sizeof(LinkObject), 0, Py_TPFLAGS_DEFAULT,
+                         link_slots};
 
 int add_members(PyObject* module) {
   PyObject* type = PyType_FromSpec(&link_spec);
@@ -230,7 +231,8 @@ int add_members(PyObject* module) {
   return failed ? -1 : 0;
 }
 
-PyModuleDef_Slot module_slots[] = {{Py_mod_exec, reinterpret_cast<void*>(add_members)}, {0, nullptr}};
+PyModuleDef_Slot module_slots[] = {{Py_mod_exec, reinterpret_cast<void*>(add_members)},
+                                   {0, nullptr}};
 
 PyModuleDef module_definition = {
     PyModuleDef_HEAD_INIT, "funcol._cuda", "The CUDA kernel.", 0,       nullptr,

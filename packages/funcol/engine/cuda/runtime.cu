@@ -118,7 +118,8 @@ class CudaRuntime final : public Runtime {
       FUNCOL_CALL(cudaStreamWaitEvent, stream, last.end, 0);
     }
     void* arguments[] = {const_cast<Job*>(&job)};
-    FUNCOL_CALL(cudaLaunchKernel, funcol_collective, job.busy_blocks, kThreads, arguments, 0, stream);
+    FUNCOL_CALL(cudaLaunchKernel, funcol_collective, job.busy_blocks, kThreads, arguments, 0,
+                stream);
     FUNCOL_CALL(cudaEventRecord, last.end, stream);
     last = {last.end, stream, capture, true};
   }

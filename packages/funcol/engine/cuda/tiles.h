@@ -49,7 +49,8 @@ FUNCOL_DEVICE void copy_words(const Machine& machine, const Tile& tile, char* la
   // Several loads are in flight before the first store waits for one.
   constexpr int kBatch = 4;
   const std::uint32_t stride = machine.threads() * sizeof(Word);
-  for (std::uint32_t at = begin + machine.thread() * sizeof(Word); at < end; at += kBatch * stride) {
+  const std::uint32_t first = begin + machine.thread() * sizeof(Word);
+  for (std::uint32_t at = first; at < end; at += kBatch * stride) {
     Word words[kBatch] = {};
     char* places[kBatch] = {};
     FUNCOL_UNROLL

@@ -43,7 +43,8 @@ class Rank final : Cases {
   }
 
  private:
-  Status run(const Plan& plan, const void* source, std::size_t, void* target, std::size_t) override {
+  Status run(const Plan& plan, const void* source, std::size_t, void* target,
+             std::size_t) override {
     require(engine_.supports(plan), "a plan is not supported");
     watcher_.asked = 0;
     return engine_.run(plan, source, target, watcher_);
