@@ -103,14 +103,17 @@ def test_parts_of_one_row_or_none(on_ranks, compiler, backend, size):
 def drops_out(compiler):
     mesh = world()
     run, counter = compiled(lambda x: F.dropout(x, 0.5) + torch.rand_like(x), compiler)
-    for rows in (8, 12, 9, 30):
+    counts = []
+    for rows in (8, 12, 30, 9, 15, 20):
         x = sample(rows, WIDTH)
         placed = place(x, mesh, S0)
         torch.manual_seed(rows)
         actual = run(placed)
         torch.manual_seed(rows)
         assert_same(actual, F.dropout(x, 0.5) + torch.rand_like(x))
-    assert counter.frame_count == 2
+        counts.append(counter.frame_count)
+    # The ranks' graphs are alike, so Inductor's disk cache can give one the guards of the other.
+    assert counts == [1, 2, 2, 2, 2, 2] or (compiler == "inductor" and counts == [1, 2, 2, 3, 3, 3])
 
 
 @compilers("aot_eager", cuda=["aot_eager"])

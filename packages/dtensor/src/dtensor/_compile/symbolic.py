@@ -87,7 +87,7 @@ def keep_local_sizes(local: Tensor) -> None:
     The backward pass may get only a flattened tensor, from whose size Inductor cannot tell them.
     """
     if is_dynamo_active():
-        for size in (*local.shape, *local.stride()):
+        for size in local.shape:
             if isinstance(size, SymInt):
                 keep_as_graph_input(size)
 
