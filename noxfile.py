@@ -1,6 +1,7 @@
 """The project's tasks. Plain `nox` runs lint, types, tests and the checks of the engine."""
 
 import ctypes.util
+import os
 import re
 import shutil
 import subprocess
@@ -13,7 +14,12 @@ from typing import Any
 import nox
 
 nox.needs_version = ">=2025.2.9"
-nox.options.default_venv_backend = "venv"
+# Not uv, which does not read pip's configuration; and not venv, which takes seconds to install pip.
+nox.options.default_venv_backend = "virtualenv"
+os.environ["VIRTUALENV_NO_PERIODIC_UPDATE"] = "1"
+# Compiling all of torch and Transformers takes minutes, so modules are compiled as they are used.
+os.environ["PIP_COMPILE"] = "0"
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 
 ROOT = Path(__file__).parent.resolve()
 PACKAGES = ("subclass_core", "proxy_trace", "funcol", "dtensor")
