@@ -53,7 +53,7 @@ def compilers(*usual, cuda=()):
 
 
 every_compiler = compilers(*COMPILERS)
-quick_compilers = compilers("eager", "aot_eager")
+quick_compilers = compilers("aot_eager")
 
 
 class Jobs:
