@@ -433,11 +433,8 @@ def guard_on_function_state(cls: type, attribute: str, update: Callable[..., Non
 
 def keep_as_graph_input(size: Any) -> None:
     """Make a symbol an input of the graph that Dynamo is making, read or not (2.11 to 2.14)."""
-    from torch._dynamo import symbolic_convert
-
-    output = symbolic_convert.InstructionTranslator.current_tx().output
-    tracer: Any = output.root_tracer
-    symbol = size.node.expr
+    output = _tracer().output
+    symbol, tracer = size.node.expr, output.root_tracer
     sources = size.node.shape_env.var_to_sources.get(symbol)
     if output.should_exit or output.export or not sources or symbol in tracer.bound_symbols:
         return

@@ -82,8 +82,7 @@ class KernelTransport(Transport):
             call.plan = encode(call)
         result = tensor.new_empty(call.result_shape)
         self._launch(call, call.plan, tensor.data_ptr(), result.data_ptr())
-        if call.fault:
-            refuse_fault(call)
+        refuse_fault(call)
         return result
 
     def compare(self, call: Call) -> None:
