@@ -166,6 +166,96 @@ def test_a_replicated_input_after_a_sharded_one(on_ranks):
     on_ranks(follows_a_change_of_placement)
 
 
+def squares(x, weight):
+    return x.sin() @ weight, x + 1
+
+
+def returns_squares(compiler):
+    """Equal sizes share a symbol, so a stride is its square."""
+    run, _ = compiled(squares, compiler, "all")
+    plain = [sample(12, WIDTH, WIDTH).requires_grad_(), sample(WIDTH, WIDTH)]
+    placed = [place(plain[0], world(), S0), plain[1]]
+    actual, expected = run(*placed), squares(*plain)
+    assert_same(actual, expected)
+    assert_same(
+        torch.autograd.grad(actual[1].sin().sum(), placed[0]),
+        torch.autograd.grad(expected[1].sin().sum(), plain[0]),
+    )
+
+
+@compilers("aot_eager")
+def test_a_gradient_with_two_equal_symbolic_sizes(on_ranks, compiler, backend):
+    on_ranks(returns_squares, compiler, backend=backend)
+
+
+CUTS = {
+    "slice": lambda t: t[:, 1:-1],
+    "reshape": lambda t: t.flatten(1),
+    "rows": lambda t: t[2:],
+    "detached": lambda t: t.detach()[:, 2:].detach(),
+}
+
+
+def takes_views(compiler, cut, mode):
+    def function(view, base):
+        return view.sin() * base.sum()
+
+    run, counter = compiled(function, compiler, mode)
+    counts = []
+    for size in [(24, 7, 4), (40, 9, 8), (32, 13, 3)]:
+        plain = (sample(*size) / 64).requires_grad_()
+        x = place(plain, world(), S0)
+        actual, expected = run(CUTS[cut](x), x), function(CUTS[cut](plain), plain)
+        assert_same(actual, expected)
+        assert_same(
+            torch.autograd.grad(actual.sum(), x), torch.autograd.grad(expected.sum(), plain)
+        )
+        counts.append(counter.frame_count)
+    assert counts == ([1, 1, 1] if mode == "all" else [1, 2, 2]), counts
+
+
+@compilers("aot_eager")
+@pytest.mark.parametrize(
+    ("cut", "mode"),
+    [
+        ("slice", "all"),
+        *(exhaustive(cut, "all") for cut in CUTS if cut != "slice"),
+        *(exhaustive(cut, "automatic") for cut in CUTS),
+    ],
+)
+def test_a_view_of_a_symbolic_size_as_an_input(on_ranks, compiler, backend, cut, mode):
+    on_ranks(takes_views, compiler, cut, mode, backend=backend)
+
+
+def writes_to_views(compiler):
+    double, _ = compiled(lambda view: view.mul_(2) + 1, compiler, "all")
+    for size in [(12, 7), (20, 9)]:
+        plain = sample(*size)
+        x = place(plain, world(), S0)
+        assert_same(double(x[:, 2:]), plain[:, 2:].mul_(2) + 1)
+        assert_same(x, plain)
+
+    def beside_an_alias(view, alias):
+        return view.mul_(2).sum() + alias.sum()
+
+    for cut, refusal in [
+        (lambda t: (t[:, 2:], t[:, 1:]), "aliased inputs"),
+        (lambda t: (t[:, 2:].detach(), t), "storage|size_bytes"),
+    ]:
+        torch.compiler.reset()
+        run, _ = compiled(beside_an_alias, compiler, "all")
+        if compiler == "eager":
+            assert_same(run(*cut(x)), beside_an_alias(*cut(plain)))
+        else:
+            with pytest.raises(RuntimeError, match=refusal):
+                run(*cut(x))
+
+
+@compilers("aot_eager")
+def test_a_write_to_such_a_view_reaches_its_aliases_or_is_refused(on_ranks, compiler, backend):
+    on_ranks(writes_to_views, compiler, backend=backend)
+
+
 def flattened(x, weight):
     return (x.flatten(0, 1) @ weight).tanh()
 

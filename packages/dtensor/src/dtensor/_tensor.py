@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 import funcol
-from dtensor._compile import guards, symbolic, tangents, ties, trails
+from dtensor._compile import fakes, guards, symbolic, tangents, ties, trails
 from dtensor._compile.guards import guard_on_situation
 from dtensor._errors import EagerOnlyError, ShardingError
 from dtensor._layout.checks import checked_layout, checked_placements, layout_from_local
@@ -24,7 +24,14 @@ from dtensor._runtime.dispatch import find_handler, handlers
 from dtensor._runtime.replicas import agree_on_shape, broadcast_replicas
 from dtensor._runtime.sharded import replicated_layout
 from dtensor._runtime.shortcuts import Shortcuts
-from dtensor._torch import Operator, caller_stages_checkpoint, may_break_graph, view_being_remade
+from dtensor._torch import (
+    Operator,
+    caller_makes_fake_copy,
+    caller_stages_checkpoint,
+    may_break_graph,
+    view_being_faked,
+    view_being_remade,
+)
 from subclass_core import Transient, count_written_inputs, skip_dynamo
 
 torch.serialization.add_safe_globals([rebuild_layout, rebuild_mesh])
@@ -235,6 +242,8 @@ class DTensor(Shortcuts, DirectAccess):
         local, (mesh, placements, order, tie, trail) = inner_tensors["_local_tensor"], metadata
         if "_numbers" in inner_tensors:
             placements = symbolic.closed(placements, inner_tensors["_numbers"])
+        if type(local) is not Tensor:
+            outer_size, outer_stride = map(symbolic.tracked, (outer_size, outer_stride))
         layout = Layout.of(
             mesh, placements, outer_size, local.dtype, stride=outer_stride, order=order
         )
@@ -255,6 +264,16 @@ class DTensor(Shortcuts, DirectAccess):
         if not is_dynamo_compiling() and (remaking := view_being_remade()) is not None:
             return trails.follow(*remaking)
         return Tensor.as_strided(self, *args, **kwargs)
+
+    def _view_func_unsafe(self, base: Tensor, *visitors: Any) -> Tensor:
+        if (prepared := view_being_faked()) is not None:
+            return fakes.view_of(base, *prepared)
+        return Tensor._view_func_unsafe(self, base, *visitors)  # type: ignore[attr-defined, no-any-return]
+
+    def set_(self, *args: Any, **kwargs: Any) -> Any:
+        if not is_dynamo_compiling() and caller_makes_fake_copy():
+            return fakes.join_storage(self, *args)
+        return Tensor.set_(self, *args, **kwargs)
 
     def _stable_hash_for_caching(self) -> str:
         return f"{super()._stable_hash_for_caching()} {guards.cache_key()}"

@@ -475,6 +475,23 @@ def view_being_remade() -> tuple[Any, Any] | None:
     return frame.f_locals["aliased_base_tensor"], frame.f_locals["target_meta_tensor"]
 
 
+def caller_makes_fake_copy() -> bool:
+    """Whether the function that makes fake copies of tensors called our caller (2.11 to 2.14)."""
+    frame = sys._getframe(1).f_back
+    return frame is not None and frame.f_code.co_name == "meta_tensor"
+
+
+def view_being_faked() -> tuple[Any, Any] | None:
+    """A view's fake copy, with no base, and its offset, if our caller is asked to replay the view.
+
+    PyTorch makes the copy only for its inner tensors, and passes it nowhere (2.11 to 2.14).
+    """
+    frame = sys._getframe(2).f_back
+    if frame is None or frame.f_code.co_name != "view_from_base":
+        return None
+    return frame.f_locals["fake_t"], frame.f_locals["storage_offset"]
+
+
 def caller_stages_checkpoint() -> bool:
     """Whether `torch.distributed.checkpoint.async_save` called our caller, to copy a tensor.
 

@@ -14,7 +14,7 @@ from dtensor._layout.placement import Placement, Shard
 from dtensor._layout.sizes import is_static
 from dtensor._runtime.pieces import blank
 from dtensor._runtime.sharded import Sharded
-from dtensor._torch import is_dynamo_active, keep_as_graph_input, usable
+from dtensor._torch import is_dynamo_active, keep_as_graph_input, size_tracker, usable
 
 
 class OpenShard(NamedTuple):
@@ -67,6 +67,11 @@ def closed(placements: Sequence[Placement | OpenShard], numbers: Tensor) -> list
         return Shard.of_sections(shard.dim, sections)
 
     return [close(p) if isinstance(p, OpenShard) else p for p in placements]
+
+
+def tracked(sizes: Sequence[int]) -> list[int]:
+    """Sizes that the graph can return. PyTorch cannot work out a square, such as a stride."""
+    return list(map(size_tracker([n for n in sizes if isinstance(n, SymInt)]), sizes))
 
 
 def pin_fixed_sizes(local: Tensor, layout: Layout) -> None:
