@@ -268,7 +268,7 @@ class DTensor(Shortcuts, DirectAccess):
     def _view_func_unsafe(self, base: Tensor, *visitors: Any) -> Tensor:
         if (prepared := view_being_faked()) is not None:
             return fakes.view_of(base, *prepared)
-        return Tensor._view_func_unsafe(self, base, *visitors)  # type: ignore[attr-defined, no-any-return]
+        return Tensor._view_func_unsafe(self, base, *visitors)  # type: ignore[no-any-return]
 
     def set_(self, *args: Any, **kwargs: Any) -> Any:
         if not is_dynamo_compiling() and caller_makes_fake_copy():
