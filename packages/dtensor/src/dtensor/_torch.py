@@ -106,6 +106,20 @@ def in_backward_pass() -> bool:
 backward_pass_id: Callable[[], int] = torch._C._current_graph_task_id
 
 
+# The frames of a module's call, its hooks included, and of a call of autograd's engine (2.3+).
+MODULE_CALL = torch.nn.Module._call_impl.__code__
+BACKWARD_CALL = torch.autograd.graph._engine_run_backward.__code__
+
+# The node that autograd's engine is running, or None; the number of this thread's next one (2.1+).
+running_node: Callable[[], Any] = torch._C._current_autograd_node
+next_node_number: Callable[[], int] = torch._C._autograd._get_sequence_nr
+
+
+def node_number(node: Any) -> int:
+    """The place of an autograd node among those that its thread has made (2.1+)."""
+    return int(node._sequence_nr())
+
+
 def when_backward_ends(callback: Callable[[], None]) -> None:
     """Call `callback` once the running backward pass is complete (2.0+)."""
     torch.autograd.Variable._execution_engine.queue_callback(callback)
