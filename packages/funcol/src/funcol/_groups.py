@@ -1,6 +1,7 @@
 """A rank's view of its job (`World`) and of each group that it belongs to (`Group`)."""
 
 import abc
+import functools
 import operator
 import threading
 from collections.abc import Callable, Hashable, Sequence
@@ -12,6 +13,8 @@ from torch import Tensor
 
 from funcol._backend import Backend
 from funcol._calls import Call, Operand
+from funcol._profiling import profiled, profiled_wait
+from funcol._torch import profiler_state
 from funcol._transports.gpu.watch import raise_faults, watches
 from funcol._transports.interface import Finish, Transport
 from funcol._transports.solo import SoloTransport
@@ -69,6 +72,8 @@ class Group:
         if transport is None or self.backend != "native":
             transport = self.transport("native", tensor.is_cpu)
         self.begun += 1
+        if profiler_state._is_profiler_enabled:
+            return profiled(transport.run, call, tensor, self.name)
         return transport.run(call, tensor.contiguous())
 
     def start(self, request: Request, tensor: Tensor) -> tuple[Call, Finish]:
@@ -79,6 +84,9 @@ class Group:
         call = self._calls.get(key) or self._describe(key)
         transport = self.transport("legacy", tensor.is_cpu)
         self.begun += 1
+        if profiler_state._is_profiler_enabled:
+            finish = profiled(transport.start, call, tensor, self.name)
+            return call, functools.partial(profiled_wait, finish)
         return call, transport.start(call, tensor.contiguous())
 
     def transport(self, backend: Backend, on_cpu: bool) -> Transport:

@@ -35,6 +35,15 @@ jit_tracing = torch._C._is_tracing
 # The level is -1 outside every `dual_level`. Read in place, it spares the fastest path a call.
 forward_ad_state: Any = forward_ad
 
+# Its `_is_profiler_enabled` is a plain variable, the cheapest test for a running profiler.
+profiler_state: Any = torch.autograd.profiler
+
+# A named range in a profile. `record_function` would call operators, which modes see and trace.
+profiler_range: Any = torch._C._profiler._RecordFunctionFast
+
+# The dispatch modes of this thread, or of the one whose backward pass it runs.
+dispatch_modes = torch.utils._python_dispatch._get_current_dispatch_mode_stack
+
 # Autograd makes zeros that have no memory behind them. The dispatcher fills them in.
 is_zero_tensor = torch.Tensor._is_zerotensor
 

@@ -30,6 +30,7 @@ def _collective(name: str, steps: Callable[..., None], operands: int) -> Any:
 
     One operand is both the output and the input.
     """
+    operator = name if name == "barrier" else f"{name}_"  # As in `torch.ops.c10d`.
 
     def method(self: "FuncolGroup", *arguments: Any, **named: Any) -> Any:
         if len(arguments) >= operands:
@@ -39,6 +40,12 @@ def _collective(name: str, steps: Callable[..., None], operands: int) -> Any:
             if all(map(_is_served, outputs + inputs)) and not _torch.make_fx_active():
                 # Split sizes follow the tensors. They are copied, as the caller may change them.
                 sizes = [list(sizes) for sizes in values[2:operands]]
+                if _torch.count_dispatch_modes():
+                    _tell_modes(operator)
+                if _torch.profiler_state._is_profiler_enabled:
+                    # The job itself may run in a thread that the profiler does not follow.
+                    with _torch.profiler_range(f"funcol_group::{steps.__name__}", inputs):
+                        return self.submit(steps, outputs, inputs, sizes, values[operands:])
                 return self.submit(steps, outputs, inputs, sizes, values[operands:])
         return getattr(self.beneath, name)(*arguments, **named)
 
@@ -140,6 +147,13 @@ class FuncolGroup(dist.ProcessGroup):
         # A model or a mesh may keep this object alive for long, but should not keep the segments.
         if self is _torch.process_groups.default_pg:
             leave_world()
+
+
+def _tell_modes(operator: str) -> None:
+    """Name the operator that another back end would have called, to modes that count them."""
+    for mode in _torch.dispatch_modes():
+        if hasattr(mode, "on_undispatched_collective"):
+            mode.on_undispatched_collective(operator)
 
 
 def _tensors(operand: Any) -> list[Tensor]:
