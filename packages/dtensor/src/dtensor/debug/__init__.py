@@ -1,6 +1,18 @@
 """Seeing what a sharded program communicates."""
 
+from dtensor._pretend import pretended_mesh
 from dtensor.debug._counts import CommDebugMode
+from dtensor.debug._explain import explain
 from dtensor.debug._replicas import check_replicas
+from dtensor.debug._report import Collective, Explanation
+from dtensor.debug._visualize import visualize_sharding
 
-__all__ = ["CommDebugMode", "check_replicas"]
+__all__ = [
+    "Collective",
+    "CommDebugMode",
+    "Explanation",
+    "check_replicas",
+    "explain",
+    "pretended_mesh",
+    "visualize_sharding",
+]

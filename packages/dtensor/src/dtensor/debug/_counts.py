@@ -1,29 +1,68 @@
 """Counting the collectives that a piece of code runs."""
 
 import contextlib
-from collections import Counter
-from collections.abc import Sequence
+import json
+import os
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any, Self, final
 
+from torch import Tensor
+
+from dtensor._layout.placement import Placement
 from dtensor._runtime.oversight import Notice, listening
 from dtensor._tensor import DTensor
-from dtensor._torch import Operator, TorchDispatchMode
+from dtensor._torch import Operator, TorchDispatchMode, without_modes
+from dtensor.debug._activity import Activity, as_data, as_table
+from dtensor.debug._modules import ModuleTracker, Position, Scope
+from subclass_core import skip_dynamo
 
-_NAMESPACES = ("funcol_native", "funcol_legacy", "c10d", "_c10d_functional")
+_NAMESPACES = (
+    *("funcol_native", "funcol_legacy", "c10d"),
+    *("c10d_functional", "_c10d_functional", "_c10d_functional_autograd"),
+)
+_SILENT = ("wait_tensor", "_wrap_tensor_autograd", "check_for_nan")
+_SYNONYMS = {
+    "all_gather_tensor": "all_gather_into_tensor",
+    "shard_dim_alltoall": "all_to_all_single",
+}
+
+
+def _name_of(key: Any) -> Any:
+    name = getattr(getattr(key, "overloadpacket", key), "__name__", key)
+    return _SYNONYMS.get(name, name)
 
 
 @final
 class Counts(Counter[str]):
-    """Counts by a collective's name. An operator of either back end also serves as a key."""
+    """Counts by a collective's name. An operator, ours or PyTorch's, also serves as a key."""
 
-    def __missing__(self, key: Any) -> int:
-        name = getattr(getattr(key, "overloadpacket", key), "__name__", None)
-        return 0 if name is None else self[name]
+    def __getitem__(self, key: Any) -> int:
+        return super().__getitem__(_name_of(key))
+
+    def __contains__(self, key: Any) -> bool:
+        return super().__contains__(_name_of(key))
+
+    def get(self, key: Any, default: Any = None) -> Any:
+        return super().get(_name_of(key), default)
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Mapping):
+            return NotImplemented
+        named = {_name_of(key): count for key, count in other.items() if count}
+        return named == {name: count for name, count in self.items() if count}
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
 
 
 @final
 class CommDebugMode(TorchDispatchMode):
-    """A context that counts this rank's collectives, those of backward passes included.
+    """A context that counts this rank's collectives, in all and by module, forward and backward.
+
+    Entering it again starts from zero. In the reports, `noise_level` 0 gives the collectives; 1
+    adds parameters and the operators on DTensors; 2 those on plain tensors; 3 views and casts.
 
     Example:
         >>> with CommDebugMode() as mode:
@@ -33,27 +72,86 @@ class CommDebugMode(TorchDispatchMode):
     """
 
     only_counts = True
+    supports_higher_order_operators = True
 
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self._counts = Counts()
-        self._last_resorts: Counter[str] = Counter()
         self._contexts = contextlib.ExitStack()
+        self._reset()
+
+    def _reset(self) -> None:
+        self.comm_counts = Counts()
+        self._last_resorts: Counter[str] = Counter()
+        self._tracker = ModuleTracker()
+        self._activities: defaultdict[Scope, Activity] = defaultdict(Activity)
+        self._is_open = False
 
     def get_comm_counts(self) -> Counts:
         """How often each collective ran, by its operator's name, such as "all_reduce"."""
-        return self._counts
+        return self.comm_counts
 
     def get_total_counts(self) -> int:
         """How many collectives ran."""
-        return self._counts.total()
+        return self.comm_counts.total()
 
     def get_last_resort_counts(self) -> Counter[str]:
         """How often each operator gathered its operands for want of a sharding rule."""
         return self._last_resorts
 
+    @property
+    def comm_module_counts(self) -> dict[str, dict[str, Counts]]:
+        """By module, the "forward" and "backward" counts, those of what it called included."""
+        found: dict[str, dict[str, Counts]] = {}
+        for scope in self._tracker.root.with_children():
+            passes = found.setdefault(scope.name, {"forward": Counts(), "backward": Counts()})
+            for name, counts in passes.items():
+                counts.update(self._activities[scope].collectives[name])
+        return found
+
+    def get_parameter_info(self) -> dict[str, dict[str, Tensor]]:
+        """By module that ran, its own parameters, detached."""
+        with without_modes():
+            return {
+                scope.name: {name: tensor.detach() for name, tensor in activity.parameters.items()}
+                for scope, activity in self._current().items()
+                if activity.parameters
+            }
+
+    def get_sharding_info(self) -> dict[str, tuple[Placement, ...]]:
+        """The placements of those parameters that are DTensors, as by "MLP.up.weight"."""
+        return {
+            f"{scope.name}.{name}": placements
+            for scope, activity in self._current().items()
+            for name, placements in activity.placements.items()
+        }
+
+    def generate_comm_debug_tracing_table(self, noise_level: int = 3) -> str:
+        """The modules as an indented tree, each with its collectives and operators by pass."""
+        return as_table(as_data(self._tracker.root, self._current(), noise_level))
+
+    def log_comm_debug_tracing_table_to_file(
+        self, file_name: str | os.PathLike[str] = "comm_mode_log.txt", noise_level: int = 3
+    ) -> None:
+        """Write that table to a file. Each rank that calls this needs a name of its own."""
+        table = self.generate_comm_debug_tracing_table(noise_level)
+        Path(file_name).write_text(table, encoding="utf-8")
+
+    def generate_json_dump(
+        self, file_name: str | os.PathLike[str] = "comm_mode_log.json", noise_level: int = 3
+    ) -> None:
+        """Write the same tree as JSON, with the keys that PyTorch's viewer reads."""
+        tree = as_data(self._tracker.root, self._current(), noise_level)
+        Path(file_name).write_text(json.dumps(tree, indent=4), encoding="utf-8")
+
+    def _current(self) -> Mapping[Scope, Activity]:
+        if self._is_open:
+            for scope in self._tracker.root.with_children():
+                self._activities[scope].read_parameters(scope.module)
+        return self._activities
+
     def __enter__(self) -> Self:
-        self._counts, self._last_resorts = Counts(), Counter()
+        self._reset()
+        self._is_open = True
         self._contexts.enter_context(listening(self._note))
         super().__enter__()  # type: ignore[no-untyped-call]
         return self
@@ -61,15 +159,33 @@ class CommDebugMode(TorchDispatchMode):
     def __exit__(self, *exception: Any) -> None:
         super().__exit__(*exception)  # type: ignore[no-untyped-call]
         self._contexts.close()
+        # Read now: while a module runs, `fully_shard` shows it gathered copies.
+        self._current()
+        self._is_open = False
+
+    def __repr__(self) -> str:
+        return f"CommDebugMode(get_total_counts()={self.get_total_counts()})"
 
     def _note(self, notice: Notice) -> None:
         if notice.is_last_resort:
             self._last_resorts[notice.cause] += 1
 
+    def _count(self, name: str, position: Position) -> None:
+        self.comm_counts[name] += 1
+        which = "forward" if position.phase == "forward" else "backward"
+        for scope in position.scope.with_parents():
+            self._activities[scope].collectives[which][name] += 1
+
+    @skip_dynamo
+    def on_undispatched_collective(self, name: str) -> None:
+        """Called by a "funcol" process group, whose collectives are not operators."""
+        self._count(name, self._tracker.locate())
+
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False  # Otherwise the first operator under the mode imports Dynamo.
 
+    @skip_dynamo
     def __torch_dispatch__(
         self,
         func: Operator,
@@ -77,9 +193,12 @@ class CommDebugMode(TorchDispatchMode):
         args: tuple[Any, ...] = (),
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
-        if DTensor in types:
-            return NotImplemented  # The DTensor then runs with this mode still on.
-        name = func.overloadpacket.__name__
-        if func.namespace in _NAMESPACES and name != "wait_tensor":
-            self._counts[name] += 1
-        return func(*args, **(kwargs or {}))
+        kwargs, position = kwargs or {}, self._tracker.locate()
+        operands = (*args, *kwargs.values()) if DTensor in types else ()
+        self._activities[position.scope].add_operator(func, operands, position.phase)
+        if isinstance(func, Operator):
+            if any(hasattr(kind, "__tensor_flatten__") for kind in types):
+                return NotImplemented  # A DTensor, or what may wrap one, runs with this mode on.
+            if func.namespace in _NAMESPACES and (name := _name_of(func)) not in _SILENT:
+                self._count(name, position)
+        return func(*args, **kwargs)
