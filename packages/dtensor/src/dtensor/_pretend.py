@@ -12,7 +12,10 @@ from dtensor._runtime import replay
 
 @contextlib.contextmanager
 def pretended_mesh(
-    device_type: str, shape: Sequence[int], rank: int, names: Sequence[str] | None = None
+    device_type: str,
+    shape: Sequence[int],
+    rank: int = 0,
+    mesh_dim_names: Sequence[str] | None = None,
 ) -> Iterator[DeviceMesh]:
     """Make this thread `rank` of a mesh of `shape`, whether or not it has a process group.
 
@@ -27,4 +30,4 @@ def pretended_mesh(
             f"{count - 1}."
         )
     with funcol.pretend(rank, count), replay.set_aside():
-        yield init_device_mesh(device_type, tuple(shape), mesh_dim_names=names)
+        yield init_device_mesh(device_type, tuple(shape), mesh_dim_names=mesh_dim_names)

@@ -25,6 +25,9 @@ from torch._library.custom_ops import CustomOpDef
 # The types of `torch.ops.aten.add.Tensor` and `torch.ops.aten.add` have no public name (2.0+).
 from torch._ops import OpOverload, OpOverloadPacket
 
+# Fake tensors are documented, but have no public module (2.0+).
+from torch._subclasses.fake_tensor import FakeTensor
+
 # What stands for a plain tensor while AOTAutograd traces a backward pass (2.2+).
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
@@ -39,6 +42,7 @@ from subclass_core import skip_dynamo
 
 __all__ = [
     "CustomOpDef",
+    "FakeTensor",
     "FunctionalTensor",
     "Operator",
     "OperatorPacket",
@@ -83,6 +87,23 @@ def fake_tensors() -> Iterator[None]:
     """Make new tensors fake, out of sight of all other modes. Its first use loads Dynamo (2.0+)."""
     with without_modes(), torch._subclasses.FakeTensorMode():
         yield
+
+
+def new_fake_mode() -> Any:
+    """A mode whose tensors may get sizes that depend on values. It loads SymPy (2.1+)."""
+    from torch.fx.experimental.symbolic_shapes import ShapeEnv
+
+    return torch._subclasses.FakeTensorMode(shape_env=ShapeEnv(), static_shapes=True)
+
+
+def fake_tensor(mode: Any, meta: torch.Tensor) -> torch.Tensor:
+    """The fake CPU tensor with the metadata of `meta` (2.0+)."""
+    return torch._subclasses.FakeTensor(mode, meta, torch.device("cpu"))
+
+
+def decomposed_operators() -> list[Operator]:
+    """The operators that have a `decomposition_of`."""
+    return [op for op in torch._decomp.decomposition_table if isinstance(op, OpOverload)]
 
 
 def decomposition_of(op: Operator) -> Callable[..., Any] | None:

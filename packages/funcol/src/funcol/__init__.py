@@ -10,7 +10,7 @@ from funcol._collectives import (
     broadcast,
     reduce_scatter_tensor,
 )
-from funcol._context import get_rank, get_world_size, is_initialized, process_group
+from funcol._context import get_group_ranks, get_rank, get_world_size, is_initialized, process_group
 from funcol._distributed.process_group import register as _register_with_torch
 from funcol._errors import (
     BackendError,
@@ -24,7 +24,7 @@ from funcol._errors import (
 )
 from funcol._groups import GroupLike
 from funcol._ordering import keep_in_order
-from funcol._pretend import pretend
+from funcol._pretend import is_pretending, pretend
 from funcol._simulate import simulate
 from funcol._spawn import spawn
 from funcol._variants import (
@@ -69,9 +69,11 @@ __all__ = [
     "all_to_all_single",
     "all_to_all_single_autograd",
     "broadcast",
+    "get_group_ranks",
     "get_rank",
     "get_world_size",
     "is_initialized",
+    "is_pretending",
     "keep_in_order",
     "native_funcol_enabled",
     "permute_tensor",

@@ -53,6 +53,11 @@ def get_world_size() -> int:
     return (_traced_world() if is_dynamo_compiling() else current_world()).size
 
 
+def get_group_ranks(group: GroupLike) -> tuple[int, ...]:
+    """Return the global ranks of one of the caller's groups, in the group's order."""
+    return find_group(group).ranks
+
+
 def process_group(group: GroupLike, tag: str = "") -> dist.ProcessGroup:
     """Return a `torch.distributed` process group with the ranks of `group`, in the same order.
 

@@ -33,6 +33,11 @@ def pretend(rank: int, world_size: int) -> Iterator[None]:
         _context.thread.world = before
 
 
+def is_pretending() -> bool:
+    """Tell whether this thread is inside `pretend`."""
+    return isinstance(_context.thread.world, _LoneRank)
+
+
 @final
 class _LoneRank(World):
     def connect(self, group: Group, backend: Backend, on_cpu: bool) -> Transport:

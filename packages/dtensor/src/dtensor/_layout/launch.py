@@ -1,6 +1,11 @@
-"""What a rank's first mesh sets up: its GPU, and under `torchrun` the default process group."""
+"""What a rank's first mesh sets up: its GPU, and under `torchrun` the default process group.
+
+A thread that makes a mesh with no job at all stands for rank 0 of it, which is enough to lay out
+a model for `debug.explain`. Its collectives still raise.
+"""
 
 import os
+import threading
 
 import torch
 import torch.distributed as dist
@@ -9,6 +14,38 @@ from torch.distributed.rendezvous import rendezvous
 
 import funcol
 from dtensor._errors import ShardingError
+
+
+class _Planner(threading.local):
+    def __init__(self) -> None:
+        self.world_size = 0  # Of the latest mesh that this thread has made with no job.
+
+
+_planner = _Planner()
+
+
+def stand_in_for_job(world_size: int) -> None:
+    _planner.world_size = world_size
+
+
+def planned_world_size() -> int:
+    return _planner.world_size
+
+
+def get_rank() -> int:
+    try:
+        return funcol.get_rank()
+    except funcol.NotInitializedError:
+        if _planner.world_size:
+            return 0
+        raise
+
+
+def has_no_peers() -> bool:
+    """Whether this thread stands for a rank of a job whose other ranks do not exist."""
+    if not funcol.is_initialized():
+        return _planner.world_size > 0
+    return funcol.is_pretending() or (dist.is_initialized() and dist.get_backend() == "fake")
 
 
 def join_job(device_type: str) -> None:

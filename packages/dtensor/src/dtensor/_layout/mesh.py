@@ -15,11 +15,12 @@ from torch.distributed import device_mesh as torch_mesh
 import funcol
 from dtensor._compile.guards import guard_on_situation
 from dtensor._errors import ShardingError
-from dtensor._layout.launch import join_job
+from dtensor._layout.launch import get_rank, join_job, stand_in_for_job
 from dtensor._torch import (
     ConstantBase,
     get_thread_state,
     in_backward_pass,
+    is_faking,
     real_object,
     register_constant,
     root_of_torch_mesh,
@@ -61,9 +62,11 @@ class DeviceMesh(ConstantBase):
 
     Inside `with mesh:`, functions whose `device_mesh` is left out use this mesh.
 
+    With no process group the mesh may have any size, and the caller stands for rank 0. It can
+    shard a model and pass it to `debug.explain`; a collective anywhere else raises.
+
     Raises:
         ShardingError: The ranks or names are malformed, or a rank does not exist.
-        funcol.CollectiveError: There is no process group.
     """
 
     __slots__ = (
@@ -93,12 +96,15 @@ class DeviceMesh(ConstantBase):
         names = _checked_names(mesh_dim_names, len(shape))
         _check_device_type(device_type)
         join_job(device_type)
-        world_size = funcol.get_world_size()
+        has_job = funcol.is_initialized()
+        world_size = funcol.get_world_size() if has_job else max(ranks) + 1
         if len(set(ranks)) != len(ranks) or not all(0 <= rank < world_size for rank in ranks):
             raise ShardingError(
                 f"A mesh of shape {list(shape)} names the ranks {list(ranks)}, but the job has "
                 f"ranks 0 to {world_size - 1}. Name each at most once, or start more processes."
             )
+        if not has_job:
+            stand_in_for_job(world_size)
         self._fill(device_type, ranks, shape, names, None)
 
     def _fill(self, *fields: Any) -> None:
@@ -141,7 +147,7 @@ class DeviceMesh(ConstantBase):
     def get_rank(self) -> int:
         """The caller's global rank."""
         guard_on_situation()
-        return funcol.get_rank()
+        return get_rank()
 
     def get_coordinate(self) -> Coordinate | None:
         """The caller's position in the grid, or None if it is not in the mesh."""
@@ -280,7 +286,7 @@ def init_device_mesh(
 
     Raises:
         ShardingError: The shape is malformed or needs more ranks than the job has.
-        funcol.CollectiveError: There is no process group.
+        funcol.CollectiveError: There is no process group, and new tensors are not fake or meta.
     """
     if not (
         isinstance(mesh_shape, tuple | list)
@@ -291,7 +297,23 @@ def init_device_mesh(
             f"mesh_shape is {mesh_shape!r}. Give a tuple of positive sizes, such as (2,) or (2, 4)."
         )
     grid = _nest(range(math.prod(mesh_shape)), mesh_shape)
+    if not is_dynamo_compiling():
+        _require_job(device_type)
     return DeviceMesh(device_type, grid, mesh_dim_names=mesh_dim_names)
+
+
+def _require_job(device_type: str) -> None:
+    _check_device_type(device_type)
+    join_job(device_type)
+    if funcol.is_initialized() or is_faking() or torch.get_default_device().type == "meta":
+        return
+    try:
+        funcol.get_world_size()
+    except funcol.NotInitializedError as error:
+        raise funcol.NotInitializedError(
+            f"{error} To plan for ranks that you do not have, make the mesh with DeviceMesh(), "
+            "which needs none, and call dtensor.debug.explain."
+        ) from None
 
 
 def as_mesh(mesh: Any) -> DeviceMesh:

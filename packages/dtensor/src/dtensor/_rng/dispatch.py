@@ -16,7 +16,14 @@ from dtensor._planning.table import rule_for
 from dtensor._rng import multinomial
 from dtensor._rng.calls import draws, switch_of
 from dtensor._rng.derived import DERIVED, Arguments
-from dtensor._rng.generators import adopt, default_generator, fresh_seed, has_values, reseeded
+from dtensor._rng.generators import (
+    adopt,
+    default_generator,
+    foresee_adoption,
+    fresh_seed,
+    has_values,
+    reseeded,
+)
 from dtensor._rng.operators import in_step, is_recorded
 from dtensor._runtime.moves import move
 from dtensor._runtime.planned import call_of
@@ -69,6 +76,8 @@ def handler_for(op: Operator, ordinary: Handler) -> Handler:
                 adopt(mesh, generator, local.device)
                 if shard is not None:
                     stack.enter_context(reseeded(generator, fresh_seed(generator) + shard))
+            else:
+                foresee_adoption(mesh, local.device)
             result = ordinary(cls, op, args, kwargs)
             results += [r._local_tensor for r in flattened(result) if isinstance(r, Sharded)]
         if op.overloadpacket in _SEQUENTIAL and not schema.outs:

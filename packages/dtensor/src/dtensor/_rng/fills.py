@@ -3,7 +3,13 @@
 from torch import Generator, Tensor
 
 from dtensor._rng.distributions import Distribution
-from dtensor._rng.generators import Condition, adopt, default_generator, has_values
+from dtensor._rng.generators import (
+    Condition,
+    adopt,
+    default_generator,
+    foresee_adoption,
+    has_values,
+)
 from dtensor._rng.mode import is_counter_based
 from dtensor._rng.operators import drawn, fill_part, is_recorded
 from dtensor._runtime.moves import move
@@ -15,6 +21,7 @@ def prepare(tensor: Sharded, given: Generator | None, condition: Condition | Non
     """Bring the ranks' generators into one state. Returns whether the draw is counter-based."""
     local = tensor._local_tensor
     if not has_values(local):
+        foresee_adoption(tensor._layout.mesh, local.device, condition)
         return is_counter_based(None)
     generator = given or default_generator(local.device)
     adopt(tensor._layout.mesh, generator, local.device, condition)

@@ -9,7 +9,10 @@ from torch import Generator, Tensor
 
 import funcol
 from dtensor._layout.mesh import DeviceMesh
+from dtensor._runtime.oversight import Upkeep, declare, is_predicting
 from dtensor._torch import is_fake, unrecorded
+
+_SEED_AND_OFFSET = 16  # The bytes of an accelerator's generator state.
 
 
 class Condition(NamedTuple):
@@ -47,6 +50,7 @@ def adopt(
         failed = condition is not None and not condition.holds.all()
         if len(mesh.ranks) > 1:
             state = generator.get_state()
+            _declare(mesh, len(state), condition)
             if condition is None:
                 message = funcol.broadcast(state.to(device), 0, mesh.ranks)
             else:
@@ -59,6 +63,21 @@ def adopt(
             failed = condition is not None and bool(message[-1])
     if condition is not None and failed:
         raise RuntimeError(condition.message)
+
+
+def foresee_adoption(
+    mesh: DeviceMesh, device: torch.device, condition: Condition | None = None
+) -> None:
+    """For tensors with no values: tell a prediction what `adopt` would send."""
+    if is_predicting() and len(mesh.ranks) > 1 and mesh.get_coordinate() is not None:
+        with unrecorded():
+            length = len(torch.get_rng_state()) if device.type == "cpu" else _SEED_AND_OFFSET
+        _declare(mesh, length, condition)
+
+
+def _declare(mesh: DeviceMesh, length: int, condition: Condition | None) -> None:
+    kind, length = ("broadcast", length) if condition is None else ("all_reduce", length + 1)
+    declare(Upkeep("generator state", kind, (length,), torch.uint8, mesh.ranks))
 
 
 def fresh_seed(generator: Generator) -> int:

@@ -10,8 +10,8 @@ import torch
 from torch import Generator, Tensor
 from torch.compiler import is_dynamo_compiling
 
-import funcol
 from dtensor._errors import ShardingError
+from dtensor._layout.launch import get_rank
 from dtensor._rng.generators import default_generator, reseeded
 from dtensor._rng.library import define
 from dtensor._torch import get_thread_state, in_backward_pass, set_thread_state, unrecorded
@@ -103,7 +103,7 @@ def is_counter_based(generator: Generator | None) -> bool:
     with unrecorded():
         state = generator.get_state()
         words = state.view(torch.int64) if len(state) % 8 == 0 else state
-        mark = hash((funcol.get_rank(), *words.tolist()))
+        mark = hash((get_rank(), *words.tolist()))
     if in_backward_pass():
         return _choices.get(mark, asked)
     _choices.pop(mark, None)

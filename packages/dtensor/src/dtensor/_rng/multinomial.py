@@ -13,7 +13,7 @@ from dtensor._rng.fills import draw, prepare
 from dtensor._rng.generators import Condition, has_values
 from dtensor._rng.operators import is_recorded
 from dtensor._runtime.moves import move
-from dtensor._runtime.oversight import Notice, announce
+from dtensor._runtime.oversight import Notice, announce, is_predicting
 from dtensor._runtime.pieces import put, take
 from dtensor._runtime.sharded import Sharded
 from dtensor._torch import unrecorded
@@ -22,7 +22,8 @@ aten = torch.ops.aten
 
 
 def is_batch(weights: Sharded) -> bool:
-    is_real = has_values(weights._local_tensor) and not is_recorded(weights._local_tensor)
+    local = weights._local_tensor
+    is_real = (has_values(local) or is_predicting()) and not is_recorded(local)
     return weights.ndim == 2 and is_real and weights.numel() > 0
 
 

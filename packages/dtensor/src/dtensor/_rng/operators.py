@@ -20,6 +20,7 @@ from dtensor._rng.distributions import TRANSFORMS, Distribution
 from dtensor._rng.generators import Condition, adopt, default_generator, fresh_seed
 from dtensor._rng.library import LIBRARY, define
 from dtensor._rng.mode import is_counter_based
+from dtensor._runtime.oversight import is_predicting
 from dtensor._torch import in_compiler, is_fake, is_traced
 
 _DISTRIBUTIONS = {str(op): op for op in (*TRANSFORMS, *fused.KERNELS)}
@@ -36,7 +37,7 @@ _set_aside = _SetAside()
 
 def is_recorded(local: Tensor) -> bool:
     """Whether a draw for `local` may be going into a graph."""
-    return not local.is_meta and (is_fake(local) or is_traced())
+    return not local.is_meta and (is_fake(local) or is_traced()) and not is_predicting()
 
 
 def fill_part(

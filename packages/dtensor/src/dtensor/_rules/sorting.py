@@ -15,6 +15,7 @@ from dtensor._planning.table import rule
 from dtensor._rules import lookups
 from dtensor._rules.dims import numbered, reduced, replaced
 from dtensor._runtime.agreement import has_values
+from dtensor._runtime.oversight import is_predicting
 from dtensor._runtime.pieces import fill_with_identity, put
 from dtensor._runtime.share import Share
 from dtensor._torch import is_traced
@@ -68,10 +69,10 @@ def _topk(call: Call) -> Signature:
         return _along(call)
 
     def select(share: Share, tensor: Tensor, *_: Any) -> Any:
-        if has_values(tensor) and not is_traced():
+        if (has_values(tensor) or is_predicting()) and not is_traced():
             values, positions = _best_of_all(share, tensor, dim, k + 1, largest)
             ahead, behind = values.narrow(dim, 0, k), values.narrow(dim, 1, k)
-            if (ahead > behind if largest else ahead < behind).all():
+            if is_predicting() or (ahead > behind if largest else ahead < behind).all():
                 return ahead.contiguous(), positions.narrow(dim, 0, k).contiguous()
         # Which of equal values the kernel picks depends on all the others.
         shape = [share.size(dim) if d == dim else size for d, size in enumerate(tensor.shape)]

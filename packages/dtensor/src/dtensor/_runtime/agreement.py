@@ -15,7 +15,7 @@ from dtensor._layout.layout import lengths_left
 from dtensor._planning.call import Call
 from dtensor._planning.plan import Plan
 from dtensor._planning.schema import functional_variant
-from dtensor._runtime.oversight import is_strict
+from dtensor._runtime.oversight import Upkeep, declare, is_predicting, is_strict
 from dtensor._runtime.share import Share
 from dtensor._torch import OperatorPacket, is_faking, size_hint, unrecorded
 
@@ -95,7 +95,7 @@ class Agreeing:
         self.slot, self.device = plan.call.slots[0], plan.call.mesh.device_type
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if is_strict() or not has_values(self.slot.get(args, kwargs)):
+        if is_strict() or not (has_values(self.slot.get(args, kwargs)) or is_predicting()):
             return self.kernel(*args, **kwargs)
         # A rank that has raised will not come to the kernel's own collectives.
         self.share.before_collective = self._agree
@@ -112,6 +112,9 @@ class Agreeing:
     def _agree(self, error: Exception | None = None) -> None:
         self.share.before_collective = None
         own, count = self.group.index(funcol.get_rank()), len(self.group)
+        if is_predicting():
+            self._declare("all_reduce", 1)
+            return
         with unrecorded():
             first = self._least([count if error is None else own])[0]
             if first == count:
@@ -129,10 +132,15 @@ class Agreeing:
         data = self._from(source, [*(data if error is not None else [0] * length), 0])
         return _CLASSES[place], bytes(data[:length]).decode()
 
+    def _declare(self, kind: str, count: int) -> None:
+        declare(Upkeep("agreeing on errors", kind, (count,), torch.int64, self.group))
+
     def _least(self, numbers: list[int]) -> list[int]:
+        self._declare("all_reduce", len(numbers))
         own = torch.tensor(numbers, device=self.device)
         return funcol.wait_tensor(funcol.all_reduce(own, "min", self.group)).tolist()
 
     def _from(self, source: int, numbers: list[int]) -> list[int]:
+        self._declare("broadcast", len(numbers))
         own = torch.tensor(numbers, device=self.device)
         return funcol.wait_tensor(funcol.broadcast(own, source, self.group)).tolist()

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 import funcol
+from dtensor._layout.launch import get_rank
 from dtensor._layout.layout import Layout
 from dtensor._layout.meshes import common_mesh
 from dtensor._planning.cache import cached
@@ -123,7 +124,7 @@ class _ListCall:
 
     def run_together(self) -> Any:
         """The results of one local call; NotImplemented if the tensors do not allow it."""
-        cls, rank = self.cls, funcol.get_rank()
+        cls, rank = self.cls, get_rank()
         lists = [self.args[place] for place in self.columns]
         layouts = [lead._layout if type(lead) is cls else None for lead in lists[0]]
         if not all(_is_ready(layout, rank, self.linear) for layout in set(layouts) if layout):

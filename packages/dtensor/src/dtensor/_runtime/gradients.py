@@ -3,11 +3,11 @@
 import functools
 from typing import Any
 
-from torch import Tensor
 from torch.utils.hooks import unserializable_hook
 
 from dtensor._layout.layout import Layout
 from dtensor._runtime import boundary
+from dtensor._runtime.oversight import counts_as_real
 from dtensor._runtime.plain import hook_once, summing_point
 from dtensor._runtime.sharded import Sharded
 from dtensor._torch import (
@@ -32,7 +32,7 @@ def mark_as_parameter(tensor: Sharded, marked: bool) -> None:
     parameter's runs after the graph.
     """
     vars(tensor)[PARAMETER_MARK] = marked
-    is_real = type(vars(tensor).get("_local_tensor")) is Tensor
+    is_real = counts_as_real(vars(tensor).get("_local_tensor"))
     if marked and is_real and tensor.is_leaf and not tensor.is_inference():
         attach_gradient_hooks(tensor, {"placed": _like_its_parameter})
 

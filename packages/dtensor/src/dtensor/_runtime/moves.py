@@ -9,6 +9,7 @@ from torch import Tensor
 
 import funcol
 from dtensor._layout import split
+from dtensor._layout.launch import get_rank
 from dtensor._layout.layout import Layout
 from dtensor._layout.mesh import Coordinate
 from dtensor._layout.placement import Partial, Shard
@@ -26,7 +27,7 @@ def move(local: Tensor, source: Layout, target: Layout, *, copy: bool = False) -
     """The caller's part under `target`. Unless `copy` is set, it may alias `local`."""
     if source is target and not copy:
         return local
-    return mover(source, target, funcol.get_rank(), copy)(local)
+    return mover(source, target, get_rank(), copy)(local)
 
 
 @cached

@@ -4,13 +4,17 @@ import contextlib
 import math
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from torch import Tensor
 
 from dtensor._errors import GatherWarning, ShardingError
 from dtensor._layout.layout import Layout
-from dtensor._torch import get_thread_state, set_thread_state, size_hint
+from dtensor._torch import FakeTensor, get_thread_state, set_thread_state, size_hint
 
 _LISTENERS = "dtensor.listeners"
+_AUDITOR = "dtensor.auditor"
 _LARGE = 2**20
 _warned: set[str] = set()
 
@@ -23,6 +27,57 @@ class Notice(NamedTuple):
     moves: Sequence[tuple[Layout, Layout]]
     """From where to where operands move. There are none if the operator itself communicates."""
     is_last_resort: bool = False
+
+
+class Upkeep(NamedTuple):
+    """A small collective that keeps the ranks in step. Dispatch modes do not see it."""
+
+    purpose: str
+    kind: str
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    ranks: Sequence[int]
+
+
+class Auditor(Protocol):
+    """What accounts for every collective, as `debug.explain` does."""
+
+    is_predicting: bool
+    """Whether tensors are fake, and yet each call is to go the way that it goes on real ones."""
+
+    def note_upkeep(self, upkeep: Upkeep) -> None: ...
+
+    def note_hook(self, tensor: Tensor) -> None:
+        """The current call is the reason for a hook that may move the gradient of `tensor`."""
+
+
+@contextlib.contextmanager
+def audited_by(auditor: Auditor) -> Iterator[None]:
+    before = current_auditor()
+    set_thread_state(_AUDITOR, auditor)
+    try:
+        yield
+    finally:
+        set_thread_state(_AUDITOR, before)
+
+
+def current_auditor() -> Auditor | None:
+    auditor: Auditor | None = get_thread_state(_AUDITOR)
+    return auditor
+
+
+def is_predicting() -> bool:
+    return (auditor := current_auditor()) is not None and auditor.is_predicting
+
+
+def counts_as_real(tensor: Any) -> bool:
+    """Whether `tensor` is of no subclass, or is a prediction's stand-in for such a tensor."""
+    return type(tensor) is Tensor or (type(tensor) is FakeTensor and is_predicting())
+
+
+def declare(upkeep: Upkeep) -> None:
+    if (auditor := current_auditor()) is not None:
+        auditor.note_upkeep(upkeep)
 
 
 def listening(listener: Callable[[Notice], None]) -> contextlib.AbstractContextManager[None]:

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn import Parameter
 from torch.utils.hooks import unserializable_hook
 
+from dtensor._runtime.oversight import counts_as_real, current_auditor
 from dtensor._runtime.sharded import Sharded
 from dtensor._torch import FunctionalTensor, gradient_hooks, view_base
 from subclass_core import skip_dynamo
@@ -18,7 +19,7 @@ Hook = Callable[[Any], Any]
 
 
 def is_plain(tensor: Tensor) -> bool:
-    return type(tensor) in _PLAIN
+    return type(tensor) in _PLAIN or counts_as_real(tensor)
 
 
 def keep_gradient_plain(tensor: Tensor) -> None:
@@ -38,6 +39,8 @@ def summing_point(tensor: Tensor) -> Tensor:
 
 def hook_once(tensor: Tensor, hook: Hook) -> None:
     """Run `hook` on the gradient of `tensor`, unless a hook of the same function already does."""
+    if (auditor := current_auditor()) is not None:
+        auditor.note_hook(tensor)
     node, hooks = tensor.grad_fn, gradient_hooks(tensor)
     if node is None:
         if not hooks or _function_of(hook) not in map(_function_of, hooks.values()):

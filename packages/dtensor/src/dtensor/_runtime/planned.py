@@ -7,6 +7,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
+from dtensor._layout.launch import get_rank
 from dtensor._layout.sizes import SYMBOLS
 from dtensor._planning.cache import new_table, recall, remember
 from dtensor._planning.call import Call, flattened, map_nested
@@ -20,7 +21,6 @@ from dtensor._runtime.sharded import Sharded, replicated_layout
 from dtensor._runtime.steps import DirectStep, bind, wrap_results
 from dtensor._runtime.views import Step
 from dtensor._torch import Operator, kernel_of
-from funcol import get_rank
 
 _plans: dict[Any, Plan] = new_table()
 _steps: dict[Any, Step] = new_table()

@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 
 import torch
 
+from dtensor._layout.launch import get_rank
 from dtensor._planning.cache import new_table, remember
 from dtensor._torch import LISTENERS, forward_ad, is_ordinary, share_storage
-from funcol import get_rank
 from subclass_core import make_shell
 
 

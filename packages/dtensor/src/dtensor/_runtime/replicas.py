@@ -1,5 +1,6 @@
 """Making the ranks agree on what they were each given."""
 
+import contextlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,11 +10,13 @@ from torch import Tensor
 import funcol
 from dtensor._errors import EagerOnlyError, ShardingError
 from dtensor._layout.checks import check_fit, check_shape, checked_order, checked_placements
+from dtensor._layout.launch import has_no_peers
 from dtensor._layout.layout import Layout
 from dtensor._layout.mesh import DeviceMesh
 from dtensor._layout.placement import Shard
 from dtensor._runtime.boundary import with_history_of
-from dtensor._torch import is_fake
+from dtensor._runtime.oversight import Upkeep, current_auditor, declare, is_predicting
+from dtensor._torch import is_fake, unrecorded
 
 
 def agree_on_shape(
@@ -24,6 +27,13 @@ def agree_on_shape(
     placements, order = checked_placements(placements, mesh, local.ndim), checked_order(order, mesh)
     if mesh.get_coordinate() is None:
         return shape
+    declare(
+        Upkeep(
+            "comparing shapes", "all_gather_into_tensor", (1, local.ndim), torch.long, mesh.ranks
+        )
+    )
+    if is_predicting():
+        return shape
     if is_fake(local):
         if shape is None and any(placement.is_shard() for placement in placements):
             raise EagerOnlyError(
@@ -31,8 +41,9 @@ def agree_on_shape(
                 "shape=, or allow a graph break."
             )
         return shape
-    own = torch.tensor([local.shape], dtype=torch.long, device=mesh.device_type)
-    shapes = funcol.wait_tensor(funcol.all_gather_tensor(own, 0, mesh.ranks)).tolist()
+    with unrecorded() if current_auditor() else contextlib.nullcontext():  # It has been declared.
+        own = torch.tensor([local.shape], dtype=torch.long, device=mesh.device_type)
+        shapes = funcol.wait_tensor(funcol.all_gather_tensor(own, 0, mesh.ranks)).tolist()
     if shape is None:
         shape = list(shapes[0])
         for dim in {p.dim for p in placements if isinstance(p, Shard)}:
@@ -63,6 +74,8 @@ def broadcast_values(tensor: Tensor, source: int, group: Sequence[int]) -> Tenso
     """The values of group rank `source`. Replicas are one tensor, so each gets its gradient."""
     if len(group) == 1 or tensor.is_meta:
         return tensor
+    if has_no_peers() and not (is_fake(tensor) and funcol.is_initialized()):
+        return tensor  # A model is being laid out, and no graph or prediction wants the call.
     received = funcol.wait_tensor(funcol.broadcast(tensor.detach(), source, group))
     if not tensor.is_contiguous():
         received = torch.empty_like(tensor).copy_(received)

@@ -6,8 +6,8 @@ from typing import Any
 
 from torch import Tensor
 
-import funcol
 from dtensor._compile import trails
+from dtensor._layout.launch import get_rank
 from dtensor._layout.layout import Layout
 from dtensor._layout.strides import may_overlap, span
 from dtensor._planning.call import map_nested
@@ -131,7 +131,7 @@ def _links(
     encode: Move | None,
     decode: Move | None,
 ) -> tuple[Link, Link]:
-    rank = funcol.get_rank()
+    rank = get_rank()
     there, back = mover(source, target, rank, encode is None), mover(target, source, rank)
     reading = Notice(cause, [(source, target)], is_last_resort)
     writing = Notice(f"A write through the result of {cause}", [(target, source)])

@@ -13,6 +13,7 @@ from dtensor._planning.route import route
 from dtensor._runtime import boundary
 from dtensor._runtime.agreement import has_values
 from dtensor._runtime.gradients import reduce_gradient_once
+from dtensor._runtime.oversight import is_predicting
 from dtensor._runtime.plain import is_plain, keep_gradient_plain
 from dtensor._runtime.replicas import agree_on_shape
 from dtensor._tensor import DTensor
@@ -34,7 +35,7 @@ def as_dtensor(tensor: Tensor, mesh: DeviceMesh, placement: Placement) -> DTenso
         return tensor
     shape = None
     may_differ = placement.is_shard() and mesh.size() > 1 and not is_dynamo_compiling()
-    if may_differ and has_values(tensor) and not is_traced():
+    if may_differ and (has_values(tensor) or is_predicting()) and not is_traced():
         with unrecorded():
             shape = agree_on_shape(tensor, mesh, [placement], None, None)
     return DTensor.from_local(tensor, mesh, [placement], shape=shape)

@@ -18,6 +18,7 @@ from dtensor._planning.cache import new_table, remember
 from dtensor._planning.route import communicates, route
 from dtensor._runtime import boundary
 from dtensor._runtime.moves import Move, move, mover
+from dtensor._runtime.oversight import counts_as_real
 from dtensor._runtime.plain import keep_gradient_plain
 from dtensor._runtime.planned import plan_of
 from dtensor._runtime.sharded import replicated_layout
@@ -56,7 +57,7 @@ def linear_with_gradients(
         return None
     if type(tensor) is DTensor:
         given = tensor._layout
-    elif type(tensor) is Tensor and tensor.layout is torch.strided and not tensor.is_nested:
+    elif counts_as_real(tensor) and tensor.layout is torch.strided and not tensor.is_nested:
         given = replicated_layout(tensor, weight._layout.mesh)
         if tensor.requires_grad:
             keep_gradient_plain(tensor)

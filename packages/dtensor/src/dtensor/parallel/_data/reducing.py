@@ -15,6 +15,7 @@ import funcol
 from dtensor._layout.mesh import DeviceMesh
 from dtensor._layout.placement import REPLICATE, Partial
 from dtensor._runtime.moves import move
+from dtensor._runtime.oversight import is_predicting
 from dtensor._runtime.pieces import take
 from dtensor._tensor import DTensor
 from dtensor.parallel._data.gathering import shard_group
@@ -141,7 +142,8 @@ class _Bucket:
             flat = funcol.wait_tensor(funcol.all_reduce(flat, "sum", group))
         own = 0 if self.is_whole else data.get_local_rank(-1)
         *pieces, flags = flat.split(self.counts[own])
-        used = self.used if all(self.used) else flags.tolist()  # Reading waits for the device.
+        # Reading waits for the device.
+        used = self.used if all(self.used) or is_predicting() else flags.tolist()
         return [
             DTensor._wrap(piece.view(shapes[own]).to(p.dtype, copy=True), p._layout)
             if flag

@@ -7,8 +7,8 @@ import torch
 from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-import funcol
 from dtensor._errors import ShardingError
+from dtensor._layout.launch import get_rank
 from dtensor._layout.layout import Layout
 from dtensor._layout.mesh import DeviceMesh, as_mesh, default_mesh
 from dtensor._layout.placement import REPLICATE, Placement, Shard
@@ -123,7 +123,7 @@ def _checked_mesh(given: Any) -> DeviceMesh:
         )
     if mesh.get_coordinate() is None:
         raise ShardingError(
-            f"Rank {funcol.get_rank()} is not in {mesh}. Call fully_shard only on the mesh's ranks."
+            f"Rank {get_rank()} is not in {mesh}. Call fully_shard only on the mesh's ranks."
         )
     return mesh
 
@@ -166,7 +166,7 @@ def _successor(parameter: nn.Parameter, data: DeviceMesh) -> Any:
     if isinstance(parameter, DTensor) and getattr(parameter, _SHARDED, False):
         found = parameter
     else:
-        found = _successors.get(parameter, {}).get((funcol.get_rank(), version_of(parameter)))
+        found = _successors.get(parameter, {}).get((get_rank(), version_of(parameter)))
     if found is not None and not is_at_rest(found._layout, data):
         raise ShardingError(
             f"It is tied to a parameter that is sharded over {found.device_mesh}. Give both of "
@@ -208,7 +208,7 @@ def _sharded(parameter: nn.Parameter, layout: Layout, data: DeviceMesh) -> Any:
     local = local.to(device, copy=True, memory_format=torch.contiguous_format)
     result = nn.Parameter(DTensor._wrap(local, layout), parameter.requires_grad)
     setattr(result, _SHARDED, True)
-    _successors.setdefault(parameter, {})[funcol.get_rank(), version_of(parameter)] = result
+    _successors.setdefault(parameter, {})[get_rank(), version_of(parameter)] = result
     return result
 
 

@@ -1,0 +1,147 @@
+"""`explain`: run a call, really or on fake tensors, and account for what it sends and holds."""
+
+import contextlib
+import math
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+import funcol
+from dtensor._errors import ShardingError
+from dtensor._layout.launch import has_no_peers, planned_world_size
+from dtensor._layout.mesh import DeviceMesh
+from dtensor._layout.meshes import root_of
+from dtensor._runtime import replay
+from dtensor._runtime.oversight import audited_by, listening
+from dtensor._tensor import DTensor
+from dtensor._torch import is_fake, is_faking
+from dtensor.debug._holdings import bytes_by_rank, models_in_use, module_paths
+from dtensor.debug._origins import Origins
+from dtensor.debug._reach import Reach
+from dtensor.debug._recorder import Event, Recorder
+from dtensor.debug._report import Collective, Explanation
+from dtensor.debug._stand_ins import StandIns
+from dtensor.debug._torch import faking
+
+
+def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation:
+    """Report every collective of `fn(*args, **kwargs)` on this rank, and the parameters' bytes.
+
+    With real tensors on ranks that exist, `fn` really runs, so every rank must make the call. If
+    its tensors are fake or meta, or the mesh's other ranks do not exist, it runs on fake stand-ins
+    instead: nothing is sent, and its modules, optimizers and arguments are left as they were.
+
+    Args:
+        fn: A module, or any function. A backward pass that it starts is included.
+        *args: For `fn`.
+        **kwargs: For `fn`.
+
+    Raises:
+        ShardingError: `fn` cannot be called, or it needs values that fake tensors do not have.
+
+    Example:
+        >>> mesh = DeviceMesh("cpu", torch.arange(64).view(8, 8), mesh_dim_names=("dp", "tp"))
+        >>> parallelize_module(meta_model, mesh["tp"], plan)
+        >>> print(explain(lambda tokens: meta_model(tokens).sum().backward(), tokens))
+    """
+    if not callable(fn):
+        raise ShardingError(
+            f"explain needs a function or a module, but got a {type(fn).__name__}. Pass it and its "
+            "arguments apart, as in explain(model, tokens)."
+        )
+    reach, origins = Reach(fn, args, kwargs), Origins(sys._getframe())
+    meshes = [t.device_mesh for t in reach.tensors if isinstance(t, DTensor)] + reach.meshes
+    meshes = list(dict.fromkeys(map(root_of, meshes)))
+    given = [
+        x
+        for x in (getattr(fn, "__self__", fn), *args, *kwargs.values())
+        if isinstance(x, nn.Module)
+    ]
+    with contextlib.ExitStack() as stack:
+        stand_ins = (
+            stack.enter_context(_predicting(meshes)) if _must_predict(reach, meshes) else None
+        )
+        recorder = Recorder(origins, meshes, stand_ins)
+        stack.enter_context(audited_by(recorder))
+        if stand_ins is not None:
+            stack.enter_context(stand_ins.placed_in(reach.holders))
+            fn, args = stand_ins.of(fn), stand_ins.of(args)
+            kwargs = {name: stand_ins.of(value) for name, value in kwargs.items()}
+        # Autograd's own threads would have neither this rank nor these frames.
+        stack.enter_context(torch.autograd.set_multithreading_enabled(False))
+        with listening(recorder.note_notice), recorder:
+            output = fn(*args, **kwargs)
+        models = models_in_use(reach.modules, {**origins.called, **dict.fromkeys(given)})
+        loose = _loose_parameters(reach, stand_ins)
+        return _report(recorder, models, loose, output)
+
+
+def _must_predict(reach: Reach, meshes: Sequence[DeviceMesh]) -> bool:
+    if is_faking() or any(tensor.is_meta or is_fake(tensor) for tensor in reach.tensors):
+        return True
+    return has_no_peers() and (bool(meshes) or funcol.is_initialized())
+
+
+@contextlib.contextmanager
+def _predicting(meshes: Sequence[DeviceMesh]) -> Iterator[StandIns]:
+    with contextlib.ExitStack() as stack:
+        if not funcol.is_initialized():
+            size = max((max(mesh.ranks) + 1 for mesh in meshes), default=planned_world_size() or 1)
+            stack.enter_context(funcol.pretend(0, size))
+            stack.enter_context(replay.set_aside())
+        device_type = meshes[0].device_type if meshes else "cpu"
+        yield StandIns(stack.enter_context(faking()), device_type)
+
+
+def _loose_parameters(reach: Reach, stand_ins: StandIns | None) -> list[Tensor]:
+    """Those that the function has got hold of and that belong to no module."""
+    parameters = [tensor for tensor in reach.tensors if isinstance(tensor, nn.Parameter)]
+    if stand_ins is not None:
+        parameters = list(map(stand_ins.of, parameters))
+    owned = {id(p) for module in reach.modules for p in module.parameters(recurse=False)}
+    return [parameter for parameter in parameters if id(parameter) not in owned]
+
+
+def _report(
+    recorder: Recorder, models: Mapping[nn.Module, str], loose: list[Tensor], output: Any
+) -> Explanation:
+    rank, size = (funcol.get_rank(), funcol.get_world_size()) if funcol.is_initialized() else (0, 1)
+    parameters = [parameter for model in models for parameter in model.parameters()]
+    paths = module_paths(models)
+    notes = (
+        f"A number that is read at {origin.lines[0]} has no value on fake tensors, so it was NaN."
+        for origin in recorder.unknown_values
+    )
+    return Explanation(
+        tuple(_collective(event, paths) for event in recorder.events),
+        rank,
+        bytes_by_rank(parameters + loose, range(size)),
+        recorder.is_predicting,
+        tuple(dict.fromkeys(notes)),
+        output,
+    )
+
+
+def _collective(event: Event, paths: Mapping[nn.Module, str]) -> Collective:
+    origin, names = event.origin, event.mesh and event.mesh.mesh_dim_names
+    labels = [str(names[dim] if names else dim) for dim in event.mesh_dims]
+    return Collective(
+        kind=event.kind,
+        bytes=math.prod(event.shape) * event.dtype.itemsize,
+        dtype=str(event.dtype).removeprefix("torch."),
+        shape=event.shape,
+        mesh_dim="+".join(labels) or f"({len(event.ranks)} ranks)",
+        mesh_dims=event.mesh_dims,
+        ranks=event.ranks,
+        phase="backward" if event.is_backward else "forward",
+        operator=origin.operator,
+        module=next((paths[module] for module, _ in origin.modules if module in paths), None),
+        file=origin.lines[0].file,
+        line=origin.lines[0].line,
+        stack=origin.lines,
+        is_last_resort=event.is_last_resort,
+        upkeep=event.upkeep,
+    )

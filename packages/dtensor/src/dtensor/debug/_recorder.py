@@ -1,0 +1,196 @@
+"""The mode under which `explain` runs a function, and notes each collective."""
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from types import FrameType
+from typing import Any, NamedTuple, final
+
+import torch
+from torch import Tensor
+from torch.distributed import device_mesh as torch_mesh
+
+import funcol
+from dtensor._errors import ShardingError
+from dtensor._layout.layout import Layout
+from dtensor._layout.mesh import DeviceMesh, as_mesh
+from dtensor._layout.meshes import root_of
+from dtensor._planning.call import flattened, map_nested
+from dtensor._planning.route import Hop
+from dtensor._planning.schema import describe
+from dtensor._runtime.oversight import Notice, Upkeep, announce
+from dtensor._tensor import DTensor
+from dtensor._torch import Operator, TorchDispatchMode
+from dtensor.debug._origins import Origin, Origins
+from dtensor.debug._stand_ins import StandIns
+from dtensor.debug._torch import (
+    READ_VALUE,
+    DataDependentOutputException,
+    DynamicOutputShapeException,
+    ranks_of_boxed_group,
+    running_node,
+)
+from subclass_core import skip_dynamo
+
+_FUNCOL = ("funcol_native", "funcol_legacy")
+_FROM_DATA = (torch.ops.aten.lift_fresh.default, torch.ops.aten.lift_fresh_copy.default)
+# What the operators of `torch.distributed` call the tensors that a rank contributes.
+_C10D_INPUTS = ("input_tensors", "input_tensor", "input_list", "inputs", "input", "tensors")
+
+
+class Event(NamedTuple):
+    kind: str
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    ranks: tuple[int, ...]
+    mesh: DeviceMesh | None
+    mesh_dims: tuple[int, ...]
+    origin: Origin
+    is_backward: bool
+    is_last_resort: bool
+    upkeep: str | None
+
+
+@final
+class Recorder(TorchDispatchMode):
+    """With `stand_ins` it predicts, and keeps every operator away from the caller's tensors."""
+
+    only_counts = True
+
+    def __init__(
+        self, origins: Origins, meshes: Sequence[DeviceMesh], stand_ins: StandIns | None
+    ) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.origins, self.stand_ins, self.is_predicting = origins, stand_ins, stand_ins is not None
+        self.meshes = dict.fromkeys(meshes)
+        self.events: list[Event] = []
+        self.unknown_values: list[Origin] = []
+        self._operator = "backward"
+        # The frame that has announced a last resort. What it sends is that gather.
+        self._gathering: FrameType | None = None
+
+    def note_notice(self, notice: Notice) -> None:
+        frames = itertools.dropwhile(
+            lambda f: f.f_code is not announce.__code__, self.origins.frames()
+        )
+        self._gathering = next(frames).f_back if notice.is_last_resort else None
+
+    def note_upkeep(self, upkeep: Upkeep) -> None:
+        self._add(upkeep.kind, upkeep.shape, upkeep.dtype, upkeep.ranks, upkeep.purpose)
+
+    def note_hook(self, tensor: Tensor) -> None:
+        self.origins.note_hook(tensor, self._operator)
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # Otherwise the first operator under the mode imports Dynamo.
+
+    @skip_dynamo
+    def __torch_dispatch__(
+        self,
+        func: Operator,
+        types: Sequence[type],
+        args: tuple[Any, ...] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
+        kwargs = kwargs or {}
+        if func.namespace == "prim":  # A fake tensor is being asked for its device.
+            return func(*args, **kwargs)
+        self._operator = str(func)
+        self.origins.note_operator(func)
+        if self.stand_ins is not None and func not in _FROM_DATA:
+            args, kwargs = map_nested(self._fake, (args, kwargs))
+        if DTensor in types:
+            tensors = (x for x in flattened(args) if isinstance(x, DTensor))
+            self.meshes.update((root_of(tensor.device_mesh), None) for tensor in tensors)
+            return NotImplemented  # The DTensor then runs with this mode still on.
+        if func.namespace in (*_FUNCOL, "c10d"):
+            self._note_collective(
+                func, dict(zip(describe(func).names, args, strict=False)) | kwargs
+            )
+        try:
+            return func(*args, **kwargs)
+        except (DataDependentOutputException, DynamicOutputShapeException):
+            return self._without_values(func, args)
+
+    def _fake(self, value: Any) -> Any:
+        """A constant that the search has not found gets a stand-in here, below autograd."""
+        assert self.stand_ins is not None
+        if not isinstance(value, Tensor) or self.stand_ins.owns(value):
+            return value
+        if value.requires_grad or isinstance(value, DTensor):
+            raise ShardingError(
+                f"explain has no fake stand-in for a tensor of shape {list(value.shape)} that is "
+                f"used at {self.origins.locate('').lines[0]}. Pass it, or its module, as an "
+                "argument: explain(fn, model, ...)."
+            )
+        return self.stand_ins.of(value)
+
+    def _without_values(self, func: Operator, args: Sequence[Any]) -> float:
+        origin = self.origins.locate(str(func))
+        if func is READ_VALUE and args[0].is_floating_point():
+            self.unknown_values.append(origin)
+            return math.nan
+        raise ShardingError(
+            f"{origin.operator} at {origin.lines[0]} needs values, which fake tensors do not have. "
+            "Leave it out of the function, or call explain with real tensors on every rank, as "
+            "under funcol.simulate."
+        ) from None
+
+    def _note_collective(self, func: Operator, given: dict[str, Any]) -> None:
+        kind = func.overloadpacket.__name__
+        if "group_name" in given:
+            tensor, ranks = given["input"], funcol.get_group_ranks(given["group_name"])
+            self._add(kind, tuple(tensor.shape), tensor.dtype, ranks)
+        elif "process_group" in given:
+            tensors = flattened([given[name] for name in _C10D_INPUTS if name in given])
+            dtype = tensors[0].dtype if tensors else torch.uint8
+            length = sum(tensor.nbytes for tensor in tensors) // dtype.itemsize
+            shape = tuple(tensors[0].shape) if len(tensors) == 1 else (length,)
+            self._add(kind, shape, dtype, ranks_of_boxed_group(given["process_group"]))
+
+    def _add(
+        self,
+        kind: str,
+        shape: tuple[int, ...],
+        dtype: torch.dtype,
+        ranks: Sequence[int],
+        upkeep: str | None = None,
+    ) -> None:
+        spans = ((mesh, _dims_spanned(mesh, ranks)) for mesh in self._likely_meshes())
+        mesh, dims = next((pair for pair in spans if pair[1]), (None, ()))
+        if mesh is not None:
+            self.meshes[mesh] = None
+        origin, is_backward = self.origins.locate(kind), running_node() is not None
+        gathers = upkeep is None and self._gathering in self.origins.frames()
+        self.events.append(
+            Event(
+                kind, shape, dtype, tuple(ranks), mesh, dims, origin, is_backward, gathers, upkeep
+            )
+        )
+
+    def _likely_meshes(self) -> Iterator[DeviceMesh]:
+        """A group is only its ranks. Of the meshes that have it, the nearest at hand counts."""
+        frames = list(self.origins.frames())
+        for frame in (f for f in frames if f.f_globals is not globals()):
+            for value in list(frame.f_locals.values()):
+                if type(value) is Hop:
+                    value = value.source
+                if type(value) is DTensor:
+                    value = value._layout
+                if type(value) is Layout:
+                    value = value.mesh
+                if type(value) in (DeviceMesh, torch_mesh.DeviceMesh):
+                    yield root_of(as_mesh(value))
+        yield from self.meshes
+
+
+def _dims_spanned(mesh: DeviceMesh, ranks: Sequence[int]) -> tuple[int, ...]:
+    """The dimensions of `mesh` along which `ranks` are all of the ranks; or none."""
+    coordinates = [at for rank in ranks if (at := mesh.coordinate_of(rank)) is not None]
+    if len(coordinates) < len(ranks):
+        return ()
+    if len(ranks) == 1:
+        return tuple(dim for dim, size in enumerate(mesh.shape) if size == 1)[:1]
+    dims = tuple(dim for dim in range(mesh.ndim) if len({at[dim] for at in coordinates}) > 1)
+    return dims if math.prod(mesh.shape[dim] for dim in dims) == len(ranks) else ()

@@ -1,0 +1,56 @@
+"""The private PyTorch names that only `explain` uses, with the reason. Written against 2.13."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+# What fake tensors raise where a value, or a size that depends on values, is needed (2.0+).
+from torch._subclasses.fake_tensor import (
+    DataDependentOutputException,
+    DynamicOutputShapeException,
+    FakeTensorMode,
+)
+
+__all__ = ["DataDependentOutputException", "DynamicOutputShapeException"]
+
+# Every call of a module has a frame of this code, around its hooks too (2.0+).
+MODULE_CALL = torch.nn.Module._call_impl.__code__
+
+# Frames inside one of this code belong to a backward pass (2.3+).
+BACKWARD_ENTRY = torch.autograd.graph._engine_run_backward.__code__
+
+# The number that this thread's next autograd node gets (2.1+).
+next_node_number = torch._C._autograd._get_sequence_nr
+
+# The node whose backward pass or hooks are running, or None (2.0+).
+running_node: Any = torch._C._current_autograd_node
+
+READ_VALUE = torch.ops.aten._local_scalar_dense.default
+
+
+def number_of(node: Any) -> int:
+    """What `next_node_number` gave just before `node` was made (2.1+)."""
+    return int(node._sequence_nr())
+
+
+@contextlib.contextmanager
+def faking() -> Iterator[Any]:
+    """Make new tensors fake, in place of any fake mode that is on, and yield the mode (2.0+)."""
+    mode: Any = FakeTensorMode(allow_non_fake_inputs=True)
+    mode.only_counts = True  # It records no graph, so calls may take their eager way.
+    with mode:
+        yield mode
+
+
+def copy_accumulation_hooks(source: torch.Tensor, target: torch.Tensor) -> None:
+    """`register_post_accumulate_grad_hook` has no getter (2.1+)."""
+    for hook in (source._post_accumulate_grad_hooks or {}).values():
+        target.register_post_accumulate_grad_hook(hook)  # type: ignore[no-untyped-call]
+
+
+def ranks_of_boxed_group(group: Any) -> tuple[int, ...]:
+    """The ranks of the process group that a `c10d` operator was given (2.0+)."""
+    return tuple(dist.get_process_group_ranks(dist.ProcessGroup.unbox(group)))
