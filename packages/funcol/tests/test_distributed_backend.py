@@ -389,3 +389,15 @@ def _pytorch_dtensor(folder):
 
 def test_pytorch_meshes_dtensors_and_checkpoints(on_funcol, tmp_path):
     on_funcol(_pytorch_dtensor, str(tmp_path))
+
+
+def _profiled_in_the_background():
+    with torch.autograd.profiler.profile() as profile:
+        work = dist.all_reduce(torch.ones(2), async_op=True)
+        while not work.is_completed():
+            time.sleep(0.001)
+    return [event.name for event in profile.function_events].count("funcol_group::all_reduce")
+
+
+def test_the_profiler_names_a_collective_that_another_thread_runs(on_funcol):
+    assert on_funcol(_profiled_in_the_background) == [1] * SIZE

@@ -10,6 +10,7 @@ from typing import Any, Self, final
 
 from torch import Tensor
 
+import funcol
 from dtensor._layout.placement import Placement
 from dtensor._runtime.oversight import Notice, listening
 from dtensor._tensor import DTensor
@@ -32,6 +33,11 @@ _SYNONYMS = {
 def _name_of(key: Any) -> Any:
     name = getattr(getattr(key, "overloadpacket", key), "__name__", key)
     return _SYNONYMS.get(name, name)
+
+
+def _detached(tensor: Tensor) -> Tensor:
+    """A mode may outlive its job, and then no operator runs on a DTensor."""
+    return tensor.detach() if funcol.is_initialized() or not isinstance(tensor, DTensor) else tensor
 
 
 @final
@@ -112,7 +118,7 @@ class CommDebugMode(TorchDispatchMode):
         """By module that ran, its own parameters, detached."""
         with without_modes():
             return {
-                scope.name: {name: tensor.detach() for name, tensor in activity.parameters.items()}
+                scope.name: {name: _detached(p) for name, p in activity.parameters.items()}
                 for scope, activity in self._current().items()
                 if activity.parameters
             }

@@ -76,7 +76,7 @@ class _Page:
         self._bottom += _LINE / 2
 
     def write(self, lines: Sequence[str], **style: Any) -> None:
-        for line in (part for line in lines for part in textwrap.wrap(line, _TEXT_WIDTH)):
+        for line in (part for whole in lines for part in textwrap.wrap(whole, _TEXT_WIDTH)):
             self._text(0, self._bottom + _LINE / 2, line, "left", **style)
             self._right = max(self._right, len(line) * _CHARACTER)
             self._bottom += _LINE
