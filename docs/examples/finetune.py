@@ -21,8 +21,8 @@ import transformers
 from tqdm import tqdm
 
 import funcol
-from dtensor import Shard, checkpoint, distribute_tensor, init_device_mesh
-from dtensor.parallel import ColwiseParallel, RowwiseParallel, fully_shard, parallelize_module
+from dtensor import Shard, ShardingError, checkpoint, distribute_tensor, init_device_mesh
+from dtensor.parallel import fully_shard, infer_plan, parallelize_module
 
 # The flags that decide the losses. A run can resume only with the same values.
 SETTINGS = ("batch", "length", "lr", "warmup", "clip", "seed")
@@ -36,43 +36,27 @@ class Job(NamedTuple):
     config: transformers.PreTrainedConfig
     sequences: torch.Tensor
     settings: dict
+    plan: dict
 
 
 # Sharding
 
 
-def make_plan(config):
+def empty_model(config):
+    with torch.device("meta"):
+        return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+
+
+def make_plan(config, ranks):
     """A style for each layer that tensor parallelism splits."""
-    if config.model_type == "gpt2":
-        head = config.n_embd // config.n_head
-        return {
-            "transformer.wte": RowwiseParallel(),
-            "transformer.h.*.attn.c_attn": ColwiseParallel(unit=head, period=config.n_embd),
-            "transformer.h.*.attn.c_proj": RowwiseParallel(unit=head),
-            "transformer.h.*.mlp.c_fc": ColwiseParallel(),
-            "transformer.h.*.mlp.c_proj": RowwiseParallel(),
-            "lm_head": ColwiseParallel(),
-        }
-    if config.model_type == "llama":
-        # Query heads that share a key head go to the rank that has it.
-        group = config.head_dim * config.num_attention_heads // config.num_key_value_heads
-        return {
-            "model.embed_tokens": RowwiseParallel(),
-            "model.layers.*.self_attn.q_proj": ColwiseParallel(unit=group),
-            "model.layers.*.self_attn.[kv]_proj": ColwiseParallel(unit=config.head_dim),
-            "model.layers.*.self_attn.o_proj": RowwiseParallel(unit=group),
-            "model.layers.*.mlp.gate_proj": ColwiseParallel(),
-            "model.layers.*.mlp.up_proj": ColwiseParallel(),
-            "model.layers.*.mlp.down_proj": RowwiseParallel(),
-            "lm_head": ColwiseParallel(),
-        }
-    raise Refusal(
-        f"--tp knows GPT-2 and Llama, but this is a {config.model_type!r} model. Use --dp alone, "
-        "or add its layers to make_plan() in this script."
-    )
+    tokens = torch.zeros(1, 2, dtype=torch.long)
+    try:
+        return infer_plan(empty_model(config), ranks, (tokens,), {"use_cache": False})
+    except ShardingError as error:
+        raise Refusal(f"--tp needs a plan. Use --dp alone, or edit make_plan(). {error}") from None
 
 
-def load_model(name, config, mesh):
+def load_model(name, job, mesh):
     """The model in float32. On a mesh, a rank never holds more of it than its own shards."""
     auto = transformers.AutoModelForCausalLM
     if mesh is None:
@@ -80,10 +64,7 @@ def load_model(name, config, mesh):
             return auto.from_pretrained(name, dtype=torch.float32, use_safetensors=True)
         except Exception as error:  # Each file format and the Hub's client have their own classes.
             raise unloadable(name, error) from error
-    with torch.device("meta"):
-        model = auto.from_config(config, dtype=torch.float32)
-    if mesh["tp"].size() > 1:
-        parallelize_module(model, mesh["tp"], make_plan(config))
+    model = parallelize_module(empty_model(job.config), mesh["tp"], job.plan)
     if mesh["dp"].size() > 1:
         stacks = [module for module in model.modules() if isinstance(module, torch.nn.ModuleList)]
         for block in stacks[0] if stacks else ():
@@ -113,7 +94,7 @@ def train(args, job):
     if args.dp * args.tp > 1:
         mesh = init_device_mesh("cpu", (args.dp, args.tp), mesh_dim_names=("dp", "tp"))
     first = mesh is None or funcol.get_rank() == 0
-    model = load_model(args.model, job.config, mesh).train()
+    model = load_model(args.model, job, mesh).train()
     optimizer = torch.optim.AdamW(model.parameters(), lr=args.lr, fused=True)
     # The rate does not depend on --steps, so a finished run can go on along the same curve.
     schedule = torch.optim.lr_scheduler.LambdaLR(
@@ -220,7 +201,8 @@ def prepare(args):
     check_checkpoint(args, settings)
     check_outputs(args)
     whole = len(tokens) - len(tokens) % args.length
-    return Job(config, torch.tensor(tokens[:whole]).view(-1, args.length), settings)
+    plan = make_plan(config, args.tp) if args.tp > 1 else {}
+    return Job(config, torch.tensor(tokens[:whole]).view(-1, args.length), settings, plan)
 
 
 def check_model(args, config):
@@ -230,10 +212,8 @@ def check_model(args, config):
         raise Refusal(f"{args.model!r} does not predict the next token. Name a model like GPT-2.")
     if args.length > (limit := getattr(config, "max_position_embeddings", math.inf)):
         raise Refusal(f"--length is {args.length}, but the model has only {limit} positions.")
-    if args.tp > 1:
-        make_plan(config)
-        if args.tp > (heads := config.num_attention_heads):
-            raise Refusal(f"--tp is {args.tp}, but the model has only {heads} heads.")
+    if args.tp > (heads := getattr(config, "num_attention_heads", args.tp)):
+        raise Refusal(f"--tp is {args.tp}, but the model has only {heads} heads.")
 
 
 def check_checkpoint(args, settings):

@@ -12,8 +12,8 @@ import torch
 import transformers
 
 import funcol
-from dtensor import DTensor, ShardingError, init_device_mesh
-from dtensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+from dtensor import DTensor, Replicate, ShardingError, init_device_mesh
+from dtensor.parallel import ColwiseParallel, infer_plan, parallelize_module
 
 WARM_UP_TOKENS = 4
 
@@ -28,52 +28,14 @@ def fail(message) -> NoReturn:
     sys.exit("error: " + " ".join(message.split()))
 
 
-def block_styles(config):
-    """For each kind of block, a style for each of its layers, by the end of the layer's name."""
-    heads = config.num_attention_heads
-    key_heads = getattr(config, "num_key_value_heads", None) or heads
-    head = getattr(config, "head_dim", None) or config.hidden_size // heads
-    # Query heads that share a key head go to the rank that has it.
-    group = head * heads // key_heads
-    llama = {
-        "self_attn.q_proj": ColwiseParallel(unit=group),
-        "self_attn.k_proj": ColwiseParallel(unit=head),
-        "self_attn.v_proj": ColwiseParallel(unit=head),
-        "self_attn.o_proj": RowwiseParallel(unit=group),
-        "mlp.gate_proj": ColwiseParallel(),
-        "mlp.up_proj": ColwiseParallel(),
-        "mlp.down_proj": RowwiseParallel(),
-    }
-    # Where one weight holds the queries, the keys and the values, each part is dealt out in turn.
-    fused = ColwiseParallel(
-        unit=(group, head, head), period=(heads * head, key_heads * head, key_heads * head)
-    )
-    fused_llama = {
-        "self_attn.qkv_proj": fused,
-        "self_attn.o_proj": RowwiseParallel(unit=group),
-        "mlp.gate_up_proj": ColwiseParallel(period=getattr(config, "intermediate_size", None)),
-        "mlp.down_proj": RowwiseParallel(),
-    }
-    gpt2 = {
-        "attn.c_attn": fused,
-        "attn.c_proj": RowwiseParallel(unit=group),
-        "mlp.c_fc": ColwiseParallel(),
-        "mlp.c_proj": RowwiseParallel(),
-    }
-    return llama, fused_llama, gpt2
-
-
-def make_plan(model):
-    config = model.config.get_text_config()
-    names = [name for name, _ in model.named_modules()]
-    for styles in block_styles(config) if hasattr(config, "num_attention_heads") else ():
-        found = {end: [name for name in names if name.endswith(f".{end}")] for end in styles}
-        if all(found.values()):
-            return {name: style for end, style in styles.items() for name in found[end]}
-    fail(
-        f"{type(model).__name__} has neither Llama's layers nor GPT-2's. "
-        "Name another model, or add its layers to block_styles() in this script."
-    )
+def make_plan(model, ranks):
+    plan = infer_plan(model, ranks, (torch.zeros(1, 2, dtype=torch.long),))
+    head = model.get_output_embeddings()
+    for name, layer in model.named_modules():
+        if layer is head and name in plan:
+            # generate() does much with the scores of one token, so each rank gets them whole.
+            plan[name] = ColwiseParallel(output_layouts=Replicate())
+    return plan
 
 
 def load(name):
@@ -123,6 +85,7 @@ def parse_arguments():
     add("--ranks", type=int, default=2, help="number of processes, each with one thread")
     add("--tokens", type=int, default=48, help="the most tokens to generate")
     add("--compile", action="store_true", help="run the sharded model under torch.compile")
+    add("--show-plan", action="store_true", help="print how the model is sharded")
     args = parser.parse_args()
     for option in ("ranks", "tokens"):
         if getattr(args, option) < 1:
@@ -142,9 +105,8 @@ def main():
     except Exception as error:  # Each file format and the Hub's client have their own classes.
         reason = str(error).strip().partition("\n")[0]
         fail(f"cannot load {args.model!r}. Give a language model's Hub name or folder. ({reason})")
-    plan = make_plan(model)
     config = model.config.get_text_config()
-    if args.ranks > (heads := config.num_attention_heads):
+    if args.ranks > (heads := getattr(config, "num_attention_heads", args.ranks)):
         fail(f"--ranks is {args.ranks}, but the model has {heads} heads. Give at most that many.")
     if not prompt_ids:
         fail(f"the prompt gives no tokens. Check that {args.model!r} has its tokenizer's files.")
@@ -153,6 +115,12 @@ def main():
             f"the prompt's {len(prompt_ids)} tokens and {args.tokens} new ones exceed the model's "
             f"{limit} positions. Shorten --prompt or lower --tokens."
         )
+    try:
+        plan = make_plan(model, args.ranks)
+    except ShardingError as error:
+        fail(str(error))
+    if args.show_plan:
+        print(plan, end="\n\n")
 
     alone = generate(model, prompt_ids, args.tokens)
     del model

@@ -160,7 +160,7 @@ def test_one_process_is_an_ordinary_loop_with_dropout_and_clipping(files, alone)
         ("gpt2", 2, 2),
         ("llama", 2, 2),
         pytest.param("gpt2", 4, 1, marks=pytest.mark.exhaustive),
-        pytest.param("neox", 2, 1, marks=pytest.mark.exhaustive),
+        pytest.param("neox", 2, 2, marks=pytest.mark.exhaustive),
     ],
 )
 def test_a_mesh_gives_the_losses_and_the_model_of_one_process(
@@ -315,7 +315,6 @@ def test_bad_text_gets_one_line_and_writes_nothing(example, files, tmp_path, dat
         ("damaged", ["--dp", 2], "model.safetensors"),
         ("no_tokenizer", [], "tokenizer"),
         ("bert", [], "does not predict the next token"),
-        ("neox", ["--tp", 2], "--tp knows GPT-2 and Llama"),
         ("gpt2", ["--tp", 4], "only 3 heads"),
         ("gpt2", ["--tp", 0], "--tp is 0"),
         ("gpt2", ["--dp", "two"], "--dp: invalid int value"),

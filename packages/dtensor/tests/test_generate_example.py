@@ -138,7 +138,7 @@ def decode_compiled(folder, count):
     """The script's tokens and number of graphs, with a compiler that builds no C++."""
     script, counter = load_script(), CompileCounterWithBackend("aot_eager")
     compile_quickly = functools.partial(torch.compile, backend=counter, fullgraph=True)
-    plan = script.make_plan(script.load(folder))
+    plan = script.make_plan(script.load(folder), 2)
     with mock.patch.object(torch, "compile", compile_quickly):
         run = script.generate_sharded(folder, plan, [4, 5, 6], count, True)
     return [WORDS[token] for token in run.tokens], counter.frame_count
@@ -148,6 +148,16 @@ def test_a_growing_cache_takes_three_graphs(folders, on_ranks):
     expected = greedy_words(tiny_model("llama"), ["w1", "w2", "w3"], 8)
     for words, graphs in on_ranks(decode_compiled, str(folders / "llama"), 8):
         assert (words, graphs) == (expected, 3)
+
+
+def test_any_causal_model_is_sharded(example, folders, monkeypatch, capsys):
+    monkeypatch.setattr(funcol, "spawn", funcol.simulate)
+    options = [f"--model={folders / 'neox'}", "--prompt=w1 w2", "--tokens=4", "--show-plan"]
+    monkeypatch.setattr(sys, "argv", ["generate.py", *options])
+    assert example.main() == 0
+    shown = capsys.readouterr().out
+    assert "'gpt_neox.layers.*.attention.query_key_value': ColwiseParallel(unit=36)" in shown
+    assert " ".join(greedy_words(tiny_model("neox"), ["w1", "w2"], 4)) in shown
 
 
 def test_the_status_tells_when_a_rank_differs(example, folders, monkeypatch, capsys):
@@ -167,7 +177,6 @@ def test_the_status_tells_when_a_rank_differs(example, folders, monkeypatch, cap
         ("empty", [], "cannot load"),
         ("damaged", [], "cannot load"),
         ("no_tokenizer", [], "tokenizer"),
-        ("neox", [], "GPTNeoXForCausalLM has neither Llama's layers nor GPT-2's"),
         ("llama", ["--ranks", "0"], "--ranks is 0"),
         ("llama", ["--ranks", "two"], "--ranks: invalid int value"),
         ("llama", ["--ranks", "10"], "the model has 9 heads"),

@@ -18,6 +18,7 @@ SECONDS = 200
     [
         "sharding.md",
         "parallel.md",
+        "planning.md",
         "rules.md",
         "random.md",
         "export.md",

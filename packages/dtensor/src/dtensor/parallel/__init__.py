@@ -3,6 +3,8 @@
 from dtensor.parallel._data.module import FSDPModule, UnshardHandle, register_fsdp_forward_method
 from dtensor.parallel._data.policies import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy
 from dtensor.parallel._data.wrapping import fully_shard
+from dtensor.parallel._infer.choosing import infer_plan
+from dtensor.parallel._infer.plan import InferredPlan
 from dtensor.parallel._linear import ColwiseParallel, RowwiseParallel
 from dtensor.parallel._loss import loss_parallel
 from dtensor.parallel._plans import parallelize_module
@@ -18,6 +20,7 @@ __all__ = [
     "CPUOffloadPolicy",
     "ColwiseParallel",
     "FSDPModule",
+    "InferredPlan",
     "MixedPrecisionPolicy",
     "OffloadPolicy",
     "ParallelStyle",
@@ -28,6 +31,7 @@ __all__ = [
     "SequenceParallel",
     "UnshardHandle",
     "fully_shard",
+    "infer_plan",
     "loss_parallel",
     "parallelize_module",
     "register_fsdp_forward_method",

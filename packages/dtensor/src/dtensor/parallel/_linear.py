@@ -19,6 +19,15 @@ from dtensor.parallel._style import ParallelStyle, as_placements, placed_along
 _Sizes = int | tuple[int, ...]
 
 
+def output_dim(module: nn.Module) -> int | None:
+    """The dimension of the weight that counts output features, if the styles know the layer."""
+    if isinstance(module, nn.Linear):
+        return 0
+    # Transformers' Conv1D is a linear layer whose weight is stored transposed.
+    is_transposed = any(cls.__name__ == "Conv1D" for cls in type(module).__mro__)
+    return 1 if is_transposed or isinstance(module, nn.Embedding) else None
+
+
 class _LayerStyle(ParallelStyle):
     def __init__(
         self,
@@ -44,14 +53,8 @@ class _LayerStyle(ParallelStyle):
         raise NotImplementedError
 
     def _output_dim(self, module: nn.Module) -> int:
-        """The dimension of the weight that counts output features."""
-        if isinstance(module, nn.Linear):
-            return 0
-        # Transformers' Conv1D is a linear layer whose weight is stored transposed.
-        if isinstance(module, nn.Embedding) or "Conv1D" in (
-            c.__name__ for c in type(module).__mro__
-        ):
-            return 1
+        if (dim := output_dim(module)) is not None:
+            return dim
         raise ShardingError(
             f"{type(self).__name__} shards nn.Linear, nn.Embedding and Transformers' Conv1D, but "
             f"this is a {type(module).__name__}. Name the layers inside it in the plan."
@@ -89,10 +92,12 @@ class _LayerStyle(ParallelStyle):
         options = {"unit": self.features.unit, "period": self.features.period}
         given = [f"{name}={value}" for name, value in options.items() if value not in (1, None)]
         given += [f"input_layouts={self.input_layouts[0]!r}"] if self.input_layouts else []
-        given += [f"output_layouts={self.output_layouts[0]!r}"]
-        return (
-            f"{type(self).__name__}({', '.join(given)}, use_local_output={self.use_local_output})"
-        )
+        (output,) = self.output_layouts
+        if output != (self.features if isinstance(self, ColwiseParallel) else REPLICATE):
+            given.append(f"output_layouts={output!r}")
+        if self.use_local_output != output.is_replicate():
+            given.append(f"use_local_output={self.use_local_output}")
+        return f"{type(self).__name__}({', '.join(given)})"
 
 
 @final

@@ -80,7 +80,7 @@ def _matched(module: nn.Module, plan: Any) -> list[tuple[str, nn.Module, Paralle
     layers = dict(module.named_modules(remove_duplicate=False))
     steps: dict[tuple[int, int], tuple[str, nn.Module, ParallelStyle]] = {}
     for key, style in plan.items():
-        names = [name for name in layers if _matches(name, key)]
+        names = [name for name in layers if matches(name, key)]
         if not names:
             nearest = difflib.get_close_matches(key, layers, 1, 0)
             raise ShardingError(
@@ -93,7 +93,8 @@ def _matched(module: nn.Module, plan: Any) -> list[tuple[str, nn.Module, Paralle
     return list(steps.values())
 
 
-def _matches(name: str, key: str) -> bool:
+def matches(name: str, key: str) -> bool:
+    """Whether a plan's key stands for the module of this name."""
     if name == key or not name:
         return name == key
     parts, patterns = name.split("."), key.split(".")
