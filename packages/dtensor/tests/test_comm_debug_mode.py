@@ -169,6 +169,17 @@ def test_a_compiled_model(on_ranks, compiler, backend):
     on_ranks(_compiled, compiler, backend=backend)
 
 
+def test_the_branch_of_a_cond_that_runs_is_counted():
+    def main():
+        branches = (lambda x: funcol.all_reduce(x, "sum", GROUP), torch.clone)
+        with CommDebugMode() as mode:
+            for taken in (True, False, True):
+                torch.ops.higher_order.cond(torch.tensor(taken), *branches, (torch.ones(2),))
+        return mode.get_comm_counts()
+
+    assert funcol.simulate(main, 2) == [{"all_reduce": 2}] * 2
+
+
 def test_operators_of_either_library_are_keys():
     counts, ops = trained()[0].get_comm_counts(), torch.ops
     keys = (ops.c10d_functional.all_reduce, ops._c10d_functional.all_reduce.default, "all_reduce")

@@ -115,6 +115,7 @@ def test_terms_are_told_from_copies():
     assert cells == ["ranks 0, 2 (max)", "ranks 1, 3 (max)"]
 
 
+@pytest.mark.exhaustive  # Fake tensors load Dynamo.
 def test_a_fake_tensor_is_drawn_like_any_other():
     with funcol.pretend(0, 2):
         mesh = make_mesh("cpu", (2,))

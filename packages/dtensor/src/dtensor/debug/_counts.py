@@ -1,10 +1,11 @@
 """Counting the collectives that a piece of code runs."""
 
 import contextlib
+import functools
 import json
 import os
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self, final
 
@@ -14,7 +15,7 @@ import funcol
 from dtensor._layout.placement import Placement
 from dtensor._runtime.oversight import Notice, listening
 from dtensor._tensor import DTensor
-from dtensor._torch import Operator, TorchDispatchMode, without_modes
+from dtensor._torch import Operator, TorchDispatchMode, is_traced, without_modes
 from dtensor.debug._activity import Activity, as_data, as_table
 from dtensor.debug._modules import ModuleTracker, Position, Scope
 from subclass_core import skip_dynamo
@@ -24,6 +25,7 @@ _NAMESPACES = (
     *("c10d_functional", "_c10d_functional", "_c10d_functional_autograd"),
 )
 _SILENT = ("wait_tensor", "_wrap_tensor_autograd", "check_for_nan")
+_CONTROL_FLOW = ("cond", "while_loop", "scan", "map_impl")
 _SYNONYMS = {
     "all_gather_tensor": "all_gather_into_tensor",
     "shard_dim_alltoall": "all_to_all_single",
@@ -207,4 +209,14 @@ class CommDebugMode(TorchDispatchMode):
                 return NotImplemented  # A DTensor, or what may wrap one, runs with this mode on.
             if func.namespace in _NAMESPACES and (name := _name_of(func)) not in _SILENT:
                 self._count(name, position)
+        elif str(func) in _CONTROL_FLOW and not is_traced():
+            args = tuple(functools.partial(self._watch, a) if callable(a) else a for a in args)
         return func(*args, **kwargs)
+
+    def _watch(self, branch: Callable[..., Any], *args: Any) -> Any:
+        """Control flow runs its branches with no mode on."""
+        super().__enter__()  # type: ignore[no-untyped-call]
+        try:
+            return branch(*args)
+        finally:
+            super().__exit__(None, None, None)  # type: ignore[no-untyped-call]

@@ -67,7 +67,8 @@ class _Page:
     """A figure that is filled from the top, and then given the size of what it holds."""
 
     def __init__(self) -> None:
-        self._figure = _Picture(dpi=120, facecolor="white", layout="none")
+        self._figure = _Picture(dpi=120, facecolor="white")
+        self._figure.set_layout_engine("none")  # Whatever the user's settings ask for.
         self._axes = self._figure.add_axes((0, 0, 1, 1))
         self._axes.set_axis_off()
         self._right = self._bottom = 0.0
