@@ -11,6 +11,7 @@ from collections import defaultdict
 
 import pytest
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
 from torch._subclasses import FakeTensorMode
@@ -226,6 +227,24 @@ def test_predicted_bytes_are_those_of_a_real_run(build, backend, wire):
         assert causes[0] == causes[1]
 
 
+def with_torch_distributed():
+    mesh, x = dtensor.init_device_mesh("cpu", (2,)), torch.ones(4)
+
+    def run():
+        dist.all_reduce(x)
+        dist.all_gather([torch.empty(4), torch.empty(4)], x)
+        return funcol.wait_tensor(funcol.all_reduce(x[:3], "sum", mesh))
+
+    report = explain(run)
+    return sent(report), report.output.tolist()
+
+
+@pytest.mark.exhaustive
+def test_on_real_processes():
+    calls = [("allreduce_", 16, (0, 1)), ("allgather_", 16, (0, 1)), ("all_reduce", 12, (0, 1))]
+    assert funcol.spawn(with_torch_distributed, 2) == [(calls, [4.0] * 3)] * 2
+
+
 def test_each_collective_has_its_cause():
     model = meta_model(absent_mesh(2, 3), depth=1)
     report = explain(lambda batch: model(batch).full_tensor().sum().backward(), tokens())
@@ -309,6 +328,29 @@ def test_a_mesh_that_does_not_exist(where):
     assert not funcol.is_initialized()
 
 
+def test_a_function_may_make_the_mesh_and_shard_the_model():
+    model = Model(1)
+
+    def run():
+        fully_shard(model, mesh=dtensor.init_device_mesh("cpu", (512,)))
+        return model(tokens())
+
+    assert [len(c.ranks) for c in explain(run).collectives] == [512]
+    assert (type(model), type(model.embed.weight)) == (Model, nn.Parameter)
+
+
+def test_a_mesh_of_gpus_needs_none():
+    def kinds(device_type):
+        mesh = DeviceMesh(device_type, [[0, 1], [2, 3]], mesh_dim_names=NAMES)
+        model = fully_shard(meta_model(mesh, depth=1), mesh=mesh["dp"])
+        report = explain(lambda batch: model(batch).sum().backward(), tokens().to("meta"))
+        return [(c.kind, c.bytes) for c in report.collectives if not c.upkeep]
+
+    assert kinds("cuda") == kinds("cpu") != []
+    with pretended_mesh("xla", (2,)) as mesh, pytest.raises(ShardingError, match="no 'xla' device"):
+        explain(lambda: mesh)
+
+
 def test_without_ranks_collectives_still_raise_outside_explain():
     x = distribute_tensor(torch.ones(4), absent_mesh(2), [Shard(0)])
     with pytest.raises(funcol.NotInitializedError, match="no process group"):
@@ -370,7 +412,7 @@ def test_a_prediction_changes_nothing(fails):
 
 def test_a_real_run_has_its_effects():
     layer, x = nn.Linear(3, 2), torch.ones(3)
-    report = explain(lambda: layer(x).sum().backward() or "done")
+    (report,) = funcol.simulate(explain, 1, args=[lambda: layer(x).sum().backward() or "done"])
     assert (report.output, report.collectives, report.parameter_bytes) == ("done", (), 32)
     assert torch.equal(layer.bias.grad, torch.ones(2))
 

@@ -24,6 +24,7 @@ SECONDS = 200
         "export.md",
         "checkpoints.md",
         "training.md",
+        "debugging.md",
     ],
 )
 def test_a_page_of_the_manual(page):

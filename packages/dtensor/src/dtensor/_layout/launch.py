@@ -4,8 +4,10 @@ A thread that makes a mesh with no job at all stands for rank 0 of it, which is 
 a model for `debug.explain`. Its collectives still raise.
 """
 
+import contextlib
 import os
 import threading
+from collections.abc import Iterator
 
 import torch
 import torch.distributed as dist
@@ -19,17 +21,41 @@ from dtensor._errors import ShardingError
 class _Planner(threading.local):
     def __init__(self) -> None:
         self.world_size = 0  # Of the latest mesh that this thread has made with no job.
+        self.pretences: contextlib.ExitStack | None = None
 
 
 _planner = _Planner()
 
 
 def stand_in_for_job(world_size: int) -> None:
-    _planner.world_size = world_size
+    if _planner.pretences is None:
+        _planner.world_size = world_size
+    elif world_size > funcol.get_world_size():
+        _planner.pretences.enter_context(funcol.pretend(0, world_size))
 
 
-def planned_world_size() -> int:
-    return _planner.world_size
+@contextlib.contextmanager
+def pretending_a_job(world_size: int) -> Iterator[None]:
+    """Be rank 0 of a job for fake tensors, which grows to fit each mesh that is made in it."""
+    with contextlib.ExitStack() as pretences:
+        pretences.enter_context(funcol.pretend(0, world_size))
+        _planner.pretences = pretences
+        try:
+            yield
+        finally:
+            _planner.pretences = None
+
+
+def is_present(device_type: str) -> bool:
+    """Whether this machine has such a device. If not, autograd aborts even on fake tensors."""
+    if device_type in ("cpu", "meta"):
+        return True
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    return accelerator is not None and accelerator.type == device_type
+
+
+def has_job() -> bool:
+    return funcol.is_initialized() and _planner.pretences is None
 
 
 def get_rank() -> int:

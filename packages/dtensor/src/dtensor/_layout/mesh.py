@@ -15,7 +15,7 @@ from torch.distributed import device_mesh as torch_mesh
 import funcol
 from dtensor._compile.guards import guard_on_situation
 from dtensor._errors import ShardingError
-from dtensor._layout.launch import get_rank, join_job, stand_in_for_job
+from dtensor._layout.launch import get_rank, has_job, is_present, join_job, stand_in_for_job
 from dtensor._torch import (
     ConstantBase,
     get_thread_state,
@@ -63,7 +63,8 @@ class DeviceMesh(ConstantBase):
     Inside `with mesh:`, functions whose `device_mesh` is left out use this mesh.
 
     With no process group the mesh may have any size, and the caller stands for rank 0. It can
-    shard a model and pass it to `debug.explain`; a collective anywhere else raises.
+    shard a model and pass it to `debug.explain`; a collective anywhere else raises. The CPU then
+    takes the place of a device that the machine lacks.
 
     Raises:
         ShardingError: The ranks or names are malformed, or a rank does not exist.
@@ -96,15 +97,15 @@ class DeviceMesh(ConstantBase):
         names = _checked_names(mesh_dim_names, len(shape))
         _check_device_type(device_type)
         join_job(device_type)
-        has_job = funcol.is_initialized()
-        world_size = funcol.get_world_size() if has_job else max(ranks) + 1
+        world_size = funcol.get_world_size() if has_job() else max(ranks) + 1
         if len(set(ranks)) != len(ranks) or not all(0 <= rank < world_size for rank in ranks):
             raise ShardingError(
                 f"A mesh of shape {list(shape)} names the ranks {list(ranks)}, but the job has "
                 f"ranks 0 to {world_size - 1}. Name each at most once, or start more processes."
             )
-        if not has_job:
+        if not has_job():
             stand_in_for_job(world_size)
+            device_type = device_type if is_present(device_type) else "cpu"
         self._fill(device_type, ranks, shape, names, None)
 
     def _fill(self, *fields: Any) -> None:

@@ -77,7 +77,7 @@ def handler_for(op: Operator, ordinary: Handler) -> Handler:
                 if shard is not None:
                     stack.enter_context(reseeded(generator, fresh_seed(generator) + shard))
             else:
-                foresee_adoption(mesh, local.device)
+                foresee_adoption(mesh)
             result = ordinary(cls, op, args, kwargs)
             results += [r._local_tensor for r in flattened(result) if isinstance(r, Sharded)]
         if op.overloadpacket in _SEQUENTIAL and not schema.outs:

@@ -21,7 +21,7 @@ def prepare(tensor: Sharded, given: Generator | None, condition: Condition | Non
     """Bring the ranks' generators into one state. Returns whether the draw is counter-based."""
     local = tensor._local_tensor
     if not has_values(local):
-        foresee_adoption(tensor._layout.mesh, local.device, condition)
+        foresee_adoption(tensor._layout.mesh, condition)
         return is_counter_based(None)
     generator = given or default_generator(local.device)
     adopt(tensor._layout.mesh, generator, local.device, condition)

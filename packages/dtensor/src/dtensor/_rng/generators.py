@@ -65,13 +65,11 @@ def adopt(
         raise RuntimeError(condition.message)
 
 
-def foresee_adoption(
-    mesh: DeviceMesh, device: torch.device, condition: Condition | None = None
-) -> None:
+def foresee_adoption(mesh: DeviceMesh, condition: Condition | None = None) -> None:
     """For tensors with no values: tell a prediction what `adopt` would send."""
     if is_predicting() and len(mesh.ranks) > 1 and mesh.get_coordinate() is not None:
         with unrecorded():
-            length = len(torch.get_rng_state()) if device.type == "cpu" else _SEED_AND_OFFSET
+            length = len(torch.get_rng_state()) if mesh.device_type == "cpu" else _SEED_AND_OFFSET
         _declare(mesh, length, condition)
 
 

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 import funcol
 from dtensor._errors import ShardingError
-from dtensor._layout.launch import has_no_peers, planned_world_size
+from dtensor._layout.launch import has_no_peers, is_present, pretending_a_job
 from dtensor._layout.mesh import DeviceMesh
 from dtensor._layout.meshes import root_of
 from dtensor._runtime import replay
@@ -61,13 +61,11 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation
         if isinstance(x, nn.Module)
     ]
     with contextlib.ExitStack() as stack:
-        stand_ins = (
-            stack.enter_context(_predicting(meshes)) if _must_predict(reach, meshes) else None
-        )
+        stand_ins = stack.enter_context(_predicting(meshes)) if _must_predict(reach) else None
         recorder = Recorder(origins, meshes, stand_ins)
         stack.enter_context(audited_by(recorder))
         if stand_ins is not None:
-            stack.enter_context(stand_ins.placed_in(reach.holders))
+            stack.enter_context(stand_ins.placed_in(reach))
             fn, args = stand_ins.of(fn), stand_ins.of(args)
             kwargs = {name: stand_ins.of(value) for name, value in kwargs.items()}
         # Autograd's own threads would have neither this rank nor these frames.
@@ -79,20 +77,25 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation
         return _report(recorder, models, loose, output)
 
 
-def _must_predict(reach: Reach, meshes: Sequence[DeviceMesh]) -> bool:
-    if is_faking() or any(tensor.is_meta or is_fake(tensor) for tensor in reach.tensors):
+def _must_predict(reach: Reach) -> bool:
+    if not funcol.is_initialized() or has_no_peers() or is_faking():
         return True
-    return has_no_peers() and (bool(meshes) or funcol.is_initialized())
+    return any(tensor.is_meta or is_fake(tensor) for tensor in reach.tensors)
 
 
 @contextlib.contextmanager
 def _predicting(meshes: Sequence[DeviceMesh]) -> Iterator[StandIns]:
     with contextlib.ExitStack() as stack:
         if not funcol.is_initialized():
-            size = max((max(mesh.ranks) + 1 for mesh in meshes), default=planned_world_size() or 1)
-            stack.enter_context(funcol.pretend(0, size))
+            size = max((max(mesh.ranks) + 1 for mesh in meshes), default=1)
+            stack.enter_context(pretending_a_job(size))
             stack.enter_context(replay.set_aside())
         device_type = meshes[0].device_type if meshes else "cpu"
+        if not is_present(device_type):
+            raise ShardingError(
+                f"PyTorch finds no {device_type!r} device, which it needs even for fake tensors. "
+                "Make the mesh with the device type 'cpu'."
+            )
         yield StandIns(stack.enter_context(faking()), device_type)
 
 
@@ -108,7 +111,6 @@ def _loose_parameters(reach: Reach, stand_ins: StandIns | None) -> list[Tensor]:
 def _report(
     recorder: Recorder, models: Mapping[nn.Module, str], loose: list[Tensor], output: Any
 ) -> Explanation:
-    rank, size = (funcol.get_rank(), funcol.get_world_size()) if funcol.is_initialized() else (0, 1)
     parameters = [parameter for model in models for parameter in model.parameters()]
     paths = module_paths(models)
     notes = (
@@ -117,8 +119,8 @@ def _report(
     )
     return Explanation(
         tuple(_collective(event, paths) for event in recorder.events),
-        rank,
-        bytes_by_rank(parameters + loose, range(size)),
+        funcol.get_rank(),
+        bytes_by_rank(parameters + loose, range(funcol.get_world_size())),
         recorder.is_predicting,
         tuple(dict.fromkeys(notes)),
         output,
@@ -128,6 +130,8 @@ def _report(
 def _collective(event: Event, paths: Mapping[nn.Module, str]) -> Collective:
     origin, names = event.origin, event.mesh and event.mesh.mesh_dim_names
     labels = [str(names[dim] if names else dim) for dim in event.mesh_dims]
+    known = (paths[module] for module, _ in origin.modules if module in paths)
+    unknown = type(origin.modules[0][0]).__name__ if origin.modules else None
     return Collective(
         kind=event.kind,
         bytes=math.prod(event.shape) * event.dtype.itemsize,
@@ -138,7 +142,7 @@ def _collective(event: Event, paths: Mapping[nn.Module, str]) -> Collective:
         ranks=event.ranks,
         phase="backward" if event.is_backward else "forward",
         operator=origin.operator,
-        module=next((paths[module] for module, _ in origin.modules if module in paths), None),
+        module=next(known, unknown),
         file=origin.lines[0].file,
         line=origin.lines[0].line,
         stack=origin.lines,

@@ -25,7 +25,11 @@ def models_in_use(
 
 
 def module_paths(models: Mapping[nn.Module, str]) -> dict[nn.Module, str]:
-    """As in `named_modules()`. With several models, paths start with the variable or the class."""
+    """As in `named_modules()`. With several models, paths start with the variable or the class.
+
+    A loss or the like, with no parameters, is no second model.
+    """
+    models = {m: name for m, name in models.items() if list(m.parameters())} or models
     paths: dict[nn.Module, str] = {}
     taken: Counter[str] = Counter()
     for model, variable in models.items():

@@ -68,6 +68,8 @@ class Reach:
             self._visit_function(value)
         elif kind is types.MethodType:
             self._add([(name, value.__self__), ("", value.__func__)], is_state)
+        elif kind is types.BuiltinMethodType:
+            self._add([(name, value.__self__)], is_state)
         elif kind is functools.partial:
             self._add(enumerate((value.func, value.args, value.keywords)), is_state)
         elif issubclass(kind, nn.Module):
@@ -117,5 +119,5 @@ def _may_hold_tensors(kind: type) -> bool:
     return not (
         issubclass(kind, type | types.ModuleType)
         or module.partition(".")[0] in (*sys.stdlib_module_names, "funcol")
-        or module.startswith(("torch._", "dtensor._layout"))
+        or module.startswith(("torch._", "torch.distributed.device_mesh", "dtensor._layout"))
     )

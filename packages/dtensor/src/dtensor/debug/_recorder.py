@@ -20,10 +20,11 @@ from dtensor._planning.route import Hop
 from dtensor._planning.schema import describe
 from dtensor._runtime.oversight import Notice, Upkeep, announce
 from dtensor._tensor import DTensor
-from dtensor._torch import Operator, TorchDispatchMode
+from dtensor._torch import FakeTensor, Operator, TorchDispatchMode, is_faking
 from dtensor.debug._origins import Origin, Origins
 from dtensor.debug._stand_ins import StandIns
 from dtensor.debug._torch import (
+    READ_DEVICE,
     READ_VALUE,
     DataDependentOutputException,
     DynamicOutputShapeException,
@@ -94,11 +95,11 @@ class Recorder(TorchDispatchMode):
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
         kwargs = kwargs or {}
-        if func.namespace == "prim":  # A fake tensor is being asked for its device.
-            return func(*args, **kwargs)
+        if func is READ_DEVICE and type(args[0]) is FakeTensor:  # Half of all calls.
+            return args[0].fake_device
         self._operator = str(func)
         self.origins.note_operator(func)
-        if self.stand_ins is not None and func not in _FROM_DATA:
+        if self.stand_ins is not None and is_faking() and func not in _FROM_DATA:
             args, kwargs = map_nested(self._fake, (args, kwargs))
         if DTensor in types:
             tensors = (x for x in flattened(args) if isinstance(x, DTensor))

@@ -9,10 +9,14 @@ from typing import Any, final
 import torch
 from torch import Tensor, nn
 
+from dtensor._layout.launch import is_present
 from dtensor._tensor import DTensor
 from dtensor._torch import FakeTensor, attach_gradient_hooks, gradient_hooks, without_modes
-from dtensor.debug._reach import Holder
+from dtensor.debug._reach import Reach
 from dtensor.debug._torch import copy_accumulation_hooks
+
+_METHODS = (types.MethodType, types.BuiltinMethodType)
+_REPLACED = (Tensor, tuple, functools.partial, *_METHODS)
 
 
 @final
@@ -40,15 +44,13 @@ class StandIns:
                 self._made[id(value)] = value, self._leaf_like(value)
             return self._made[id(value)][1]
         if kind is functools.partial and (args := self.of(value.args)) is not value.args:
-            return functools.partial(value.func, *args, **self._values(value.keywords))
-        if kind is types.MethodType and issubclass(type(value.__self__), Tensor):
-            return types.MethodType(value.__func__, self.of(value.__self__))
+            keywords = {name: self.of(item) for name, item in value.keywords.items()}
+            return functools.partial(value.func, *args, **keywords)
+        if kind in _METHODS and issubclass(type(value.__self__), Tensor):
+            return getattr(self.of(value.__self__), value.__name__)
         if issubclass(kind, tuple) and not _are_same(items := list(map(self.of, value)), value):
             return kind(*items) if hasattr(kind, "_fields") else kind(items)
         return value
-
-    def _values(self, named: dict[str, Any]) -> dict[str, Any]:
-        return {name: self.of(value) for name, value in named.items()}
 
     def _leaf_like(self, tensor: Tensor) -> Tensor:
         if isinstance(tensor, DTensor):
@@ -68,7 +70,8 @@ class StandIns:
 
     def like(self, plain: Tensor) -> Tensor:
         """A fake tensor with no history. A number keeps its value, as an optimizer's step must."""
-        device = self.device_type if plain.is_meta else plain.device
+        is_placed = not plain.is_meta and is_present(plain.device.type)
+        device = plain.device if is_placed else self.device_type
         if type(plain) is Tensor and plain.ndim == 0 and plain.is_cpu:
             with without_modes():
                 number = plain.item()
@@ -78,10 +81,12 @@ class StandIns:
         return torch.empty_strided(plain.shape, plain.stride(), dtype=plain.dtype, device=device)
 
     @contextlib.contextmanager
-    def placed_in(self, holders: Sequence[Holder]) -> Iterator[None]:
-        """Put stand-ins in `holders`. Afterwards state is as it was, whatever the call wrote."""
+    def placed_in(self, reach: Reach) -> Iterator[None]:
+        """Put stand-ins in `reach`. Afterwards state is as it was, whatever the call wrote."""
         with contextlib.ExitStack() as undo:
-            for container, is_state, names in holders:
+            for module in reach.modules:
+                undo.callback(setattr, module, "__class__", type(module))  # For `fully_shard`.
+            for container, is_state, names in reach.holders:
                 before = _entries(container, names)
                 after = [(self.of(key), self.of(value)) for key, value in before]
                 if is_state or not _are_same(_flat(before), _flat(after)):
@@ -101,9 +106,6 @@ def _entries(container: Any, names: Sequence[str] | None) -> _Entries:
     if names is None:
         return list(container.items())
     return [(name, container[name]) for name in names if isinstance(container[name], _REPLACED)]
-
-
-_REPLACED = (Tensor, tuple, functools.partial, types.MethodType)
 
 
 def _assign(container: Any, names: Sequence[str] | None, entries: _Entries) -> None:

@@ -28,7 +28,8 @@ next_node_number = torch._C._autograd._get_sequence_nr
 # The node whose backward pass or hooks are running, or None (2.0+).
 running_node: Any = torch._C._current_autograd_node
 
-READ_VALUE = torch.ops.aten._local_scalar_dense.default
+# What `item()` dispatches, and `device` of a fake tensor (2.0+).
+READ_VALUE, READ_DEVICE = torch.ops.aten._local_scalar_dense.default, torch.ops.prim.device.default
 
 
 def number_of(node: Any) -> int:

@@ -8,6 +8,7 @@ from torch import Tensor
 
 import funcol
 from dtensor._layout.mesh import DeviceMesh
+from dtensor._runtime.oversight import is_predicting
 from dtensor._runtime.pieces import put, take
 from dtensor._tensor import DTensor
 from dtensor._torch import version_of
@@ -74,6 +75,8 @@ class Gathered:
             flat = flat.new_empty(sum(sizes))
         else:
             flat = funcol.wait_tensor(funcol.all_gather_tensor(flat, 0, group, sizes=sizes))
+        if is_predicting():  # With no values to copy, spare an operator for each peer's piece.
+            return found | {index: flat.new_empty(dealt.shape) for index, dealt in deals.items()}
         pieces = flat.split([count for row in counts for count in row])
         for column, (index, dealt) in enumerate(deals.items()):
             found[index] = _joined(pieces[column :: len(deals)], dealt)

@@ -90,7 +90,9 @@ class _Bucket:
         if self.unsent is None:
             like = self.parameters[0]._local_tensor
             self.unsent = like.new_zeros(sum(map(sum, self.counts)), dtype=self.dtype)
-        pieces = self.unsent.split([count for block in self.counts for count in block])
+        # A prediction has no values to copy, and spares an operator for each peer's piece.
+        counts = [count for block in self.counts for count in block]
+        pieces = () if is_predicting() else self.unsent.split(counts)
         width = len(grads) + 1
         for index, (grad, dealt) in enumerate(zip(grads, self.deals, strict=True)):
             if grad is None:
