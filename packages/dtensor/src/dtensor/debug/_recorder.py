@@ -163,7 +163,7 @@ class Recorder(TorchDispatchMode):
         if mesh is not None:
             self.meshes[mesh] = None
         origin, is_backward = self.origins.locate(kind), running_node() is not None
-        gathers = upkeep is None and self._gathering in self.origins.frames()
+        gathers = upkeep is None and any(f is self._gathering for f in self.origins.frames())
         self.events.append(
             Event(
                 kind, shape, dtype, tuple(ranks), mesh, dims, origin, is_backward, gathers, upkeep

@@ -49,7 +49,7 @@ def faking() -> Iterator[Any]:
 def copy_accumulation_hooks(source: torch.Tensor, target: torch.Tensor) -> None:
     """`register_post_accumulate_grad_hook` has no getter (2.1+)."""
     for hook in (source._post_accumulate_grad_hooks or {}).values():
-        target.register_post_accumulate_grad_hook(hook)  # type: ignore[no-untyped-call]
+        target.register_post_accumulate_grad_hook(hook)
 
 
 def ranks_of_boxed_group(group: Any) -> tuple[int, ...]:
