@@ -19,7 +19,7 @@ import funcol
 
 SCRIPT = Path(__file__).parents[3] / "docs" / "examples" / "generate.py"
 SECONDS = 200
-WORDS = ["unknown", "question", "answer", *(f"w{number}" for number in range(37))]
+WORDS = ["unknown", "question", "answer", *(f"w{number}" for number in range(77))]
 CHAT_TEMPLATE = "question {{ messages[0].content }}{% if add_generation_prompt %} answer{% endif %}"
 COMMON = {
     "vocab_size": len(WORDS),
@@ -99,7 +99,10 @@ def greedy_words(model, words, count):
 
 @pytest.mark.parametrize(
     ("kind", "ranks", "read", "echoed"),
-    [("llama", 2, "question w1 w2 answer", ""), ("gpt2", 3, "w1 w2", "w1 w2")],
+    [
+        ("llama", 2, "question w1 w2 answer", ""),
+        pytest.param("gpt2", 3, "w1 w2", "w1 w2", marks=pytest.mark.exhaustive),
+    ],
 )
 def test_it_prints_the_text_of_the_plain_model(folders, kind, ranks, read, echoed):
     done = run_script(
@@ -118,7 +121,7 @@ def test_it_prints_the_text_of_the_plain_model(folders, kind, ranks, read, echoe
     sharded = sum(
         parameter.nbytes
         for name, parameter in model.named_parameters()
-        if re.search(r"(attn|mlp)\.", name) and not name.endswith("c_proj.bias")
+        if re.search(r"(attn|mlp|wte|embed_tokens|lm_head)\.", name) and not name.endswith("c_proj.bias")
     )
     assert len(parts) == ranks
     assert sum(parts) == sharded + ranks * (whole - sharded)

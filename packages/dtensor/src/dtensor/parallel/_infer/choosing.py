@@ -1,6 +1,7 @@
 """`infer_plan`: trace the model, pair its layers, pick its vocabularies and explain the rest."""
 
-from collections.abc import Mapping
+import contextlib
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -57,8 +58,8 @@ def infer_plan(
     with without_modes(), torch.inference_mode(False):
         found = trace(model, args, example_kwargs or {})
         # On one rank every split is the same one, which would tell nothing.
-        with torch.device("cpu"), pretended_mesh("cpu", (max(ranks, 2),), 0) as ranks_in_a_row:
-            pairs = Pairs(found, ranks_in_a_row)
+        with _small_cpu_work(), pretended_mesh("cpu", (max(ranks, 2),)) as pretended:
+            pairs = Pairs(found, pretended)
 
     large = min(_LARGE_BYTES, _LARGE_SHARE * sum(p.nbytes for p in model.parameters()))
     paired = {id(weight_of(call.layer)) for call in pairs.roles}
@@ -81,6 +82,18 @@ def infer_plan(
         if weight.ndim > 1 and weight.nbytes >= large and id(weight) not in sharded
     }
     return InferredPlan(styles, left_whole, dict(model.named_modules()))
+
+
+@contextlib.contextmanager
+def _small_cpu_work() -> Iterator[None]:
+    """On a busy machine, a pool's threads would wait for each other far longer than they work."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        with torch.device("cpu"):
+            yield
+    finally:
+        torch.set_num_threads(threads)
 
 
 def _ranks(mesh: Any) -> int:
