@@ -121,7 +121,8 @@ def test_it_prints_the_text_of_the_plain_model(folders, kind, ranks, read, echoe
     sharded = sum(
         parameter.nbytes
         for name, parameter in model.named_parameters()
-        if re.search(r"(attn|mlp|wte|embed_tokens|lm_head)\.", name) and not name.endswith("c_proj.bias")
+        if re.search(r"(attn|mlp|wte|embed_tokens|lm_head)\.", name)
+        and not name.endswith("c_proj.bias")
     )
     assert len(parts) == ranks
     assert sum(parts) == sharded + ranks * (whole - sharded)

@@ -29,6 +29,7 @@ from dtensor._torch import (
     caller_makes_fake_copy,
     caller_stages_checkpoint,
     may_break_graph,
+    storage_being_faked,
     view_being_faked,
     view_being_remade,
 )
@@ -254,6 +255,8 @@ class DTensor(Shortcuts, DirectAccess):
         guard_on_situation()
         tangents.accept_plain_gradients(cls)
         tensor = cls._wrap(local, layout)
+        if (storage := storage_being_faked()) is not None:
+            fakes.alias_earlier_copies(tensor, storage)
         tensor._lend()
         trails.restore(tensor, trail, inner_tensors.get("_view_numbers"))
         if tie is not None:

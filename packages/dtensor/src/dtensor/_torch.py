@@ -516,6 +516,18 @@ def caller_makes_fake_copy() -> bool:
     return frame is not None and frame.f_code.co_name == "meta_tensor"
 
 
+def storage_being_faked() -> int | None:
+    """A number for a wrapper's storage, if our caller is unflattening a fake copy of the wrapper.
+
+    From 2.14 on, PyTorch gives the copies of aliases separate storages unless they are views.
+    """
+    frame = sys._getframe(1).f_back
+    if frame is None or frame.f_code.co_name != "_empty_create_subclass":
+        return None
+    described = frame.f_locals["t"]
+    return None if described.is_view or described.storage is None else int(described.storage.id)
+
+
 def view_being_faked() -> tuple[Any, Any] | None:
     """A view's fake copy, with no base, and its offset, if our caller is asked to replay the view.
 

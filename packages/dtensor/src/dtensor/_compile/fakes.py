@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from dtensor._runtime.sharded import Sharded
-from dtensor._torch import unobserved
+from dtensor._torch import FakeTensor, share_storage, unobserved
 from subclass_core import set_geometry
 
 
@@ -21,6 +21,14 @@ def view_of(base: Tensor, copy: Sharded, offset: int) -> Tensor:
     view._memory, view._mirror = copy._memory, copy._mirror
     set_geometry(view, copy.shape, copy.stride(), offset)
     return view
+
+
+def alias_earlier_copies(fake: Sharded, number: int) -> None:
+    """Show the compiler that two inputs alias, or one would miss a write to the other."""
+    if isinstance(local := fake._local_tensor, FakeTensor):
+        copies = vars(local.fake_mode).setdefault("dtensor_copies", {})
+        if (first := copies.setdefault(number, fake)) is not fake:
+            share_storage(fake, first)
 
 
 def join_storage(
