@@ -15,6 +15,7 @@ import funcol
 from dtensor import DTensor, Replicate, ShardingError, init_device_mesh
 from dtensor.parallel import ColwiseParallel, infer_plan, parallelize_module
 
+MODEL, PROMPT = "HuggingFaceTB/SmolLM2-135M-Instruct", "Why is the sky blue?"
 WARM_UP_TOKENS = 4
 
 
@@ -63,11 +64,15 @@ def generate(model, prompt_ids, count):
     return Run(tokens, len(tokens) / seconds, sum(part.nbytes for part in parts))
 
 
-def generate_sharded(name, plan, prompt_ids, count, compiled):
-    """What each rank runs."""
+def load_sharded(name, plan):
     mesh = init_device_mesh("cpu", (funcol.get_world_size(),))
     # Every rank has read the same weights, so none need to be sent.
-    model = parallelize_module(load(name), mesh, plan, src_data_rank=None)
+    return parallelize_module(load(name), mesh, plan, src_data_rank=None)
+
+
+def generate_sharded(name, plan, prompt_ids, count, compiled):
+    """What each rank runs."""
+    model = load_sharded(name, plan)
     if compiled:
         # The warm-up makes all graphs: for the prompt, the next token, and a cache of any length.
         model.forward = torch.compile(model.forward)
@@ -80,8 +85,8 @@ def parse_arguments():
     )
     parser.error = lambda message: fail(f"{message}. See --help.")
     add = parser.add_argument
-    add("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="Hub name, or a folder")
-    add("--prompt", default="Why is the sky blue?", help="what to answer or continue")
+    add("--model", default=MODEL, help="Hub name, or a folder")
+    add("--prompt", default=PROMPT, help="what to answer or continue")
     add("--ranks", type=int, default=2, help="number of processes, each with one thread")
     add("--tokens", type=int, default=48, help="the most tokens to generate")
     add("--compile", action="store_true", help="run the sharded model under torch.compile")

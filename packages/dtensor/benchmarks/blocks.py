@@ -1,12 +1,17 @@
 """The benchmarks' model: a Llama-like stack of blocks, with a key-value cache; and its report."""
 
-import statistics
+import sys
+from pathlib import Path
 
 import torch
 import torch.nn.functional as F
 from torch import nn
 
+sys.path.insert(0, str(Path(__file__).parents[2] / "subclass_core" / "benchmarks"))
+import measuring
+
 WIDTH, HIDDEN, HEAD, DEPTH = 512, 1536, 64, 8
+THEIRS, ALONE = "PyTorch's tensor parallelism", "one process, one thread"
 
 
 def rotate(x, cos, sin):
@@ -75,12 +80,9 @@ def sharded(library, mesh, rotary, **options):
     return library.parallelize_module(build(rotary), mesh, styles)
 
 
-def report(times, unit):
-    """Print each model's median time for one `unit`, and our speed against it."""
-    for name, seconds in times.items():
-        line = f"{name:12} {statistics.median(seconds) * 1e3:6.1f} ms a {unit}"
-        if name != "ours":
-            ratios = [peer / own for peer, own in zip(seconds, times["ours"], strict=True)]
-            low, middle, high = statistics.quantiles(ratios, n=4)
-            line += f"; ours is {middle:.2f} times as fast (quartiles {low:.2f} to {high:.2f})"
-        print(line)
+def report(times, work, targets):
+    """A row for each peer in `targets`, and one for our styles when they pass local tensors."""
+    for peer, target in targets.items():
+        measuring.report("Models", work, peer, times["ours"], times[peer], target)
+    local = f"{work}, `use_local_output=True`"
+    measuring.report("Models", local, ALONE, times["ours, local"], times[ALONE])

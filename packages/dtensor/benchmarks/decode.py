@@ -30,17 +30,17 @@ def measure(rounds, tokens, rotary, growing, blas):
     models = {
         "ours": blocks.sharded(ours, mesh, rotary),
         "ours, local": blocks.sharded(ours, mesh, rotary, use_local_output=True),
-        "PyTorch": blocks.sharded(theirs, their_mesh("cpu", (RANKS,)), rotary),
+        blocks.THEIRS: blocks.sharded(theirs, their_mesh("cpu", (RANKS,)), rotary),
     }
     if dist.get_rank() == 0:
-        models["one process"] = blocks.build(rotary)
+        models[blocks.ALONE] = blocks.build(rotary)
     prompt = torch.randn(1, PROMPT, blocks.WIDTH, generator=torch.Generator().manual_seed(1))
     caches = {name: model(prompt)[1] for name, model in models.items()}
     times = {name: [] for name in models}
     for number in range(rounds + 1):
         outputs = {}
         for name, model in models.items():
-            if name != "one process":
+            if name != blocks.ALONE:
                 dist.barrier()
             model(prompt[:, :1], caches[name])[0] + 0  # The last turn has emptied the CPU's caches.
             start = time.perf_counter()
@@ -64,9 +64,11 @@ def main():
     parser.add_argument("--growing", action="store_true", help="keep every token in the cache")
     parser.add_argument("--blas", action="store_true", help="leave our matrix-vector kernel out")
     options = parser.parse_args()
+    if options.rounds < 2 or options.tokens < 1:
+        parser.error("--rounds must be at least 2, and --tokens at least 1")
     arguments = (options.rounds, options.tokens, options.rotary, options.growing, options.blas)
     times = funcol.spawn(measure, RANKS, args=arguments)[0]
-    blocks.report(times, "token")
+    blocks.report(times, "8 blocks, decoding a token", {blocks.THEIRS: 5, blocks.ALONE: 1.2})
 
 
 if __name__ == "__main__":

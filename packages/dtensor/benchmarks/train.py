@@ -44,17 +44,17 @@ def measure(rounds, batch, length, rotary):
     models = {
         "ours": blocks.sharded(ours, mesh, rotary),
         "ours, local": blocks.sharded(ours, mesh, rotary, use_local_output=True),
-        "PyTorch": blocks.sharded(theirs, their_mesh("cpu", (RANKS,)), rotary),
+        blocks.THEIRS: blocks.sharded(theirs, their_mesh("cpu", (RANKS,)), rotary),
     }
     if dist.get_rank() == 0:
-        models["one process"] = blocks.build(rotary)
+        models[blocks.ALONE] = blocks.build(rotary)
     generator = torch.Generator().manual_seed(1)
     x, grad = torch.randn(2, batch, length, blocks.WIDTH, generator=generator)
     times, results = {name: [] for name in models}, {}
     for number in range(-2, rounds):  # Two rounds warm up.
         for name, model in models.items():
             model.zero_grad()
-            if name != "one process":
+            if name != blocks.ALONE:
                 dist.barrier()
             start = time.perf_counter()
             results[name] = one_pass(model, x, grad)
@@ -75,7 +75,7 @@ def main():
         parser.error("--rounds must be at least 2")
     arguments = (options.rounds, options.batch, options.length, options.rotary)
     times = funcol.spawn(measure, RANKS, args=arguments)[0]
-    blocks.report(times, "pass")
+    blocks.report(times, "8 blocks, forward and backward", {blocks.THEIRS: 1.8, blocks.ALONE: 1.5})
 
 
 if __name__ == "__main__":
