@@ -38,6 +38,10 @@ LEGACY_TESTS = (
 )
 # What `compat` runs: all that depends on the private parts of PyTorch's compiler and exporter.
 COMPAT_TESTS = ("*compile*", "*export*", "*dynamic_shapes*", "*subclass*")
+BENCHMARKS = (
+    *("calls", "planning", "against_mpi", "against_gloo", "decode", "generation", "train"),
+    *("optimizers", "trace_time", "dispatch", "growth", "imports"),
+)
 TORCH_RELEASES = {"oldest": "torch==2.11.*", "newest": "torch"}
 TWO_WORKERS = ("-n", "2", "--dist", "worksteal")
 SETTINGS = nox.project.load_toml(ROOT / "pyproject.toml")
@@ -171,6 +175,24 @@ def conformance(session: nox.Session, package: str) -> None:
     session.install("-q", *local_requirements(session, package, "conformance"))
     with session.chdir(ROOT / "packages" / package):
         session.run("python", "-m", "conformance", *session.posargs)
+
+
+@nox.session(default=False)
+def bench(session: nox.Session) -> None:
+    """Run the benchmarks and rewrite docs/performance.md; or just run those named after `--`."""
+    scripts = {path.stem: path for path in ROOT.glob("packages/*/benchmarks/*.py")}
+    if unknown := set(session.posargs) - set(BENCHMARKS):
+        session.error(
+            f"No benchmark is called {min(unknown)}. Name any of {', '.join(BENCHMARKS)}."
+        )
+    link_torch(session)
+    session.install("-q", *group("bench"), *local_requirements(session, "dtensor", "transformers"))
+    rows = Path(session.create_tmp(), "rows.jsonl").resolve()
+    rows.unlink(missing_ok=True)
+    for name in session.posargs or BENCHMARKS:
+        session.run("python", scripts[name], env={"SHARDWISE_BENCH_ROWS": str(rows)})
+    if not session.posargs:
+        session.run("python", "docs/performance/publish.py", rows)
 
 
 @nox.session(default=False, reuse_venv=True)

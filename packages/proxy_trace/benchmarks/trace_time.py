@@ -5,14 +5,18 @@ Usage: python packages/proxy_trace/benchmarks/trace_time.py [--modes M ...] [--r
 
 import argparse
 import gc
-import statistics
+import sys
 import time
+from pathlib import Path
 
 import torch
 from torch import nn
 from torch.fx.experimental import proxy_tensor
 
 import proxy_trace
+
+sys.path.append(str(Path(__file__).parents[2] / "subclass_core" / "benchmarks"))
+from measuring import report, report_figure
 
 TRACERS = {"ours": proxy_trace.make_fx, "PyTorch": proxy_tensor.make_fx}
 TARGETS = {"real": 5, "fake": 1.5, "symbolic": 1.3}
@@ -30,7 +34,7 @@ def training_step(layers):
 
 
 def measure(mode, layers, rounds):
-    """Each tracer's times, and the nodes of its graph. Every timed graph is replayed."""
+    """Each tracer's times. Every timed graph is replayed."""
     example = torch.randn(2, 16, 64)
     other = torch.randn(3 if mode == "symbolic" else 2, 16, 64)
     # One layer has all the operators, so it imports and fills whatever a first trace does.
@@ -40,7 +44,7 @@ def measure(mode, layers, rounds):
 
     step, weights = training_step(layers)
     expected = list(step(weights, other))
-    times, nodes = {name: [] for name in TRACERS}, {}
+    times = {name: [] for name in TRACERS}
     for turn in range(rounds):
         for name in reversed(TRACERS) if turn % 2 else TRACERS:
             gc.collect()  # So that neither pays for the other's garbage.
@@ -48,8 +52,20 @@ def measure(mode, layers, rounds):
             module = TRACERS[name](step, tracing_mode=mode)(weights, example)
             times[name].append(time.perf_counter() - start)
             torch.testing.assert_close(list(module(weights, other)), expected)
-            nodes[name] = len(module.graph.nodes)
-    return times, nodes
+    return times
+
+
+def growth(mode, layers):
+    """The time of one trace of ten times the layers, over that of ten traces around it."""
+
+    def seconds(count):
+        step, weights = training_step(count)
+        start = time.perf_counter()
+        proxy_trace.make_fx(step, tracing_mode=mode)(weights, torch.randn(2, 16, 64))
+        return time.perf_counter() - start
+
+    times = [seconds(count) for count in (*[layers] * 5, 10 * layers, *[layers] * 5)]
+    return times.pop(5) / sum(times)
 
 
 def main():
@@ -60,19 +76,13 @@ def main():
     options = parser.parse_args()
     torch.set_num_threads(1)
     torch.manual_seed(0)
-    print(f"torch {torch.__version__}; {options.layers} layers; medians of interleaved rounds")
-    header = "".join(f"{name:>12}{'nodes':>7}" for name in TRACERS)
-    print(f"{'mode':<10}{header}   PyTorch's time over ours")
     for mode in options.modes:
         rounds = options.rounds or (3 if mode == "symbolic" else 5)
-        times, nodes = measure(mode, options.layers, rounds)
-        medians = {name: statistics.median(values) for name, values in times.items()}
-        cells = "".join(f"{1e3 * medians[name]:>9.0f} ms{nodes[name]:>7}" for name in TRACERS)
-        ratio = medians["PyTorch"] / medians["ours"]
-        ratios = [b / a for a, b in zip(times["ours"], times["PyTorch"], strict=True)]
-        verdict = "meets" if ratio >= TARGETS[mode] else "MISSES"
-        spread = f"rounds {min(ratios):.1f} to {max(ratios):.1f}"
-        print(f"{mode:<10}{cells}   {ratio:.2f} ({spread}; {verdict} {TARGETS[mode]})", flush=True)
+        ours, theirs = measure(mode, options.layers, rounds).values()
+        work = f"A trace of {options.layers} layers, {mode} mode"
+        report("Tracing", work, "PyTorch's `make_fx`", ours, theirs, TARGETS[mode])
+        work = f"A {mode} trace of 20 layers, against 2"
+        report_figure("Growth", work, growth(mode, 2), "times the time a layer", 1.5)
 
 
 if __name__ == "__main__":

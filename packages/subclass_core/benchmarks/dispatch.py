@@ -4,11 +4,10 @@ Usage: python packages/subclass_core/benchmarks/dispatch.py [--calls N] [--round
 """
 
 import argparse
-import statistics
-import timeit
 from functools import partial
 
 import torch
+from measuring import in_turns, report
 from torch.utils._python_dispatch import return_and_correct_aliasing
 from torch.utils._pytree import tree_map_only
 
@@ -55,7 +54,7 @@ def _(op, target, factor):
     op(target.elem, factor)
 
 
-KINDS = {"plain": torch.clone, "by hand": ByHand, "fallback": Fallback, "registered": Registered}
+KINDS = {"by hand": ByHand, "fallback": Fallback, "registered": Registered}
 CALLS = {"x + x": lambda x: x + x, "x.t()": lambda x: x.t(), "x.mul_(-1)": lambda x: x.mul_(-1)}
 
 
@@ -66,20 +65,15 @@ def main():
     options = parser.parse_args()
     torch.set_num_threads(1)
     x = torch.randn(4, 4)
-
-    print(f"torch {torch.__version__}; median µs a call, rounds interleaved")
-    print(" " * 12 + "".join(f"{kind:>12}" for kind in KINDS))
     for name, call in CALLS.items():
         for wrap in KINDS.values():
             result = call(wrap(x.clone()))
-            torch.testing.assert_close(getattr(result, "elem", result), call(x.clone()))
-        runs = [partial(call, wrap(x.clone())) for wrap in KINDS.values()]
-        rounds = [
-            [timeit.timeit(run, number=options.calls) for run in runs]
-            for _ in range(options.rounds)
-        ]
-        medians = map(statistics.median, zip(*rounds, strict=True))
-        print(f"{name:<12}" + "".join(f"{1e6 * t / options.calls:>12.1f}" for t in medians))
+            torch.testing.assert_close(result.elem, call(x.clone()))
+        runs = {kind: partial(call, wrap(x.clone())) for kind, wrap in KINDS.items()}
+        times = in_turns(runs, options.rounds, options.calls)
+        for kind in ("fallback", "registered"):
+            peer = "a subclass by hand"
+            report("Subclasses", f"`{name}`, {kind}", peer, times[kind], times["by hand"])
 
 
 if __name__ == "__main__":
