@@ -92,8 +92,18 @@ def tests(session: nox.Session, package: str) -> None:
     link_torch(session)
     extras = test_extras(package)
     session.install("-q", *group("test"), *local_requirements(session, package, *extras))
+    # Tracing and compiling make objects by the million, in the ranks' processes too.
+    at_start_up(session, "rare-collection", "import gc; gc.set_threshold(50_000, 20, 100)")
     options = ["-c", "pyproject.toml", *TWO_WORKERS]
     session.run("pytest", *options, f"packages/{package}/tests", *session.posargs)
+
+
+@nox.session(default=False)
+def exhaustive(session: nox.Session) -> None:
+    """Run the slow cases that `tests` leaves out. Arguments after `--` go to pytest."""
+    link_torch(session)
+    session.install("-q", *group("test"), *all_requirements(session))
+    test_each_package(session, ["*"], *TWO_WORKERS, "-m", "exhaustive and not gpu")
 
 
 @nox.session(name="tests-gpu", default=False)
@@ -255,8 +265,13 @@ def link_torch(session: nox.Session) -> None:
             target = Path(scratch, name)
             session.run("python", "-m", "pip", "install", "-q", "--target", target, *pins)
             target.rename(shared)
+    at_start_up(session, "shared-torch", str(shared))
+
+
+def at_start_up(session: nox.Session, name: str, line: str) -> None:
+    """Give every Python of the session a folder for its path, or an import statement to run."""
     (site_packages,) = Path(session.virtualenv.location).glob("[Ll]ib/**/site-packages")
-    (site_packages / "shared-torch.pth").write_text(f"{shared}\n")
+    (site_packages / f"{name}.pth").write_text(f"{line}\n")
 
 
 def local_requirements(session: nox.Session, package: str, *extras: str) -> list[str]:

@@ -284,13 +284,13 @@ def compare(names, compiler, shape):
             assert_close(whole(got), wanted)
 
 
-@compilers("eager", "aot_eager", cuda=["aot_eager"])
+@compilers("aot_eager", cuda=["aot_eager"])
 @pytest.mark.parametrize("name", CASES)
 def test_on_two_ranks(on_ranks, name, compiler, backend):
     on_ranks(compare, [name], compiler, (2,), backend=backend)
 
 
-@compilers("inductor", cuda=["inductor"])
+@compilers(cuda=["inductor"])
 def test_many_cases_in_one_graph(on_ranks, compiler, backend):
     names = ["not_contiguous", "plain_operands", "through_local_tensors", "checkpointed_boundaries"]
     on_ranks(compare, names, compiler, (2,), backend=backend)

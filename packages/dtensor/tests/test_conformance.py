@@ -77,6 +77,7 @@ def test_a_seeded_slice_gives_the_plain_results(device):
     assert int(re.search(r"(\d+) cases", done.stdout)[1]) > 400
 
 
+@pytest.mark.exhaustive
 def test_collectives_are_counted_on_both_sides():
     done = python("-m", "conformance", "sin", "--meshes=2", "--jobs=1")
     # Neither side communicates, and a tie misses the bound over all cases.

@@ -117,7 +117,7 @@ def check_cache_is_sharded(results):
         assert result["local_heads"] == [heads] * 2 * BLOCKS
 
 
-@pytest.fixture(scope="module", params=[2, 4])
+@pytest.fixture(scope="module", params=[2, pytest.param(4, marks=pytest.mark.exhaustive)])
 def on_processes(request):
     args = (small_llama(), PROMPT, torch.no_grad)
     return funcol.spawn(decode_sharded, request.param, args=args, timeout=SECONDS)
