@@ -12,9 +12,9 @@ from dtensor._layout.mesh import as_mesh
 from dtensor._pretend import pretended_mesh
 from dtensor._tensor import DTensor
 from dtensor._torch import without_modes
+from dtensor.parallel._infer.graph import Trace
 from dtensor.parallel._infer.pairs import Pairs, weight_of
 from dtensor.parallel._infer.plan import InferredPlan
-from dtensor.parallel._infer.tracing import Trace, trace
 from dtensor.parallel._infer.vocabulary import vocabularies
 from dtensor.parallel._linear import ColwiseParallel, RowwiseParallel, output_dim
 from dtensor.parallel._style import ParallelStyle
@@ -54,6 +54,9 @@ def infer_plan(
             '2': RowwiseParallel(),
         }
     """
+    # The tracer would add a fifth to the time that importing the styles takes.
+    from dtensor.parallel._infer.tracing import trace
+
     ranks, args = _ranks(mesh), _checked_arguments(model, example_args, example_kwargs)
     with without_modes(), torch.inference_mode(False):
         found = trace(model, args, example_kwargs or {})

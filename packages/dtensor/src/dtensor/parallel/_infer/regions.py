@@ -21,8 +21,8 @@ from dtensor._planning.signature import Factor, Signature
 from dtensor._planning.table import rule_for
 from dtensor._torch import Operator
 from dtensor.parallel._infer.dealing import splits_for
+from dtensor.parallel._infer.graph import LayerCall, Trace
 from dtensor.parallel._infer.groups import Groups, follow
-from dtensor.parallel._infer.tracing import LayerCall, Trace
 
 
 class Unshardable(Exception):

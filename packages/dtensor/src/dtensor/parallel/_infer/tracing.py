@@ -1,85 +1,30 @@
-"""A model's graph on fake tensors, with the calls of the layers that a style can shard."""
+"""Running a model on fake tensors, to get its graph."""
 
 import copy
 import functools
 import traceback
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple, final
+from typing import Any, final
 
 import torch
 from torch import Tensor, nn
-from torch.fx import Graph, Node
 
 from dtensor._errors import ShardingError
 from dtensor._planning.trial import usable_decomposition
-from dtensor._runtime.recorded import LIBRARY
 from dtensor._torch import Operator, decomposed_operators, tree_flatten, tree_unflatten
 from dtensor.parallel._edges import first_argument
 from dtensor.parallel._infer.fakes import faked
+from dtensor.parallel._infer.graph import MARK, Trace
 from dtensor.parallel._linear import output_dim
 from proxy_trace import TraceError, make_fx
 
-LIBRARY.define("mark(Tensor tensor, int layer, bool is_output) -> ()")
-torch.library.register_fake("dtensor::mark", lambda *_: None, lib=LIBRARY)
-_MARK = torch.ops.dtensor.mark.default
 _GROUPED_MM = torch.ops.aten._grouped_mm.default
 _LIBRARIES = ("contextlib", "torch", "dtensor", "proxy_trace", "subclass_core", "funcol")
 
 
 class UntraceableError(ShardingError, TraceError):
     """The model did not run on tensors without data."""
-
-
-class LayerCall(NamedTuple):
-    name: str
-    layer: nn.Module
-    input: Node
-    output: Node
-
-
-@final
-class Trace:
-    """The nodes of a graph, and which of them are inside a layer.
-
-    Attributes:
-        position: The place of each node in the order of running.
-        calls: The layers' calls in that order, if they took one tensor and returned one.
-        inside: For each node that a layer ran, that layer's call.
-        arguments: The nodes of the example's tensors.
-        read_elsewhere: The `id` of each parameter that is read outside such a call.
-    """
-
-    def __init__(
-        self, graph: Graph, layers: Sequence[tuple[str, nn.Module]], weights: Sequence[Tensor]
-    ) -> None:
-        self.position = {node: index for index, node in enumerate(graph.nodes)}
-        self.nodes: list[Node] = list(self.position)
-        self.calls: list[LayerCall] = []
-        self.inside: dict[Node, LayerCall] = {}
-        entered: dict[int, Node] = {}
-        for mark in graph.find_nodes(op="call_function", target=_MARK):
-            tensor, number, is_output = mark.args
-            if not is_output:
-                entered[number] = mark
-            elif (start := entered.pop(number, None)) is not None:
-                name, layer = layers[number]
-                self.calls.append(call := LayerCall(name, layer, start.all_input_nodes[0], tensor))
-                run = self.nodes[self.position[start] : self.position[mark] + 1]
-                self.inside |= dict.fromkeys(run, call)
-        inputs = graph.find_nodes(op="placeholder")
-        self.arguments: list[Node] = inputs[len(weights) :]
-        self.read_elsewhere = {
-            id(weight)
-            for weight, node in zip(weights, inputs, strict=False)
-            if any(user not in self.inside for user in node.users)
-        }
-
-    def describe(self, node: Node) -> str:
-        """An operator, and the module that ran it."""
-        name = getattr(node.target, "overloadpacket", node.target)
-        path, _ = list(node.meta["nn_module_stack"].values())[-1]
-        return f"{name} in {path.removeprefix('model').removeprefix('.') or 'the model'}"
 
 
 def trace(model: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Trace:
@@ -136,9 +81,9 @@ def _copied(value: Any) -> Any:
 def _marked(number: int, forward: Any, keyword: Any, /, *args: Any, **kwargs: Any) -> Any:
     """A layer's `forward`. Hooks would do, but some modules take another path if they have any."""
     if isinstance(given := args[0] if args else kwargs.get(keyword), Tensor):
-        _MARK(given, number, False)
+        MARK(given, number, False)
     if isinstance(output := forward(*args, **kwargs), Tensor):
-        _MARK(output, number, True)
+        MARK(output, number, True)
     return output
 
 

@@ -7,8 +7,8 @@ import torch
 from torch import nn
 from torch.fx import Node
 
+from dtensor.parallel._infer.graph import LayerCall, Trace
 from dtensor.parallel._infer.pairs import features, weight_of
-from dtensor.parallel._infer.tracing import LayerCall, Trace
 from dtensor.parallel._linear import output_dim
 
 # A classifier, or a table of positions, is about as long as it is wide.

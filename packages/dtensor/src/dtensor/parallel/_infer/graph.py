@@ -1,0 +1,66 @@
+"""A traced model's nodes, and the calls of the layers that a style can shard."""
+
+from collections.abc import Sequence
+from typing import NamedTuple, final
+
+import torch
+from torch import Tensor, nn
+from torch.fx import Graph, Node
+
+from dtensor._runtime.recorded import LIBRARY
+
+LIBRARY.define("mark(Tensor tensor, int layer, bool is_output) -> ()")
+LIBRARY.impl("mark", lambda *_: None, "Meta")
+MARK = torch.ops.dtensor.mark.default
+"""Stands in the graph before and after each call of a layer."""
+
+
+class LayerCall(NamedTuple):
+    name: str
+    layer: nn.Module
+    input: Node
+    output: Node
+
+
+@final
+class Trace:
+    """The nodes of a graph, and which of them are inside a layer.
+
+    Attributes:
+        position: The place of each node in the order of running.
+        calls: The layers' calls in that order, if they took one tensor and returned one.
+        inside: For each node that a layer ran, that layer's call.
+        arguments: The nodes of the example's tensors.
+        read_elsewhere: The `id` of each parameter that is read outside such a call.
+    """
+
+    def __init__(
+        self, graph: Graph, layers: Sequence[tuple[str, nn.Module]], weights: Sequence[Tensor]
+    ) -> None:
+        self.position = {node: index for index, node in enumerate(graph.nodes)}
+        self.nodes: list[Node] = list(self.position)
+        self.calls: list[LayerCall] = []
+        self.inside: dict[Node, LayerCall] = {}
+        entered: dict[int, Node] = {}
+        for mark in graph.find_nodes(op="call_function", target=MARK):
+            tensor, number, is_output = mark.args
+            if not is_output:
+                entered[number] = mark
+            elif (start := entered.pop(number, None)) is not None:
+                name, layer = layers[number]
+                self.calls.append(call := LayerCall(name, layer, start.all_input_nodes[0], tensor))
+                run = self.nodes[self.position[start] : self.position[mark] + 1]
+                self.inside |= dict.fromkeys(run, call)
+        inputs = graph.find_nodes(op="placeholder")
+        self.arguments: list[Node] = inputs[len(weights) :]
+        self.read_elsewhere = {
+            id(weight)
+            for weight, node in zip(weights, inputs, strict=False)
+            if any(user not in self.inside for user in node.users)
+        }
+
+    def describe(self, node: Node) -> str:
+        """An operator, and the module that ran it."""
+        name = getattr(node.target, "overloadpacket", node.target)
+        path, _ = list(node.meta["nn_module_stack"].values())[-1]
+        return f"{name} in {path.removeprefix('model').removeprefix('.') or 'the model'}"
