@@ -3,6 +3,7 @@
 import copy
 import pickle
 import re
+import types
 
 import pytest
 import torch
@@ -263,6 +264,31 @@ def test_the_model_and_the_example_stay_as_they_were(device):
     assert list(map(id, [*model.parameters(), *model.buffers()])) == list(map(id, tensors))
     assert (model.seen, model.calls._version, x._version) == ([], 0, 0)
     assert torch.equal(torch.get_rng_state(), state)
+
+
+def test_an_object_among_the_arguments_is_copied():
+    def appending(state, a, b):
+        state.seen.append(b(a(state.seen[0])))
+
+    state = types.SimpleNamespace(seen=[X * torch.ones(12, requires_grad=True)])
+    assert len(infer_plan(Net(appending, (12, 20), (20, 12)), 2, (state,))) == 2
+    assert len(state.seen) == 1
+
+
+def test_a_branch_on_positions_is_followed():
+    def by_length(x, a, b, c):
+        return (b if torch.arange(x.size(1))[None].max() + 1 > 3 else c)(a(x).relu())
+
+    def after_a_write(x, a):
+        positions = torch.arange(5.0)
+        positions[:2].add_(x.sum())
+        return a(x) if positions.max() > 3 else x
+
+    model = Net(by_length, (12, 20), (20, 12), (20, 12))
+    assert list(infer_plan(model, 2, X)) == ["a", "b"]
+    assert list(infer_plan(model, 2, X[:, :3])) == ["a", "c"]
+    with pytest.raises(ShardingError, match="cannot trace"):
+        infer_plan(Net(after_a_write, (12, 12)), 2, X)
 
 
 def test_a_plan_prints_as_python():

@@ -10,6 +10,7 @@ from typing import Any, final
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from dtensor._torch import fake_tensor, new_fake_mode
 
@@ -36,6 +37,14 @@ class Fakes:
             self._made[id(tensor)] = tensor, fake
         return self._made[id(tensor)][1]
 
+    def copied(self, value: Any) -> Any:
+        """A deep copy that holds fakes; or `value` itself, if it cannot be copied."""
+        try:
+            with _CopyingTo(self):
+                return copy.deepcopy(value)
+        except Exception:
+            return value
+
     def replace(self, tensors: Sequence[Tensor], stand_ins: Sequence[Tensor]) -> None:
         """Give the model these `stand_ins`, and fakes of its other tensors."""
         given = dict(zip(map(id, tensors), stand_ins, strict=True))
@@ -47,6 +56,18 @@ class Fakes:
                     holder[name] = self.of(value)
                 elif type(value) in (list, dict) and name not in ("_parameters", "_buffers"):
                     holder[name] = copy.copy(value)  # It may be a cache, which would keep fakes.
+
+
+@final
+class _CopyingTo(TorchFunctionMode):
+    def __init__(self, fakes: Fakes) -> None:
+        super().__init__()
+        self._fakes = fakes
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is Tensor.__deepcopy__:
+            return self._fakes.of(args[0])
+        return func(*args, **(kwargs or {}))
 
 
 @contextlib.contextmanager

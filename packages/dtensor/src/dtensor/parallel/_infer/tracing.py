@@ -1,6 +1,5 @@
 """Running a model on fake tensors, to get its graph."""
 
-import copy
 import functools
 import traceback
 import warnings
@@ -16,6 +15,7 @@ from dtensor._torch import Operator, decomposed_operators, tree_flatten, tree_un
 from dtensor.parallel._edges import first_argument
 from dtensor.parallel._infer.fakes import faked
 from dtensor.parallel._infer.graph import MARK, Trace
+from dtensor.parallel._infer.positions import KnownPositions
 from dtensor.parallel._linear import output_dim
 from proxy_trace import TraceError, make_fx
 
@@ -41,13 +41,14 @@ def trace(model: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> T
                 keyword = first_argument(layer)
                 layer.forward = functools.partial(_marked, number, layer.forward, keyword)
             # The model may write to an argument, such as a key-value cache.
-            leaves = [fakes.of(x) if isinstance(x, Tensor) else _copied(x) for x in leaves]
+            leaves = [fakes.of(x) if isinstance(x, Tensor) else fakes.copied(x) for x in leaves]
 
             def run(stand_ins: list[Tensor], tensors: list[Tensor]) -> Any:
                 fakes.replace(weights, stand_ins)
                 filled = dict(enumerate(leaves)) | dict(zip(places, tensors, strict=True))
                 positional, named = tree_unflatten(list(filled.values()), structure)
-                result = model(*positional, **named)
+                with KnownPositions():
+                    result = model(*positional, **named)
                 return [leaf for leaf in tree_flatten(result)[0] if isinstance(leaf, Tensor)]
 
             tracer = make_fx(
@@ -69,13 +70,6 @@ class _Caller(nn.Module):
     def __init__(self, model: nn.Module, run: Callable[..., Any]) -> None:
         super().__init__()
         self.model, self.forward = model, run
-
-
-def _copied(value: Any) -> Any:
-    try:
-        return copy.deepcopy(value)
-    except Exception:
-        return value
 
 
 def _marked(number: int, forward: Any, keyword: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -113,9 +107,10 @@ def _untraceable(model: nn.Module, error: Exception) -> UntraceableError:
         if frame.f_globals.get("__name__", "").partition(".")[0] not in _LIBRARIES:
             line = f", at {frame.f_code.co_filename}:{number}"
     where = f"its module {module!r}" if module else "its forward"
+    cause = str(error).strip().partition("\n")[0]  # The tracer goes on to name its own options.
     return UntraceableError(
         f"infer_plan cannot trace {type(model).__name__}: it stopped in {where}{line}, with "
-        f"{type(error).__name__}: {error}\n"
+        f"{type(error).__name__}: {cause}\n"
         "The model runs on tensors that have no values. If the example arguments are right, write "
         "the plan by hand: ColwiseParallel for the layers that start each attention or MLP and "
         "RowwiseParallel for the one that ends it, as in\n"
