@@ -31,10 +31,11 @@ class Ref {
 
 // What `configure` was given, and the attribute names. They live as long as the process.
 PyObject *recipes, *sharded_class, *tensor_class, *make_shell, *share_storage, *strided;
-PyObject *is_ordinary, *default_dtype, *listeners, *forward_ad;
+PyObject *is_ordinary, *default_dtype, *grad_enabled, *inference_enabled, *listeners, *forward_ad;
+PyObject* subscript;  // See `set_subscript`.
 namespace name {
 PyObject *local, *layout, *mirror, *memory, *owner, *loose, *shared_memory, *shape, *stride;
-PyObject *offset, *dtype, *device, *requires_grad, *level;
+PyObject *offset, *dtype, *device, *requires_grad, *is_inference, *level;
 }  // namespace name
 
 Ref call(PyObject* function, std::initializer_list<PyObject*> args) {
@@ -44,6 +45,8 @@ Ref call(PyObject* function, std::initializer_list<PyObject*> args) {
   return PyObject_Vectorcall(function, args.begin(), args.size(), nullptr);
 }
 
+PyTypeObject* as_type(PyObject* type) { return reinterpret_cast<PyTypeObject*>(type); }
+
 Ref attribute(PyObject* object, PyObject* key) { return PyObject_GetAttr(object, key); }
 
 // A field of a DTensor, borrowed. Null if it has its class's default, which is None.
@@ -52,10 +55,17 @@ PyObject* field(PyObject* fields, PyObject* key) {
   return value == Py_None ? nullptr : value;
 }
 
+// How a call has arrived.
+enum class Way {
+  kDispatcher,       // Autograd has seen it, and will link a view to its base.
+  kShortcut,         // Gradients are off.
+  kShortcutWithGrad  // They are on, so autograd must have nothing to record.
+};
+
 // All that a recipe may depend on, gathered while the arguments are unwrapped.
 class Key {
  public:
-  Key(PyObject* tag, bool any_float) : any_float_(any_float) {
+  Key(PyObject* tag, bool any_float, Way way) : any_float_(any_float), way_(way) {
     // The thread stands for the rank: each simulated rank has a new one.
     add(PyLong_FromUnsignedLongLong(PyThreadState_GetID(PyThreadState_Get())));
     add(Py_NewRef(tag));
@@ -75,6 +85,9 @@ class Key {
     auto* type = reinterpret_cast<PyObject*>(Py_TYPE(arg));
     if (spoilt_) return {};
     if (type == sharded_class) {
+      if (way_ == Way::kShortcutWithGrad && attribute(arg, name::requires_grad) != Py_False) {
+        return spoil();
+      }
       Ref fields = PyObject_GenericGetDict(arg, nullptr);
       if (!fields || field(fields, name::mirror)) return spoil();
       add(Py_XNewRef(field(fields, name::layout)));
@@ -83,7 +96,12 @@ class Key {
     add(Py_NewRef(type));
     if (PyTuple_CheckExact(arg) || PyList_CheckExact(arg)) return unwrap_items(arg);
     if (PyDict_CheckExact(arg)) return unwrap_values(arg);
-    if (PyObject_TypeCheck(arg, reinterpret_cast<PyTypeObject*>(tensor_class))) {
+    if (PySlice_Check(arg)) {
+      const auto* slice = reinterpret_cast<PySliceObject*>(arg);
+      for (PyObject* bound : {slice->start, slice->stop, slice->step}) {
+        add(bound == Py_None || PyLong_CheckExact(bound) ? Py_NewRef(bound) : nullptr);
+      }
+    } else if (PyObject_TypeCheck(arg, as_type(tensor_class))) {
       describe_plain(arg, type);
     } else if (!(any_float_ && PyFloat_CheckExact(arg))) {
       add(Py_NewRef(arg));
@@ -143,16 +161,20 @@ class Key {
   std::array<Ref, 64> parts_;
   Py_ssize_t size_ = 0;
   bool any_float_;
+  Way way_;
   bool spoilt_ = false;
 };
 
-// Makes `view` an alias of `base` that autograd does not know of; see Sharded._note_write.
-bool link_view(PyObject* view, PyObject* view_fields, PyObject* base) {
+// Makes `view` an alias of `base`, as Sharded._view does. A shortcut's view is loose: autograd does
+// not know of it; see Sharded._note_write.
+bool link_view(PyObject* view, PyObject* view_fields, PyObject* base, Way way) {
   Ref base_fields = PyObject_GenericGetDict(base, nullptr);
   if (!base_fields || !call(share_storage, {view, base})) return false;
   Ref memory = Py_XNewRef(field(base_fields, name::memory));
   if (!memory) memory = PyObject_CallMethodNoArgs(base, name::shared_memory);
-  if (!memory) return false;
+  if (!memory || PyDict_SetItem(view_fields, name::memory, memory) < 0) return false;
+  PyObject* owner = field(base_fields, name::owner);
+  if (way == Way::kDispatcher) return !owner || PyDict_SetItem(view_fields, name::owner, base) == 0;
   Ref loose = attribute(memory, name::loose);
   if (!loose || !PyList_CheckExact(loose.get())) return false;
   if (Py_ssize_t count = PyList_GET_SIZE(loose.get()); count % 64 == 63) {
@@ -161,36 +183,58 @@ bool link_view(PyObject* view, PyObject* view_fields, PyObject* base) {
       if (dead && PySequence_DelItem(loose, count) < 0) return false;
     }
   }
-  PyObject* owner = field(base_fields, name::owner);
   Ref weak = PyWeakref_NewRef(view, nullptr);
   return weak && PyList_Append(loose, weak) == 0 &&
-         PyDict_SetItem(view_fields, name::memory, memory) == 0 &&
          PyDict_SetItem(view_fields, name::owner, owner ? owner : base) == 0;
 }
 
+// Whether these are the strides that PyTorch gives a new tensor of this shape.
+bool is_row_major(PyObject* shape, PyObject* stride) {
+  if (!PyTuple_Check(shape) || !PyTuple_Check(stride) || Py_SIZE(shape) != Py_SIZE(stride)) {
+    return false;
+  }
+  long long expected = 1;
+  for (Py_ssize_t dim = Py_SIZE(shape); dim-- > 0;) {
+    PyObject *size = PyTuple_GET_ITEM(shape, dim), *step = PyTuple_GET_ITEM(stride, dim);
+    if (!PyLong_CheckExact(size) || !PyLong_CheckExact(step)) return false;
+    if (PyLong_AsLongLong(step) != expected) return false;
+    if ((expected *= PyLong_AsLongLong(size)) <= 0) return false;
+  }
+  return true;
+}
+
+Ref shell(PyObject* layout, PyObject* local) {
+  Ref shape = attribute(layout, name::shape);
+  Ref stride = shape ? attribute(layout, name::stride) : Ref();
+  Ref offset = stride ? attribute(layout, name::offset) : Ref();
+  Ref dtype = offset ? attribute(layout, name::dtype) : Ref();
+  if (!dtype) return {};
+  // PyTorch takes a third of its time to read strides and an offset.
+  const bool is_default = PyObject_Not(offset) == 1 && is_row_major(shape, stride);
+  return call(make_shell, {sharded_class, shape, is_default ? Py_None : stride.get(),
+                           is_default ? Py_None : offset.get(), Py_None, dtype, strided,
+                           attribute(local, name::device)});
+}
+
 // `layouts` is a layout, a tuple of them, or None for a result that stays plain.
-Ref wrap(PyObject* local, PyObject* layouts, PyObject* base) {
+Ref wrap(PyObject* local, PyObject* layouts, PyObject* base, Way way) {
   if (layouts == Py_None || local == Py_None) return Py_NewRef(local);
   if (PyTuple_Check(layouts)) {
     const Py_ssize_t count = PyTuple_GET_SIZE(layouts);
     Ref results = PyTuple_New(count);
     for (Py_ssize_t i = 0; results && i < count; ++i) {
       Ref item = PySequence_GetItem(local, i);
-      Ref result = item ? wrap(item, PyTuple_GET_ITEM(layouts, i), base) : Ref();
+      Ref result = item ? wrap(item, PyTuple_GET_ITEM(layouts, i), base, way) : Ref();
       if (!result) return {};
       PyTuple_SET_ITEM(results.get(), i, result.release());
     }
     return results;
   }
-  Ref device = attribute(local, name::device);
-  if (!device) return {};
-  Ref result = call(make_shell, {sharded_class, attribute(layouts, name::shape),
-                                 attribute(layouts, name::stride), attribute(layouts, name::offset),
-                                 Py_None, attribute(layouts, name::dtype), strided, device});
+  Ref result = shell(layouts, local);
   Ref fields = result ? PyObject_GenericGetDict(result, nullptr) : nullptr;
   const bool done = fields && PyDict_SetItem(fields, name::local, local) == 0 &&
                     PyDict_SetItem(fields, name::layout, layouts) == 0 &&
-                    (base == nullptr || link_view(result, fields, base));
+                    (base == nullptr || link_view(result, fields, base, way));
   return done ? std::move(result) : Ref();
 }
 
@@ -211,8 +255,8 @@ struct Unwrapped {
   Ref args, kwargs, key;
 };
 
-Unwrapped unwrap_call(PyObject* const* given) {
-  Key key(given[0], given[1] == Py_True);
+Unwrapped unwrap_call(PyObject* const* given, Way way) {
+  Key key(given[0], given[1] == Py_True, way);
   Unwrapped local;
   local.args = key.unwrap(given[2]);
   if (PyDict_CheckExact(given[3]) && PyDict_GET_SIZE(given[3])) local.kwargs = key.unwrap(given[3]);
@@ -222,30 +266,58 @@ Unwrapped unwrap_call(PyObject* const* given) {
 
 PyObject* key_of(PyObject*, PyObject* const* given, Py_ssize_t count) {
   if (!takes(count, given)) return nullptr;
-  Ref key = unwrap_call(given).key;
+  Ref key = unwrap_call(given, Way::kDispatcher).key;
   return key && PyObject_Hash(key) != -1 ? key.release() : miss();
 }
 
-PyObject* run(PyObject*, PyObject* const* given, Py_ssize_t count) {
-  if (!takes(count, given)) return nullptr;
-  const Unwrapped local = unwrap_call(given);
+// Whether a view of `base` needs none of the care that the ordinary way takes.
+bool is_simple_view(PyObject* base, PyObject* local, Way way) {
+  return way != Way::kShortcutWithGrad && Py_IS_TYPE(local, as_type(tensor_class)) &&
+         (call(inference_enabled, {}) == Py_False ||
+          Ref(PyObject_CallMethodNoArgs(base, name::is_inference)) == Py_True);
+}
+
+Ref call_with_first(PyObject* function, PyObject* first, PyObject* rest) {
+  const Py_ssize_t count = PyTuple_Size(rest);
+  Ref args = count < 0 ? nullptr : PyTuple_New(count + 1);
+  for (Py_ssize_t i = 0; args && i <= count; ++i) {
+    PyTuple_SET_ITEM(args.get(), i, Py_NewRef(i == 0 ? first : PyTuple_GET_ITEM(rest, i - 1)));
+  }
+  return args ? PyObject_Call(function, args, nullptr) : nullptr;
+}
+
+PyObject* repeat(PyObject* const* given, Way way) {
+  const Unwrapped local = unwrap_call(given, way);
+  // With no key there is no recipe to learn either.
+  if (!local.key && !PyErr_Occurred()) Py_RETURN_FALSE;
   // Owned, because the local function may empty the table.
   Ref recipe = local.key ? Py_XNewRef(PyDict_GetItemWithError(recipes, local.key)) : nullptr;
   if (!recipe) return miss();
   if (!PyTuple_Check(recipe.get()) || PyTuple_GET_SIZE(recipe.get()) != 4) Py_RETURN_FALSE;
   PyObject* const* parts = &PyTuple_GET_ITEM(recipe.get(), 0);
-  PyObject *function = parts[0], *layouts = parts[1], *shape = parts[3];
-  const bool is_view = parts[2] == Py_True;
+  PyObject *function = parts[0], *layouts = parts[1], *rest = parts[3];
+  PyObject* first = PyTuple_GetItem(local.args, 0);
+  if (!first) return miss();
+  PyObject* base = parts[2] == Py_True ? PyTuple_GET_ITEM(given[2], 0) : nullptr;
+  if (base && !is_simple_view(base, first, way)) {
+    return PyErr_Occurred() ? nullptr : Py_NewRef(Py_False);
+  }
 
-  Ref result = shape == Py_None ? Ref(PyObject_Call(function, local.args, local.kwargs))
-                                : call(function, {PyTuple_GetItem(local.args, 0), shape});
+  Ref result = rest == Py_None ? Ref(PyObject_Call(function, local.args, local.kwargs))
+                               : call_with_first(function, first, rest);
   // A local tensor that lies differently in memory may not have this view.
-  if (!result) return is_view ? miss() : nullptr;
-  return wrap(result, layouts, is_view ? PyTuple_GetItem(given[2], 0) : nullptr).release();
+  if (!result) return base ? miss() : nullptr;
+  return wrap(result, layouts, base, way).release();
 }
 
-PyObject* run_if_unobserved(PyObject* module, PyObject* const* given, Py_ssize_t count) {
+PyObject* run(PyObject*, PyObject* const* given, Py_ssize_t count) {
+  return takes(count, given) ? repeat(given, Way::kDispatcher) : nullptr;
+}
+
+PyObject* run_if_unobserved(PyObject*, PyObject* const* given, Py_ssize_t count) {
   if (!takes(count, given)) return nullptr;
+  const Way way = call(grad_enabled, {}) == Py_False ? Way::kShortcut : Way::kShortcutWithGrad;
+  if (PyErr_Occurred()) return nullptr;
   for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(listeners); ++i) {
     Ref answer = call(PyTuple_GET_ITEM(listeners, i), {});
     if (!answer) return nullptr;
@@ -254,14 +326,25 @@ PyObject* run_if_unobserved(PyObject* module, PyObject* const* given, Py_ssize_t
   Ref level = attribute(forward_ad, name::level);
   if (!level) return nullptr;
   if (PyLong_AsLong(level) >= 0) Py_RETURN_FALSE;
-  return run(module, given, count);
+  return repeat(given, way);
+}
+
+// Makes `function(tensor, index)` the class's `tensor[index]`. A `__getitem__` in Python would also
+// make it a sequence, and `torch.tensor([scalar])` would then ask a scalar for its length.
+PyObject* set_subscript(PyObject*, PyObject* function) {
+  if (!recipes) return PyErr_Format(PyExc_TypeError, "call configure() first");
+  Py_XSETREF(subscript, Py_NewRef(function));
+  as_type(sharded_class)->tp_as_mapping->mp_subscript = [](PyObject* tensor, PyObject* index) {
+    return call(subscript, {tensor, index}).release();
+  };
+  Py_RETURN_NONE;
 }
 
 PyObject* configure(PyObject*, PyObject* args) {
-  if (!PyArg_ParseTuple(args, "O!O!O!OOOOOO!O", &PyDict_Type, &recipes, &PyType_Type,
+  if (!PyArg_ParseTuple(args, "O!O!O!OOOOOOOO!O", &PyDict_Type, &recipes, &PyType_Type,
                         &sharded_class, &PyType_Type, &tensor_class, &make_shell, &share_storage,
-                        &strided, &is_ordinary, &default_dtype, &PyTuple_Type, &listeners,
-                        &forward_ad)) {
+                        &strided, &is_ordinary, &default_dtype, &grad_enabled, &inference_enabled,
+                        &PyTuple_Type, &listeners, &forward_ad)) {
     recipes = nullptr;
     return nullptr;
   }
@@ -279,6 +362,7 @@ PyMethodDef methods[] = {
     {"key_of", erased(key_of), METH_FASTCALL, nullptr},
     {"run", erased(run), METH_FASTCALL, nullptr},
     {"run_if_unobserved", erased(run_if_unobserved), METH_FASTCALL, nullptr},
+    {"set_subscript", set_subscript, METH_O, nullptr},
     {},
 };
 
@@ -295,7 +379,8 @@ PyMODINIT_FUNC PyInit__replay() {
       {&name::loose, "loose"},         {&name::shape, "shape"},
       {&name::stride, "stride"},       {&name::offset, "offset"},
       {&name::dtype, "dtype"},         {&name::requires_grad, "requires_grad"},
-      {&name::device, "device"},       {&name::level, "_current_level"}};
+      {&name::device, "device"},       {&name::level, "_current_level"},
+      {&name::is_inference, "is_inference"}};
   for (const auto& [slot, text] : names) {
     if ((*slot = PyUnicode_InternFromString(text)) == nullptr) return nullptr;
   }

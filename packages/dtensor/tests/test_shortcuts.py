@@ -13,7 +13,15 @@ from torch import nn
 from torch.testing import assert_close
 
 import funcol
-from dtensor import DTensor, Partial, Replicate, Shard, distribute_tensor, init_device_mesh
+from dtensor import (
+    DTensor,
+    Partial,
+    Replicate,
+    Shard,
+    ShardingError,
+    distribute_tensor,
+    init_device_mesh,
+)
 from dtensor._runtime import matvec, planned
 from dtensor.debug import CommDebugMode
 from dtensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
@@ -29,6 +37,15 @@ CALLS = {
     "multiply by a column": lambda x: x * here(torch.arange(5.0))[:, None],
     "divide": lambda x: x / 3.0,
     "index": lambda x: x[1:, None, ::2],
+    "index a row": lambda x: x[1],
+    "index a column": lambda x: x[..., -2],
+    "index all": lambda x: x[:],
+    "unsqueeze": lambda x: x.unsqueeze(1),
+    "split": lambda x: torch.split(x, 4, 1)[1],
+    "sum": lambda x: x.sum(1) + x.sum(0, True).sum(-1),
+    "matrices": lambda x: x @ x.t() + x.mm(here(torch.ones(6, 5))),
+    "matrix and vector": lambda x: x @ here(torch.arange(6.0)),
+    "functions": lambda x: torch.cat((torch.add(x, x, alpha=2), torch.sub(3, x)), 1).mean(1),
     "index by tensor": lambda x: x[torch.tensor([3, 1])],
     "index by flag": lambda x: x[True],
     "chunk": lambda x: x.chunk(2, 1)[1],
@@ -70,6 +87,80 @@ def test_autograd_sees_writes_across_a_view_made_without_it(written):
             assert_close(saved.full_tensor(), here(torch.full(saved.shape, 2.0)))
             with pytest.raises(RuntimeError, match="modified by an inplace operation"):
                 loss.backward()
+
+    funcol.simulate(run, 2)
+
+
+@pytest.mark.parametrize("call", CALLS.values(), ids=CALLS)
+def test_a_recipe_learnt_without_gradients_loses_none_later(call):
+    def run():
+        mesh, plain = init_device_mesh(device_type(), (2,)), here(torch.randn(5, 6))
+        x = distribute_tensor(plain.clone(), mesh, [Shard(0)])
+        for _ in range(3):
+            assert_close(call(x).full_tensor(), call(plain))
+        (expected,) = torch.autograd.grad(call(plain.requires_grad_()).square().sum(), plain)
+        for _ in range(2):
+            (grad,) = torch.autograd.grad(call(x.requires_grad_()).square().sum(), x)
+            assert_close(grad.full_tensor(), expected)
+
+    funcol.simulate(run, 2)
+
+
+def test_repeated_views_keep_autograds_rules_for_writes():
+    def writes(make):
+        weight = make(torch.ones(4, 2)).requires_grad_()
+        base = make(torch.zeros(4, 6))
+        with torch.no_grad():
+            view = base[:, 1:3]
+        for target in (view, view.t().t()):
+            with pytest.raises(RuntimeError, match="created in no_grad mode"):
+                target.add_(weight)
+        view.detach().add_(weight)
+        base[:, 1:3].mul_(weight)
+        with torch.inference_mode():
+            assert not base[:, 1:3].is_inference()
+        return base, *torch.autograd.grad(base.sum(), weight)
+
+    def run():
+        mesh = init_device_mesh(device_type(), (2,))
+        for _ in range(3):
+            found = writes(lambda plain: distribute_tensor(here(plain), mesh, [Shard(0)]))
+            assert_close([each.full_tensor() for each in found], list(writes(here)))
+
+    funcol.simulate(run, 2)
+
+
+def test_repeated_calls_still_follow_autocast_and_check_indices():
+    def run():
+        mesh, plain = init_device_mesh(device_type(), (2,)), here(torch.randn(4, 4))
+        x, w = (distribute_tensor(plain, mesh, [p]) for p in (Shard(0), Replicate()))
+        for _ in range(3):
+            assert (x @ w).dtype == torch.float32
+            with torch.autocast(device_type(), torch.bfloat16):
+                assert (x @ w).dtype == (x @ w).to_local().dtype == torch.bfloat16
+            with pytest.raises(RuntimeError):  # Taken for a sequence, it would give no element.
+                torch.tensor([w[0, 1]])
+            with pytest.raises(IndexError):
+                x[:, 4]
+
+    funcol.simulate(run, 2)
+
+
+def test_remembered_checks_pass_nothing_else():
+    def run():
+        mesh, rank = init_device_mesh(device_type(), (2,)), funcol.get_rank()
+        plain = here(torch.arange(6.0).view(3, 2))
+        parts = plain.chunk(2)
+        for _ in range(2):
+            x = DTensor.from_local(parts[rank], mesh, [Shard(0)], shape=(3, 2))
+            assert_close(x.redistribute(mesh, [Shard(1)]).to_local(), plain[:, rank, None])
+            for part, shape in ((parts[1 - rank], (3, 2)), (parts[rank], (3.0, 2))):
+                with pytest.raises(ShardingError, match="shape"):
+                    DTensor.from_local(part, mesh, [Shard(0)], shape=shape)
+            with pytest.raises(ShardingError, match="out of range"):
+                x.redistribute(mesh, [Shard(2)])
+            lazy = (plain * 1j).conj()
+            assert_close(DTensor.from_local(lazy, mesh, [Replicate()]).full_tensor(), plain * -1j)
 
     funcol.simulate(run, 2)
 

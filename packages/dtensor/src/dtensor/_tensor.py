@@ -10,20 +10,20 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-import funcol
 from dtensor._compile import fakes, guards, symbolic, tangents, ties, trails
 from dtensor._compile.guards import guard_on_situation
 from dtensor._errors import EagerOnlyError, ShardingError
-from dtensor._layout.checks import checked_layout, checked_placements, layout_from_local
+from dtensor._layout.checks import checked_placements
 from dtensor._layout.layout import Layout, rebuild_layout
 from dtensor._layout.mesh import DeviceMesh, as_mesh, rebuild_mesh
 from dtensor._layout.placement import Placement
 from dtensor._runtime import boundary, gradients, replay
 from dtensor._runtime.direct_access import DirectAccess
 from dtensor._runtime.dispatch import find_handler, handlers
+from dtensor._runtime.intake import checked_local, fitted, target_of
 from dtensor._runtime.replicas import agree_on_shape, broadcast_replicas
 from dtensor._runtime.sharded import replicated_layout
-from dtensor._runtime.shortcuts import Shortcuts
+from dtensor._runtime.shortcuts import Shortcuts, subscript
 from dtensor._torch import (
     Operator,
     caller_makes_fake_copy,
@@ -69,14 +69,14 @@ class DTensor(Shortcuts, DirectAccess):
         requires_grad: bool = False,
         stride: Sequence[int] | None = None,
     ) -> Self:
-        local = _checked_local(local_tensor)
+        local = checked_local(local_tensor)
         if requires_grad and may_break_graph():
             raise EagerOnlyError("A graph cannot return a new leaf that requires a gradient.")
         if dtype is not None and dtype != local.dtype:
             raise ShardingError(
                 f"dtype is {dtype}, but the local tensor has {local.dtype}. Convert it first."
             )
-        local, layout = _fitted(local, as_mesh(device_mesh), placements, shape, stride, None)
+        local, layout = fitted(local, as_mesh(device_mesh), placements, shape, stride, None)
         return cls._wrap(local.detach(), layout).requires_grad_(requires_grad)  # type: ignore[return-value]
 
     @staticmethod
@@ -112,10 +112,10 @@ class DTensor(Shortcuts, DirectAccess):
 
             options = {"run_check": run_check, "shape": shape, "stride": stride, "order": order}
             return nodes.from_local(local_tensor, as_mesh(device_mesh), placements, **options)  # type: ignore[no-any-return]
-        local, mesh = _checked_local(local_tensor), as_mesh(device_mesh)
+        local, mesh = checked_local(local_tensor), as_mesh(device_mesh)
         if run_check:
             shape = agree_on_shape(local, mesh, placements, shape, order)
-        local, layout = _fitted(local, mesh, placements, shape, stride, order)
+        local, layout = fitted(local, mesh, placements, shape, stride, order)
         if run_check:
             local = broadcast_replicas(local, layout)
         result: DTensor = boundary.from_local(DTensor, local, layout)
@@ -159,11 +159,11 @@ class DTensor(Shortcuts, DirectAccess):
         """
         mesh = self._layout.mesh if device_mesh is None else as_mesh(device_mesh)
         if forward_dtype is None and backward_dtype is None:
-            target = checked_layout(self._layout, mesh, placements, order)
+            target = target_of(self._layout, mesh, placements, order)
             result: DTensor = boundary.redistribute(self, target)
         else:
             forward = forward_dtype or self.dtype
-            target = checked_layout(self._layout.dense(forward), mesh, placements, order)
+            target = target_of(self._layout.dense(forward), mesh, placements, order)
             result = boundary.redistribute_as(self, target, backward_dtype or forward)
         return result
 
@@ -347,38 +347,10 @@ class DTensor(Shortcuts, DirectAccess):
         )
 
 
-replay.configure(DTensor)
+replay.configure(DTensor, skip_dynamo(subscript))
 
 # After a graph break Dynamo would compile each of these methods as a frame of its own.
 for _base in (DTensor, Shortcuts, DirectAccess):
     for _member in vars(_base).values():
         if isinstance(_function := getattr(_member, "fget", _member), FunctionType | staticmethod):
             skip_dynamo(_function)
-
-
-def _checked_local(local: Any) -> Tensor:
-    if not isinstance(local, Tensor) or isinstance(local, DTensor):
-        fix = "Use redistribute()" if isinstance(local, DTensor) else "Wrap it in torch.tensor()"
-        raise ShardingError(f"Expected a plain tensor, but got a {type(local).__name__}. {fix}.")
-    if local.layout != torch.strided or local.is_nested or local.is_quantized:
-        raise ShardingError(
-            "A DTensor cannot hold a sparse, nested or quantized tensor. Make it dense first, "
-            "for example with to_dense()."
-        )
-    if isinstance(local, funcol.AsyncCollectiveTensor):
-        local = local.wait()
-    resolved: Tensor = local.resolve_conj().resolve_neg()
-    return resolved
-
-
-def _fitted(
-    local: Tensor, mesh: DeviceMesh, placements: Any, shape: Any, stride: Any, order: Any
-) -> tuple[Tensor, Layout]:
-    """The layout of which `local` is the caller's part, and that part on the mesh's device."""
-    replay.check_rank()
-    layout = layout_from_local(local, mesh, placements, shape, stride, order)
-    if mesh.get_coordinate() is None:
-        local = local.reshape(-1)[:0]
-    if local.device.type not in (mesh.device_type, "meta"):
-        local = local.to(mesh.device_type)
-    return local, layout

@@ -73,7 +73,7 @@ unobserved: Callable[[], Any] = torch._C._DisableTorchDispatch
 # No public function tells whether anything listens to the dispatcher. Forward-mode autograd does
 # while `forward_ad._current_level` is not negative (2.0+).
 LISTENERS = (
-    torch.is_grad_enabled,
+    torch._C._are_functorch_transforms_active,
     torch._C._len_torch_dispatch_stack,
     torch._C._is_torch_function_mode_enabled,
 )

@@ -12,10 +12,12 @@ import torch
 from torch import Tensor
 from torch.compiler import is_exporting
 
+from dtensor._layout.launch import get_rank
 from dtensor._layout.layout import Layout
 from dtensor._layout.placement import Partial, Placement, Shard
+from dtensor._planning.cache import cached
 from dtensor._runtime import recorded
-from dtensor._runtime.moves import move
+from dtensor._runtime.moves import Move, move, mover
 from dtensor._runtime.sharded import Sharded, replicated_layout
 from subclass_core import skip_dynamo
 
@@ -85,7 +87,13 @@ def is_moved(tensor: Sharded) -> bool:
 
 
 def _moved(tensor: Sharded, target: Layout) -> Sharded:
-    return tensor._wrap(move(tensor._current(), tensor._layout, target, copy=True), target.dense())
+    copy, layout = _copying(tensor._layout, target, get_rank())
+    return tensor._wrap(copy(tensor._current()), layout)
+
+
+@cached
+def _copying(source: Layout, target: Layout, rank: int) -> tuple[Move, Layout]:
+    return mover(source, target, rank, True), target.dense()
 
 
 def placed_for(layout: Layout, grad: Sharded) -> Layout:

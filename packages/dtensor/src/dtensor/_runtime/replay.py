@@ -7,15 +7,17 @@ it has no recipe yet; or False if it is to go the ordinary way. Without the modu
 
 import contextlib
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
 from dtensor._layout.launch import get_rank
 from dtensor._planning.cache import new_table, remember
-from dtensor._torch import LISTENERS, forward_ad, is_ordinary, share_storage
+from dtensor._torch import LISTENERS, forward_ad, is_ordinary, kernel_of, share_storage
 from subclass_core import make_shell
+
+aten = torch.ops.aten
 
 
 class Recipe(NamedTuple):
@@ -23,8 +25,25 @@ class Recipe(NamedTuple):
     layouts: Any
     """A layout, a tuple of them, or None for a result that stays plain."""
     is_view: bool = False
-    shape: tuple[int, ...] | None = None
-    """If given, `function` gets the first local tensor and this, not the call's arguments."""
+    rest: tuple[Any, ...] | None = None
+    """If given, `function` gets the first local tensor and these, not the call's arguments."""
+
+
+def view_as_shape(layout: Any, shape: Sequence[int]) -> Recipe:
+    """The recipe for a view whose local tensor has `shape`."""
+    return Recipe(torch.Tensor.view, layout, True, tuple(shape) or ((),))
+
+
+# These functions take their operators' arguments, and read them in half the time.
+_BINDINGS = {
+    id(kernel_of(op)): getattr(torch, op.overloadpacket.__name__)
+    for op in (
+        *(aten.add.Tensor, aten.sub.Tensor, aten.mul.Tensor, aten.div.Tensor),
+        *(aten.mm.default, aten.bmm.default, aten.addmm.default, aten.cat.default),
+        *(aten.sum.dim_IntList, aten.mean.dim),
+        *(aten.t.default, aten.transpose.int, aten.permute.default),
+    )
+}
 
 
 def _declined(*call: Any) -> Any:
@@ -33,7 +52,7 @@ def _declined(*call: Any) -> Any:
 
 run: Callable[..., Any] = _declined
 run_if_unobserved: Callable[..., Any] = _declined
-"""`run`, unless gradients are on or a mode is: for calls that have not met the dispatcher."""
+"""`run`, unless autograd or a mode would listen: for calls that have not met the dispatcher."""
 
 try:
     from dtensor import _replay
@@ -46,24 +65,28 @@ _recipes = new_table()
 _thread = threading.local()
 
 
-def configure(cls: type) -> None:
+def configure(cls: type, subscript: Callable[..., Any]) -> None:
     if is_compiled:
         shells = (cls, torch.Tensor, make_shell, share_storage, torch.strided)
-        queries = (is_ordinary, torch.get_default_dtype, LISTENERS, forward_ad)
-        _replay.configure(_recipes, *shells, *queries)
+        state = (torch.get_default_dtype, torch.is_grad_enabled, torch.is_inference_mode_enabled)
+        _replay.configure(_recipes, *shells, is_ordinary, *state, LISTENERS, forward_ad)
+        _replay.set_subscript(subscript)
 
 
 def learn(call: tuple[Any, ...], find: Callable[[], Recipe | None]) -> None:
     """Keep for `call`, on this thread, the recipe that `find` gives."""
     if is_compiled and (key := _replay.key_of(*call)) is not None:
-        remember(_recipes, key, find() or False)
+        if (recipe := find()) and (binding := _BINDINGS.get(id(recipe.function))):
+            recipe = Recipe(binding, *recipe[1:])
+        remember(_recipes, key, recipe or False)
 
 
-def check_rank() -> None:
-    """Recipes are kept by thread, so they go when a new process group changes a thread's rank."""
+def check_rank() -> int:
+    """The caller's rank. Recipes are kept by thread, so they go if a new job has changed it."""
     if getattr(_thread, "rank", rank := get_rank()) != rank:
         _recipes.clear()
     _thread.rank = rank
+    return rank
 
 
 @contextlib.contextmanager

@@ -10,8 +10,9 @@ from dtensor._layout.layout import Layout
 from dtensor._layout.mesh import DeviceMesh
 from dtensor._layout.placement import REPLICATE
 from dtensor._planning.cache import cached
+from dtensor._planning.call import flattened
 from dtensor._runtime.aliases import Memory, Mirror
-from dtensor._torch import increment_versions, share_storage, unobserved
+from dtensor._torch import increment_versions, share_storage, unobserved, view_base
 from subclass_core import Transient, WrapperTensor, make_shell, set_geometry
 
 _make_shell: Any = make_shell  # Positional arguments are parsed faster.
@@ -82,6 +83,19 @@ class Sharded(WrapperTensor):
         """Note that a compiled graph may save the local tensor."""
         if type(self._local_tensor) is Tensor:
             self._shared_memory().lent = True
+
+    def _check_recorded_write(self, operands: Any) -> None:
+        """Refuse what autograd would, if it knew that a loose view is a view."""
+        if not torch.is_grad_enabled() or not any(
+            isinstance(operand, Tensor) and operand.requires_grad for operand in flattened(operands)
+        ):
+            return
+        root = self if (base := view_base(self)) is None else base
+        if any(each() is root for each in self._shared_memory().loose):
+            raise RuntimeError(
+                "A view was created in no_grad mode, and a write to it now needs a gradient. Take "
+                "the view with gradients on, or write under torch.no_grad() too."
+            )
 
     def _note_write(self) -> None:
         if self._memory is not None:

@@ -137,6 +137,9 @@ class _Step:
         local_kwargs: dict[str, Any],
         check: bool = False,
     ) -> Any:
+        schema = self.plan.call.schema
+        if schema.is_inplace and isinstance(args[0], Sharded) and args[0]._owner is not None:
+            args[0]._check_recorded_write(args)
         if self.notice is not None:
             announce(self.notice)
         homes = [slot.get(local_args, local_kwargs) for slot, _ in self.writes]
@@ -150,7 +153,6 @@ class _Step:
         result = self.kernel(*local_args, **local_kwargs)
         if check and self.results is not Unknown and self.coordinate is not None:
             check_results(self.plan, self.coordinate, result)
-        schema = self.plan.call.schema
         by_rule = self.plan.signature is not None and self.coordinate is not None
         if by_rule and schema.is_inplace and result is not local_args[0]:
             local_args[0].copy_(result)  # A rule's local function need not work in place.
@@ -198,9 +200,11 @@ class _Step:
         def in_place(
             args: Sequence[Any], kwargs: dict[str, Any], local: list[Any], named: dict[str, Any]
         ) -> Any:
+            if isinstance(tensor := args[0], Sharded) and tensor._owner is not None:
+                tensor._check_recorded_write(args)
             if (result := kernel(*local, **named)) is not local[0]:
                 local[0].copy_(result)
-            if isinstance(tensor := args[0], Sharded):
+            if isinstance(tensor, Sharded):
                 tensor._note_write()
             return tensor
 

@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from dtensor._compile import trails
@@ -19,11 +20,14 @@ from dtensor._runtime.kernel import Kernel
 from dtensor._runtime.moves import Move, mover
 from dtensor._runtime.oversight import Notice
 from dtensor._runtime.pieces import copy_into
+from dtensor._runtime.replay import Recipe, learn, view_as_shape
 from dtensor._runtime.sharded import Sharded
 from dtensor._torch import FunctionalTensor
 
 Step = Callable[[Sequence[Any], dict[str, Any], list[Any], dict[str, Any]], Any]
 """From a call's arguments, and the same with local tensors, to its result."""
+
+_RESHAPES = (torch.ops.aten.view.default, torch.ops.aten.unsqueeze.default)
 
 
 def bind_view(plan: Plan, kernel: Kernel) -> Step:
@@ -68,7 +72,16 @@ def bind_view(plan: Plan, kernel: Kernel) -> Step:
             return trails.record(op, args, kwargs, mirrored(args, kwargs, local_args[1:]))
         if type(local_args[0]) is FunctionalTensor:
             return trails.record(op, args, kwargs, wrap(base, views, base._mirror))
+        if type(local_args[0]) is Tensor:
+            learn((id(op), False, tuple(args), kwargs), lambda: recipe(views))
         return wrap(base, views, base._mirror)
+
+    def recipe(views: Any) -> Recipe | None:
+        if not isinstance(results, Layout):
+            return Recipe(kernel, tuple(results), True)
+        if op in _RESHAPES and views.numel() > 0:
+            return view_as_shape(results, views.shape)
+        return Recipe(kernel, results, True)
 
     return step
 
