@@ -4,6 +4,7 @@ None of these calls communicates, so one process stands for the first of two ran
 """
 
 import itertools
+import operator
 import statistics
 import sys
 import time
@@ -40,11 +41,11 @@ def operators(library, mesh, rows, columns, grad):
 
     x, y = placed(split, rows, columns), placed(split, rows, columns)
     return {
-        "add": (torch.add, x, y),
-        "mm": (torch.mm, x, placed(whole, columns, 8)),
+        "add": (operator.add, x, y),
+        "mm": (operator.matmul, x, placed(whole, columns, 8)),
         "view": (lambda x: x.view(2 * rows, columns // 2, 2), x),
         "linear": (F.linear, x, placed(whole, 6, columns)),
-        "sum": (torch.sum, x, 1),
+        "sum": (lambda x: x.sum(1), x),
         "cat": (torch.cat, [x, y], 1),
         "silu": (F.silu, x),
         "from_local": (library.DTensor.from_local, values(rows + 1, columns + 1), mesh, split),

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, final
 from weakref import WeakValueDictionary
 
 import torch
@@ -19,6 +20,18 @@ Splits = tuple[tuple[int, Shard], ...]
 """(mesh dimension, split) pairs, outermost first."""
 
 _interned: WeakValueDictionary[tuple[Any, ...], Layout] = WeakValueDictionary()
+_arrangements: WeakValueDictionary[tuple[Any, ...], Arrangement] = WeakValueDictionary()
+
+
+@final
+class Arrangement:
+    """The fields of a layout that are no geometry. Interned, so that a new shape is cheap."""
+
+    __slots__ = ("__weakref__", "fields", "is_static")
+
+    def __init__(self, *fields: Any, is_static: bool) -> None:
+        self.fields = (*fields, all(placement.is_replicate() for placement in fields[1]))
+        self.is_static = is_static
 
 
 class Layout:
@@ -31,7 +44,9 @@ class Layout:
 
     __slots__ = (
         "__weakref__",
+        "arrangement",
         "dtype",
+        "form",
         "is_replicated",
         "mesh",
         "offset",
@@ -51,6 +66,9 @@ class Layout:
     dtype: torch.dtype
     splits: Splits
     is_replicated: bool
+    arrangement: Arrangement
+    form: tuple[Any, ...] | None
+    """Where `forms.form_of` keeps its answer."""
 
     @staticmethod
     def of(
@@ -66,9 +84,13 @@ class Layout:
         """The layout with these fields, which must fit each other (see `checks`)."""
         shape = tuple(shape)
         stride = contiguous_strides(shape) if stride is None else tuple(stride)
-        return _intern(
-            mesh, *_canonical(mesh, placements, shape, order), shape, stride, offset, dtype
-        )
+        for placement in placements:
+            if type(placement) is Shard and not placement.is_plain:
+                arrangement = _arranged(mesh, placements, order, dtype, shape)
+                break
+        else:
+            arrangement = _arranged_plainly(mesh, tuple(placements), order and tuple(order), dtype)
+        return _intern(arrangement, shape, stride, offset)
 
     @staticmethod
     def like(
@@ -105,10 +127,9 @@ class Layout:
             order=order,
         )
 
-    def resized(self, shape: tuple[int, ...], stride: tuple[int, ...]) -> Layout:
-        """A tensor that lies in the same way. Its split dimensions must keep their sizes."""
-        fields = (self.mesh, self.placements, self.order, self.splits)
-        return _intern(*fields, shape, stride, 0, self.dtype)
+    def resized(self, shape: tuple[int, ...], stride: tuple[int, ...], offset: int = 0) -> Layout:
+        """A tensor that lies in the same way. The splits must be canonical for `shape` too."""
+        return _intern(self.arrangement, shape, stride, offset)
 
     def replicated(self, mesh: DeviceMesh | None = None) -> Layout:
         """The same global tensor, whole on every rank."""
@@ -190,28 +211,39 @@ class SymbolicLayout(Layout):
 
 
 def _intern(
-    mesh: DeviceMesh,
-    placements: tuple[Placement, ...],
-    order: tuple[int, ...],
-    splits: Splits,
-    shape: tuple[int, ...],
-    stride: tuple[int, ...],
-    offset: int,
-    dtype: torch.dtype,
+    arrangement: Arrangement, shape: tuple[int, ...], stride: tuple[int, ...], offset: int
 ) -> Layout:
-    key = (mesh, placements, order, shape, stride, offset, dtype)
+    key = (arrangement, shape, stride, offset)
     try:
-        layout = _interned.get(key)
-        if layout is not None:
-            return layout
-        layout = Layout()
+        if (new := _interned.get(key)) is not None:
+            return new
+        new = Layout() if arrangement.is_static else SymbolicLayout()
     except TypeError:
-        layout = SymbolicLayout()
-    layout.mesh, layout.placements, layout.order = mesh, placements, order
-    layout.shape, layout.stride, layout.offset, layout.dtype = shape, stride, offset, dtype
-    layout.splits = splits
-    layout.is_replicated = all(placement.is_replicate() for placement in placements)
-    return _interned.setdefault(key, layout) if type(layout) is Layout else layout
+        new = SymbolicLayout()
+    new.mesh, new.placements, new.order, new.splits, new.dtype, new.is_replicated = (
+        arrangement.fields
+    )
+    new.arrangement, new.shape, new.stride, new.offset = key
+    new.form = None
+    return _interned.setdefault(key, new) if type(new) is Layout else new
+
+
+def _arranged(
+    mesh: DeviceMesh,
+    placements: Sequence[Placement],
+    order: Sequence[int] | None,
+    dtype: torch.dtype,
+    shape: tuple[int, ...] = (),
+) -> Arrangement:
+    fields = (mesh, *_canonical(mesh, placements, shape, order), dtype)
+    try:
+        return _arrangements.setdefault(fields, Arrangement(*fields, is_static=True))
+    except TypeError:
+        return Arrangement(*fields, is_static=False)
+
+
+# A plain split has one spelling, whatever the shape.
+_arranged_plainly = functools.lru_cache(maxsize=1024)(_arranged)
 
 
 def canonical_splits(
@@ -237,7 +269,7 @@ def lengths_left(
     for mesh_dim, shard in splits:
         if shard.dim == dim:
             ways = mesh_shape[mesh_dim]
-            found = [split.local_length(shard, n, ways, i) for n in lengths for i in range(ways)]
+            found = [each for n in lengths for each in split.local_lengths(shard, n, ways)]
             lengths = [n for i, n in enumerate(found) if not any(known(n == m) for m in found[:i])]
     return lengths
 

@@ -236,7 +236,7 @@ class DeviceMesh(ConstantBase):
         return self._key[0]
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, DeviceMesh) and self._key == other._key
+        return self is other or (isinstance(other, DeviceMesh) and self._key == other._key)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return rebuild_mesh, self._key[1]

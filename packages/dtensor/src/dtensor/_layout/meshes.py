@@ -25,7 +25,7 @@ def lifted(layout: Layout) -> Layout:
 
 def common_mesh(meshes: Sequence[DeviceMesh]) -> DeviceMesh:
     """The mesh that a call runs on: the first that has the ranks of all, else a row of them."""
-    if all(mesh == meshes[0] for mesh in meshes):
+    if meshes.count(meshes[0]) == len(meshes):
         return meshes[0]
     roots = [root_of(mesh) for mesh in meshes]
     ranks = tuple(sorted({rank for root in roots for rank in root.ranks}))

@@ -9,10 +9,12 @@ SYMBOLS = (torch.SymInt, torch.SymFloat, torch.SymBool)
 NOMINAL = 16
 """What each symbol counts as in a cost."""
 
+_ORDINARY = frozenset([int])
+
 
 def is_static(*sizes: int) -> bool:
     """Whether all of `sizes` are ordinary integers."""
-    return all(type(size) is int for size in sizes)
+    return _ORDINARY.issuperset(map(type, sizes))
 
 
 def simplest(size: int) -> int:

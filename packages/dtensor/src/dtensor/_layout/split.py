@@ -4,14 +4,16 @@ An inner split of a nested layout meets lengths that its period and unit do not 
 functions accept a ragged last unit or run.
 """
 
-from collections.abc import Sequence
-from math import gcd, isqrt
+from collections.abc import Iterable, Sequence
+from math import gcd, inf, isqrt
 
 from dtensor._layout.placement import Sections, Shard, shortest_pattern
 from dtensor._layout.positions import Positions, Runs, as_range, is_listed, nested, repeating, total
 from dtensor._layout.sizes import is_static, known, larger, simplest, smaller
 
 __all__ = ["Runs", "smaller", "total"]
+
+_MOST_PERIODS = 256
 
 
 def chunk(period: int, unit: int, ways: int) -> int:
@@ -61,10 +63,29 @@ def count_before(shard: Shard, length: int, ways: int, index: int, position: int
 
 def local_length(shard: Shard, length: int, ways: int, index: int) -> int:
     """How many elements rank `index` holds."""
+    if shard.period is None and type(length) is int and type(unit := shard.unit) is int:
+        size = -(-length // (unit * ways)) * unit
+        return max(min(size, length - size * index), 0)
     return simplest(count_before(shard, length, ways, index, length))
 
 
-def runs(shard: Shard, length: int, ways: int, index: int) -> Positions:
+def local_lengths(shard: Shard, length: int, ways: int) -> list[int]:
+    """The `local_length` of each rank in turn. Repeats may be left out."""
+    if shard.period is None and type(length) is int and type(unit := shard.unit) is int:
+        full = length // max(chunk(length, unit, ways), 1)
+        ranks: Iterable[int] = sorted({0, min(full, ways - 1), ways - 1})
+    else:
+        ranks = range(ways)
+    found = [local_length(shard, length, ways, index) for index in ranks]
+    return list(dict.fromkeys(found)) if is_static(*found) else found
+
+
+def dealt(shard: Shard, length: int, ways: int, index: int) -> Positions:
+    """`runs`, or a formula for them where they are many."""
+    return runs(shard, length, ways, index, _MOST_PERIODS)
+
+
+def runs(shard: Shard, length: int, ways: int, index: int, most: float = inf) -> Positions:
     """The positions that rank `index` holds. A split with no period gives exactly one range."""
     length = simplest(length)
     sections = shard.sections(length)
@@ -75,7 +96,7 @@ def runs(shard: Shard, length: int, ways: int, index: int) -> Positions:
         start, stop = _piece(period, unit, ways, index)
         pattern.append((whole + start, whole + stop))
         whole += period
-    if not is_static(length, whole) or not is_listed(tuple(pattern)):
+    if not is_static(length, whole) or not is_listed(tuple(pattern)) or length > most * whole:
         return repeating(tuple(pattern), whole, local_length(shard, length, ways, index))
     return _merged(
         [

@@ -1,6 +1,5 @@
 """Bounded caches of what planning has worked out."""
 
-import contextlib
 import functools
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
@@ -11,6 +10,7 @@ _T = TypeVar("_T")
 LIMIT = 4096
 
 _tables: list[dict[Any, Any]] = []
+_functions: list[Any] = []
 
 
 def new_table() -> dict[Any, Any]:
@@ -23,8 +23,10 @@ def remember(table: dict[Any, _T], key: object, value: _T) -> _T:
     # Starting afresh needs no lock and no bookkeeping on a hit, and what is in use soon returns.
     if len(table) >= LIMIT:
         table.clear()
-    with contextlib.suppress(TypeError):  # A symbolic size cannot be hashed.
+    try:
         table[key] = value
+    except TypeError:  # A symbolic size cannot be hashed.
+        return value
     return value
 
 
@@ -38,11 +40,14 @@ def recall(table: dict[Any, _T], key: object) -> _T | None:
 def forget_all() -> None:
     for table in _tables:
         table.clear()
+    for function in _functions:
+        function.cache_clear()
 
 
 def cached(fn: Callable[_P, _T]) -> Callable[_P, _T]:
     """`functools.lru_cache`, except that calls with a symbolic size go past it."""
     stored: Any = functools.lru_cache(maxsize=LIMIT)(fn)
+    _functions.append(stored)
 
     @functools.wraps(fn)
     def lookup(*args: _P.args, **kwargs: _P.kwargs) -> _T:

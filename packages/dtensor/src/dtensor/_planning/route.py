@@ -49,6 +49,9 @@ def route(source: Layout, target: Layout) -> tuple[Hop, ...]:
         return (Hop(Kind.REARRANGE, source, target, ()),)
     journey, target = _Journey(_essential(source)), _essential(target)
     if source.mesh == target.mesh:
+        journey.slice_towards(target)
+        if journey.at is target:
+            return tuple(journey.hops)
         journey.reduce_towards(target)
         journey.reshard_towards(target)
     else:
@@ -84,10 +87,10 @@ class _Journey:
     def reduce_towards(self, target: Layout) -> None:
         """Carry out the pending reductions that `target` does not keep, on as little as can be."""
         for mesh_dim, shard in target.splits:
-            self._slice_towards(target)
+            self.slice_towards(target)
             if isinstance(self.at.placements[mesh_dim], Partial):
                 self.go(Kind.REDUCE_SCATTER, [mesh_dim], shard)
-        self._slice_towards(target)
+        self.slice_towards(target)
         changed = {
             m: placement
             for m, placement in enumerate(self.at.placements)
@@ -98,13 +101,13 @@ class _Journey:
 
     def reshard_towards(self, target: Layout) -> None:
         """Reach the splits of `target`. Its new pending reductions may be left replicated."""
-        self._slice_towards(target)
+        self.slice_towards(target)
         for mesh_dim, shard in reversed(self.at.splits):
             wanted = target.placements[mesh_dim]
             innermost = self.at.splits_of(shard.dim)[-1][0] == mesh_dim
             if innermost and isinstance(wanted, Partial) and wanted.reduce_op != "avg":
                 self.go(Kind.PAD, [mesh_dim], wanted)
-        self._slice_towards(target)
+        self.slice_towards(target)
         surplus, missing = _beyond_common(self.at, target), _beyond_common(target, self.at)
         if missing:
             pairs = zip(self.at.placements, target.placements, strict=True)
@@ -124,7 +127,7 @@ class _Journey:
         )
         self.at = target
 
-    def _slice_towards(self, target: Layout) -> None:
+    def slice_towards(self, target: Layout) -> None:
         for mesh_dim, shard in target.splits:
             held, wanted = self.at.splits_of(shard.dim), target.splits_of(shard.dim)
             if self.at.placements[mesh_dim].is_replicate() and (

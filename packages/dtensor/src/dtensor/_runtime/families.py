@@ -1,66 +1,90 @@
 """Reusing a plan for sizes that it was not made for, as a growing key-value cache needs.
 
-Calls are of one family if they differ only in the sizes of dimensions that are not split. Where
-the plan of one simply runs the operator on the local tensors, so does the plan of any other. The
-sizes that differ are then read off the local results.
+Calls are of one family if they differ only in sizes. Where the plan of one simply runs the
+operator on the local tensors, so does the plan of any other. The sizes of the results are then
+read off the local results, and off the operands for the dimensions that are split.
 """
 
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from dtensor._layout.forms import form_of, outline
+from dtensor._layout.launch import get_rank
 from dtensor._layout.layout import Layout, SymbolicLayout
 from dtensor._layout.sizes import is_static
 from dtensor._layout.strides import memory_order, strides_in_order
 from dtensor._planning.cache import new_table, recall, remember
 from dtensor._planning.plan import Plan
+from dtensor._planning.table import rule_for
 from dtensor._runtime.kernel import bind_kernel
-from dtensor._torch import Operator, kernel_of
+from dtensor._runtime.views import Step
+from dtensor._torch import kernel_of
+
+# The rules in these modules never ask how long a split dimension is. The table has the texts.
+_SIZE_BLIND = {"dtensor._planning.table"} | {
+    f"dtensor._rules.{name}"
+    for name in ("attention", "joins", "matmul", "pointwise", "reductions", "softmax")
+}
 
 
 class _Result(NamedTuple):
     layout: Layout
-    local_lengths: dict[int, int]
-    """Of the dimensions that are split."""
     order: list[int]
+    split: list[tuple[int, int, int]]
+    """Each dimension that is split, with the operand and its dimension that are as long."""
 
 
-_families: dict[Any, list[_Result]] = new_table()
+class Family(NamedTuple):
+    """The family of one call."""
+
+    key: tuple[Any, ...]
+    sizes: tuple[int, ...]
+    """Of the dimensions that are split."""
+    operands: list[Layout]
+    """Those that are not plain tensors."""
 
 
-def family_key(key: tuple[Any, ...]) -> tuple[Any, ...] | None:
-    """The key of a call, without the sizes that its family leaves open."""
-    parts = []
+_results: dict[Any, list[_Result]] = new_table()
+"""By a family's key; or by that and its sizes, where a plan holds only for those."""
+
+_whole_steps: dict[Any, Step] = new_table()
+"""Where all operands are replicated, a step knows no size."""
+
+
+def family_of(key: tuple[Any, ...]) -> Family | None:
+    """From the key of a call. None if a size is symbolic."""
+    parts, operands = [], []
+    sizes: list[int] = []
     for part in key:
-        if type(part) is Layout:
-            form = _form(part.shape, part.stride, {shard.dim for _, shard in part.splits})
-            part = (part.mesh, part.placements, part.order, part.dtype, form)
-        elif type(part) is tuple and part and part[0] is Tensor:
-            if any(type(size) is not int for size in part[1]):
+        kind = type(part)
+        if kind is Layout:
+            operands.append(part)
+            for _, shard in part.splits:
+                sizes.append(part.shape[shard.dim])
+            part = part.form or form_of(part)
+        elif kind is tuple and part and part[0] is Tensor:
+            if not is_static(*part[1], *part[2]):
                 return None
-            part = (Tensor, part[3], _form(part[1], part[2], set()))
-        elif type(part) is SymbolicLayout:
+            part = (Tensor, part[3], outline(part[1], part[2]))
+        elif kind is SymbolicLayout:
             return None
         parts.append(part)
-    return tuple(parts)
+    # No rank sees the sizes of split dimensions, so the key must say which of them are equal.
+    return Family((*parts, *map(sizes.index, sizes)), tuple(sizes), operands)
 
 
-def _form(shape: tuple[int, ...], stride: tuple[int, ...], split: set[int]) -> tuple[int, ...]:
-    sizes = [size if size < 2 or dim in split else -1 for dim, size in enumerate(shape)]
-    steps = sorted({0, *stride})
-    return (*sizes, *map(steps.index, stride))
-
-
-def learn(family: object, plan: Plan, rank: int) -> None:
+def learn(family: Family, plan: Plan, rank: int, step: Step) -> None:
     call, coordinate = plan.call, plan.call.mesh.coordinate_of(rank)
+    if coordinate is None or call.schema.is_view or plan.targets != call.operands:
+        return
+    if all(operand.is_replicated for operand in call.operands):
+        remember(_whole_steps, family.key, step)
+        return
     layouts = plan.results if type(plan.results) is tuple else (plan.results,)
     if (
-        family is None
-        or coordinate is None
-        or not plan.splits
-        or call.schema.is_view
+        not plan.splits
         or call.schema.written
-        or plan.targets != call.operands
         or any(p.is_partial() for operand in call.operands for p in operand.placements)
         or not all(type(layout) is Layout and _is_dense(layout) for layout in layouts)
         or bind_kernel(plan, coordinate) is not kernel_of(call.op)
@@ -68,10 +92,12 @@ def learn(family: object, plan: Plan, rank: int) -> None:
         return
     results = []
     for layout in layouts:
-        shape = layout.local_shape(coordinate)
-        lengths = {shard.dim: shape[shard.dim] for _, shard in layout.splits}
-        results.append(_Result(layout, lengths, memory_order(layout.stride)))
-    remember(_families, family, results)
+        split = [_source(layout, shard.dim, family.operands) for _, shard in layout.splits]
+        if None in split:
+            return
+        results.append(_Result(layout, memory_order(layout.stride), [s for s in split if s]))
+    is_general = _holds_for_other_splits(plan)
+    remember(_results, family.key if is_general else (family.key, family.sizes), results)
 
 
 def _is_dense(layout: Layout) -> bool:
@@ -80,32 +106,55 @@ def _is_dense(layout: Layout) -> bool:
     return layout.offset == 0 and all(size == 1 or a == b for size, a, b in triples)
 
 
+def _source(result: Layout, dim: int, operands: list[Layout]) -> tuple[int, int, int] | None:
+    def dealing(layout: Layout, dim: int) -> Any:
+        return layout.shape[dim], [(m, shard.along(0)) for m, shard in layout.splits_of(dim)]
+
+    for index, operand in enumerate(operands):
+        for _, shard in operand.splits:
+            if dealing(operand, shard.dim) == dealing(result, dim):
+                return dim, index, shard.dim
+    return None
+
+
+def _holds_for_other_splits(plan: Plan) -> bool:
+    """Whether each split dimension is one whole factor, which may then have any size."""
+    sizes = {m: plan.sizes[factor] for factor, chain in plan.splits.items() for m, _ in chain}
+    return rule_for(plan.call.op).__module__ in _SIZE_BLIND and all(
+        operand.shape[shard.dim] == sizes.get(mesh_dim)
+        for operand in plan.call.operands
+        for mesh_dim, shard in operand.splits
+    )
+
+
+def whole_step(family: Family) -> Step | None:
+    return None if family.sizes else recall(_whole_steps, family.key)
+
+
 def run(
-    family: object, op: Operator, args: list[Any], kwargs: dict[str, Any]
+    family: Family, kernel: Any, args: list[Any], kwargs: dict[str, Any]
 ) -> tuple[Any, Any] | None:
     """The local results and their layouts; None if the call must be planned after all."""
-    if (results := recall(_families, family)) is None:
+    results = recall(_results, family.key) or recall(_results, (family.key, family.sizes))
+    if results is None:
         return None
     try:
-        local = kernel_of(op)(*args, **kwargs)
+        local = kernel(*args, **kwargs)
     except Exception:
         return None  # Planning raises the error that the global shapes give, on every rank.
     if isinstance(local, Tensor):
-        layout = _resized(results[0], local)
+        layout = _resized(results[0], local, family.operands)
         return None if layout is None else (local, layout)
-    layouts = tuple(map(_resized, results, local))
+    layouts = tuple([_resized(*pair, family.operands) for pair in zip(results, local, strict=True)])
     return None if None in layouts else (local, layouts)
 
 
-def _resized(result: _Result, local: Tensor | None) -> Layout | None:
-    like = result.layout
-    if local is None or local.ndim != like.ndim:
+def _resized(result: _Result, local: Tensor | None, operands: list[Layout]) -> Layout | None:
+    like, order, split = result
+    if local is None or len(shape := list(local.shape)) != len(order) or not is_static(*shape):
         return None
-    shape = list(local.shape)
-    if not is_static(*shape):
-        return None
-    for dim, length in result.local_lengths.items():
-        if shape[dim] != length:
-            return None
-        shape[dim] = like.shape[dim]
-    return like.resized(tuple(shape), strides_in_order(shape, result.order))
+    for dim, index, source in split:
+        shape[dim] = operands[index].shape[source]
+    layout = like.resized(tuple(shape), strides_in_order(shape, order))
+    coordinate = like.mesh.coordinate_of(get_rank())
+    return layout if coordinate and layout.local_shape(coordinate) == local.shape else None

@@ -4,6 +4,7 @@ Where the tensors at each index lie alike or are all plain, one local call serve
 Otherwise each index is handled in turn, with its tensors moved to where its first one lies.
 """
 
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, final
 
@@ -113,43 +114,26 @@ class _ListCall:
         return move(local, source, target)
 
     def _run(self, args: list[Any]) -> Any:
-        if self.fused:
-            # CUDA's kernels compare the strides even of empty parts, which can have any.
-            kept = [index for index, local in enumerate(args[0]) if local.numel()]
-            if not kept:
+        # CUDA's kernels compare the strides even of empty parts, which can have any.
+        if self.fused and not all(counts := list(map(Tensor.numel, args[0]))):
+            if not any(counts):
                 return None
-            for place in self.columns if len(kept) < len(args[0]) else ():
-                args[place] = [args[place][index] for index in kept]
-        return self.op(*args, **self.kwargs)
+            for place in self.columns:
+                args[place] = list(itertools.compress(args[place], counts))
+        # The operator's function in `torch` reads long lists in half the time.
+        results = getattr(torch, self.op.overloadpacket.__name__, self.op)(*args, **self.kwargs)
+        return results if self.schema.returned else None
 
     def run_together(self) -> Any:
         """The results of one local call; NotImplemented if the tensors do not allow it."""
-        cls, rank = self.cls, get_rank()
-        lists = [self.args[place] for place in self.columns]
-        layouts = [lead._layout if type(lead) is cls else None for lead in lists[0]]
-        if not all(_is_ready(layout, rank, self.linear) for layout in set(layouts) if layout):
+        cls, rank, args = self.cls, get_rank(), list(self.args)
+        leads = [lead._layout if type(lead) is cls else None for lead in args[self.columns[0]]]
+        if not all(_is_ready(layout, rank, self.linear) for layout in set(leads) if layout):
             return NotImplemented
-        args = list(self.args)
-        for place, tensors in zip(self.columns, lists, strict=True):
-            args[place] = column = []
-            for tensor, lead in zip(tensors, layouts, strict=True):
-                if lead is None:
-                    if isinstance(tensor, Sharded):
-                        return NotImplemented
-                    column.append(tensor)
-                elif type(tensor) is cls:
-                    alike = tensor._layout is lead or _lie_alike(tensor._layout, lead)
-                    if not alike or tensor._mirror is not None:
-                        return NotImplemented
-                    column.append(tensor._local_tensor)
-                elif tensor.ndim == 0 and not tensor.requires_grad:
-                    column.append(tensor)
-                else:
-                    return NotImplemented
-        if self.fused and not all(
-            map(_in_step, zip(*(args[p] for p in self.columns), strict=True))
-        ):
-            return NotImplemented
+        for place in self.columns:
+            args[place] = _local_column(cls, args[place], leads)
+            if args[place] is None or (self.fused and not _in_step(args[place])):
+                return NotImplemented
         results = self._run(args)
         for place in self.written:
             for tensor in self.args[place]:
@@ -157,9 +141,11 @@ class _ListCall:
                     tensor._note_write()
         if results is None:
             return None
+        kinds = list(zip(leads, [result.dtype for result in results], strict=True))
+        layouts = {kind: kind[0] and _dense(kind[0], kind[1]) for kind in set(kinds)}
         return [
-            result if lead is None else cls._wrap(result, _dense(lead, result.dtype))
-            for result, lead in zip(results, layouts, strict=True)
+            result if layout is None else cls._wrap(result, layout)
+            for result, layout in zip(results, map(layouts.get, kinds), strict=True)
         ]
 
     def run_index(self, index: int) -> Any:
@@ -208,6 +194,25 @@ class _ListCall:
         return results and self.cls._wrap(results[0], lead.dense(results[0].dtype))
 
 
+def _local_column(
+    cls: type[Sharded], tensors: list[Any], leads: list[Layout | None]
+) -> list[Tensor] | None:
+    """The local tensors of one list; None unless each lies as the first list's at its index."""
+    if [t._layout for t in tensors if type(t) is cls and t._mirror is None] == leads:
+        return [tensor._local_tensor for tensor in tensors]
+    column = []
+    for tensor, lead in zip(tensors, leads, strict=True):
+        if type(tensor) is cls:
+            alike = tensor._layout is lead or (lead and _lie_alike(tensor._layout, lead))
+            if not alike or tensor._mirror is not None:
+                return None
+            tensor = tensor._local_tensor
+        elif lead is not None and (tensor.ndim or tensor.requires_grad):
+            return None
+        column.append(tensor)
+    return column
+
+
 @cached
 def _is_ready(layout: Layout, rank: int, linear: bool) -> bool:
     exact = linear and layout.dtype.is_floating_point
@@ -234,7 +239,7 @@ def _dense(layout: Layout, dtype: torch.dtype) -> Layout:
 
 def _in_step(tensors: Sequence[Tensor]) -> bool:
     """Fused kernels walk through memory, so they need the same order in each tensor."""
-    return all(tensor.is_contiguous() for tensor in tensors)
+    return all(map(Tensor.is_contiguous, tensors))
 
 
 def _share_flag(tensors: list[Tensor], flag: Tensor, local: Tensor) -> None:

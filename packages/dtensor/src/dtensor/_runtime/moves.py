@@ -95,7 +95,7 @@ def _deal(hop: Hop, coordinate: Coordinate) -> tuple[int, list[Positions]]:
     shard, ways = divided.placements[mesh_dim], divided.mesh.shape[mesh_dim]
     assert isinstance(shard, Shard)
     length = whole.local_shape(coordinate)[shard.dim]
-    return shard.dim, [split.runs(shard, length, ways, index) for index in range(ways)]
+    return shard.dim, [split.dealt(shard, length, ways, index) for index in range(ways)]
 
 
 def _by_rank(dim: int, dealt: list[Positions]) -> dict[int, Positions]:

@@ -8,12 +8,13 @@ import torch
 from torch import Tensor
 
 from dtensor._layout.launch import get_rank
+from dtensor._layout.layout import Layout
 from dtensor._layout.sizes import SYMBOLS
 from dtensor._planning.cache import new_table, recall, remember
 from dtensor._planning.call import Call, flattened, map_nested
 from dtensor._planning.plan import Plan, make_plan
 from dtensor._rng.calls import draws
-from dtensor._runtime import families, replay
+from dtensor._runtime import families, replay, view_families
 from dtensor._runtime.decomposed import bind_decomposition
 from dtensor._runtime.dense import refuse_sparse
 from dtensor._runtime.plain import keep_gradient_plain
@@ -90,27 +91,45 @@ def _localized(cls: type[Sharded], op: Operator, args: Any, key: list[Any]) -> l
 
 def _first_call(cls: type[Sharded], op: Operator, key: tuple[Any, ...], *arguments: Any) -> Any:
     args, kwargs, local_args, local_kwargs = arguments
-    family = families.family_key(key)
-    if (found := families.run(family, op, local_args, local_kwargs)) is not None:
-        local, layouts = found
-        step = DirectStep(cls, kernel_of(op), layouts)
-        remember(_steps, key, cast(Step, step))
-        _hand_over(step, op, args, kwargs)
-        return wrap_results(cls, local, layouts)
-    rank, plan = key[0], _find_plan(key[1:], op, args, kwargs)
+    rank, family, step = key[0], None, None
+    if (view := None if kwargs else view_families.guess(op, args)) is not None:
+        step = view_families.step_for(view, cls, op, args, rank)
+    elif (family := families.family_of(key)) is not None:
+        step, kernel = families.whole_step(family), kernel_of(op)
+        if step is None and (found := families.run(family, kernel, local_args, local_kwargs)):
+            remember(_steps, key, cast(Step, DirectStep(cls, kernel, found[1])))
+            return wrap_results(cls, *found)
+    if step is not None:
+        return remember(_steps, key, step)(*arguments)
+    plan = _find_plan(key[1:], op, args, kwargs)
     first, later = bind(cls, plan, rank)
     if plan.is_last_resort and (decomposed := bind_decomposition(cls, plan, later)):
         first = later = decomposed
     result = first(*arguments)
     remember(_steps, key, later)
-    families.learn(family, plan, rank)
+    if view is not None:
+        view_families.learn(view, plan)
+    elif family is not None:
+        families.learn(family, plan, rank, later)
     return result
 
 
-def plan_of(cls: type[Sharded], op: Operator, args: Sequence[Any]) -> Plan:
+def plan_of(
+    cls: type[Sharded], op: Operator, args: Sequence[Any], kwargs: dict[str, Any] = _NO_KWARGS
+) -> Plan:
     key: list[Any] = [id(op), _get_default_dtype()]
     _localized(cls, op, args, key)
-    return _find_plan(tuple(key), op, args, {})
+    key += kwargs
+    _localized(cls, op, kwargs.values(), key)
+    return _find_plan(tuple(key), op, args, kwargs)
+
+
+def direct_step_of(op: Operator, args: Sequence[Any]) -> DirectStep | None:
+    """The step that this call has just taken, if nothing moved and it gave one tensor."""
+    key: list[Any] = [get_rank(), id(op), _get_default_dtype()]
+    _localized(type(args[0]), op, args, key)
+    step: Any = recall(_steps, tuple(key))
+    return step if type(step) is DirectStep and isinstance(step.results, Layout) else None
 
 
 def _find_plan(key: Any, op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Plan:

@@ -1,7 +1,7 @@
 """What a rule's local function knows about the rank that it runs on."""
 
 from collections.abc import Callable
-from typing import final
+from typing import Any, final
 
 import torch
 from torch import Tensor
@@ -42,12 +42,15 @@ class Share:
             for factor, chain in plan.splits.items()
             if (kept := [(m, shard) for m, shard in chain if self._mesh.shape[m] > 1])
         }
-        self._positions = {factor: self._held(factor, coordinate) for factor in self._splits}
+        self._compact = {
+            factor: self._held(factor, coordinate, split.dealt) for factor in self._splits
+        }
+        self._listed: dict[Factor, Positions] = {}
 
-    def _held(self, factor: Factor, coordinate: Coordinate) -> Positions:
+    def _held(self, factor: Factor, coordinate: Coordinate, deal: Any = split.runs) -> Positions:
         held: Positions = ((0, self._sizes[factor]),)
         for m, shard in self._splits.get(factor, ()):
-            own = split.runs(shard, total(held), self._mesh.shape[m], coordinate[m])
+            own = deal(shard, total(held), self._mesh.shape[m], coordinate[m])
             held = split.compose(held, own)
         return held
 
@@ -66,11 +69,18 @@ class Share:
 
     def length(self, factor: Factor) -> int:
         """How much of `factor` this rank has."""
-        return total(self.positions(factor))
+        return total(self._own(factor))
 
     def positions(self, factor: Factor) -> Positions:
         """This rank's (start, stop) ranges of `factor`, ascending; or a formula for them."""
-        return self._positions.get(factor, ((0, self._sizes[factor]),))
+        if isinstance(own := self._own(factor), tuple):
+            return own
+        if factor not in self._listed:
+            self._listed[factor] = self._held(factor, self._coordinate)
+        return self._listed[factor]
+
+    def _own(self, factor: Factor) -> Positions:
+        return self._compact.get(factor, ((0, self._sizes[factor]),))
 
     def all_positions(self, factor: Factor) -> list[Positions]:
         """The `positions` of each rank that divides `factor`, in the order of `all_gather`."""
@@ -88,11 +98,11 @@ class Share:
 
     def indices(self, factor: Factor, device: torch.device) -> Tensor:
         """The global position of each of this rank's elements of `factor`."""
-        return indices(self.positions(factor), device)
+        return indices(self._own(factor), device)
 
     def locate(self, factor: Factor, index: Tensor) -> tuple[Tensor, Tensor]:
         """The local position of each global `index`, and whether this rank has it (else 0)."""
-        bounds = (0, 0) if self.length(factor) == 0 else as_range(self.positions(factor))
+        bounds = (0, 0) if self.length(factor) == 0 else as_range(self._own(factor))
         if bounds is not None:
             start, stop = bounds
             local, held = index - start, (index >= start) & (index < stop)
