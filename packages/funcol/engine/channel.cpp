@@ -52,7 +52,7 @@ std::size_t Channel::flag_bytes(int size) {
 std::size_t Channel::capacity_for(int size) { return std::max(kBufferBytes, size * kPage); }
 
 std::size_t Channel::segment_bytes(int size) {
-  return flag_bytes(size) + 2 * size * capacity_for(size);
+  return flag_bytes(size) + (size == 2 ? 2 : 2 * size) * capacity_for(size);
 }
 
 Channel::Channel(void* segment, int rank, int size, bool crowded)

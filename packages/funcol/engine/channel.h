@@ -5,6 +5,10 @@
 // buffers. No closing barrier is needed: a rank fills the same buffer again two steps later, and by
 // then every peer has raised the flag of the step between, which it does only after reading.
 //
+// Two ranks trade buffers instead: each fills the one that it has just read. Those lines are in its
+// own cache by then, which halves the traffic between the cores. So a rank must have finished with
+// the inboxes before it touches the outbox, and may never read its own inbox if there are two.
+//
 // Nothing here knows of Python, processes or files, so threads can stand in for ranks.
 #pragma once
 
@@ -82,7 +86,7 @@ class Channel {
 
   Flag& flag(int rank) const { return flags_[2 * rank + step_ % 2]; }
   std::byte* buffer(int rank, std::uint32_t step) const {
-    return buffers_ + (2 * rank + step % 2) * capacity_;
+    return buffers_ + (size_ == 2 ? (rank + step) % 2 : 2 * rank + step % 2) * capacity_;
   }
   bool arrived(int rank) const { return flag(rank).step.load(std::memory_order_acquire) == step_; }
   int core_of(int rank) const { return flag(rank).core.load(std::memory_order_relaxed); }

@@ -62,7 +62,10 @@ struct Collectives::Job {
 };
 
 Collectives::Collectives(void* segment, int rank, int size, bool crowded, KernelFinder find_kernel)
-    : channel_(segment, rank, size, crowded), find_kernel_(find_kernel), parts_(size) {}
+    : channel_(segment, rank, size, crowded),
+      find_kernel_(find_kernel),
+      parts_(size),
+      own_lane_(lane_bytes()) {}
 
 bool Collectives::supports(const Plan& plan) const {
   switch (plan.algorithm) {
@@ -151,7 +154,9 @@ Status Collectives::gather(const Job& job) {
 // reduces what arrives, or for an all-to-all lays it side by side.
 Status Collectives::scatter(const Job& job) {
   const int rank = channel_.rank(), size = channel_.size();
-  const std::size_t lane = lane_bytes(), own_lane = rank * lane;
+  const std::size_t lane = lane_bytes();
+  // Two ranks use the same lane both ways, so that each writes where it has just read.
+  const auto lane_to = [=](int owner) { return size == 2 ? 0 : owner * lane; };
   const bool own_is_packed = job.sent.rows == 1;
   std::size_t longest = 0;
   for (int peer = 0; peer < size; ++peer) longest = std::max(longest, job.sent.piece_bytes(peer));
@@ -161,21 +166,22 @@ Status Collectives::scatter(const Job& job) {
     for (int peer = 0; peer < size; ++peer) {
       if (peer == rank && own_is_packed) continue;
       const std::size_t bytes = clip(job.sent.piece_bytes(peer), start, lane);
-      pack(channel_.outbox() + peer * lane, job.source, job.sent, peer, start, bytes);
+      std::byte* packed = peer == rank ? own_lane_.data() : channel_.outbox() + lane_to(peer);
+      pack(packed, job.source, job.sent, peer, start, bytes);
     }
     if (const Status status = step(job, longest); status != Status::kOk) return status;
 
     const std::size_t kept = clip(job.sent.piece_bytes(rank), start, lane);
-    const std::byte* own = channel_.inbox(rank) + own_lane;
+    const std::byte* own = own_lane_.data();
     if (own_is_packed && kept != 0) own = job.source + job.sent.bounds[rank] + start;
     if (job.plan.algorithm == Algorithm::kAllToAll) {
       for (int peer = 0; peer < size; ++peer) {
         const std::size_t bytes = clip(job.received.piece_bytes(peer), start, lane);
-        const std::byte* packed = peer == rank ? own : channel_.inbox(peer) + own_lane;
+        const std::byte* packed = peer == rank ? own : channel_.inbox(peer) + lane_to(rank);
         unpack(job.target, packed, job.received, peer, start, bytes);
       }
     } else if (kept != 0) {
-      reduce_inboxes(job, own_lane, own, job.target + start, kept);
+      reduce_inboxes(job, lane_to(rank), own, job.target + start, kept);
     }
     start += lane;
   } while (start < channel_.longest());

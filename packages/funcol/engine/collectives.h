@@ -38,6 +38,7 @@ class Collectives {
   Channel channel_;
   const KernelFinder find_kernel_;
   std::vector<const void*> parts_;
+  std::vector<std::byte> own_lane_;  // What this rank sends itself, where that needs packing.
 };
 
 }  // namespace funcol
