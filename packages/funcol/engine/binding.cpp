@@ -1,6 +1,7 @@
 // The module `funcol._engine`. It uses only CPython's stable ABI, and takes tensors as addresses.
 
-#include <Python.h>
+#include "binding.h"
+
 #include <sys/mman.h>
 
 #include <atomic>
@@ -122,40 +123,9 @@ void channel_dealloc(PyObject* self) {
 
 PyObject* channel_run(PyObject* self, PyObject* const* args, Py_ssize_t count) {
   if (count != 5) return fail(PyExc_TypeError, "run takes plan, source, target, watch, context.");
-  State& state = state_of(self);
-  char* words;
-  Py_ssize_t length;
-  if (PyBytes_AsStringAndSize(args[0], &words, &length) != 0) return nullptr;
-  const auto* plan = reinterpret_cast<const Plan*>(words);
-  if (static_cast<std::size_t>(length) != Plan::bytes(state.collectives.channel().size()) ||
-      !state.collectives.supports(*plan)) {
-    return fail(PyExc_ValueError, "The engine cannot read this plan. Build funcol again.");
-  }
   const void* source = PyLong_AsVoidPtr(args[1]);
   void* target = PyLong_AsVoidPtr(args[2]);
-  if (PyErr_Occurred()) return nullptr;
-  if (state.holder.load(std::memory_order_relaxed) == std::this_thread::get_id()) {
-    return fail(PyExc_RuntimeError,
-                "A signal handler called a collective of a group in which its thread was waiting. "
-                "Set a flag in the handler, and make the call afterwards.");
-  }
-
-  Status status = Status::kAbandoned;
-  PythonWatcher watcher(args[3], args[4]);
-  {
-    const std::lock_guard<std::mutex> lock(state.turn);
-    if (!state.broken.load(std::memory_order_relaxed)) {
-      state.holder.store(std::this_thread::get_id(), std::memory_order_relaxed);
-      state.count.fetch_add(1, std::memory_order_relaxed);
-      status = state.collectives.run(*plan, source, target, watcher);
-      state.broken.store(status == Status::kAbandoned, std::memory_order_relaxed);
-      state.holder.store({}, std::memory_order_relaxed);
-    }
-  }
-  watcher.take_gil();
-  if (status != Status::kAbandoned) return PyBool_FromLong(status == Status::kOk);
-  if (PyErr_Occurred()) return nullptr;
-  return fail(PyExc_ConnectionAbortedError, "An earlier collective was abandoned.");
+  return PyErr_Occurred() ? nullptr : run_plan(self, args[0], source, target, args[3], args[4]);
 }
 
 PyObject* channel_late(PyObject* self, PyObject*) {
@@ -201,11 +171,17 @@ PyObject* advise_huge_pages(PyObject*, PyObject* args) {
 }
 
 PyMethodDef channel_methods[] = {
-    {"run", reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(channel_run)), METH_FASTCALL,
+    {"run", as_method(channel_run), METH_FASTCALL,
      "run(plan, source, target, watch, context)\n\n"
      "Run a collective between two addresses, and return whether the ranks' calls agreed.\n"
      "While it sleeps it calls watch(context, seconds). An exception from that or from a signal\n"
      "handler ends the wait and breaks the channel: later calls raise ConnectionAbortedError."},
+    {"repeater", make_repeater, METH_VARARGS,
+     "repeater(vars(group), calls, watch, fail, exchange, layout, grad_enabled, types, settings,\n"
+     "         listeners, marks)\n\n"
+     "Return a function of a request and a tensor that runs a call found in `calls`, or gives\n"
+     "None. Return None if `exchange`, the tensors' DLPack capsule, is of no use.\n"
+     "`funcol._repeating` describes the other arguments."},
     {"late", channel_late, METH_NOARGS, "The ranks that this one waits for. Call it from watch."},
     {"count", channel_count, METH_NOARGS, "How many collectives have begun."},
     {"broken", channel_broken, METH_NOARGS, "Whether a collective has been abandoned."},
@@ -247,6 +223,42 @@ PyModuleDef module_definition = {
 };
 
 }  // namespace
+
+PyObject* run_plan(PyObject* channel, PyObject* encoded, const void* source, void* target,
+                   PyObject* watch, PyObject* context) {
+  State& state = state_of(channel);
+  char* words;
+  Py_ssize_t length;
+  if (PyBytes_AsStringAndSize(encoded, &words, &length) != 0) return nullptr;
+  const auto* plan = reinterpret_cast<const Plan*>(words);
+  if (static_cast<std::size_t>(length) != Plan::bytes(state.collectives.channel().size()) ||
+      !state.collectives.supports(*plan)) {
+    return fail(PyExc_ValueError, "The engine cannot read this plan. Build funcol again.");
+  }
+  if (state.holder.load(std::memory_order_relaxed) == std::this_thread::get_id()) {
+    return fail(PyExc_RuntimeError,
+                "A signal handler called a collective of a group in which its thread was waiting. "
+                "Set a flag in the handler, and make the call afterwards.");
+  }
+
+  Status status = Status::kAbandoned;
+  PythonWatcher watcher(watch, context);
+  {
+    const std::lock_guard<std::mutex> lock(state.turn);
+    if (!state.broken.load(std::memory_order_relaxed)) {
+      state.holder.store(std::this_thread::get_id(), std::memory_order_relaxed);
+      state.count.fetch_add(1, std::memory_order_relaxed);
+      status = state.collectives.run(*plan, source, target, watcher);
+      state.broken.store(status == Status::kAbandoned, std::memory_order_relaxed);
+      state.holder.store({}, std::memory_order_relaxed);
+    }
+  }
+  watcher.take_gil();
+  if (status != Status::kAbandoned) return PyBool_FromLong(status == Status::kOk);
+  if (PyErr_Occurred()) return nullptr;
+  return fail(PyExc_ConnectionAbortedError, "An earlier collective was abandoned.");
+}
+
 }  // namespace funcol
 
 PyMODINIT_FUNC PyInit__engine() { return PyModuleDef_Init(&funcol::module_definition); }

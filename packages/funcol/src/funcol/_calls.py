@@ -3,7 +3,7 @@
 import enum
 import hashlib
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, final
 
@@ -64,6 +64,8 @@ class Call:
     result_bytes: int = field(init=False)
     # The call in the engine's terms, filled in at its first use there.
     plan: bytes = b""
+    # Makes its result. Filled in after the plan, at its first use in shared memory.
+    allocate: Callable[[], torch.Tensor] | None = None
     # Its description, filled in at its first use on a GPU, which hands that back with a fault.
     text: str = ""
 

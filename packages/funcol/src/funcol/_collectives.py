@@ -1,7 +1,8 @@
 """The public collectives.
 
-Each has two paths. A plain eager call goes straight to its group. Any other call becomes an
-operator, with its defaults filled in, so that autograd, modes and compilers see it.
+Each has two paths. A plain eager call goes straight to its group, where the engine repeats it by
+itself if it can. Any other call becomes an operator, with its defaults filled in, so that autograd,
+modes and compilers see it.
 
 The first path caches its checks by argument, so it takes only strings and integers: anything else
 may be unhashable, or change after it has been cached.
@@ -12,6 +13,7 @@ from typing import Any
 
 from torch import Tensor
 from torch.autograd import forward_ad
+from torch.compiler import is_dynamo_compiling
 
 from funcol import _calls, _in_flight
 from funcol._arguments import (
@@ -40,9 +42,12 @@ def all_reduce(self: Tensor, reduceOp: str, group: GroupLike, tag: str = "") -> 
     of global ranks, a process group, its name, a 1-D mesh or `(mesh, dim)`. Lists of the same ranks
     with different `tag`s are independent groups.
     """
-    if can_skip_dispatcher(self) and type(reduceOp) is str:
-        request = (_calls.all_reduce, reduceOp)
-        return _RUN[switch.current](find_group(group, tag), request, self)
+    if type(reduceOp) is str and not is_dynamo_compiling():
+        direct, request = find_group(group, tag), (_calls.all_reduce, reduceOp)
+        if (result := direct.repeat(request, self)) is not None:
+            return result
+        if can_skip_dispatcher(self):
+            return _RUN[switch.current](direct, request, self)
     found = locate(group, tag)
     reduction = checked_reduction(reduceOp, checked_tensor(self).dtype)
     return _dispatch("all_reduce", self, reduction, found.name)
@@ -63,9 +68,13 @@ def all_gather_tensor(
     """
     if checked_tensor(self).ndim == 0:
         self = self.unsqueeze(0)
-    if can_skip_dispatcher(self) and type(gather_dim) is int:
-        request = (_calls.all_gather, gather_dim, _frozen(sizes))
-        return _RUN[switch.current](find_group(group, tag), request, self)
+    if type(gather_dim) is int and not is_dynamo_compiling():
+        sizes = _frozen(sizes)
+        direct, request = find_group(group, tag), (_calls.all_gather, gather_dim, sizes)
+        if (result := direct.repeat(request, self)) is not None:
+            return result
+        if can_skip_dispatcher(self):
+            return _RUN[switch.current](direct, request, self)
     found = locate(group, tag)
     dim, sizes = gather_layout(self.shape, gather_dim, sizes, found.size)
     return _dispatch("all_gather_into_tensor", self, dim, list(sizes), found.name)
@@ -85,9 +94,16 @@ def reduce_scatter_tensor(
     `sizes` is every rank's length along that dimension; by default those of `torch.chunk`, and
     zero for the ranks that it leaves out.
     """
-    if can_skip_dispatcher(self) and type(reduceOp) is str and type(scatter_dim) is int:
-        request = (_calls.reduce_scatter, reduceOp, scatter_dim, _frozen(sizes))
-        return _RUN[switch.current](find_group(group, tag), request, self)
+    if type(reduceOp) is str and type(scatter_dim) is int and not is_dynamo_compiling():
+        sizes = _frozen(sizes)
+        direct, request = (
+            find_group(group, tag),
+            (_calls.reduce_scatter, reduceOp, scatter_dim, sizes),
+        )
+        if (result := direct.repeat(request, self)) is not None:
+            return result
+        if can_skip_dispatcher(self):
+            return _RUN[switch.current](direct, request, self)
     found = locate(group, tag)
     reduction = checked_reduction(reduceOp, checked_tensor(self).dtype)
     dim, sizes = scatter_layout(self.shape, scatter_dim, sizes, found.size)
@@ -109,9 +125,13 @@ def all_to_all_single(
     even split of the input's rows.
     """
     received, sent = output_split_sizes, input_split_sizes
-    if can_skip_dispatcher(self):
-        request = (_calls.all_to_all, _frozen(received), _frozen(sent))
-        return _RUN[switch.current](find_group(group, tag), request, self)
+    if not is_dynamo_compiling():
+        received, sent = _frozen(received), _frozen(sent)
+        direct, request = find_group(group, tag), (_calls.all_to_all, received, sent)
+        if (result := direct.repeat(request, self)) is not None:
+            return result
+        if can_skip_dispatcher(self):
+            return _RUN[switch.current](direct, request, self)
     found = locate(group, tag)
     received, sent = exchange_layout(checked_tensor(self).shape, received, sent, found.size)
     return _dispatch("all_to_all_single", self, list(received), list(sent), found.name)
@@ -119,9 +139,12 @@ def all_to_all_single(
 
 def broadcast(self: Tensor, src: int, group: GroupLike, tag: str = "") -> Tensor:
     """Give every rank the tensor of group rank `src`. All pass the same shape and dtype."""
-    if can_skip_dispatcher(self) and type(src) is int:
-        request = (_calls.broadcast, src)
-        return _RUN[switch.current](find_group(group, tag), request, self)
+    if type(src) is int and not is_dynamo_compiling():
+        direct, request = find_group(group, tag), (_calls.broadcast, src)
+        if (result := direct.repeat(request, self)) is not None:
+            return result
+        if can_skip_dispatcher(self):
+            return _RUN[switch.current](direct, request, self)
     found = locate(group, tag)
     source = checked_source(src, found.size)
     return _dispatch("broadcast", checked_tensor(self), source, found.name)

@@ -72,8 +72,9 @@ def find_group(group: GroupLike, tag: str = "") -> Group:
     # `current_world`, written out: every collective comes this way.
     world, process = thread.world, _process
     if world is None:
-        joined = process is not None and process[1]() is process_groups.default_pg
-        world = process[0] if process and joined else _join()
+        world = process[0] if process and process[1]() is process_groups._default_pg else _join()
+    if type(group) is not tuple and (entry := world.by_identity.get(id(group))):
+        return entry[0]
     if not tag:
         try:
             return world.groups[tuple(group) if type(group) is list else group]

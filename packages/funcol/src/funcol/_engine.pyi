@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from mmap import mmap
-from typing import TypeVar, final
+from typing import Any, TypeVar, final
 
 _Context = TypeVar("_Context")
 
@@ -24,6 +24,7 @@ class Channel:
         context: _Context,
         /,
     ) -> bool: ...
+    def repeater(self, *terms: object) -> Callable[[Any, Any], Any] | None: ...
     def late(self) -> list[int]: ...
     def count(self) -> int: ...
     def broken(self) -> bool: ...

@@ -4,6 +4,7 @@ import abc
 import functools
 import operator
 import threading
+import weakref
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, Protocol, final
 
@@ -14,6 +15,7 @@ from torch import Tensor
 from funcol._backend import Backend
 from funcol._calls import Call, Operand
 from funcol._profiling import profiled, profiled_wait
+from funcol._repeating import Repeater, never_repeat
 from funcol._torch import profiler_state
 from funcol._transports.gpu.watch import raise_faults, watches
 from funcol._transports.interface import Finish, Transport
@@ -57,6 +59,8 @@ class Group:
         # The back end of the latest collective, and how many have begun on either.
         self.backend: Backend | None = None
         self.begun = 0
+        # Tried before `run`. The engine counts in `begun` and reads `_calls`, as `run` does.
+        self.repeat: Repeater = never_repeat
         self._calls: dict[Hashable, Call] = {}
         # Keyed by the back end, and by whether the tensor is on the CPU.
         self._transports: dict[tuple[Backend, bool], Transport] = {}
@@ -99,9 +103,11 @@ class Group:
             if route not in self._transports:
                 transport = SoloTransport() if solo else self.world.connect(self, *route)
                 self._transports[route] = transport
+                self.repeat = transport.repeater(self, self._calls) or self.repeat
             return self._transports[route]
 
     def close(self) -> None:
+        self.repeat = never_repeat  # The garbage collector cannot see what the engine holds.
         while self._transports:
             self._transports.popitem()[1].close()
 
@@ -127,6 +133,8 @@ class World(abc.ABC):
         self.size = size
         # Keyed by name, and by tuple of ranks.
         self.groups: dict[Any, Group] = {}
+        # By the `id` of a live process group, which is slow to tell its name.
+        self.by_identity: dict[int, tuple[Group, weakref.ref[dist.ProcessGroup]]] = {}
 
     @abc.abstractmethod
     def connect(self, group: Group, backend: Backend, on_cpu: bool) -> Transport:
@@ -145,12 +153,15 @@ class World(abc.ABC):
         """Return the group for the process group of that name."""
 
     def close(self) -> None:
+        self.by_identity.clear()
         while self.groups:
             self.groups.popitem()[1].close()
 
     def find(self, group: Any, tag: str = "") -> Group:
         """Return the group that a user's argument stands for."""
-        group = getattr(group, "group_name", group)  # That of a process group, real or simulated.
+        if isinstance(group, dist.ProcessGroup):
+            return self._find_process_group(group)
+        group = getattr(group, "group_name", group)  # That of a simulated process group.
         if isinstance(group, str):
             return self.groups.get(group) or self._find_name(group)
         if hasattr(group, "get_group"):
@@ -169,6 +180,14 @@ class World(abc.ABC):
         if group and all(isinstance(ranks, Sequence) for ranks in group):
             group = next((ranks for ranks in group if self.rank in ranks), group[0])
         return self._find_ranks(group, tag)
+
+    def _find_process_group(self, process_group: dist.ProcessGroup) -> Group:
+        known, identity = self.by_identity, id(process_group)
+        entry = known.get(identity)
+        if entry is None:
+            alive = weakref.ref(process_group, lambda _: known.pop(identity, None))
+            entry = known[identity] = (self.find(process_group.group_name), alive)
+        return entry[0]
 
     def _find_name(self, name: str) -> Group:
         if not name.startswith(_RANKS):

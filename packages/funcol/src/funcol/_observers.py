@@ -32,6 +32,7 @@ def is_observed(tensor: Tensor) -> bool:
 def can_skip_dispatcher(tensor: Tensor) -> bool:
     """Tell whether the tensor's memory holds its values, and nobody needs to see the call."""
     # `is_observed` is written out here, since a call costs as much as several of these tests.
+    # `_repeating` lists the same tests for the engine.
     return not (
         is_dynamo_compiling()
         or (type(tensor) is not Tensor and type(tensor) is not Parameter)

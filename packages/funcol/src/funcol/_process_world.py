@@ -115,6 +115,7 @@ class ProcessWorld(World):
             if name == process_group and _torch.find_process_group(name) is None:
                 del self._process_groups[name]
                 self._switching.pop(self.groups[name], None)
+                self.by_identity.clear()
                 self.groups.pop(name).close()
 
 

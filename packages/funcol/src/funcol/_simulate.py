@@ -228,8 +228,9 @@ class _Simulation(Generic[T]):
 
     def _next(self, current: _Rank) -> _Rank | None:
         """Return the next rank that can run, or None when all have finished."""
-        order = self._ranks[current.rank + 1 :] + self._ranks[: current.rank + 1]
-        for rank in order:
+        size = len(self._ranks)
+        for distance in range(1, size + 1):
+            rank = self._ranks[(current.rank + distance) % size]
             if not rank.finished and rank.waiting is None:
                 return rank
         stuck = [rank for rank in self._ranks if not rank.finished]

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import os
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
 from typing import Any, TypeVar, cast
 
@@ -47,7 +47,11 @@ dispatch_modes = torch.utils._python_dispatch._get_current_dispatch_mode_stack
 # Autograd makes zeros that have no memory behind them. The dispatcher fills them in.
 is_zero_tensor = torch.Tensor._is_zerotensor
 
+# Takes sizes, strides and a dtype, in half the time of `torch.empty`. It does not import Dynamo.
+empty_on_cpu: Callable[..., torch.Tensor] = cast(Any, torch._C._dynamo.guards)._empty_strided_cpu
+
 # `dist.group.WORLD` reads this record through two properties, on the path of every operator.
+# Its `default_pg` is a third, for `_default_pg`.
 process_groups = c10d._world
 
 # Asking a sparse or a transformed tensor for its storage raises.

@@ -1,7 +1,8 @@
 """What every transport offers."""
 
 import abc
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
+from typing import Any
 
 from torch import Tensor
 
@@ -26,6 +27,10 @@ class Transport(abc.ABC):
         """Begin a collective. A transport that cannot work in the background does it all now."""
         result = self.run(call, tensor)
         return lambda: result
+
+    def repeater(self, group: object, calls: dict[Hashable, Call]) -> Callable[..., Any] | None:
+        """Return a quicker way to run the group's known calls, if there is one."""
+        return None
 
     def close(self) -> None:  # noqa: B027 (most transports own nothing)
         """Leave the group, so that no peer waits for this rank."""

@@ -5,17 +5,19 @@ collective that fills it. So the storages of recent large results are kept, and 
 once nothing else refers to it. They are PyTorch's own, so a result can be resized like any tensor.
 """
 
+import functools
 import math
 import sys
 import threading
 import weakref
+from collections.abc import Callable
 from typing import NamedTuple, final
 
 import torch
 from torch import Tensor, UntypedStorage
 
 from funcol._extension import engine
-from funcol._torch import count_storage_users
+from funcol._torch import count_storage_users, empty_on_cpu
 
 # Below this, the C library's allocator keeps freed memory itself.
 SMALLEST_KEPT_BYTES = 128 * 1024
@@ -60,8 +62,7 @@ class ResultMemory:
         try:
             if kept := self._take(nbytes):
                 self._kept.insert(0, kept)
-                result = torch.empty(0, dtype=like.dtype, device=like.device)
-                return result.set_(kept.storage).resize_(shape)
+                return empty_on_cpu((0,), (1,), like.dtype).set_(kept.storage, 0, shape)
             self._make_room(nbytes)
             result = like.new_empty(shape)
             engine.advise_huge_pages(result.data_ptr(), nbytes)
@@ -89,3 +90,12 @@ class ResultMemory:
 
 # One for the process, so that the bound does not grow with the number of groups.
 result_memory = ResultMemory()
+
+
+def allocator(dtype: torch.dtype, shape: tuple[int, ...]) -> Callable[[], Tensor]:
+    """Return a function that makes contiguous, unfilled results."""
+    if math.prod(shape) * dtype.itemsize >= SMALLEST_KEPT_BYTES:
+        return functools.partial(result_memory.allocate, empty_on_cpu((0,), (1,), dtype), shape)
+    lengths = [max(length, 1) for length in shape]
+    strides = tuple([math.prod(lengths[dim + 1 :]) for dim in range(len(shape))])
+    return functools.partial(empty_on_cpu, shape, strides, dtype)

@@ -1,8 +1,8 @@
 """Collectives between the processes of one host, through the compiled engine."""
 
 import os
-from collections.abc import Callable, Sequence
-from typing import final
+from collections.abc import Callable, Hashable, Sequence
+from typing import NoReturn, final
 
 import torch
 from torch import Tensor
@@ -14,9 +14,10 @@ from funcol._errors import CollectiveError
 from funcol._extension import engine, instruction_set
 from funcol._patience import peer_lost_error
 from funcol._rendezvous import Rendezvous
+from funcol._repeating import Repeater, conditions_for
 from funcol._transports.interface import Transport
 from funcol._transports.plan import encode
-from funcol._transports.results import SMALLEST_KEPT_BYTES, result_memory
+from funcol._transports.results import allocator
 from funcol._transports.segment import share_segment
 
 # Judges waits for a larger group. It gets the seconds waited, a way to ask which peers are late,
@@ -44,30 +45,21 @@ class SharedMemoryTransport(Transport):
         self._asides = 0
 
     def run(self, call: Call, tensor: Tensor) -> Tensor:
-        if not call.plan:
-            call.plan = encode(call)
-        if call.result_bytes >= SMALLEST_KEPT_BYTES:
-            result = result_memory.allocate(tensor, call.result_shape)
-        elif call.result_shape is call.operand.shape:
-            result = torch.empty_like(tensor)
-        else:
-            result = tensor.new_empty(call.result_shape)
+        if call.allocate is None:
+            call.plan = call.plan or encode(call)
+            call.allocate = allocator(call.operand.dtype, call.result_shape)
+        result = call.allocate()
+        source, target = tensor.data_ptr(), result.data_ptr()
         try:
-            if self._channel.run(
-                call.plan, tensor.data_ptr(), result.data_ptr(), self._watch, call
-            ):
+            if self._channel.run(call.plan, source, target, self._watch, call):
                 return result
-            raise self._mismatch(call)
-        except ConnectionAbortedError:
-            raise CollectiveError(
-                f"Group {list(self._ranks)} cannot run {call}: an earlier collective was cut "
-                "short, so its ranks are out of step. Destroy the default process group and make "
-                "it again, or restart the job."
-            ) from None
-        except BaseException:
-            if self._channel.broken():
-                self.close()
-            raise
+        except BaseException as error:
+            self._fail(call, error)
+        self._fail(call, None)
+
+    def repeater(self, group: object, calls: dict[Hashable, Call]) -> Repeater | None:
+        conditions = conditions_for(group)
+        return self._channel.repeater(vars(group), calls, self._watch, self._fail, *conditions)
 
     def close(self) -> None:
         self._segment.leave()
@@ -88,6 +80,21 @@ class SharedMemoryTransport(Transport):
             raise peer_lost_error(lost, activity)
         if late:
             self._patience.check(waited, [self._ranks[peer] for peer in late], f"{activity},")
+
+    def _fail(self, call: Call, error: BaseException | None) -> NoReturn:
+        """Raise for a run that `error` ended, or else in which the ranks' calls differed."""
+        try:
+            raise self._mismatch(call) if error is None else error
+        except ConnectionAbortedError:
+            raise CollectiveError(
+                f"Group {list(self._ranks)} cannot run {call}: an earlier collective was cut "
+                "short, so its ranks are out of step. Destroy the default process group and make "
+                "it again, or restart the job."
+            ) from None
+        finally:
+            del error  # Its traceback holds this frame.
+            if self._channel.broken():
+                self.close()
 
     def _mismatch(self, call: Call) -> CollectiveError:
         # Every rank saw the mismatch at the same step, so they are in step to compare notes.
