@@ -7,6 +7,7 @@
 
 #include <array>
 #include <initializer_list>
+#include <string_view>
 #include <utility>
 
 namespace {
@@ -32,7 +33,6 @@ class Ref {
 // What `configure` was given, and the attribute names. They live as long as the process.
 PyObject *recipes, *sharded_class, *tensor_class, *make_shell, *share_storage, *strided;
 PyObject *is_ordinary, *default_dtype, *grad_enabled, *inference_enabled, *listeners, *forward_ad;
-PyObject* subscript;  // See `set_subscript`.
 namespace name {
 PyObject *local, *layout, *mirror, *memory, *owner, *loose, *shared_memory, *shape, *stride;
 PyObject *offset, *dtype, *device, *requires_grad, *is_inference, *level;
@@ -245,6 +245,8 @@ PyObject* miss() {
   Py_RETURN_NONE;
 }
 
+PyObject* declined() { return PyErr_Occurred() ? nullptr : Py_NewRef(Py_False); }
+
 bool takes(Py_ssize_t count, PyObject* const* args) {
   if (count == 4 && recipes && PyTuple_CheckExact(args[2])) return true;
   PyErr_SetString(PyExc_TypeError, "expected (tag, any_float, args, kwargs), after configure()");
@@ -271,19 +273,19 @@ PyObject* key_of(PyObject*, PyObject* const* given, Py_ssize_t count) {
 }
 
 // Whether a view of `base` needs none of the care that the ordinary way takes.
-bool is_simple_view(PyObject* base, PyObject* local, Way way) {
-  return way != Way::kShortcutWithGrad && Py_IS_TYPE(local, as_type(tensor_class)) &&
+bool is_simple_view(PyObject* base, PyObject* local) {
+  return Py_IS_TYPE(local, as_type(tensor_class)) &&
          (call(inference_enabled, {}) == Py_False ||
           Ref(PyObject_CallMethodNoArgs(base, name::is_inference)) == Py_True);
 }
 
-Ref call_with_first(PyObject* function, PyObject* first, PyObject* rest) {
+Ref prepended(PyObject* first, PyObject* rest) {
   const Py_ssize_t count = PyTuple_Size(rest);
-  Ref args = count < 0 ? nullptr : PyTuple_New(count + 1);
-  for (Py_ssize_t i = 0; args && i <= count; ++i) {
-    PyTuple_SET_ITEM(args.get(), i, Py_NewRef(i == 0 ? first : PyTuple_GET_ITEM(rest, i - 1)));
+  Ref all = count < 0 ? nullptr : PyTuple_New(count + 1);
+  for (Py_ssize_t i = 0; all && i <= count; ++i) {
+    PyTuple_SET_ITEM(all.get(), i, Py_NewRef(i == 0 ? first : PyTuple_GET_ITEM(rest, i - 1)));
   }
-  return args ? PyObject_Call(function, args, nullptr) : nullptr;
+  return all;
 }
 
 PyObject* repeat(PyObject* const* given, Way way) {
@@ -299,12 +301,10 @@ PyObject* repeat(PyObject* const* given, Way way) {
   PyObject* first = PyTuple_GetItem(local.args, 0);
   if (!first) return miss();
   PyObject* base = parts[2] == Py_True ? PyTuple_GET_ITEM(given[2], 0) : nullptr;
-  if (base && !is_simple_view(base, first, way)) {
-    return PyErr_Occurred() ? nullptr : Py_NewRef(Py_False);
-  }
+  if (base && !is_simple_view(base, first)) return declined();
 
-  Ref result = rest == Py_None ? Ref(PyObject_Call(function, local.args, local.kwargs))
-                               : call_with_first(function, first, rest);
+  Ref args = rest == Py_None ? Ref(Py_NewRef(local.args.get())) : prepended(first, rest);
+  Ref result = args ? PyObject_Call(function, args, local.kwargs) : nullptr;
   // A local tensor that lies differently in memory may not have this view.
   if (!result) return base ? miss() : nullptr;
   return wrap(result, layouts, base, way).release();
@@ -314,29 +314,93 @@ PyObject* run(PyObject*, PyObject* const* given, Py_ssize_t count) {
   return takes(count, given) ? repeat(given, Way::kDispatcher) : nullptr;
 }
 
-PyObject* run_if_unobserved(PyObject*, PyObject* const* given, Py_ssize_t count) {
-  if (!takes(count, given)) return nullptr;
-  const Way way = call(grad_enabled, {}) == Py_False ? Way::kShortcut : Way::kShortcutWithGrad;
-  if (PyErr_Occurred()) return nullptr;
+// How a call may skip the dispatcher; kDispatcher if it may not.
+Way open_way() {
   for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(listeners); ++i) {
     Ref answer = call(PyTuple_GET_ITEM(listeners, i), {});
-    if (!answer) return nullptr;
-    if (PyObject_IsTrue(answer)) Py_RETURN_FALSE;
+    if (!answer || PyObject_IsTrue(answer)) return Way::kDispatcher;
   }
   Ref level = attribute(forward_ad, name::level);
-  if (!level) return nullptr;
-  if (PyLong_AsLong(level) >= 0) Py_RETURN_FALSE;
-  return repeat(given, way);
+  if (!level || PyLong_AsLong(level) >= 0) return Way::kDispatcher;
+  return call(grad_enabled, {}) == Py_False ? Way::kShortcut : Way::kShortcutWithGrad;
 }
 
-// Makes `function(tensor, index)` the class's `tensor[index]`. A `__getitem__` in Python would also
-// make it a sequence, and `torch.tensor([scalar])` would then ask a scalar for its length.
-PyObject* set_subscript(PyObject*, PyObject* function) {
-  if (!recipes) return PyErr_Format(PyExc_TypeError, "call configure() first");
-  Py_XSETREF(subscript, Py_NewRef(function));
-  as_type(sharded_class)->tp_as_mapping->mp_subscript = [](PyObject* tensor, PyObject* index) {
-    return call(subscript, {tensor, index}).release();
-  };
+PyObject* run_if_unobserved(PyObject*, PyObject* const* given, Py_ssize_t count) {
+  if (!takes(count, given)) return nullptr;
+  const Way way = open_way();
+  return way == Way::kDispatcher ? declined() : repeat(given, way);
+}
+
+// A method of the class that tries a recipe first. See `add_shortcut` in _runtime/replay.py.
+struct Shortcut {
+  PyObject *name, *method, *teach, *any_float, *veto;
+  int is_view;
+  PyMethodDef definition;
+
+  bool is_barred(Way way, PyObject* self) const {
+    if (way == Way::kDispatcher || (veto != Py_None && call(veto, {}) != Py_False)) return true;
+    return is_view && (way != Way::kShortcut || attribute(self, name::requires_grad) != Py_False);
+  }
+
+  PyObject* operator()(PyObject* self, PyObject* rest, PyObject* kwargs) const {
+    Ref args = prepended(self, rest);
+    if (!args) return nullptr;
+    const Way way = kwargs && PyDict_GET_SIZE(kwargs) ? Way::kDispatcher : open_way();
+    PyObject* const given[] = {name, any_float, args, Py_None};
+    Ref found = is_barred(way, self) ? declined() : repeat(given, way);
+    if (found != Py_None && found != Py_False) return found.release();
+    Ref result = PyObject_Call(method, args, kwargs);
+    const bool failed = result && found == Py_None && !call(teach, {args, result});
+    return failed ? nullptr : result.release();
+  }
+};
+
+constexpr std::size_t kMostShortcuts = 24;
+std::array<Shortcut, kMostShortcuts> shortcuts;
+std::size_t shortcut_count, subscript;
+
+// A method that is written in C gets no closure, so each shortcut has a function of its own.
+template <std::size_t... kIndex>
+PyCFunctionWithKeywords entry(std::size_t index, std::index_sequence<kIndex...>) {
+  const PyCFunctionWithKeywords entries[] = {[](PyObject* self, PyObject* rest, PyObject* kwargs) {
+    return shortcuts[kIndex](self, rest, kwargs);
+  }...};
+  return entries[index];
+}
+
+PyObject* indexed(PyObject* self, PyObject* index) {
+  Ref rest = PyTuple_Pack(1, index);
+  return rest ? shortcuts[subscript](self, rest, nullptr) : nullptr;
+}
+
+template <typename Function>
+PyCFunction erased(Function function) {
+  return reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(function));
+}
+
+PyObject* add_shortcut(PyObject*, PyObject* args) {
+  if (!recipes || shortcut_count == kMostShortcuts) {
+    return PyErr_Format(PyExc_ValueError, "takes %zu shortcuts, after configure()", kMostShortcuts);
+  }
+  const std::size_t index = shortcut_count++;
+  Shortcut& own = shortcuts[index];
+  const char *text, *doc;
+  if (!PyArg_ParseTuple(args, "UzOOOOp", &own.name, &doc, &own.method, &own.teach, &own.any_float,
+                        &own.veto, &own.is_view) ||
+      !(text = PyUnicode_AsUTF8(own.name))) {
+    return nullptr;
+  }
+  Py_INCREF(args);  // It owns what was borrowed from it.
+  if (std::string_view(text) == "__getitem__") {
+    // As a method it would also make the class a sequence, and `torch.tensor([scalar])` empty.
+    subscript = index;
+    as_type(sharded_class)->tp_as_mapping->mp_subscript = indexed;
+    Py_RETURN_NONE;
+  }
+  const PyCFunction function = erased(entry(index, std::make_index_sequence<kMostShortcuts>()));
+  own.definition = {text, function, METH_VARARGS | METH_KEYWORDS, doc};
+  Ref method = PyDescr_NewMethod(as_type(sharded_class), &own.definition);
+  if (!method || PyObject_SetAttr(sharded_class, own.name, method) < 0) return nullptr;
   Py_RETURN_NONE;
 }
 
@@ -352,17 +416,12 @@ PyObject* configure(PyObject*, PyObject* args) {
   Py_RETURN_NONE;
 }
 
-template <typename Function>
-PyCFunction erased(Function function) {
-  return reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(function));
-}
-
 PyMethodDef methods[] = {
     {"configure", configure, METH_VARARGS, nullptr},
     {"key_of", erased(key_of), METH_FASTCALL, nullptr},
     {"run", erased(run), METH_FASTCALL, nullptr},
     {"run_if_unobserved", erased(run_if_unobserved), METH_FASTCALL, nullptr},
-    {"set_subscript", set_subscript, METH_O, nullptr},
+    {"add_shortcut", add_shortcut, METH_VARARGS, nullptr},
     {},
 };
 

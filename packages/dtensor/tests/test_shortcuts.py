@@ -37,25 +37,34 @@ CALLS = {
     "multiply by a column": lambda x: x * here(torch.arange(5.0))[:, None],
     "divide": lambda x: x / 3.0,
     "index": lambda x: x[1:, None, ::2],
-    "index a row": lambda x: x[1],
-    "index a column": lambda x: x[..., -2],
-    "index all": lambda x: x[:],
-    "unsqueeze": lambda x: x.unsqueeze(1),
-    "split": lambda x: torch.split(x, 4, 1)[1],
-    "sum": lambda x: x.sum(1) + x.sum(0, True).sum(-1),
-    "matrices": lambda x: x @ x.t() + x.mm(here(torch.ones(6, 5))),
-    "matrix and vector": lambda x: x @ here(torch.arange(6.0)),
-    "functions": lambda x: torch.cat((torch.add(x, x, alpha=2), torch.sub(3, x)), 1).mean(1),
     "index by tensor": lambda x: x[torch.tensor([3, 1])],
     "index by flag": lambda x: x[True],
     "chunk": lambda x: x.chunk(2, 1)[1],
     "view": lambda x: x.view(5, 3, 2).transpose(0, 2).permute(1, 0, 2),
     "copying reshape": lambda x: x.transpose(0, 1).reshape(-1),
 }
+MORE_CALLS = {
+    "index a row": lambda x: x[1],
+    "index a column": lambda x: x[..., -2],
+    "index all": lambda x: x[:],
+    "unsqueeze": lambda x: x.unsqueeze(1),
+    "squeeze": lambda x: x[:, :1].squeeze(),
+    "flatten": lambda x: x.flatten() + x.t().flatten(),
+    "keywords": lambda x: x.sum(dim=1, keepdim=True).transpose(dim0=0, dim1=1),
+    "whole sum": lambda x: x.sum() + x.sum((0, 1)),
+    "split": lambda x: torch.split(x, 4, 1)[1],
+    "sum": lambda x: x.sum(1) + x.sum(0, True).sum(-1),
+    "matrices": lambda x: x @ x.t() + x.mm(here(torch.ones(6, 5))),
+    "matrix and vector": lambda x: x @ here(torch.arange(6.0)),
+    "functions": lambda x: torch.cat((torch.add(x, x, alpha=2), torch.sub(3, x)), 1).mean(1),
+}
+ALL_CALLS = [pytest.param(call, id=name) for name, call in CALLS.items()] + [
+    pytest.param(call, id=name, marks=pytest.mark.exhaustive) for name, call in MORE_CALLS.items()
+]
 
 
 @pytest.mark.parametrize("placement", PLACEMENTS, ids=str)
-@pytest.mark.parametrize("call", CALLS.values(), ids=CALLS)
+@pytest.mark.parametrize("call", ALL_CALLS)
 @pytest.mark.parametrize("context", [torch.no_grad, torch.inference_mode])
 def test_a_repeated_call_gives_new_values_in_the_same_layout(call, placement, context):
     def run():
@@ -91,13 +100,17 @@ def test_autograd_sees_writes_across_a_view_made_without_it(written):
     funcol.simulate(run, 2)
 
 
-@pytest.mark.parametrize("call", CALLS.values(), ids=CALLS)
-def test_a_recipe_learnt_without_gradients_loses_none_later(call):
+@pytest.mark.parametrize("dim", [0, 1])
+@pytest.mark.parametrize("name", CALLS | MORE_CALLS)
+def test_a_recipe_learnt_without_gradients_loses_none_later(name, dim):
+    call = (CALLS | MORE_CALLS)[name]
+
     def run():
         mesh, plain = init_device_mesh(device_type(), (2,)), here(torch.randn(5, 6))
-        x = distribute_tensor(plain.clone(), mesh, [Shard(0)])
-        for _ in range(3):
-            assert_close(call(x).full_tensor(), call(plain))
+        x = distribute_tensor(plain.clone(), mesh, [Shard(dim)])
+        for grad_enabled in (False, False, False, True, True):
+            with torch.set_grad_enabled(grad_enabled):
+                assert_close(call(x).full_tensor(), call(plain))
         (expected,) = torch.autograd.grad(call(plain.requires_grad_()).square().sum(), plain)
         for _ in range(2):
             (grad,) = torch.autograd.grad(call(x.requires_grad_()).square().sum(), x)

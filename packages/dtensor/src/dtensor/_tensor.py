@@ -23,7 +23,7 @@ from dtensor._runtime.dispatch import find_handler, handlers
 from dtensor._runtime.intake import checked_local, fitted, target_of
 from dtensor._runtime.replicas import agree_on_shape, broadcast_replicas
 from dtensor._runtime.sharded import replicated_layout
-from dtensor._runtime.shortcuts import Shortcuts, subscript
+from dtensor._runtime.shortcuts import Shortcuts, install_shortcuts
 from dtensor._torch import (
     Operator,
     caller_makes_fake_copy,
@@ -347,7 +347,8 @@ class DTensor(Shortcuts, DirectAccess):
         )
 
 
-replay.configure(DTensor, skip_dynamo(subscript))
+replay.configure(DTensor)
+install_shortcuts()
 
 # After a graph break Dynamo would compile each of these methods as a frame of its own.
 for _base in (DTensor, Shortcuts, DirectAccess):

@@ -15,7 +15,7 @@ import torch
 from dtensor._layout.launch import get_rank
 from dtensor._planning.cache import new_table, remember
 from dtensor._torch import LISTENERS, forward_ad, is_ordinary, kernel_of, share_storage
-from subclass_core import make_shell
+from subclass_core import make_shell, skip_dynamo
 
 aten = torch.ops.aten
 
@@ -65,12 +65,33 @@ _recipes = new_table()
 _thread = threading.local()
 
 
-def configure(cls: type, subscript: Callable[..., Any]) -> None:
+def configure(cls: type) -> None:
     if is_compiled:
         shells = (cls, torch.Tensor, make_shell, share_storage, torch.strided)
         state = (torch.get_default_dtype, torch.is_grad_enabled, torch.is_inference_mode_enabled)
         _replay.configure(_recipes, *shells, is_ordinary, *state, LISTENERS, forward_ad)
-        _replay.set_subscript(subscript)
+
+
+def add_shortcut(
+    name: str,
+    find: Callable[[tuple[Any, ...], Any], Recipe | None],
+    *,
+    any_float: bool = False,
+    is_view: bool = False,
+    veto: Callable[[], bool] | None = None,
+) -> None:
+    """Have a method of the configured class try a recipe first, unless `veto()` is true.
+
+    `find` gets the arguments and the result of a call that went the ordinary way.
+    """
+
+    @skip_dynamo
+    def teach(args: tuple[Any, ...], result: Any) -> None:
+        learn((name, any_float, args, None), lambda: find(args, result))
+
+    if is_compiled:
+        method = getattr(torch.Tensor, name)
+        _replay.add_shortcut(name, method.__doc__, method, teach, any_float, veto, is_view)
 
 
 def learn(call: tuple[Any, ...], find: Callable[[], Recipe | None]) -> None:
