@@ -13,7 +13,7 @@ def outline(shape: Sequence[int], stride: Sequence[int]) -> tuple[int, ...]:
 
 
 def form_of(layout: Layout) -> tuple[Any, ...]:
-    """A rank with no part takes a way of its own, so a layout that has one keeps its split sizes."""
+    """A rank with no part takes a way of its own, so such a layout keeps its split sizes."""
     if layout.form is None:
         kept = () if fills_ranks(layout) else [layout.shape[s.dim] for _, s in layout.splits]
         layout.form = (layout.arrangement, outline(layout.shape, layout.stride), *kept)

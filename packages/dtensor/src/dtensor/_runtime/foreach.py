@@ -120,9 +120,7 @@ class _ListCall:
                 return None
             for place in self.columns:
                 args[place] = list(itertools.compress(args[place], counts))
-        # The operator's function in `torch` reads long lists in half the time.
-        results = getattr(torch, self.op.overloadpacket.__name__, self.op)(*args, **self.kwargs)
-        return results if self.schema.returned else None
+        return self.op(*args, **self.kwargs)
 
     def run_together(self) -> Any:
         """The results of one local call; NotImplemented if the tensors do not allow it."""

@@ -2,6 +2,7 @@
 
 import copy
 import difflib
+import itertools
 from collections.abc import Mapping
 from fnmatch import fnmatchcase
 from typing import Any, TypeVar
@@ -79,8 +80,14 @@ def _matched(module: nn.Module, plan: Any) -> list[tuple[str, nn.Module, Paralle
         )
     layers = dict(module.named_modules(remove_duplicate=False))
     steps: dict[tuple[int, int], tuple[str, nn.Module, ParallelStyle]] = {}
+    # A plan may have a key for each layer, so a key meets only the names that start as it does.
+    starting: dict[tuple[str, ...], list[str]] = {}
+    for name in layers:
+        for count in range(len(parts := tuple(name.split("."))) + 1):
+            starting.setdefault(parts[:count], []).append(name)
     for key, style in plan.items():
-        names = [name for name in layers if matches(name, key)]
+        start = tuple(itertools.takewhile(frozenset("*?[").isdisjoint, key.split(".")))
+        names = [name for name in starting.get(start, ()) if matches(name, key)]
         if not names:
             nearest = difflib.get_close_matches(key, layers, 1, 0)
             raise ShardingError(

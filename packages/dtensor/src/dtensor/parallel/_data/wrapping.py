@@ -86,8 +86,11 @@ def fully_shard(
     unit.reshards_after_forward = reshards
     for nested in unit.nested:
         nested.parent = nested.parent or unit
+    slots_of: dict[nn.Module, list[Slot]] = {}
+    for slot in unit.slots:
+        slots_of.setdefault(slot[0], []).append(slot)
     for layer in layers:
-        _adopt(layer, unit)
+        _adopt(layer, unit, slots_of)
     return module
 
 
@@ -212,7 +215,7 @@ def _sharded(parameter: nn.Parameter, layout: Layout, data: DeviceMesh) -> Any:
     return result
 
 
-def _adopt(layer: nn.Module, unit: Unit) -> None:
+def _adopt(layer: nn.Module, unit: Unit, slots_of: dict[nn.Module, list[Slot]]) -> None:
     setattr(layer, _MANAGED, True)
     for name, buffer in layer.named_buffers(recurse=False):
         if buffer.device.type not in ("meta", unit.data.device_type):
@@ -222,8 +225,7 @@ def _adopt(layer: nn.Module, unit: Unit) -> None:
         vars(layer)["_shard_unit"] = unit
         layer.register_state_dict_pre_hook(unit.reshard)
         layer.register_load_state_dict_pre_hook(unit.reshard)
-    elif any(owner is layer for owner, _ in unit.slots):
-        inside = set(layer.modules())
-        hooks = LayerHooks(unit, [slot for slot in unit.slots if slot[0] in inside])
+    elif layer in slots_of:
+        hooks = LayerHooks(unit, [s for inner in layer.modules() for s in slots_of.get(inner, ())])
         layer.register_forward_pre_hook(hooks.before, prepend=True, with_kwargs=True)
         layer.register_forward_hook(hooks.after, always_call=True)
