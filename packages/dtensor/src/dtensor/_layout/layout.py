@@ -142,6 +142,8 @@ class Layout:
 
     def dense(self, dtype: torch.dtype | None = None) -> Layout:
         """The layout of a copy: the same order in memory, with no gap or overlap."""
+        if dtype is None and type(self) is Layout:
+            return self.resized(self.shape, dense_strides(self.shape, self.stride))
         return Layout.of(
             self.mesh,
             self.placements,

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from dtensor._layout.sizes import larger
+from dtensor._layout.sizes import is_static, larger
 from dtensor._torch import size_hint
 
 
@@ -16,6 +16,8 @@ def memory_order(stride: Sequence[int], shape: Sequence[int] | None = None) -> l
 
     Expanded ones keep their place, and so do those of size 1 if `shape` is given.
     """
+    if is_static(*stride) and list(stride) == sorted(stride, reverse=True):
+        return list(range(len(stride)))
     places = [
         dim
         for dim, step in enumerate(stride)

@@ -14,8 +14,9 @@ from dtensor._layout.strides import may_overlap, span
 from dtensor._planning.metadata import Unknown, infer
 from dtensor._planning.route import route
 from dtensor._planning.schema import functional_variant
-from dtensor._runtime.planned import call_of, plan_of, run_planned
+from dtensor._runtime.planned import call_of, direct_step_of, plan_of, run_planned
 from dtensor._runtime.sharded import Sharded, replicated_layout
+from dtensor._runtime.view_families import is_confirmed
 from dtensor._runtime.views import mirror_of, restrided
 from dtensor._torch import Operator
 
@@ -137,11 +138,16 @@ def _unsafe_view(
 ) -> Any:
     """An undeclared view, mostly of a temporary. But `kron` writes its `out=` through one."""
     tensor = args[0]
-    if not tensor.requires_grad and type(tensor._local_tensor) is Tensor:
-        plan = plan_of(cls, op, args)
-        if tensor._memory is not None or route(tensor._layout, plan.targets[0]):
-            return aten.view.default(*args)
+    is_eager = not tensor.requires_grad and type(tensor._local_tensor) is Tensor
+    if is_eager and (tensor._memory is not None or _moves(cls, op, args)):
+        return aten.view.default(*args)
     return run_planned(cls, op, args, kwargs)
+
+
+def _moves(cls: type[Sharded], op: Operator, args: Sequence[Any]) -> bool:
+    if direct_step_of(op, args) or is_confirmed(op, args):
+        return False
+    return bool(route(args[0]._layout, plan_of(cls, op, args).targets[0]))
 
 
 def _of_local_memory(

@@ -152,6 +152,11 @@ def learn(guessed: Guess, plan: Plan) -> None:
         remember(_confirmed, guessed.key, result)
 
 
+def is_confirmed(op: Operator, args: Sequence[Any]) -> bool:
+    """Whether this view is known to need no move."""
+    return (guessed := guess(op, args)) is not None and recall(_confirmed, guessed.key) is not None
+
+
 def step_for(
     guessed: Guess, cls: type[Sharded], op: Operator, args: Sequence[Any], rank: int
 ) -> Step | None:

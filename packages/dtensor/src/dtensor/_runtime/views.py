@@ -32,12 +32,12 @@ _RESHAPES = (torch.ops.aten.view.default, torch.ops.aten.unsqueeze.default)
 
 def bind_view(plan: Plan, kernel: Kernel) -> Step:
     op, source, target = plan.call.op, plan.call.operands[0], plan.targets[0]
-    results, moves = plan.results, bool(route(source, target))
-    overlaps = may_overlap(source.shape, source.stride)
+    results, moves = plan.results, source is not target and bool(route(source, target))
+    overlaps = moves and may_overlap(source.shape, source.stride)
 
     def mirrored(args: Sequence[Any], kwargs: dict[str, Any], rest: list[Any]) -> Any:
         base = args[0]
-        if results is Unknown or (overlaps and moves):
+        if results is Unknown or overlaps:
             # A copy of overlapping elements would let them differ, so the root is copied.
             base = restrided(base, source, str(op))
             if results is not Unknown:
