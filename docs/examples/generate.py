@@ -53,10 +53,11 @@ def encode(tokenizer, prompt):
     return tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
 
 
-def generate(model, prompt_ids, count):
+def generate(model, prompt_ids, count, warm_up=True):
     ids = torch.tensor([prompt_ids])
     options = {"attention_mask": torch.ones_like(ids), "do_sample": False}
-    model.generate(ids, max_new_tokens=min(count, WARM_UP_TOKENS), **options)
+    if warm_up:
+        model.generate(ids, max_new_tokens=min(count, WARM_UP_TOKENS), **options)
     start = time.perf_counter()
     tokens = model.generate(ids, max_new_tokens=count, **options)[0, len(prompt_ids) :].tolist()
     seconds = time.perf_counter() - start

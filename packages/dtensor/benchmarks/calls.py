@@ -64,7 +64,7 @@ def measure(rounds, count):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=15)
-    parser.add_argument("--calls", type=int, default=200, help="calls in a round")
+    parser.add_argument("--calls", type=int, default=100, help="calls in a round")
     options = parser.parse_args()
     if options.rounds < 2 or options.calls < 1:
         parser.error("--rounds must be at least 2, and --calls at least 1")

@@ -58,8 +58,8 @@ def measure(rounds, tokens, rotary, growing, blas):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=20)
-    parser.add_argument("--tokens", type=int, default=12, help="tokens in a round")
+    parser.add_argument("--rounds", type=int, default=21)
+    parser.add_argument("--tokens", type=int, default=6, help="tokens in a round")
     parser.add_argument("--rotary", action="store_true", help="add rotary position embeddings")
     parser.add_argument("--growing", action="store_true", help="keep every token in the cache")
     parser.add_argument("--blas", action="store_true", help="leave our matrix-vector kernel out")

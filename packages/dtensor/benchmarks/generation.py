@@ -30,12 +30,12 @@ def measure(name, prompt, rounds, count):
     model = job.load_sharded(name, job.make_plan(alone, RANKS))
     prompt_ids = job.encode(transformers.AutoTokenizer.from_pretrained(name), prompt)
     times = {contender: [] for contender in ("ours", *PEERS)}
-    for _ in range(rounds):
+    for number in range(rounds):
         dist.barrier()
-        runs = {"ours": job.generate(model, prompt_ids, count)}
+        runs = {"ours": job.generate(model, prompt_ids, count, warm_up=number == 0)}
         for peer, (threads, _) in PEERS.items() if is_first else ():
             torch.set_num_threads(threads)
-            runs[peer] = job.generate(alone, prompt_ids, count)
+            runs[peer] = job.generate(alone, prompt_ids, count, warm_up=number == 0)
         torch.set_num_threads(1)
         for contender, run in runs.items():
             assert run.tokens == runs["ours"].tokens, f"{contender} gave other tokens"
@@ -46,8 +46,8 @@ def measure(name, prompt, rounds, count):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=job.MODEL, help="Hub name, or a folder")
-    parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--tokens", type=int, default=32, help="tokens in a round")
+    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--tokens", type=int, default=20, help="tokens in a round")
     options = parser.parse_args()
     if options.rounds < 2 or options.tokens < 1:
         parser.error("--rounds must be at least 2, and --tokens at least 1")

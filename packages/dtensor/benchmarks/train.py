@@ -51,7 +51,7 @@ def measure(rounds, batch, length, rotary):
     generator = torch.Generator().manual_seed(1)
     x, grad = torch.randn(2, batch, length, blocks.WIDTH, generator=generator)
     times, results = {name: [] for name in models}, {}
-    for number in range(-2, rounds):  # Two rounds warm up.
+    for number in range(-1, rounds):  # One round warms up.
         for name, model in models.items():
             model.zero_grad()
             if name != blocks.ALONE:
@@ -66,7 +66,7 @@ def measure(rounds, batch, length, rotary):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=20)
+    parser.add_argument("--rounds", type=int, default=8)
     parser.add_argument("--batch", type=int, default=2)
     parser.add_argument("--length", type=int, default=64)
     parser.add_argument("--rotary", action="store_true", help="add rotary position embeddings")
