@@ -35,7 +35,7 @@ PyObject *recipes, *sharded_class, *tensor_class, *make_shell, *share_storage, *
 PyObject *is_ordinary, *default_dtype, *grad_enabled, *inference_enabled, *listeners, *forward_ad;
 namespace name {
 PyObject *local, *layout, *mirror, *memory, *owner, *loose, *shared_memory, *shape, *stride;
-PyObject *offset, *dtype, *device, *requires_grad, *is_inference, *level;
+PyObject *offset, *dtype, *device, *requires_grad, *is_inference, *level, *note_write;
 }  // namespace name
 
 Ref call(PyObject* function, std::initializer_list<PyObject*> args) {
@@ -334,28 +334,42 @@ PyObject* run_if_unobserved(PyObject*, PyObject* const* given, Py_ssize_t count)
 // A method of the class that tries a recipe first. See `add_shortcut` in _runtime/replay.py.
 struct Shortcut {
   PyObject *name, *method, *teach, *any_float, *veto;
+  PyObject* increment_versions;  // None unless the method writes to its tensor.
   int is_view;
   PyMethodDef definition;
 
+  bool writes() const { return increment_versions != Py_None; }
+
+  // Returns `self`, once autograd and its aliases know of the write.
+  PyObject* written(PyObject* self) const {
+    if (!call(increment_versions, {Ref(PyTuple_Pack(1, self))})) return nullptr;
+    Ref memory = attribute(self, name::memory);
+    if (memory && memory != Py_None) memory = PyObject_CallMethodNoArgs(self, name::note_write);
+    return memory ? Py_NewRef(self) : nullptr;
+  }
+
   bool is_barred(Way way, PyObject* self) const {
     if (way == Way::kDispatcher || (veto != Py_None && call(veto, {}) != Py_False)) return true;
+    if (writes()) return Ref(PyObject_CallMethodNoArgs(self, name::is_inference)) != Py_False;
     return is_view && (way != Way::kShortcut || attribute(self, name::requires_grad) != Py_False);
   }
 
   PyObject* operator()(PyObject* self, PyObject* rest, PyObject* kwargs) const {
     Ref args = prepended(self, rest);
     if (!args) return nullptr;
-    const Way way = kwargs && PyDict_GET_SIZE(kwargs) ? Way::kDispatcher : open_way();
-    PyObject* const given[] = {name, any_float, args, Py_None};
+    const Way way = kwargs && PyDict_GET_SIZE(kwargs) && !writes() ? Way::kDispatcher : open_way();
+    PyObject* const given[] = {name, any_float, args, kwargs ? kwargs : Py_None};
     Ref found = is_barred(way, self) ? declined() : repeat(given, way);
-    if (found != Py_None && found != Py_False) return found.release();
+    if (found != Py_None && found != Py_False) {
+      return found && writes() ? written(self) : found.release();
+    }
     Ref result = PyObject_Call(method, args, kwargs);
-    const bool failed = result && found == Py_None && !call(teach, {args, result});
+    const bool failed = result && found == Py_None && !call(teach, {args, given[3], result});
     return failed ? nullptr : result.release();
   }
 };
 
-constexpr std::size_t kMostShortcuts = 24;
+constexpr std::size_t kMostShortcuts = 32;
 std::array<Shortcut, kMostShortcuts> shortcuts;
 std::size_t shortcut_count, subscript;
 
@@ -385,8 +399,8 @@ PyObject* add_shortcut(PyObject*, PyObject* args) {
   const std::size_t index = shortcut_count++;
   Shortcut& own = shortcuts[index];
   const char *text, *doc;
-  if (!PyArg_ParseTuple(args, "UzOOOOp", &own.name, &doc, &own.method, &own.teach, &own.any_float,
-                        &own.veto, &own.is_view) ||
+  if (!PyArg_ParseTuple(args, "UzOOOOOp", &own.name, &doc, &own.method, &own.teach, &own.any_float,
+                        &own.veto, &own.increment_versions, &own.is_view) ||
       !(text = PyUnicode_AsUTF8(own.name))) {
     return nullptr;
   }
@@ -439,7 +453,7 @@ PyMODINIT_FUNC PyInit__replay() {
       {&name::stride, "stride"},       {&name::offset, "offset"},
       {&name::dtype, "dtype"},         {&name::requires_grad, "requires_grad"},
       {&name::device, "device"},       {&name::level, "_current_level"},
-      {&name::is_inference, "is_inference"}};
+      {&name::is_inference, "is_inference"}, {&name::note_write, "_note_write"}};
   for (const auto& [slot, text] : names) {
     if ((*slot = PyUnicode_InternFromString(text)) == nullptr) return nullptr;
   }

@@ -23,7 +23,7 @@ from dtensor._runtime.dispatch import find_handler, handlers
 from dtensor._runtime.intake import checked_local, fitted, target_of
 from dtensor._runtime.replicas import agree_on_shape, broadcast_replicas
 from dtensor._runtime.sharded import replicated_layout
-from dtensor._runtime.shortcuts import Shortcuts, install_shortcuts
+from dtensor._runtime.shortcuts import install_shortcuts
 from dtensor._torch import (
     Operator,
     caller_makes_fake_copy,
@@ -39,7 +39,7 @@ torch.serialization.add_safe_globals([rebuild_layout, rebuild_mesh])
 
 
 @final
-class DTensor(Shortcuts, DirectAccess):
+class DTensor(DirectAccess):
     """A tensor that behaves as if it were on one device, while each rank holds a part of it.
 
     The constructor wraps this rank's part and is not differentiable; `from_local` is.
@@ -351,7 +351,7 @@ replay.configure(DTensor)
 install_shortcuts()
 
 # After a graph break Dynamo would compile each of these methods as a frame of its own.
-for _base in (DTensor, Shortcuts, DirectAccess):
+for _base in (DTensor, DirectAccess):
     for _member in vars(_base).values():
         if isinstance(_function := getattr(_member, "fget", _member), FunctionType | staticmethod):
             skip_dynamo(_function)

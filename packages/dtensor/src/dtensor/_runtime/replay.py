@@ -14,7 +14,14 @@ import torch
 
 from dtensor._layout.launch import get_rank
 from dtensor._planning.cache import new_table, remember
-from dtensor._torch import LISTENERS, forward_ad, is_ordinary, kernel_of, share_storage
+from dtensor._torch import (
+    LISTENERS,
+    forward_ad,
+    increment_versions,
+    is_ordinary,
+    kernel_of,
+    share_storage,
+)
 from subclass_core import make_shell, skip_dynamo
 
 aten = torch.ops.aten
@@ -74,24 +81,28 @@ def configure(cls: type) -> None:
 
 def add_shortcut(
     name: str,
-    find: Callable[[tuple[Any, ...], Any], Recipe | None],
+    find: Callable[..., Recipe | None],
     *,
     any_float: bool = False,
     is_view: bool = False,
+    writes: bool = False,
     veto: Callable[[], bool] | None = None,
 ) -> None:
     """Have a method of the configured class try a recipe first, unless `veto()` is true.
 
-    `find` gets the arguments and the result of a call that went the ordinary way.
+    `find` gets the arguments and the result of a call that went the ordinary way. A method that
+    `writes` to its tensor may also have keywords, which `find` then gets in place of the result.
     """
 
     @skip_dynamo
-    def teach(args: tuple[Any, ...], result: Any) -> None:
-        learn((name, any_float, args, None), lambda: find(args, result))
+    def teach(args: tuple[Any, ...], kwargs: dict[str, Any] | None, result: Any) -> None:
+        second = (kwargs or {}) if writes else result
+        learn((name, any_float, args, kwargs), lambda: find(args, second))
 
     if is_compiled:
         method = getattr(torch.Tensor, name)
-        _replay.add_shortcut(name, method.__doc__, method, teach, any_float, veto, is_view)
+        options = (any_float, veto, increment_versions if writes else None, is_view)
+        _replay.add_shortcut(name, method.__doc__, method, teach, *options)
 
 
 def learn(call: tuple[Any, ...], find: Callable[[], Recipe | None]) -> None:

@@ -12,10 +12,9 @@ from torch import Tensor
 
 from dtensor._layout.strides import may_overlap
 from dtensor._planning.call import flattened
-from dtensor._runtime.planned import direct_step_of
+from dtensor._runtime.kernel import bind_kernel
+from dtensor._runtime.planned import direct_step_of, plan_of
 from dtensor._runtime.replay import Recipe, add_shortcut, view_as_shape
-from dtensor._runtime.sharded import Sharded
-from dtensor._runtime.updates import updating
 from dtensor._torch import Operator, autocast_enabled, kernel_of
 
 aten = torch.ops.aten
@@ -34,22 +33,25 @@ _ELEMENTWISE = {
 _VIEWS = ("__getitem__", "chunk", "permute", "t", "transpose")
 # These keep the elements' order, so the local result is a view with a known shape.
 _RESHAPES = ("flatten", "reshape", "squeeze", "unsqueeze", "view")
-
-
-class Shortcuts(Sharded):
-    add_ = updating("add_", aten.add_.Tensor)
-    addcdiv_ = updating("addcdiv_", aten.addcdiv_.default)
-    addcmul_ = updating("addcmul_", aten.addcmul_.default)
-    div_ = updating("div_", aten.div_.Tensor)
-    lerp_ = updating("lerp_", aten.lerp_.Tensor, aten.lerp_.Scalar)
-    mul_ = updating("mul_", aten.mul_.Tensor)
-    sub_ = updating("sub_", aten.sub_.Tensor)
+# What an optimizer calls, parameter by parameter.
+_UPDATES = {
+    "add_": aten.add_.Tensor,
+    "addcdiv_": aten.addcdiv_.default,
+    "addcmul_": aten.addcmul_.default,
+    "div_": aten.div_.Tensor,
+    "lerp_": aten.lerp_.Scalar,
+    "mul_": aten.mul_.Tensor,
+    "sub_": aten.sub_.Tensor,
+}
 
 
 def install_shortcuts() -> None:
-    """Add those that the compiled module runs with no Python frame."""
+    """Give DTensor its shortcuts, which the compiled module runs with no Python frame."""
     for name, op in _ELEMENTWISE.items():
         add_shortcut(name, partial(_elementwise, getattr(Tensor, name), op), any_float=True)
+    for name, op in _UPDATES.items():
+        find = partial(_update, getattr(Tensor, name), op)
+        add_shortcut(name, find, any_float=True, writes=True)
     for name in _VIEWS + _RESHAPES:
         find = partial(_viewing, getattr(Tensor, name), name in _RESHAPES)
         add_shortcut(name, find, is_view=True)
@@ -62,6 +64,22 @@ def _elementwise(method: Method, op: Operator, args: tuple[Any, ...], result: An
         return None
     step = direct_step_of(op, args)
     return Recipe(method, step.results) if step else None
+
+
+def _update(
+    method: Method, op: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Recipe | None:
+    if kwargs.keys() - {"alpha", "value"} or not (
+        all(isinstance(arg, Tensor | int | float) for arg in args)
+        and all(isinstance(arg, int | float) for arg in kwargs.values())
+    ):
+        return None
+    if op is aten.lerp_.Scalar and isinstance(args[-1], Tensor):
+        op = aten.lerp_.Tensor
+    plan = plan_of(type(args[0]), op, args, kwargs)
+    kernel = bind_kernel(plan, plan.call.mesh.get_coordinate())
+    direct = plan.targets == plan.call.operands and kernel is kernel_of(op)
+    return Recipe(method, None) if direct else None
 
 
 def _product(args: tuple[Any, ...], result: Any) -> Recipe | None:
