@@ -196,8 +196,13 @@ def _local_column(
     cls: type[Sharded], tensors: list[Any], leads: list[Layout | None]
 ) -> list[Tensor] | None:
     """The local tensors of one list; None unless each lies as the first list's at its index."""
-    if [t._layout for t in tensors if type(t) is cls and t._mirror is None] == leads:
-        return [tensor._local_tensor for tensor in tensors]
+    column = [
+        tensor._local_tensor
+        for tensor, lead in zip(tensors, leads, strict=True)
+        if type(tensor) is cls and tensor._layout is lead and tensor._mirror is None
+    ]
+    if len(column) == len(tensors):
+        return column
     column = []
     for tensor, lead in zip(tensors, leads, strict=True):
         if type(tensor) is cls:
