@@ -9,14 +9,19 @@ import argparse
 import functools
 import os
 import statistics
+import sys
 import time
 import warnings
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as pytorch
 
 import funcol
+
+sys.path.insert(0, str(Path(__file__).parents[2] / "subclass_core" / "benchmarks"))
+from measuring import report
 
 # Each contender's module, and the back end of funcol during its turn.
 CONTENDERS = {
@@ -31,9 +36,10 @@ COLLECTIVES = {
     "reduce_scatter_tensor": ("sum", 0),
     "all_to_all_single": (None, None),
 }
-SECONDS_A_TURN = 0.04
+SECONDS_A_TURN = 0.02
 # How many times PyTorch's speed the native back end must reach, by ranks and KiB of input.
-TARGETS = {(2, 4): 50, (2, 1024): 10, (2, 16384): 5, (8, 4): 5}
+CROWDED = (8, 4)
+TARGETS = {(2, 4): 50, (2, 1024): 10, (2, 16384): 5, CROWDED: 5}
 
 
 def seconds_a_call(call, wait, repeats):
@@ -84,8 +90,8 @@ def measure(names, kibibytes, contenders, rounds):
     return table
 
 
-def report(ranks, names, kibibytes, contenders, rounds):
-    """Print a table, and return the geometric mean of the ratios at each size."""
+def tabulate(ranks, names, kibibytes, contenders, rounds):
+    """Print a table. Return both sides' geometric mean over the collectives, by size and round."""
     table = funcol.spawn(measure, ranks, args=(names, kibibytes, contenders, rounds))[0]
     cores = len(os.sched_getaffinity(0))
     print(f"{ranks} ranks of one thread on {cores} cores, float32, torch {torch.__version__}\n")
@@ -94,14 +100,18 @@ def report(ranks, names, kibibytes, contenders, rounds):
     print("|---|---|" + "--:|" * (len(contenders) + 1))
     means = {}
     for size, rows in table.items():
-        medians = []
         for name, times in rows.items():
             ratios = [a / b for a, b in zip(times["pytorch"], times["native"], strict=True)]
             low, median, high = statistics.quantiles(ratios, method="inclusive")
-            medians.append(median)
             cells = " | ".join(f"{statistics.median(each) * 1e6:,.1f}" for each in times.values())
             print(f"| {size} KiB | {name} | {cells} | {median:.1f} ({low:.1f} to {high:.1f}) |")
-        means[ranks, size] = statistics.geometric_mean(medians)
+        means[ranks, size] = [
+            [
+                statistics.geometric_mean(row[side][at] for row in rows.values())
+                for at in range(rounds)
+            ]
+            for side in ("native", "pytorch")
+        ]
     print()
     return means
 
@@ -118,22 +128,23 @@ def at_least(smallest):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--ranks", type=at_least(1), help="measure only this number of ranks")
-    parser.add_argument("--rounds", type=at_least(2), default=9)
+    parser.add_argument("--rounds", type=at_least(2), default=7)
     parser.add_argument("--kib", type=at_least(1), nargs="+", help="input sizes")
     parser.add_argument("--legacy", action="store_true", help="time the legacy back end too")
     options = parser.parse_args()
     contenders = [name for name in CONTENDERS if name != "legacy" or options.legacy]
     sizes = options.kib or [size for ranks, size in TARGETS if ranks == 2]
-    means = report(options.ranks or 2, list(COLLECTIVES), sizes, contenders, options.rounds)
+    means = tabulate(options.ranks or 2, list(COLLECTIVES), sizes, contenders, options.rounds)
     if not (options.ranks or options.kib):
         os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:2])  # The ranks inherit it.
-        means |= report(8, ["all_reduce"], [4], contenders, options.rounds)
+        means |= tabulate(CROWDED[0], ["all_reduce"], CROWDED[1:], contenders, options.rounds)
 
-    print("| Ranks | Input | Geometric mean of pytorch / native | Target |\n|--:|---|--:|--:|")
-    for (ranks, size), mean in means.items():
-        target = TARGETS.get((ranks, size))
-        verdict = f"{target}, {'met' if mean >= target else 'missed'}" if target else ""
-        print(f"| {ranks} | {size} KiB | {mean:.1f} | {verdict} |")
+    for (ranks, size), (ours, theirs) in means.items():
+        amount = f"{size} KiB" if size % 1024 else f"{size // 1024} MiB"
+        work = f"mean of {len(COLLECTIVES)} collectives of {amount} on {ranks} ranks"
+        if (ranks, size) == CROWDED and not options.ranks:
+            work = f"all-reduce of {amount} on {ranks} ranks that share 2 cores"
+        report("Collectives", work, "PyTorch over gloo", ours, theirs, TARGETS.get((ranks, size)))
 
 
 if __name__ == "__main__":

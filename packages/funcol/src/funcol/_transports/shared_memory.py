@@ -51,11 +51,12 @@ class SharedMemoryTransport(Transport):
         result = call.allocate()
         source, target = tensor.data_ptr(), result.data_ptr()
         try:
-            if self._channel.run(call.plan, source, target, self._watch, call):
-                return result
+            agreed = self._channel.run(call.plan, source, target, self._watch, call)
         except BaseException as error:
             self._fail(call, error)
-        self._fail(call, None)
+        if not agreed:
+            self._fail(call, None)
+        return result
 
     def repeater(self, group: object, calls: dict[Hashable, Call]) -> Repeater | None:
         conditions = conditions_for(group)
