@@ -64,7 +64,7 @@ def compare(name, tensor, contenders, rounds):
         wait = funcol.wait_tensor if module is funcol else pytorch.AsyncCollectiveTensor.wait
         with funcol.use_backend(backend):
             results.append(wait(call()))
-            repeats = 1 + int(SECONDS_A_TURN / seconds_a_call(call, wait, 3))
+            repeats = 1 + int(SECONDS_A_TURN / seconds_a_call(call, wait, 2))
         turns[contender] = functools.partial(seconds_a_call, call, wait, repeats)
     if not all(torch.equal(result, results[0]) for result in results):
         raise RuntimeError(f"The contenders' results of {name} differ.")
@@ -128,7 +128,7 @@ def at_least(smallest):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--ranks", type=at_least(1), help="measure only this number of ranks")
-    parser.add_argument("--rounds", type=at_least(2), default=7)
+    parser.add_argument("--rounds", type=at_least(2), default=5)
     parser.add_argument("--kib", type=at_least(1), nargs="+", help="input sizes")
     parser.add_argument("--legacy", action="store_true", help="time the legacy back end too")
     options = parser.parse_args()

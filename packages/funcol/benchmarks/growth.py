@@ -46,7 +46,7 @@ def growth_with_bytes(size):
         if not torch.equal(contenders["funcol", factor](), contenders["add", factor]()):
             raise RuntimeError(f"The all-reduce of {x.nbytes} bytes is wrong.")
         calls["funcol", factor] = calls["add", factor] = 1 + 20 * MIB // x.nbytes
-    times = in_turns(contenders, 7, calls, barrier)
+    times = in_turns(contenders, 5, calls, barrier)
     work = max(10, median_ratio(times, ("add", 10), ("add", 1)))
     return median_ratio(times, ("funcol", 10), ("funcol", 1)) / work
 
@@ -73,7 +73,7 @@ def on_real_ranks():
 def growth_with_ranks(collective, work, ranks):
     def program():
         x, group = torch.ones(1024), tuple(range(funcol.get_world_size()))
-        for _ in range(20):
+        for _ in range(10):
             result = collective(x, group)
         if result.sum() != x.sum() * len(group):
             raise RuntimeError(f"The result on {len(group)} simulated ranks is wrong.")
