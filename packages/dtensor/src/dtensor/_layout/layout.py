@@ -30,7 +30,7 @@ class Arrangement:
     __slots__ = ("__weakref__", "fields", "is_static")
 
     def __init__(self, *fields: Any, is_static: bool) -> None:
-        self.fields = (*fields, all(placement.is_replicate() for placement in fields[1]))
+        self.fields: Any = (*fields, all(placement.is_replicate() for placement in fields[1]))
         self.is_static = is_static
 
 
