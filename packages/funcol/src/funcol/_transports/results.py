@@ -62,7 +62,7 @@ class ResultMemory:
         try:
             if kept := self._take(nbytes):
                 self._kept.insert(0, kept)
-                return empty_on_cpu((0,), (1,), like.dtype).set_(kept.storage, 0, shape)
+                return empty_on_cpu((0,), (1,), like.dtype).set_(kept.storage).resize_(shape)
             self._make_room(nbytes)
             result = like.new_empty(shape)
             engine.advise_huge_pages(result.data_ptr(), nbytes)
