@@ -41,7 +41,7 @@ def _on_one_token(vector: Tensor, weight: Tensor, bias: Tensor | None = None) ->
         and (values := _address(vector))
     ):
         return linear(vector, weight, bias)
-    result = vector.new_empty(*shape[:-1], rows)  # type: ignore[call-overload]
+    result = vector.new_empty(*shape[:-1], rows)
     multiply(matrix, values, result.data_ptr(), rows, columns)
     return result if bias is None else result.add_(bias)
 
