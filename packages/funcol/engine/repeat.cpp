@@ -127,7 +127,11 @@ struct Repeater {
     if (!result || exchange->view(result.get(), &target) != 0) return nullptr;
     const Owned agreed(run_plan(channel.get(), known->plan.get(), source.address(),
                                 target.address(), watch.get(), known->call.get()));
-    return agreed.get() == Py_True ? result.release() : report_failure(known->call.get());
+    if (agreed.get() == Py_True) return result.release();
+    // Not in a destructor: a dying tensor takes the GIL anew, which may unwind a daemon thread.
+    PyObject* const unfilled = result.release();
+    Py_DECREF(unfilled);
+    return report_failure(known->call.get());
   }
 };
 
