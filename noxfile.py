@@ -40,7 +40,7 @@ LEGACY_TESTS = (
 COMPAT_TESTS = ("*compile*", "*export*", "*dynamic_shapes*", "*subclass*")
 BENCHMARKS = (
     *("calls", "planning", "against_mpi", "against_gloo", "decode", "generation", "train"),
-    *("optimizers", "trace_time", "dispatch", "growth", "imports"),
+    *("optimizers", "trace_time", "dispatch", "growth", "scaling", "imports"),
 )
 TORCH_RELEASES = {"oldest": "torch==2.11.*", "newest": "torch"}
 TWO_WORKERS = ("-n", "2", "--dist", "worksteal")
