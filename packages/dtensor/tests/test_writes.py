@@ -220,3 +220,15 @@ def test_autograd_notices_a_write_to_a_list_of_tensors(other):
             loss.backward()
 
     funcol.simulate(run, 2)
+
+
+def test_a_write_through_a_repeated_undeclared_view():
+    def rank(mesh):
+        plain = sample(4, 6)
+        for has_mirror in (False, False, True):
+            x, expected = place(plain, mesh, S0), plain.clone()
+            rows = x[1:3] if has_mirror else x.clone()[1:3]
+            torch.ops.aten._unsafe_view(x, [4, 2, 3]).mul_(2)
+            assert_same(rows, (expected * (1 + has_mirror))[1:3])
+
+    on_mesh(rank)

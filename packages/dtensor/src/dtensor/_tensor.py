@@ -37,6 +37,8 @@ from subclass_core import Transient, count_written_inputs, skip_dynamo
 
 torch.serialization.add_safe_globals([rebuild_layout, rebuild_mesh])
 
+_UNSAFE_VIEW = torch.ops.aten._unsafe_view.default
+
 
 @final
 class DTensor(DirectAccess):
@@ -206,7 +208,9 @@ class DTensor(DirectAccess):
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
         handler, any_float, _ = handlers.get(id(func)) or find_handler(func)
-        result = replay.run(id(func), any_float, tuple(args), kwargs)
+        # Its recipe makes no alias, which is right only for a tensor that has none.
+        is_aliased = func is _UNSAFE_VIEW and args[0]._memory is not None
+        result = None if is_aliased else replay.run(id(func), any_float, tuple(args), kwargs)
         if result is None or result is False:
             return handler(cls, func, args, kwargs or {})
         return result
