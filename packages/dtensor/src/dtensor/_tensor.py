@@ -13,6 +13,13 @@ from torch.compiler import is_dynamo_compiling
 from dtensor._compile import fakes, guards, symbolic, tangents, ties, trails
 from dtensor._compile.guards import guard_on_situation
 from dtensor._errors import EagerOnlyError, ShardingError
+from dtensor._frames import (
+    caller_makes_fake_copy,
+    caller_stages_checkpoint,
+    storage_being_faked,
+    view_being_faked,
+    view_being_remade,
+)
 from dtensor._layout.checks import checked_placements
 from dtensor._layout.layout import Layout, rebuild_layout
 from dtensor._layout.mesh import DeviceMesh, as_mesh, rebuild_mesh
@@ -24,15 +31,7 @@ from dtensor._runtime.intake import checked_local, fitted, target_of
 from dtensor._runtime.replicas import agree_on_shape, broadcast_replicas
 from dtensor._runtime.sharded import replicated_layout
 from dtensor._runtime.shortcuts import install_shortcuts
-from dtensor._torch import (
-    Operator,
-    caller_makes_fake_copy,
-    caller_stages_checkpoint,
-    may_break_graph,
-    storage_being_faked,
-    view_being_faked,
-    view_being_remade,
-)
+from dtensor._torch import Operator, may_break_graph
 from subclass_core import Transient, count_written_inputs, skip_dynamo
 
 torch.serialization.add_safe_globals([rebuild_layout, rebuild_mesh])

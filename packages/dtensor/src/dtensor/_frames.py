@@ -1,0 +1,73 @@
+"""What PyTorch is doing, read from its frames where it gives a subclass no hook.
+
+Like the names in `_torch.py`, these are private, and `nox -s compat` tries them on other releases.
+"""
+
+import sys
+from typing import Any
+
+_WRAPPER_FRAMES = 12
+
+
+def compiled_node() -> Any:
+    """The autograd node of the compiled graph whose outputs are being wrapped, if there is one.
+
+    The outputs do not point to it yet, and nothing of ours runs once they do. It is the `ctx` of
+    AOTAutograd's `CompiledFunction.forward`, a few frames up (2.11 to 2.14).
+    """
+    frame: Any = sys._getframe(1)
+    for _ in range(_WRAPPER_FRAMES):
+        if (frame := frame.f_back) is None:
+            break
+        if frame.f_code.co_qualname.endswith(".CompiledFunction.forward"):
+            return frame.f_locals.get("ctx")
+    return None
+
+
+def view_being_remade() -> tuple[Any, Any] | None:
+    """The base and the graph's output, if AOTAutograd called our caller to remake a view.
+
+    It gives a subclass no other say in how that is done (2.11 to 2.14).
+    """
+    frame = sys._getframe(1).f_back
+    if frame is None or frame.f_code.co_name != "gen_alias_from_base":
+        return None
+    return frame.f_locals["aliased_base_tensor"], frame.f_locals["target_meta_tensor"]
+
+
+def caller_makes_fake_copy() -> bool:
+    """Whether the function that makes fake copies of tensors called our caller (2.11 to 2.14)."""
+    frame = sys._getframe(1).f_back
+    return frame is not None and frame.f_code.co_name == "meta_tensor"
+
+
+def storage_being_faked() -> int | None:
+    """A number for a wrapper's storage, if our caller is unflattening a fake copy of the wrapper.
+
+    From 2.14 on, PyTorch gives the copies of aliases separate storages unless they are views.
+    """
+    frame = sys._getframe(1).f_back
+    if frame is None or frame.f_code.co_name != "_empty_create_subclass":
+        return None
+    described = frame.f_locals["t"]
+    return None if described.is_view or described.storage is None else int(described.storage.id)
+
+
+def view_being_faked() -> tuple[Any, Any] | None:
+    """A view's fake copy, with no base, and its offset, if our caller is asked to replay the view.
+
+    PyTorch makes the copy only for its inner tensors, and passes it nowhere (2.11 to 2.14).
+    """
+    frame = sys._getframe(2).f_back
+    if frame is None or frame.f_code.co_name != "view_from_base":
+        return None
+    return frame.f_locals["fake_t"], frame.f_locals["storage_offset"]
+
+
+def caller_stages_checkpoint() -> bool:
+    """Whether `torch.distributed.checkpoint.async_save` called our caller, to copy a tensor.
+
+    It copies the attributes next, and calls no hook of a subclass before its own thread does.
+    """
+    frame = sys._getframe(1).f_back
+    return frame is not None and frame.f_code.co_name == "_offload_tensor"
