@@ -140,3 +140,13 @@ def test_distribute_module_checks_its_arguments_first():
             distribute_module(older, mesh)
 
     on_mesh(rank, (1,))
+
+
+def test_new_strides_for_an_empty_tensor():
+    def rank(mesh):
+        for shape, dim in [((0,), 0), ((1, 0, 3), 1), ((1, 0, 3), 2)]:
+            plain = torch.ones(shape)
+            x = dtensor.distribute_tensor(plain, mesh, [dtensor.Shard(dim)])
+            assert_same(x.new_empty_strided(shape, plain.stride()), plain)
+
+    on_mesh(rank)

@@ -13,7 +13,7 @@ import torch
 from dtensor._layout.layout import Layout, Splits, canonical_splits
 from dtensor._layout.meshes import seen_from
 from dtensor._layout.placement import REPLICATE, Partial, Placement, Shard, reductions_commute
-from dtensor._layout.sizes import estimate
+from dtensor._layout.sizes import estimate, known
 from dtensor._planning import costs
 from dtensor._planning.call import Call
 from dtensor._planning.factors import Factors, factors_of
@@ -59,7 +59,12 @@ class Search:
         self.written = self._named(call.schema.written)
         self.added = self._named(signature.added)
         self.unread = self._named(signature.unread)
-        self.anchors = self._named([signature.anchor] if signature.anchor else [])
+        # A dimension of size 0 is never divided, so an empty anchor may have to move. That is free.
+        self.anchors = [
+            index
+            for index in self._named([signature.anchor] if signature.anchor else [])
+            if not any(known(size == 0) for size in self.operands[index].shape)
+        ]
 
     def run(self) -> Choice:
         choice = Choice({}, [() for _ in self.axes], [{} for _ in self.axes])
