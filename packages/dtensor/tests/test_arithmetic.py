@@ -137,3 +137,24 @@ def test_a_bias_counts_once_and_a_chain_reduces_once():
         assert_same(y, (F.linear(x, w, b) * 2 + b).T)
 
     on_mesh(rank, (3,))
+
+
+@pytest.mark.parametrize("bias", [(), (1,)])
+@pytest.mark.parametrize(
+    ("function", "left", "right", "dims"),
+    [
+        (torch.addmv, (5, 1), (1,), (S1, S0)),
+        (torch.addmm, (5, 1), (1, 3), (S1, S0)),
+        (torch.addbmm, (1, 5, 2), (1, 2, 3), (S0, S0)),
+        (torch.baddbmm, (2, 5, 1), (2, 1, 3), (Shard(2), S1)),
+    ],
+)
+def test_a_bias_broadcasts_on_a_rank_with_nothing_to_sum(function, left, right, dims, bias):
+    check(function, sample(*bias) + 1, sample(*left), sample(*right), placements=[P, *dims])
+
+
+def test_a_rank_with_nothing_to_add_keeps_its_term_of_a_scalar():
+    def put(total, index, source):
+        return total.put(index, source, accumulate=True)
+
+    check(put, sample() + 1, torch.tensor([0]), sample(1) + 1, placements=[P, S0, S0])

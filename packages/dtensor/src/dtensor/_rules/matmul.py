@@ -1,5 +1,7 @@
 """Products of matrices and vectors. `matmul`, `linear` and `einsum` come down to these."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -25,18 +27,26 @@ rule(
 )
 
 
-def _added_to(op: object, first: str, second: str, result: str) -> None:
+def _added_to(op: object, first: str, second: str, result: str, local: Any = None) -> None:
     """An operator that adds its first operand, which broadcasts, to a product."""
 
     @rule(op)
     def signature(call: Call) -> Signature:
         dims = result.split()
         bias = dims[len(dims) - call["self"].ndim :]
-        return Signature([bias, first, second], [result], linear=SEPARATE, added="self")
+        inputs = [bias, first, second]
+        return Signature(inputs, [result], linear=SEPARATE, added="self", local=local)
+
+
+def _broadcasting_first(share: Share, bias: Tensor, *args: Any, **kwargs: Any) -> Any:
+    """Where there is nothing to sum, the kernel of `addmv` returns its bias's shape."""
+    return share.op(
+        bias if bias.shape == share.shape else bias.expand(share.shape), *args, **kwargs
+    )
 
 
 _added_to(aten.addmm, "m k", "k n", "m n")
-_added_to(aten.addmv, "m k", "k", "m")
+_added_to(aten.addmv, "m k", "k", "m", _broadcasting_first)
 _added_to(aten.addbmm, "b m k", "b k n", "m n")
 _added_to(aten.baddbmm, "b m k", "b k n", "b m n")
 _added_to(aten.addr, "m", "n", "m n")

@@ -56,7 +56,8 @@ def _local_kernel(plan: Plan, coordinate: Coordinate, share: Share) -> Kernel:
     assert signature is not None
     lacking = [f for f in share.divided if f not in (signature.when or ()) and share.length(f) == 0]
     # Kernels fail on empty input in many ways, some fatal, so a rank with no work runs none.
-    if lacking and (not signature.added or all(0 in shape for shape in share.shapes if shape)):
+    shapes = [shape for shape in share.shapes if shape is not None]
+    if lacking and (not signature.added or all(0 in shape for shape in shapes)):
         idle = functools.partial(_nothing_to_do, plan, coordinate)
         if not any(coordinate):
             return idle
