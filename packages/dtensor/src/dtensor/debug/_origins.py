@@ -19,15 +19,9 @@ import funcol
 import subclass_core
 from dtensor._runtime import gradients, plain
 from dtensor._tensor import DTensor
-from dtensor._torch import Operator
+from dtensor._torch import BACKWARD_CALL, MODULE_CALL, Operator, next_node_number, running_node
 from dtensor.debug._report import Line
-from dtensor.debug._torch import (
-    BACKWARD_ENTRY,
-    MODULE_CALL,
-    next_node_number,
-    number_of,
-    running_node,
-)
+from dtensor.debug._torch import number_of
 from dtensor.parallel._data import module as sharded_module
 from dtensor.parallel._data.passes import Pass
 from dtensor.parallel._forward import LayerForward
@@ -110,7 +104,7 @@ class Origins:
         ours: list[FrameType] = []
         for frame in self.frames():
             code = frame.f_code
-            if code is BACKWARD_ENTRY:
+            if code is BACKWARD_CALL:
                 return self._in_backward(Origin(default, tuple(modules), tuple(lines)), ours)
             if code is _MODULE_CALLS[0] or code is _MODULE_CALLS[1]:
                 module = frame.f_locals[code.co_varnames[0]]

@@ -20,7 +20,7 @@ from dtensor._planning.route import Hop
 from dtensor._planning.schema import describe
 from dtensor._runtime.oversight import Notice, Upkeep, announce
 from dtensor._tensor import DTensor
-from dtensor._torch import FakeTensor, Operator, TorchDispatchMode, is_faking
+from dtensor._torch import FakeTensor, Operator, TorchDispatchMode, is_faking, running_node
 from dtensor.debug._origins import Origin, Origins
 from dtensor.debug._stand_ins import StandIns
 from dtensor.debug._torch import (
@@ -29,7 +29,6 @@ from dtensor.debug._torch import (
     DataDependentOutputException,
     DynamicOutputShapeException,
     ranks_of_boxed_group,
-    running_node,
 )
 from subclass_core import skip_dynamo
 

@@ -16,18 +16,6 @@ from torch._subclasses.fake_tensor import (
 
 __all__ = ["DataDependentOutputException", "DynamicOutputShapeException"]
 
-# Every call of a module has a frame of this code, around its hooks too (2.0+).
-MODULE_CALL = torch.nn.Module._call_impl.__code__
-
-# Frames inside one of this code belong to a backward pass (2.3+).
-BACKWARD_ENTRY = torch.autograd.graph._engine_run_backward.__code__
-
-# The number that this thread's next autograd node gets (2.1+).
-next_node_number = torch._C._autograd._get_sequence_nr
-
-# The node whose backward pass or hooks are running, or None (2.0+).
-running_node: Any = torch._C._current_autograd_node
-
 # What `item()` dispatches, and `device` of a fake tensor (2.0+).
 READ_VALUE, READ_DEVICE = torch.ops.aten._local_scalar_dense.default, torch.ops.prim.device.default
 
