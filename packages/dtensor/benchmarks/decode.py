@@ -17,7 +17,7 @@ from torch.distributed.device_mesh import init_device_mesh as their_mesh
 import dtensor
 import dtensor.parallel as ours
 import funcol
-from dtensor._runtime import matvec
+from dtensor._dispatch import matvec
 
 RANKS, PROMPT = 2, 32
 

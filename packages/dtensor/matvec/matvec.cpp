@@ -1,4 +1,4 @@
-// A float32 matrix times a vector, for x86-64 with AVX2. See _runtime/matvec.py.
+// A float32 matrix times a vector, for x86-64 with AVX2. See _dispatch/matvec.py.
 
 #include <Python.h>
 #include <immintrin.h>

@@ -22,8 +22,8 @@ from dtensor.parallel import (
     fully_shard,
     parallelize_module,
 )
-from funcol._context import find_group
-from funcol._simulate import _SimulatedTransport
+from funcol._launch.simulate import _SimulatedTransport
+from funcol._world.context import find_group
 
 ONE = {"all_reduce": 1}
 GROUP = [0, 1]

@@ -28,7 +28,7 @@ from dtensor.parallel import (
     fully_shard,
     parallelize_module,
 )
-from funcol._groups import Group
+from funcol._world.groups import Group
 
 pytestmark = pytest.mark.timeout(200)
 

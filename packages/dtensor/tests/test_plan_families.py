@@ -8,9 +8,9 @@ import torch.nn.functional as F
 from oracle import S0, S1, P, assert_same, on_mesh, place, sample
 
 from dtensor import DTensor, Replicate, Shard, Signature, distribute_tensor, rule
+from dtensor._dispatch import families, planned, view_families
 from dtensor._layout import layout
 from dtensor._planning import cache
-from dtensor._runtime import families, planned, view_families
 from dtensor.debug import pretended_mesh
 
 R, S2 = Replicate(), Shard(2)

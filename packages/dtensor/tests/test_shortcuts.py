@@ -22,7 +22,7 @@ from dtensor import (
     distribute_tensor,
     init_device_mesh,
 )
-from dtensor._runtime import matvec, planned
+from dtensor._dispatch import matvec, planned
 from dtensor.debug import CommDebugMode
 from dtensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 

@@ -181,7 +181,7 @@ PyMethodDef channel_methods[] = {
      "         listeners, marks)\n\n"
      "Return a function of a request and a tensor that runs a call found in `calls`, or gives\n"
      "None. Return None if `exchange`, the tensors' DLPack capsule, is of no use.\n"
-     "`funcol._repeating` describes the other arguments."},
+     "`funcol._world.repeating` describes the other arguments."},
     {"late", channel_late, METH_NOARGS, "The ranks that this one waits for. Call it from watch."},
     {"count", channel_count, METH_NOARGS, "How many collectives have begun."},
     {"broken", channel_broken, METH_NOARGS, "Whether a collective has been abandoned."},

@@ -17,10 +17,10 @@ from unittest import mock
 import torch
 
 import funcol
-from funcol._context import find_group
-from funcol._process_world import ProcessWorld
 from funcol._transports.gpu import device as devices
 from funcol._transports.gpu import routes
+from funcol._world.context import find_group
+from funcol._world.process import ProcessWorld
 
 ENGINE = Path(__file__).parent.parent / "engine"
 

@@ -14,7 +14,7 @@ from torch.utils.checkpoint import (
 )
 
 import funcol
-from funcol._groups import Group
+from funcol._world.groups import Group
 
 GROUP = (0, 1)
 

@@ -14,8 +14,8 @@ from resident_ranks import TIME_LIMIT
 from test_call_check import CASES
 
 import funcol
-from funcol._context import find_group
 from funcol._transports.gpu import kernel
+from funcol._world.context import find_group
 
 PAIR = (0, 1)
 

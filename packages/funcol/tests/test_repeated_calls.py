@@ -18,8 +18,8 @@ from torch.profiler import ProfilerActivity, profile
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import funcol
-from funcol._context import find_group
-from funcol._groups import _MAX_CACHED_CALLS
+from funcol._world.context import find_group
+from funcol._world.groups import _MAX_CACHED_CALLS
 
 GROUP = (0, 1)
 

@@ -6,8 +6,8 @@ from resident_ranks import TIME_LIMIT
 
 import funcol
 from funcol import _calls
-from funcol._context import find_group
 from funcol._transports.process_group import ProcessGroupTransport
+from funcol._world.context import find_group
 
 GROUP = (0, 1, 2)
 OTHER = {"native": "legacy", "legacy": "native"}

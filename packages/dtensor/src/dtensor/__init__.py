@@ -2,6 +2,7 @@
 
 import dtensor._compile.exported  # Defines operators that exported programs hold.
 import dtensor._rules  # noqa: F401 (fills the table of rules)
+from dtensor._communication.oversight import strict
 from dtensor._distribute import distribute_tensor
 from dtensor._errors import GatherWarning, ShardingError
 from dtensor._factories import empty, full, ones, rand, randn, zeros
@@ -13,7 +14,6 @@ from dtensor._planning.call import Call
 from dtensor._planning.signature import JOINT, SEPARATE, Signature, Window
 from dtensor._planning.table import rule
 from dtensor._rng.mode import counter_based_rng
-from dtensor._runtime.oversight import strict
 from dtensor._runtime.share import Share
 from dtensor._tensor import DTensor
 

@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
+from dtensor._conversion import boundary
+from dtensor._conversion.replicas import broadcast_values
 from dtensor._errors import ShardingError
 from dtensor._layout.checks import checked_layout
 from dtensor._layout.mesh import as_mesh
 from dtensor._layout.placement import Placement
-from dtensor._runtime import boundary
-from dtensor._runtime.replicas import broadcast_values
 from dtensor._tensor import DTensor
 from subclass_core import skip_dynamo
 

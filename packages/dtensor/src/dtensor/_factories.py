@@ -7,13 +7,13 @@ from typing import Any
 import torch
 from torch.compiler import is_dynamo_compiling
 
+from dtensor._communication.moves import move
 from dtensor._errors import ShardingError
 from dtensor._layout.checks import check_fit, check_shape, checked_placements
 from dtensor._layout.layout import Layout
 from dtensor._layout.mesh import as_mesh
 from dtensor._layout.placement import Placement
 from dtensor._runtime import replay
-from dtensor._runtime.moves import move
 from dtensor._tensor import DTensor
 
 

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
+from dtensor._conversion.replicas import agree_on_shape
 from dtensor._errors import ShardingError
 from dtensor._layout import split
 from dtensor._layout.checks import checked_layout
@@ -17,7 +18,6 @@ from dtensor._layout.placement import Placement, Shard
 from dtensor._planning.call import Call
 from dtensor._planning.options import Options
 from dtensor._planning.table import rule
-from dtensor._runtime.replicas import agree_on_shape
 from dtensor._tensor import DTensor
 from dtensor._torch import tree_flatten, tree_unflatten
 

@@ -12,6 +12,12 @@ from torch.compiler import is_dynamo_compiling
 
 from dtensor._compile import fakes, guards, symbolic, tangents, ties, trails
 from dtensor._compile.guards import guard_on_situation
+from dtensor._conversion import boundary, gradients
+from dtensor._conversion.intake import checked_local, fitted, target_of
+from dtensor._conversion.replicas import agree_on_shape, broadcast_replicas
+from dtensor._dispatch.direct_access import DirectAccess
+from dtensor._dispatch.entry import find_handler, handlers
+from dtensor._dispatch.shortcuts import install_shortcuts
 from dtensor._errors import EagerOnlyError, ShardingError
 from dtensor._frames import (
     caller_makes_fake_copy,
@@ -24,13 +30,8 @@ from dtensor._layout.checks import checked_placements
 from dtensor._layout.layout import Layout, rebuild_layout
 from dtensor._layout.mesh import DeviceMesh, as_mesh, rebuild_mesh
 from dtensor._layout.placement import Placement
-from dtensor._runtime import boundary, gradients, replay
-from dtensor._runtime.direct_access import DirectAccess
-from dtensor._runtime.dispatch import find_handler, handlers
-from dtensor._runtime.intake import checked_local, fitted, target_of
-from dtensor._runtime.replicas import agree_on_shape, broadcast_replicas
+from dtensor._runtime import replay
 from dtensor._runtime.sharded import replicated_layout
-from dtensor._runtime.shortcuts import install_shortcuts
 from dtensor._torch import Operator, may_break_graph
 from subclass_core import Transient, count_written_inputs, skip_dynamo
 

@@ -1,6 +1,5 @@
 """Functional collectives for PyTorch, on a native shared-memory engine."""
 
-from funcol import _replicas  # noqa: F401 (defines operators that saved graphs hold)
 from funcol._async_tensor import AsyncCollectiveTensor, wait_tensor
 from funcol._backend import native_funcol_enabled, use_backend
 from funcol._collectives import (
@@ -10,7 +9,6 @@ from funcol._collectives import (
     broadcast,
     reduce_scatter_tensor,
 )
-from funcol._context import get_group_ranks, get_rank, get_world_size, is_initialized, process_group
 from funcol._distributed.process_group import register as _register_with_torch
 from funcol._errors import (
     BackendError,
@@ -22,11 +20,11 @@ from funcol._errors import (
     PeerLostError,
     RankFailedError,
 )
-from funcol._groups import GroupLike
-from funcol._ordering import keep_in_order
-from funcol._pretend import is_pretending, pretend
-from funcol._simulate import simulate
-from funcol._spawn import spawn
+from funcol._launch.pretend import is_pretending, pretend
+from funcol._launch.simulate import simulate
+from funcol._launch.spawn import spawn
+from funcol._operators import replicas  # noqa: F401 (defines operators that saved graphs hold)
+from funcol._operators.ordering import keep_in_order
 from funcol._variants import (
     all_gather_into_tensor_coalesced,
     all_gather_single,
@@ -42,6 +40,14 @@ from funcol._variants import (
     reduce_scatter_tensor_autograd,
     reduce_scatter_tensor_coalesced,
 )
+from funcol._world.context import (
+    get_group_ranks,
+    get_rank,
+    get_world_size,
+    is_initialized,
+    process_group,
+)
+from funcol._world.groups import GroupLike
 
 _register_with_torch()
 

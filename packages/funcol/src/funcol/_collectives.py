@@ -27,12 +27,12 @@ from funcol._arguments import (
 )
 from funcol._async_tensor import AsyncCollectiveTensor, wait_tensor, wrap
 from funcol._backend import current_backend, switch
-from funcol._context import find_group
-from funcol._groups import Group, GroupLike, Request
-from funcol._observers import can_skip_dispatcher, is_observed
-from funcol._operators import operators, run_and_wait
+from funcol._operators.library import operators, run_and_wait
+from funcol._operators.observers import can_skip_dispatcher, is_observed
+from funcol._operators.tracing import locate
 from funcol._torch import forward_ad_active
-from funcol._tracing import locate
+from funcol._world.context import find_group
+from funcol._world.groups import Group, GroupLike, Request
 
 
 def all_reduce(self: Tensor, reduceOp: str, group: GroupLike, tag: str = "") -> Tensor:

@@ -12,9 +12,9 @@ from typing import Any, final
 import torch
 from torch import Tensor
 
-from funcol._groups import Group, Request
 from funcol._torch import has_storage, unobserved
 from funcol._transports.interface import Finish
+from funcol._world.groups import Group, Request
 
 
 @final

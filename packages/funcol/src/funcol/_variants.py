@@ -11,8 +11,8 @@ from funcol._collectives import (
     all_to_all_single,
     reduce_scatter_tensor,
 )
-from funcol._groups import GroupLike
-from funcol._tracing import locate
+from funcol._operators.tracing import locate
+from funcol._world.groups import GroupLike
 
 
 def permute_tensor(self: Tensor, src_dst: Sequence[int], group: GroupLike, tag: str = "") -> Tensor:

@@ -1,4 +1,4 @@
-"""What the operators of `_runtime/recorded.py` do. Autograd sees their parts, as in eager code."""
+"""What the operators of `_conversion.recorded` do. Autograd sees their parts, as in eager code."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -7,9 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from dtensor._conversion import boundary, recorded
 from dtensor._errors import ShardingError
 from dtensor._layout.layout import Layout
-from dtensor._runtime import boundary, recorded, replay
+from dtensor._runtime import replay
 from dtensor._tensor import DTensor
 
 _read_where = functools.lru_cache(recorded.read_where)

@@ -8,9 +8,9 @@ from typing import Any
 from torch import Tensor
 
 from dtensor._compile import symbolic
+from dtensor._conversion import boundary
 from dtensor._frames import compiled_node
 from dtensor._layout.layout import Layout
-from dtensor._runtime import boundary
 from dtensor._runtime.sharded import Sharded
 from dtensor._torch import BACKWARD_ENTRIES
 from subclass_core import skip_dynamo

@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Generator, Tensor
 
+from dtensor._communication.moves import move
+from dtensor._dispatch.planned import call_of
 from dtensor._layout.layout import Layout
 from dtensor._layout.meshes import common_mesh
 from dtensor._planning.call import flattened
@@ -25,8 +27,6 @@ from dtensor._rng.generators import (
     reseeded,
 )
 from dtensor._rng.operators import in_step, is_recorded
-from dtensor._runtime.moves import move
-from dtensor._runtime.planned import call_of
 from dtensor._runtime.sharded import Sharded
 from dtensor._torch import Operator, schema_of
 

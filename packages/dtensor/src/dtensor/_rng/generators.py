@@ -8,8 +8,8 @@ import torch
 from torch import Generator, Tensor
 
 import funcol
+from dtensor._communication.oversight import Upkeep, declare, is_predicting
 from dtensor._layout.mesh import DeviceMesh
-from dtensor._runtime.oversight import Upkeep, declare, is_predicting
 from dtensor._torch import is_fake, unrecorded
 
 _SEED_AND_OFFSET = 16  # The bytes of an accelerator's generator state.

@@ -3,6 +3,8 @@
 import torch
 from torch import Generator, Tensor
 
+from dtensor._communication.moves import move
+from dtensor._communication.oversight import Notice, announce, is_predicting
 from dtensor._layout.layout import Layout
 from dtensor._layout.placement import REPLICATE
 from dtensor._planning.route import communicates
@@ -12,8 +14,6 @@ from dtensor._rng.distributions import Distribution
 from dtensor._rng.fills import draw, prepare
 from dtensor._rng.generators import Condition, has_values
 from dtensor._rng.operators import is_recorded
-from dtensor._runtime.moves import move
-from dtensor._runtime.oversight import Notice, announce, is_predicting
 from dtensor._runtime.pieces import put, take
 from dtensor._runtime.sharded import Sharded
 from dtensor._torch import unrecorded

@@ -13,6 +13,7 @@ from typing import Any, final
 import torch
 from torch import Generator, Tensor
 
+from dtensor._communication.oversight import is_predicting
 from dtensor._layout.layout import Layout, rebuild_layout
 from dtensor._layout.mesh import DeviceMesh, rebuild_mesh
 from dtensor._rng import counter, exact, fused
@@ -20,7 +21,6 @@ from dtensor._rng.distributions import TRANSFORMS, Distribution
 from dtensor._rng.generators import Condition, adopt, default_generator, fresh_seed
 from dtensor._rng.library import LIBRARY, define
 from dtensor._rng.mode import is_counter_based
-from dtensor._runtime.oversight import is_predicting
 from dtensor._torch import in_compiler, is_fake, is_traced
 
 _DISTRIBUTIONS = {str(op): op for op in (*TRANSFORMS, *fused.KERNELS)}

@@ -2,9 +2,9 @@
 
 import torch
 
+from dtensor._communication.agreement import may_refuse
 from dtensor._planning.call import Call
 from dtensor._rules.linalg import CHOLESKY
-from dtensor._runtime.agreement import may_refuse
 
 aten = torch.ops.aten
 

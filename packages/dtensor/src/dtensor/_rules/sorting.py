@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from dtensor._communication.agreement import has_values
+from dtensor._communication.oversight import is_predicting
 from dtensor._layout.layout import Layout
 from dtensor._layout.positions import as_range
 from dtensor._layout.sizes import estimate
@@ -14,8 +16,6 @@ from dtensor._planning.signature import Dims, Signature
 from dtensor._planning.table import rule
 from dtensor._rules import lookups
 from dtensor._rules.dims import numbered, reduced, replaced
-from dtensor._runtime.agreement import has_values
-from dtensor._runtime.oversight import is_predicting
 from dtensor._runtime.pieces import fill_with_identity, put
 from dtensor._runtime.share import Share
 from dtensor._torch import is_traced

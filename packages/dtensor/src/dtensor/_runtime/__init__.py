@@ -1,1 +1,1 @@
-"""Carrying plans out on local tensors: dispatch, collectives and aliases."""
+"""Carrying a plan out on this rank's local tensors, and what a DTensor shares with its views."""

@@ -14,8 +14,8 @@ from weakref import ref
 import torch
 from torch import Tensor
 
+from dtensor._communication.oversight import Notice, announce
 from dtensor._layout.layout import Layout
-from dtensor._runtime.oversight import Notice, announce
 from dtensor._runtime.pieces import copy_into
 
 Flips = tuple[tuple[Callable[[Tensor], Tensor], torch.dtype], ...]

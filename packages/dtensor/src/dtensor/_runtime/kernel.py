@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from dtensor._communication.agreement import Agreeing, doubtful_dims
 from dtensor._errors import ShardingError
 from dtensor._layout.layout import Layout
 from dtensor._layout.mesh import Coordinate
@@ -14,7 +15,6 @@ from dtensor._layout.placement import Partial
 from dtensor._planning.call import flattened, map_nested
 from dtensor._planning.metadata import Unknown, infer
 from dtensor._planning.plan import Plan
-from dtensor._runtime.agreement import Agreeing, doubtful_dims
 from dtensor._runtime.pieces import blank, fill_with_identity
 from dtensor._runtime.rehearsal import rehearsed
 from dtensor._runtime.share import Share

@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 
+from dtensor._communication.agreement import has_values, refusal_of
 from dtensor._planning.call import map_nested
 from dtensor._planning.plan import Plan
-from dtensor._runtime.agreement import has_values, refusal_of
 from dtensor._runtime.pieces import blank
 from dtensor._torch import unobserved
 

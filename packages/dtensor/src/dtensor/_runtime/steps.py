@@ -7,6 +7,8 @@ from typing import Any, final
 import torch
 from torch import Tag, Tensor
 
+from dtensor._communication.moves import Move, mover
+from dtensor._communication.oversight import Notice, announce
 from dtensor._layout.layout import Layout
 from dtensor._layout.strides import expanded_dims
 from dtensor._planning.call import Call, map_nested
@@ -21,8 +23,6 @@ from dtensor._runtime.kernel import (
     kernel_communicates,
     results_outside_mesh,
 )
-from dtensor._runtime.moves import Move, mover
-from dtensor._runtime.oversight import Notice, announce
 from dtensor._runtime.pieces import blank, copy_into
 from dtensor._runtime.replay import Recipe
 from dtensor._runtime.sharded import Sharded, replicated_layout

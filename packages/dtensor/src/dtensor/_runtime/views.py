@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from dtensor._communication.moves import Move, mover
+from dtensor._communication.oversight import Notice
 from dtensor._compile import trails
 from dtensor._layout.launch import get_rank
 from dtensor._layout.layout import Layout
@@ -17,8 +19,6 @@ from dtensor._planning.plan import Plan
 from dtensor._planning.route import communicates, route
 from dtensor._runtime.aliases import Flips, Link, Mirror
 from dtensor._runtime.kernel import Kernel
-from dtensor._runtime.moves import Move, mover
-from dtensor._runtime.oversight import Notice
 from dtensor._runtime.pieces import copy_into
 from dtensor._runtime.replay import Recipe, learn, view_as_shape
 from dtensor._runtime.sharded import Sharded

@@ -12,8 +12,8 @@ from typing import Any, Self, final
 from torch import Tensor
 
 import funcol
+from dtensor._communication.oversight import Notice, listening
 from dtensor._layout.placement import Placement
-from dtensor._runtime.oversight import Notice, listening
 from dtensor._tensor import DTensor
 from dtensor._torch import Operator, TorchDispatchMode, is_traced, without_modes
 from dtensor.debug._activity import Activity, as_data, as_table

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 import funcol
 import subclass_core
-from dtensor._runtime import gradients, plain
+from dtensor._conversion import gradients, plain
 from dtensor._tensor import DTensor
 from dtensor._torch import BACKWARD_CALL, MODULE_CALL, Operator, next_node_number, running_node
 from dtensor.debug._report import Line

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.distributed import device_mesh as torch_mesh
 
 import funcol
+from dtensor._communication.oversight import Notice, Upkeep, announce
 from dtensor._errors import ShardingError
 from dtensor._layout.layout import Layout
 from dtensor._layout.mesh import DeviceMesh, as_mesh
@@ -18,7 +19,6 @@ from dtensor._layout.meshes import root_of
 from dtensor._planning.call import flattened, map_nested
 from dtensor._planning.route import Hop
 from dtensor._planning.schema import describe
-from dtensor._runtime.oversight import Notice, Upkeep, announce
 from dtensor._tensor import DTensor
 from dtensor._torch import FakeTensor, Operator, TorchDispatchMode, is_faking, running_node
 from dtensor.debug._origins import Origin, Origins

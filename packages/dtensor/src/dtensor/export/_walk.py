@@ -8,11 +8,11 @@ import torch
 from torch import nn
 from torch.fx import GraphModule, Node, map_arg
 
+from dtensor._communication.moves import move
+from dtensor._communication.oversight import Notice, announce
 from dtensor._errors import ShardingError
 from dtensor._layout.layout import Layout
 from dtensor._planning.call import flattened, map_nested
-from dtensor._runtime.moves import move
-from dtensor._runtime.oversight import Notice, announce
 from dtensor._tensor import DTensor
 from dtensor._torch import Operator
 from dtensor.export._builder import Builder, Part

@@ -7,15 +7,15 @@ import torch
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling, is_exporting
 
+from dtensor._communication.agreement import has_values
+from dtensor._communication.oversight import is_predicting
+from dtensor._conversion import boundary
+from dtensor._conversion.gradients import reduce_gradient_once
+from dtensor._conversion.plain import is_plain, keep_gradient_plain
+from dtensor._conversion.replicas import agree_on_shape
 from dtensor._layout.mesh import DeviceMesh
 from dtensor._layout.placement import REPLICATE, Placement
 from dtensor._planning.route import route
-from dtensor._runtime import boundary
-from dtensor._runtime.agreement import has_values
-from dtensor._runtime.gradients import reduce_gradient_once
-from dtensor._runtime.oversight import is_predicting
-from dtensor._runtime.plain import is_plain, keep_gradient_plain
-from dtensor._runtime.replicas import agree_on_shape
 from dtensor._tensor import DTensor
 from dtensor._torch import is_traced, unrecorded
 from dtensor.parallel._style import output_layout

@@ -9,13 +9,13 @@ import torch
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
+from dtensor._communication.moves import mover
+from dtensor._dispatch.matvec import fastest_linear
+from dtensor._dispatch.planned import plan_of
 from dtensor._layout.mesh import DeviceMesh
 from dtensor._layout.placement import Placement
 from dtensor._planning.route import route
 from dtensor._runtime.kernel import bind_kernel
-from dtensor._runtime.matvec import fastest_linear
-from dtensor._runtime.moves import mover
-from dtensor._runtime.planned import plan_of
 from dtensor._runtime.replay import Recipe, learn, run_if_unobserved
 from dtensor._tensor import DTensor
 from dtensor._torch import autocast_enabled, kernel_of

@@ -12,11 +12,11 @@ from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling, is_exporting
 from torch.overrides import TorchFunctionMode
 
+from dtensor._conversion.recorded import LIBRARY
 from dtensor._planning.call import Call
 from dtensor._planning.signature import Signature
 from dtensor._planning.table import rule
 from dtensor._rules.dims import numbered
-from dtensor._runtime.recorded import LIBRARY
 from dtensor._runtime.share import Share
 from dtensor._tensor import DTensor
 from subclass_core import skip_dynamo

@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
+from dtensor._conversion import boundary
 from dtensor._distribute import distribute_tensor
 from dtensor._errors import ShardingError
 from dtensor._layout.checks import checked_layout
@@ -15,7 +16,6 @@ from dtensor._layout.mesh import DeviceMesh
 from dtensor._layout.meshes import lifted, root_of
 from dtensor._layout.placement import Placement
 from dtensor._planning.cache import cached
-from dtensor._runtime import boundary
 from dtensor._tensor import DTensor
 
 

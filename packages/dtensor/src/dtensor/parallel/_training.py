@@ -11,16 +11,16 @@ from typing import Any, ClassVar, NamedTuple
 import torch
 from torch import Tensor
 
+from dtensor._communication.moves import Move, move, mover
+from dtensor._communication.oversight import counts_as_real
+from dtensor._conversion import boundary
+from dtensor._conversion.plain import keep_gradient_plain
+from dtensor._dispatch.planned import plan_of
 from dtensor._layout.layout import Layout
 from dtensor._layout.mesh import DeviceMesh
 from dtensor._layout.placement import REPLICATE, Partial, Placement
 from dtensor._planning.cache import new_table, remember
 from dtensor._planning.route import communicates, route
-from dtensor._runtime import boundary
-from dtensor._runtime.moves import Move, move, mover
-from dtensor._runtime.oversight import counts_as_real
-from dtensor._runtime.plain import keep_gradient_plain
-from dtensor._runtime.planned import plan_of
 from dtensor._runtime.sharded import replicated_layout
 from dtensor._tensor import DTensor
 from dtensor._torch import is_transformed

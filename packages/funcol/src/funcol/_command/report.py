@@ -10,10 +10,10 @@ import torch
 import funcol
 from funcol import _extension
 from funcol._backend import DISABLE, INSIST, current_backend, environment_flag
-from funcol._context import find_group
 from funcol._transports.gpu.device import KernelError, load_kernel
 from funcol._transports.gpu.routes import DeviceTransport
 from funcol._transports.shared_memory import SharedMemoryTransport
+from funcol._world.context import find_group
 
 _SECONDS = 60
 

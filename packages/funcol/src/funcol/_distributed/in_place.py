@@ -14,7 +14,7 @@ from torch import Tensor
 from funcol import _calls
 from funcol._backend import Backend
 from funcol._distributed.options import Options
-from funcol._groups import Group, Request
+from funcol._world.groups import Group, Request
 
 
 @final

@@ -11,8 +11,8 @@ from torch import Tensor
 
 from funcol import _torch
 from funcol._errors import CollectiveError
-from funcol._rendezvous import Rendezvous
 from funcol._transports.lookout import Lookout
+from funcol._world.rendezvous import Rendezvous
 
 _WATCH_EVERY = timedelta(milliseconds=50)
 

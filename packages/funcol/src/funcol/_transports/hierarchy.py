@@ -15,11 +15,10 @@ from torch import Tensor
 
 from funcol import _calls
 from funcol._arguments import with_length
-from funcol._arithmetic import ACCUMULATORS, concatenate, reduce
 from funcol._calls import WORD, Call, Kind, Operand
 from funcol._check import REPORT_BYTES, calls_agree, decode_reports, encode_report, mismatch_error
 from funcol._errors import CollectiveError
-from funcol._rendezvous import Rendezvous
+from funcol._launch.arithmetic import ACCUMULATORS, concatenate, reduce
 from funcol._transports.bridge import Bridge, as_bytes
 from funcol._transports.hosts import Hosts
 from funcol._transports.interface import Transport
@@ -27,6 +26,7 @@ from funcol._transports.lookout import Lookout
 from funcol._transports.segment import SegmentError, raise_any
 from funcol._transports.shared_memory import SharedMemoryTransport
 from funcol._transports.solo import SoloTransport
+from funcol._world.rendezvous import Rendezvous
 
 # Up to here a second trip between hosts costs more than sending every host the whole message.
 _ONE_SHOT_BYTES = 64 * 1024

@@ -5,8 +5,8 @@ import os
 import secrets
 import socket
 
-from funcol._rendezvous import Rendezvous
 from funcol._transports.segment import SegmentError, raise_any, same_user
+from funcol._world.rendezvous import Rendezvous
 
 # Positions in the group, by host. Both levels rise, so a host's first member is its leader.
 Hosts = list[list[int]]

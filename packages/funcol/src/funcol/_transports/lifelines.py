@@ -17,8 +17,8 @@ import weakref
 from collections.abc import Iterable, Iterator
 from typing import Any, final
 
-from funcol._rendezvous import Rendezvous
 from funcol._transports.segment import raise_any
+from funcol._world.rendezvous import Rendezvous
 
 if sys.platform != "win32":
     import fcntl

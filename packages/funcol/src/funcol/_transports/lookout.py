@@ -7,9 +7,9 @@ from typing import final
 
 from funcol._calls import Call
 from funcol._errors import BackendError, CollectiveError, CollectiveTimeoutError, PeerLostError
-from funcol._patience import peer_lost_error
-from funcol._rendezvous import Rendezvous
 from funcol._transports.lifelines import Lifelines
+from funcol._world.patience import peer_lost_error
+from funcol._world.rendezvous import Rendezvous
 
 # A waiting rank says so this often. One that has been silent for longer is what holds the rest up.
 _BEAT_SECONDS, _SILENT_SECONDS = 0.2, 1.0

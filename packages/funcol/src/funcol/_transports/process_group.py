@@ -16,12 +16,12 @@ from torch import Tensor
 
 from funcol import _torch
 from funcol._arguments import with_length
-from funcol._arithmetic import ACCUMULATORS, concatenate, reduce
 from funcol._calls import WORD, Call, Kind
 from funcol._check import calls_agree, decode_reports, encode_report, mismatch_error, refuse_fault
 from funcol._errors import CollectiveError
-from funcol._patience import LONG_WAIT_SECONDS, Patience
+from funcol._launch.arithmetic import ACCUMULATORS, concatenate, reduce
 from funcol._transports.interface import Finish, Transport
+from funcol._world.patience import LONG_WAIT_SECONDS, Patience
 
 # The work in flight, and what turns its buffers into the result once it is done.
 _Started = tuple[Any, Finish]

@@ -16,7 +16,7 @@ import weakref
 from collections.abc import Sequence
 from typing import final
 
-from funcol._rendezvous import Rendezvous
+from funcol._world.rendezvous import Rendezvous
 
 if sys.platform != "win32":
     import fcntl

@@ -12,13 +12,13 @@ from funcol._calls import Call, Operand
 from funcol._check import REPORT_BYTES, decode_reports, encode_report, mismatch_error
 from funcol._errors import CollectiveError
 from funcol._extension import engine, instruction_set
-from funcol._patience import peer_lost_error
-from funcol._rendezvous import Rendezvous
-from funcol._repeating import Repeater, conditions_for
 from funcol._transports.interface import Transport
 from funcol._transports.plan import encode
 from funcol._transports.results import allocator
 from funcol._transports.segment import share_segment
+from funcol._world.patience import peer_lost_error
+from funcol._world.rendezvous import Rendezvous
+from funcol._world.repeating import Repeater, conditions_for
 
 # Judges waits for a larger group. It gets the seconds waited, a way to ask which peers are late,
 # and the peers that have left.

@@ -4,9 +4,9 @@ from typing import final
 
 from torch import Tensor
 
-from funcol._arithmetic import evaluate
 from funcol._calls import Call
 from funcol._check import refuse_fault
+from funcol._launch.arithmetic import evaluate
 from funcol._transports.interface import Transport
 
 

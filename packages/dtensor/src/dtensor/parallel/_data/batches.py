@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 import funcol
+from dtensor._communication.oversight import is_predicting
 from dtensor._errors import ShardingError
 from dtensor._layout.mesh import DeviceMesh
-from dtensor._runtime.oversight import is_predicting
 from dtensor._tensor import DTensor
 from dtensor.parallel._data.placing import spanned
 

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 import funcol
+from dtensor._communication.oversight import is_predicting
 from dtensor._layout.mesh import DeviceMesh
-from dtensor._runtime.oversight import is_predicting
 from dtensor._runtime.pieces import put, take
 from dtensor._tensor import DTensor
 from dtensor._torch import version_of

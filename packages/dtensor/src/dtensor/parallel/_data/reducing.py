@@ -12,10 +12,10 @@ import torch
 from torch import Tensor
 
 import funcol
+from dtensor._communication.moves import move
+from dtensor._communication.oversight import is_predicting
 from dtensor._layout.mesh import DeviceMesh
 from dtensor._layout.placement import REPLICATE, Partial
-from dtensor._runtime.moves import move
-from dtensor._runtime.oversight import is_predicting
 from dtensor._runtime.pieces import take
 from dtensor._tensor import DTensor
 from dtensor.parallel._data.gathering import shard_group

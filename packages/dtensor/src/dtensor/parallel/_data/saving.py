@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
 
+from dtensor._communication.oversight import counts_as_real
 from dtensor._layout.layout import Layout
-from dtensor._runtime.oversight import counts_as_real
 from dtensor._tensor import DTensor
 from dtensor._torch import current_saved_tensors_hooks, is_ordinary, version_of, view_base
 from dtensor.parallel._data.gathering import Gathered

@@ -7,12 +7,12 @@ import torch
 from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
 
+from dtensor._communication.moves import move
 from dtensor._errors import ShardingError
 from dtensor._layout.launch import get_rank
 from dtensor._layout.layout import Layout
 from dtensor._layout.mesh import DeviceMesh, as_mesh, default_mesh
 from dtensor._layout.placement import REPLICATE, Placement, Shard
-from dtensor._runtime.moves import move
 from dtensor._tensor import DTensor
 from dtensor._torch import version_of
 from dtensor.parallel._data.module import FSDPModule, sharded_class

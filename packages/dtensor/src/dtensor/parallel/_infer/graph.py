@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.fx import Graph, Node
 
-from dtensor._runtime.recorded import LIBRARY
+from dtensor._conversion.recorded import LIBRARY
 
 LIBRARY.define("mark(Tensor tensor, int layer, bool is_output) -> ()")
 LIBRARY.impl("mark", lambda *_: None, "Meta")

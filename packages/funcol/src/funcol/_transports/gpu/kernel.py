@@ -14,12 +14,12 @@ from torch import Tensor
 from funcol._calls import Call
 from funcol._check import refuse_fault
 from funcol._errors import CollectiveError, CollectiveWarning
-from funcol._rendezvous import Rendezvous
 from funcol._transports.gpu.device import Gpu, KernelError
 from funcol._transports.gpu.watch import Watch, watches
 from funcol._transports.interface import Transport
 from funcol._transports.plan import encode
 from funcol._transports.segment import Segment, raise_any, share_segment
+from funcol._world.rendezvous import Rendezvous
 
 if TYPE_CHECKING:
     from funcol._cuda import Link

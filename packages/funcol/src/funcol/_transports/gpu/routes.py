@@ -14,8 +14,6 @@ from funcol import _calls, _torch
 from funcol._backend import environment_flag
 from funcol._calls import Call, Kind, Operand
 from funcol._errors import CollectiveError, CollectiveWarning
-from funcol._patience import peer_lost_error
-from funcol._rendezvous import Rendezvous
 from funcol._transports.gpu import device as devices
 from funcol._transports.gpu.device import Gpu, KernelError
 from funcol._transports.gpu.kernel import KernelTransport
@@ -25,6 +23,8 @@ from funcol._transports.interface import Transport
 from funcol._transports.process_group import ProcessGroupTransport, is_staged
 from funcol._transports.segment import SegmentError
 from funcol._transports.shared_memory import SharedMemoryTransport
+from funcol._world.patience import peer_lost_error
+from funcol._world.rendezvous import Rendezvous
 
 DISABLE = "FUNCOL_DISABLE_CUDA_KERNEL"
 

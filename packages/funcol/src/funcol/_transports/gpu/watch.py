@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING, final
 
 from funcol._check import mismatch_error
 from funcol._errors import CollectiveError, CollectiveWarning
-from funcol._patience import Patience, peer_lost_error
-from funcol._rendezvous import Rendezvous
 from funcol._transports.segment import Segment
+from funcol._world.patience import Patience, peer_lost_error
+from funcol._world.rendezvous import Rendezvous
 
 if TYPE_CHECKING:
     from funcol._cuda import Link

@@ -1,0 +1,1 @@
+"""Between plain tensors and DTensors, and between layouts, with their gradients."""

@@ -1,0 +1,218 @@
+"""The differentiable ways into a DTensor, out of one, and from one layout to another.
+
+A gradient is a global tensor, right in any layout. Each backward pass moves it to where the
+forward pass's input lay, apart from pending reductions: a sum's terms all get the whole gradient.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+from torch.compiler import is_exporting
+
+from dtensor._communication.moves import Move, move, mover
+from dtensor._conversion import recorded
+from dtensor._layout.launch import get_rank
+from dtensor._layout.layout import Layout
+from dtensor._layout.placement import Partial, Placement, Shard
+from dtensor._planning.cache import cached
+from dtensor._runtime.sharded import Sharded, replicated_layout
+from subclass_core import skip_dynamo
+
+
+class _Function(torch.autograd.Function):
+    apply: ClassVar[Callable[..., Any]]  # PyTorch leaves it without annotations.
+
+
+def from_local(cls: type[Sharded], local: Tensor, layout: Layout) -> Any:
+    if is_exporting() and recorded.is_wanted():
+        return recorded.from_local(local, layout)
+    if not (local.requires_grad and torch.is_grad_enabled()):
+        return cls._wrap(local.detach(), layout)
+    for placement in layout.placements:
+        if isinstance(placement, Partial) and placement.reduce_op not in ("sum", "avg"):
+            return _from_nonlinear_terms(cls, local, layout, placement.reduce_op)
+    return _FromLocal.apply(local, cls, layout)
+
+
+def to_local(tensor: Sharded, grad_placements: Sequence[Placement] | None = None) -> Any:
+    if is_exporting() and recorded.is_wanted():
+        return recorded.to_local(tensor, tensor._layout, grad_placements, False)
+    if not (tensor.requires_grad and torch.is_grad_enabled()):
+        return tensor._current().detach()
+    return _ToLocal.apply(tensor, tensor._layout, grad_placements, False)
+
+
+def copy_to_local(
+    tensor: Sharded, target: Layout, grad_placements: Sequence[Placement] | None = None
+) -> Any:
+    """The caller's part under `target`, in memory of its own."""
+    if is_exporting() and recorded.is_wanted():
+        return recorded.to_local(tensor, target, grad_placements, True)
+    if not (tensor.requires_grad and torch.is_grad_enabled()):
+        return move(tensor._current(), tensor._layout, target, copy=True)
+    return _ToLocal.apply(tensor, target, grad_placements, True)
+
+
+def redistribute(tensor: Sharded, target: Layout) -> Any:
+    if is_exporting() and recorded.is_wanted():
+        return recorded.redistribute(tensor, target, None)
+    if target is tensor._layout:
+        return tensor
+    if not (tensor.requires_grad and torch.is_grad_enabled()):
+        return _moved(tensor, target)
+    return _Redistribute.apply(tensor, target, None)
+
+
+def redistribute_as(tensor: Sharded, target: Layout, backward_dtype: torch.dtype) -> Any:
+    """`redistribute`, sending values in the dtype of `target` and their gradient in another."""
+    if is_exporting() and recorded.is_wanted():
+        return recorded.redistribute(tensor, target, backward_dtype)
+    return _Redistribute.apply(tensor, target, backward_dtype)
+
+
+def as_sharded(cls: type[Sharded], tensor: Tensor, like: Layout) -> Any:
+    """`tensor`, which counts as replicated on the mesh of `like` if it is plain."""
+    if isinstance(tensor, Sharded):
+        return tensor
+    tensor = tensor.resolve_conj().resolve_neg()
+    return from_local(cls, tensor, replicated_layout(tensor, like.mesh))
+
+
+def is_moved(tensor: Sharded) -> bool:
+    """Whether `tensor` comes straight from a differentiable `redistribute`."""
+    return hasattr(tensor.grad_fn, "backward_dtype")
+
+
+def _moved(tensor: Sharded, target: Layout) -> Sharded:
+    copy, layout = _copying(tensor._layout, target, get_rank())
+    return tensor._wrap(copy(tensor._current()), layout)
+
+
+@cached
+def _copying(source: Layout, target: Layout, rank: int) -> tuple[Move, Layout]:
+    return mover(source, target, rank, True), target.dense()
+
+
+def placed_for(layout: Layout, grad: Sharded) -> Layout:
+    """Where `grad`, the gradient of a tensor that lies as `layout`, is moved to."""
+    home = layout.reduced()
+    return grad._layout.placed(home.placements, home.order, home.mesh)
+
+
+def _averaged_over(layout: Layout) -> int:
+    pairs = zip(layout.mesh.shape, layout.placements, strict=True)
+    return math.prod(ways for ways, placement in pairs if placement.is_partial("avg"))
+
+
+class _Redistribute(_Function):
+    @staticmethod
+    @skip_dynamo
+    def forward(ctx: Any, tensor: Any, target: Layout, backward_dtype: torch.dtype | None) -> Any:
+        ctx.cls, ctx.source, ctx.target = type(tensor), tensor._layout, target
+        ctx.backward_dtype = backward_dtype
+        return _moved(tensor if tensor.dtype == target.dtype else tensor.to(target.dtype), target)
+
+    @staticmethod
+    @skip_dynamo
+    def backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
+        sharded = as_sharded(ctx.cls, grad, ctx.target)
+        if ctx.backward_dtype is not None:
+            sharded = sharded.to(ctx.backward_dtype)
+        return redistribute(sharded, placed_for(ctx.source, sharded)), None, None
+
+
+class _FromLocal(_Function):
+    @staticmethod
+    @skip_dynamo
+    def forward(ctx: Any, local: Tensor, cls: type[Sharded], layout: Layout) -> Tensor:
+        ctx.cls, ctx.layout, ctx.shape = cls, layout, local.shape
+        return cls._wrap(local.detach(), layout)
+
+    @staticmethod
+    @skip_dynamo
+    def backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
+        sharded = as_sharded(ctx.cls, grad, ctx.layout)
+        # Each term's own second derivative is a term of the whole one.
+        terms = [Partial() if p.is_partial() else p for p in ctx.layout.placements]
+        target = placed_for(ctx.layout, sharded)
+        if target is sharded._layout:
+            local = to_local(sharded, terms)
+        else:
+            local = copy_to_local(sharded, target, terms)
+        if ctx.layout.mesh.get_coordinate() is None:
+            return local.new_zeros(ctx.shape), None, None
+        ways = _averaged_over(ctx.layout)
+        return local if ways == 1 else local / ways, None, None
+
+
+class _ToLocal(_Function):
+    @staticmethod
+    @skip_dynamo
+    def forward(
+        ctx: Any,
+        tensor: Sharded,
+        target: Layout,
+        grad_placements: Sequence[Placement] | None,
+        copy: bool,
+    ) -> Tensor:
+        ctx.cls, ctx.source, ctx.target = type(tensor), tensor._layout, target
+        ctx.grad_placements, ctx.copy = grad_placements, copy
+        if copy:
+            return move(tensor._current(), tensor._layout, target, copy=True).detach()
+        # As a view, autograd refuses to write to it, which would bypass the DTensor's history.
+        local = tensor._current()
+        return local.view_as(local)
+
+    @staticmethod
+    @skip_dynamo
+    def backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
+        target: Layout = ctx.target
+        if isinstance(grad, Sharded):  # The local tensor went on to meet a DTensor.
+            grad = copy_to_local(grad, grad._layout.replicated())
+        if ctx.grad_placements is None and (ways := _averaged_over(target)) > 1:
+            grad = grad * ways
+        placements = ctx.grad_placements or target.reduced().placements
+        layout = Layout.of(target.mesh, placements, target.shape, grad.dtype, order=target.order)
+        sharded = from_local(ctx.cls, grad.resolve_conj().resolve_neg(), layout)
+        if ctx.copy:
+            sharded = redistribute(sharded, placed_for(ctx.source, sharded))
+        return sharded, None, None, None
+
+
+def _from_nonlinear_terms(cls: type[Sharded], local: Tensor, layout: Layout, reduction: str) -> Any:
+    """The terms of a product, minimum or maximum. Their gradients depend on one another."""
+    pending = [m for m, placement in enumerate(layout.placements) if placement.is_partial()]
+    placements = [
+        Shard(0) if p.is_partial() else p.along(p.dim + 1) if isinstance(p, Shard) else p
+        for p in layout.placements
+    ]
+    count = math.prod(layout.mesh.shape[m] for m in pending)
+    stacked = Layout.of(
+        layout.mesh, placements, (count, *layout.shape), layout.dtype, order=layout.order
+    )
+    terms = from_local(cls, local.unsqueeze(0), stacked)
+    reduce: Any = {"product": torch.prod, "min": torch.amin, "max": torch.amax}[reduction]
+    return with_history_of(reduce(terms, 0), cls._wrap(local.detach(), layout))
+
+
+def with_history_of(tensor: Tensor, value: Tensor) -> Tensor:
+    """`value`, another representation of `tensor`, whose gradient goes to `tensor`."""
+    if not (tensor.requires_grad and torch.is_grad_enabled()):
+        return value
+    result: Tensor = _WithHistory.apply(tensor, [value])
+    return result
+
+
+class _WithHistory(_Function):
+    @staticmethod
+    @skip_dynamo
+    def forward(ctx: Any, tensor: Tensor, value: list[Tensor]) -> Tensor:
+        return value[0]  # In a list, so that autograd does not take the result for an input's view.
+
+    @staticmethod
+    @skip_dynamo
+    def backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
+        return grad, None

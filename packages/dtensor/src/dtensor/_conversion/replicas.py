@@ -1,0 +1,82 @@
+"""Making the ranks agree on what they were each given."""
+
+import contextlib
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import funcol
+from dtensor._communication.oversight import Upkeep, current_auditor, declare, is_predicting
+from dtensor._conversion.boundary import with_history_of
+from dtensor._errors import EagerOnlyError, ShardingError
+from dtensor._layout.checks import check_fit, check_shape, checked_order, checked_placements
+from dtensor._layout.launch import has_no_peers
+from dtensor._layout.layout import Layout
+from dtensor._layout.mesh import DeviceMesh
+from dtensor._layout.placement import Shard
+from dtensor._torch import is_fake, unrecorded
+
+
+def agree_on_shape(
+    local: Tensor, mesh: DeviceMesh, placements: Any, shape: Sequence[int] | None, order: Any
+) -> Sequence[int] | None:
+    """The global shape that the ranks' local shapes add up to."""
+    check_shape(shape)
+    placements, order = checked_placements(placements, mesh, local.ndim), checked_order(order, mesh)
+    if mesh.get_coordinate() is None:
+        return shape
+    declare(
+        Upkeep(
+            "comparing shapes", "all_gather_into_tensor", (1, local.ndim), torch.long, mesh.ranks
+        )
+    )
+    if is_predicting():
+        return shape
+    if is_fake(local):
+        if shape is None and any(placement.is_shard() for placement in placements):
+            raise EagerOnlyError(
+                "A graph cannot learn a global shape from the other ranks. Call from_local() with "
+                "shape=, or allow a graph break."
+            )
+        return shape
+    with unrecorded() if current_auditor() else contextlib.nullcontext():  # It has been declared.
+        own = torch.tensor([local.shape], dtype=torch.long, device=mesh.device_type)
+        shapes = funcol.wait_tensor(funcol.all_gather_tensor(own, 0, mesh.ranks)).tolist()
+    if shape is None:
+        shape = list(shapes[0])
+        for dim in {p.dim for p in placements if isinstance(p, Shard)}:
+            along = [m for m, p in enumerate(placements) if p.is_shard(dim)]
+            ranks = mesh.ranks_along((0,) * mesh.ndim, along)
+            shape[dim] = sum(shapes[mesh.ranks.index(rank)][dim] for rank in ranks)
+    check_fit(placements, order, shape, local.dtype)
+    layout = Layout.of(mesh, placements, shape, local.dtype, order=order)
+    expected = [list(layout.local_shape(mesh.coordinate_of(rank) or ())) for rank in mesh.ranks]
+    if shapes != expected:
+        raise ShardingError(
+            f"The ranks' local tensors have the shapes {shapes}, but the parts of {layout} have "
+            f"{expected}. Cut the parts as torch.chunk does."
+        )
+    return shape
+
+
+def broadcast_replicas(local: Tensor, layout: Layout) -> Tensor:
+    """`local`, with the values of the first of its replicas."""
+    coordinate = layout.mesh.get_coordinate()
+    copies = [m for m, placement in enumerate(layout.placements) if placement.is_replicate()]
+    if coordinate is None or not copies:
+        return local
+    return broadcast_values(local, 0, layout.mesh.ranks_along(coordinate, copies))
+
+
+def broadcast_values(tensor: Tensor, source: int, group: Sequence[int]) -> Tensor:
+    """The values of group rank `source`. Replicas are one tensor, so each gets its gradient."""
+    if len(group) == 1 or tensor.is_meta:
+        return tensor
+    if has_no_peers() and not (is_fake(tensor) and funcol.is_initialized()):
+        return tensor  # A model is being laid out, and no graph or prediction wants the call.
+    received = funcol.wait_tensor(funcol.broadcast(tensor.detach(), source, group))
+    if not tensor.is_contiguous():
+        received = torch.empty_like(tensor).copy_(received)
+    return with_history_of(tensor, received)

@@ -1,0 +1,63 @@
+"""Methods in which PyTorch reaches a tensor's memory with no operator. A wrapper has none."""
+
+from collections.abc import Callable
+from typing import Any, NoReturn, Self
+
+from torch import Tensor
+
+from dtensor._dispatch.values import whole_value
+from dtensor._errors import ShardingError
+from dtensor._planning.call import map_nested
+from dtensor._runtime.sharded import Sharded
+
+
+class DirectAccess(Sharded):
+    def tolist(self) -> Any:
+        """The global values as nested lists, on every rank of the mesh."""
+        return whole_value(self).tolist()
+
+    def numpy(self, *, force: bool = False) -> Any:
+        """A copy of the global values, on every rank of the mesh."""
+        whole = whole_value(self).clone()
+        return whole.requires_grad_(self.requires_grad).numpy(force=force)
+
+    def __format__(self, spec: str) -> str:
+        # One rank alone may print, so only a format that needs the number communicates.
+        stale = self._mirror is not None and self._mirror.is_stale
+        at_hand = self._layout.is_replicated and self._local_tensor.ndim == 0 and not stale
+        is_number = self.ndim == 0 and not self.is_meta and (spec or at_hand)
+        return format(self.item() if is_number else repr(self), spec)
+
+    def apply_(self, callable: Callable[..., Any]) -> Self:
+        return self._overwrite(lambda whole: whole.apply_(callable))
+
+    def map_(self, other: Tensor, callable: Callable[..., Any]) -> Self:
+        return self._overwrite(lambda whole: whole.map_(whole_value(other), callable))
+
+    def map2_(self, x: Tensor, y: Tensor, callable: Callable[..., Any]) -> Self:
+        return self._overwrite(lambda whole: whole.map2_(whole_value(x), whole_value(y), callable))
+
+    def _overwrite(self, change: Callable[[Tensor], Tensor]) -> Self:
+        self.copy_(change(whole_value(self).clone().requires_grad_(self.requires_grad)))
+        return self
+
+    def tensor_split(self, *args: Any, **kwargs: Any) -> tuple[Tensor, ...]:
+        """Here the indices may be a DTensor, which `torch.tensor_split` refuses."""
+        args, kwargs = map_nested(
+            lambda arg: whole_value(arg) if isinstance(arg, Sharded) else arg, (args, kwargs)
+        )
+        return super().tensor_split(*args, **kwargs)
+
+    def share_memory_(self) -> Self:
+        """Move this rank's part to shared memory."""
+        self._local_tensor.share_memory_()
+        return self
+
+    def is_shared(self) -> bool:
+        return bool(self._local_tensor.is_shared())
+
+    def __dlpack__(self, **options: Any) -> NoReturn:
+        raise ShardingError(
+            "A DTensor has no single piece of memory to export. Pass the result of to_local() or "
+            "of full_tensor()."
+        )

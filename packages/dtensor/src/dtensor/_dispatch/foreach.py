@@ -1,0 +1,256 @@
+"""Operators over lists of tensors: the `_foreach` family, and fused optimizer steps.
+
+Where the tensors at each index lie alike or are all plain, one local call serves the whole lists.
+Otherwise each index is handled in turn, with its tensors moved to where its first one lies.
+"""
+
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any, final
+
+import torch
+from torch import Tensor
+
+import funcol
+from dtensor._communication.moves import move
+from dtensor._communication.oversight import Notice, announce
+from dtensor._conversion.plain import keep_gradient_plain
+from dtensor._dispatch.list_norms import list_norms
+from dtensor._layout.launch import get_rank
+from dtensor._layout.layout import Layout
+from dtensor._layout.meshes import common_mesh
+from dtensor._planning.cache import cached
+from dtensor._planning.call import flattened
+from dtensor._planning.route import communicates
+from dtensor._planning.schema import describe
+from dtensor._runtime.pieces import copy_into
+from dtensor._runtime.sharded import Sharded, replicated_layout
+from dtensor._torch import Operator
+
+_FUSED = ("_fused_adam_", "_fused_adamw_", "_fused_sgd_", "_fused_adagrad_")
+_UNSCALE = "_amp_foreach_non_finite_check_and_unscale_"
+
+# With one list, and a factor that is the same for all terms, these keep a sum pending.
+# `_foreach_mul` could too, but its rounded terms no longer cancel, and Adagrad divides what is left
+# of a zero gradient by its epsilon.
+_LINEAR = ("_foreach_mul_", "_foreach_neg", "_foreach_neg_", "_foreach_zero_", "_foreach_clone")
+
+_ONE_BY_ONE: dict[str, Callable[..., Tensor]] = {
+    "_foreach_powsum": lambda x, ord=2, dtype=None: x.to(dtype or x.dtype).abs().pow(ord).sum(),
+    "_foreach_max": torch.max,
+    "_foreach_mm": torch.mm,
+}
+
+
+def takes_lists(op: Operator) -> bool:
+    name = op.overloadpacket.__name__
+    listed = name.startswith("_foreach_") or name in _FUSED or name == _UNSCALE
+    return op.namespace == "aten" and listed and not describe(op).outs
+
+
+def run_over_lists(
+    cls: type[Sharded], op: Operator, args: Sequence[Any], kwargs: dict[str, Any]
+) -> Any:
+    counts = {len(arg) for arg in args if isinstance(arg, list) and arg}
+    if len(counts) != 1:
+        raise RuntimeError(f"{op} needs lists of one length, but got {sorted(counts)}.")
+    if op.overloadpacket.__name__ == "_foreach_norm":
+        return list_norms(*args, **kwargs)
+    if single := _ONE_BY_ONE.get(op.overloadpacket.__name__):
+        return [single(*_at(args, index, bare=True), **kwargs) for index in range(*counts)]
+    call = _ListCall(cls, op, args, kwargs)
+    results = call.run_together()
+    if results is NotImplemented:
+        results = [call.run_index(index) for index in range(*counts)]
+    if op.overloadpacket.__name__ == _UNSCALE:
+        _share_flag(args[0], args[1], call.args[1])
+    elif not call.fused:  # PyTorch counts these writes in the kernels, which saw local tensors.
+        for place in call.written:
+            torch.autograd.graph.increment_version(args[place])
+    return results if call.schema.returned else None
+
+
+def _at(args: Sequence[Any], index: int, *, bare: bool = False) -> list[Any]:
+    return [
+        (arg[index] if bare else [arg[index]]) if isinstance(arg, list) and arg else arg
+        for arg in args
+    ]
+
+
+@final
+class _ListCall:
+    def __init__(
+        self, cls: type[Sharded], op: Operator, args: Sequence[Any], kwargs: dict[str, Any]
+    ) -> None:
+        self.cls, self.op, self.schema = cls, op, describe(op)
+        name = op.overloadpacket.__name__
+        self.fused = name in _FUSED
+        self.args = [self._whole(arg) for arg in args]
+        self.kwargs = {key: self._whole(arg) for key, arg in kwargs.items()}
+        if self.schema.names[len(args) - 1] == "scalars" and isinstance(self.args[-1], Tensor):
+            self.op, self.args[-1] = op.overloadpacket.ScalarList, self.args[-1].tolist()
+        self.columns = [
+            place
+            for place, arg in enumerate(self.args)
+            if isinstance(arg, list) and arg and isinstance(arg[0], Tensor)
+        ]
+        # A fused step writes to the gradients only to unscale them.
+        kept = "grads" if kwargs.get("grad_scale") is None else None
+        written = [name for name in self.schema.written if name != kept]
+        self.written = [place for place in self.columns if self.schema.names[place] in written]
+        self.linear = len(self.columns) == 1 and name in _LINEAR
+
+    def _whole(self, arg: Any) -> Any:
+        """A tensor that all indices share, such as a factor or a learning rate."""
+        if not isinstance(arg, Sharded):
+            if isinstance(arg, Tensor) and arg.requires_grad:
+                keep_gradient_plain(arg)
+            return arg
+        return self._moved(arg._current(), arg._layout, arg._layout.replicated())
+
+    def _moved(self, local: Tensor, source: Layout, target: Layout) -> Tensor:
+        if communicates(source, target):
+            announce(Notice(str(self.op), [(source, target)]))
+        return move(local, source, target)
+
+    def _run(self, args: list[Any]) -> Any:
+        # CUDA's kernels compare the strides even of empty parts, which can have any.
+        if self.fused and not all(counts := list(map(Tensor.numel, args[0]))):
+            if not any(counts):
+                return None
+            for place in self.columns:
+                args[place] = list(itertools.compress(args[place], counts))
+        return self.op(*args, **self.kwargs)
+
+    def run_together(self) -> Any:
+        """The results of one local call; NotImplemented if the tensors do not allow it."""
+        cls, rank, args = self.cls, get_rank(), list(self.args)
+        leads = [lead._layout if type(lead) is cls else None for lead in args[self.columns[0]]]
+        if not all(_is_ready(layout, rank, self.linear) for layout in set(leads) if layout):
+            return NotImplemented
+        for place in self.columns:
+            args[place] = _local_column(cls, args[place], leads)
+            if args[place] is None or (self.fused and not _in_step(args[place])):
+                return NotImplemented
+        results = self._run(args)
+        for place in self.written:
+            for tensor in self.args[place]:
+                if type(tensor) is cls and tensor._memory is not None:
+                    tensor._note_write()
+        if results is None:
+            return None
+        kinds = list(zip(leads, [result.dtype for result in results], strict=True))
+        layouts = {kind: kind[0] and _dense(kind[0], kind[1]) for kind in set(kinds)}
+        return [
+            result if layout is None else cls._wrap(result, layout)
+            for result, layout in zip(results, map(layouts.get, kinds), strict=True)
+        ]
+
+    def run_index(self, index: int) -> Any:
+        args = _at(self.args, index)
+        tensors = {place: args[place][0] for place in self.columns}
+        meshes = [t._layout.mesh for t in tensors.values() if isinstance(t, Sharded)]
+        if not meshes:
+            return flattened(self.op(*args, **self.kwargs))[0]
+        mesh = common_mesh(meshes)
+        shape = torch.broadcast_shapes(*(tensor.shape for tensor in tensors.values()))
+        if self.written:
+            shape = tensors[self.written[0]].shape
+        held: dict[int, tuple[Tensor, Layout]] = {}
+        for place, tensor in tensors.items():
+            if tensor.ndim and tensor.shape != shape:
+                tensor = tensor.expand(shape)
+            if isinstance(tensor, Sharded):
+                held[place] = tensor._current(), tensor._layout
+                continue
+            held[place] = tensor, replicated_layout(tensor, mesh)
+            if tensor.requires_grad:
+                keep_gradient_plain(tensor)
+        full = [layout for _, layout in held.values() if layout.shape == shape]
+        lead = (full[0] if self.written else next((x for x in full if x.splits), full[0])).reduced()
+        targets = {
+            place: layout.placed(lead.placements, lead.order, lead.mesh)
+            if layout.shape == shape
+            else layout.replicated(lead.mesh)
+            for place, (_, layout) in held.items()
+        }
+        moved = {place: self._moved(*held[place], targets[place]) for place in held}
+        if self.fused and not _in_step(list(moved.values())):
+            moved = {place: local.contiguous() for place, local in moved.items()}
+        for place, local in moved.items():
+            args[place] = [local]
+        inside = lead.mesh.get_coordinate() is not None
+        if not inside:  # Only the results' dtypes are of use.
+            args = [[a[0].new_empty(0)] if p in moved else a for p, a in enumerate(args)]
+        results = self._run(args) if inside or not self.written else None
+        for place in self.written:
+            home, layout = held[place]
+            if (value := self._moved(moved[place], targets[place], layout)) is not home:
+                copy_into(home, value)
+            if isinstance(tensors[place], Sharded):
+                tensors[place]._note_write()
+        return results and self.cls._wrap(results[0], lead.dense(results[0].dtype))
+
+
+def _local_column(
+    cls: type[Sharded], tensors: list[Any], leads: list[Layout | None]
+) -> list[Tensor] | None:
+    """The local tensors of one list; None unless each lies as the first list's at its index."""
+    column = [
+        tensor._local_tensor
+        for tensor, lead in zip(tensors, leads, strict=True)
+        if type(tensor) is cls and tensor._layout is lead and tensor._mirror is None
+    ]
+    if len(column) == len(tensors):
+        return column
+    column = []
+    for tensor, lead in zip(tensors, leads, strict=True):
+        if type(tensor) is cls:
+            alike = tensor._layout is lead or (lead and _lie_alike(tensor._layout, lead))
+            if not alike or tensor._mirror is not None:
+                return None
+            tensor = tensor._local_tensor
+        elif lead is not None and (tensor.ndim or tensor.requires_grad):
+            return None
+        column.append(tensor)
+    return column
+
+
+@cached
+def _is_ready(layout: Layout, rank: int, linear: bool) -> bool:
+    exact = linear and layout.dtype.is_floating_point
+    pending = [p for p in layout.placements if p.is_partial()]
+    return rank in layout.mesh.ranks and all(exact and p.is_partial("sum") for p in pending)
+
+
+@cached
+def _lie_alike(layout: Layout, lead: Layout) -> bool:
+    if (
+        layout.ndim == 0
+        and layout.is_replicated
+        and not any(p.is_partial() for p in lead.placements)
+    ):
+        return layout.mesh == lead.mesh
+    fields = ("mesh", "placements", "order", "shape")
+    return all(getattr(layout, name) == getattr(lead, name) for name in fields)
+
+
+@cached
+def _dense(layout: Layout, dtype: torch.dtype) -> Layout:
+    return layout.dense(dtype)
+
+
+def _in_step(tensors: Sequence[Tensor]) -> bool:
+    """Fused kernels walk through memory, so they need the same order in each tensor."""
+    return all(map(Tensor.is_contiguous, tensors))
+
+
+def _share_flag(tensors: list[Tensor], flag: Tensor, local: Tensor) -> None:
+    """An infinity in one rank's part must stop the step on all."""
+    meshes = [tensor._layout.mesh for tensor in tensors if isinstance(tensor, Sharded)]
+    if meshes:
+        mesh = common_mesh(meshes)
+        if mesh.get_coordinate() is not None and mesh.size() > 1:
+            announce(Notice(_UNSCALE, []))
+            local = funcol.wait_tensor(funcol.all_reduce(local, "max", mesh.ranks))
+    flag.copy_(local)

@@ -1,0 +1,171 @@
+"""Operators that speak of memory, or that change a tensor's geometry in place."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dtensor._compile.trails import recording
+from dtensor._dispatch.planned import call_of, direct_step_of, plan_of, run_planned
+from dtensor._dispatch.view_families import is_confirmed
+from dtensor._errors import ShardingError
+from dtensor._layout.layout import Layout
+from dtensor._layout.strides import may_overlap, span
+from dtensor._planning.metadata import Unknown, infer
+from dtensor._planning.route import route
+from dtensor._planning.schema import functional_variant
+from dtensor._runtime.sharded import Sharded, replicated_layout
+from dtensor._runtime.views import mirror_of, restrided
+from dtensor._torch import Operator
+
+aten = torch.ops.aten
+
+
+def change_view(
+    cls: type[Sharded], op: Operator, args: Sequence[Any], kwargs: dict[str, Any]
+) -> Any:
+    """`t_` and its kin: the tensor becomes the view that `t` gives."""
+    variant = functional_variant(op)
+    if variant is None or not isinstance(args[0], Sharded):
+        raise ShardingError(
+            f"{op} names raw memory, of which a DTensor has no single piece. Call it on the result "
+            "of to_local() or full_tensor()."
+        )
+    args[0]._become(variant(*args, **kwargs))
+    return args[0]
+
+
+def _as_strided(
+    cls: type[Sharded], op: Operator, args: Sequence[Any], kwargs: dict[str, Any]
+) -> Any:
+    tensor, call = args[0], call_of(op, args, kwargs)
+    offset = call["storage_offset"]
+    layout = tensor._layout
+    geometry = Layout.of(
+        layout.mesh,
+        layout.replicated().placements,
+        call["size"],
+        layout.dtype,
+        stride=call["stride"],
+        offset=layout.offset if offset is None else offset,
+    )
+    if geometry.same_as(layout.replicated()):
+        return aten.alias.default(tensor)
+    _check_within_memory(tensor, geometry)
+    return restrided(tensor, geometry, str(op))
+
+
+def _check_within_memory(tensor: Sharded, geometry: Layout) -> None:
+    if not _fits(tensor, geometry):
+        raise RuntimeError(
+            f"as_strided: size {list(geometry.shape)}, strides {list(geometry.stride)} and offset "
+            f"{geometry.offset} are out of bounds for the memory of {tensor._layout}."
+        )
+
+
+def _fits(tensor: Sharded, geometry: Layout) -> bool:
+    def reach(layout: Layout) -> int:
+        length = span(layout.shape, layout.stride)
+        return (layout.offset + length) * layout.dtype.itemsize if length else 0
+
+    return reach(geometry) <= reach(tensor._shared_memory().layout)
+
+
+def _resize(cls: type[Sharded], op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    tensor = args[0]
+    shape = args[1].shape if isinstance(args[1], Tensor) else args[1]
+    if not isinstance(tensor, Sharded):
+        return tensor.resize_(shape, **kwargs)
+    geometry = infer(call_of(op, args, kwargs))
+    if geometry is Unknown:
+        torch.empty(0, device="meta").resize_(shape, **kwargs)  # For PyTorch's own error.
+    if (geometry.shape, geometry.stride) == (tensor._layout.shape, tensor._layout.stride):
+        return tensor
+    if not _fits(tensor, geometry):
+        tensor._become(_grown(tensor, geometry.offset + math.prod(shape)))
+    tensor._become(aten.as_strided.default(tensor, shape, geometry.stride, geometry.offset))
+    return tensor
+
+
+def _grown(tensor: Sharded, length: int) -> Sharded:
+    """New, replicated memory that starts with all the memory of `tensor`."""
+    root, layout = tensor._shared_memory().layout, tensor._layout
+    known = (root.offset + span(root.shape, root.stride)) * root.dtype.itemsize
+    known = known // layout.dtype.itemsize if math.prod(root.shape) else 0
+    whole = Layout.of(layout.mesh, layout.replicated().placements, [length], layout.dtype)
+    inside = layout.mesh.get_coordinate() is not None
+    grown = tensor._wrap(tensor._local_tensor.new_empty(length if inside else 0), whole)
+    if known:
+        grown[:known].copy_(aten.as_strided.default(tensor, [known], [1], 0))
+    return grown
+
+
+def _set(cls: type[Sharded], op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    tensor, source = args
+    if not isinstance(tensor, Sharded):
+        raise ShardingError(
+            "A plain tensor cannot share the memory of a DTensor. Use set_(other.full_tensor())."
+        )
+    if source.dtype != tensor.dtype:
+        raise RuntimeError(f"Could not set a tensor of {source.dtype} to one of {tensor.dtype}.")
+    if not isinstance(source, Sharded):
+        source = cls._wrap(source.detach(), replicated_layout(source, tensor._layout.mesh))
+    tensor._become(source)
+    return tensor
+
+
+def _lazy_view(
+    cls: type[Sharded], op: Operator, args: Sequence[Any], kwargs: dict[str, Any]
+) -> Any:
+    """PyTorch marks these views with a bit. Here they hold the values, in a mirror."""
+    tensor: Sharded = args[0]
+    negates, layout = op is aten._neg_view.default, tensor._layout
+    if not negates and not layout.dtype.is_complex:
+        return aten.alias.default(tensor)
+    if negates and any(p.is_partial() and not p.is_partial("sum") for p in layout.placements):
+        layout = layout.reduced()
+    flip = torch.neg if negates else torch.conj_physical
+    if may_overlap(layout.shape, layout.stride):
+        return restrided(tensor, layout, str(op), flip)  # A copy would let its repeats differ.
+    mirror = mirror_of(tensor, layout, str(op), involution=flip)
+    return tensor._view(mirror.local, layout, mirror)
+
+
+def _unsafe_view(
+    cls: type[Sharded], op: Operator, args: Sequence[Any], kwargs: dict[str, Any]
+) -> Any:
+    """An undeclared view, mostly of a temporary. But `kron` writes its `out=` through one."""
+    tensor = args[0]
+    is_eager = not tensor.requires_grad and type(tensor._local_tensor) is Tensor
+    if is_eager and (tensor._memory is not None or _moves(cls, op, args)):
+        return aten.view.default(*args)
+    return run_planned(cls, op, args, kwargs)
+
+
+def _moves(cls: type[Sharded], op: Operator, args: Sequence[Any]) -> bool:
+    if direct_step_of(op, args) or is_confirmed(op, args):
+        return False
+    return bool(route(args[0]._layout, plan_of(cls, op, args).targets[0]))
+
+
+def _of_local_memory(
+    cls: type[Sharded], op: Operator, args: Sequence[Any], kwargs: dict[str, Any]
+) -> Any:
+    result = op(args[0]._current(), *args[1:], **kwargs)
+    return cls._wrap(result, args[0]._layout.dense()) if isinstance(result, Tensor) else result
+
+
+HANDLERS: dict[Operator, Callable[..., Any]] = {
+    aten.as_strided.default: recording(_as_strided),
+    aten.resize_.default: _resize,
+    aten.resize_as_.default: _resize,
+    aten.set_.source_Tensor: _set,
+    aten.record_stream.default: _of_local_memory,
+    aten.is_pinned.default: _of_local_memory,
+    aten._pin_memory.default: _of_local_memory,
+    aten._unsafe_view.default: _unsafe_view,
+    aten._conj.default: recording(_lazy_view),
+    aten._neg_view.default: recording(_lazy_view),
+}

@@ -1,0 +1,73 @@
+"""Operators that return a Python value. It is the global one, on every rank."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dtensor._communication.moves import move
+from dtensor._communication.oversight import asked_for
+from dtensor._errors import ShardingError
+from dtensor._runtime.sharded import Sharded
+from dtensor._torch import Operator
+
+aten = torch.ops.aten
+
+
+def whole_value(tensor: Tensor) -> Tensor:
+    """The global values, outside autograd. They may alias the local tensor."""
+    if not isinstance(tensor, Sharded):
+        return tensor
+    layout = tensor._layout
+    if layout.mesh.get_coordinate() is None:
+        raise ShardingError(
+            f"This rank is not in {layout.mesh}, so it cannot read a tensor that lies there. Check "
+            "the mesh's get_coordinate() first, or redistribute() to a mesh that has this rank."
+        )
+    return move(tensor._current(), layout, layout.replicated())
+
+
+def _of_values(
+    cls: type[Sharded], op: Operator, args: Sequence[Any], kwargs: dict[str, Any]
+) -> Any:
+    return op(*(whole_value(arg) if isinstance(arg, Tensor) else arg for arg in args), **kwargs)
+
+
+def _equal(cls: type[Sharded], op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+    first, second = args
+    if first.shape != second.shape:
+        return False
+    with asked_for():
+        return bool(whole_value(aten.all.default(aten.eq.Tensor(first, second))))
+
+
+def _same_size(
+    cls: type[Sharded], op: Operator, args: Sequence[Any], kwargs: dict[str, Any]
+) -> bool:
+    return bool(args[0].shape == args[1].shape)
+
+
+def _same_extent(
+    cls: type[Sharded], op: Operator, args: Sequence[Any], kwargs: dict[str, Any]
+) -> bool:
+    first, second = (t.untyped_storage().nbytes() // t.element_size() for t in args)
+    return bool(first == second)
+
+
+def _declined(
+    cls: type[Sharded], op: Operator, args: Sequence[Any], kwargs: dict[str, Any]
+) -> bool:
+    """PyTorch's own CTC kernel has a rule. Even asking about cuDNN's would gather the scores."""
+    return False
+
+
+HANDLERS: dict[Operator, Callable[..., Any]] = {
+    aten._local_scalar_dense.default: _of_values,
+    aten.allclose.default: _of_values,
+    aten._has_same_storage_numel.default: _same_extent,
+    aten._use_cudnn_ctc_loss.default: _declined,
+    aten._use_cudnn_ctc_loss.Tensor: _declined,
+    aten.equal.default: _equal,
+    aten.is_same_size.default: _same_size,
+}

@@ -1,0 +1,58 @@
+"""One rank of a job that does not exist, for code that traces collectives and runs none."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import cast, final
+
+import torch.distributed as dist
+
+from funcol._backend import Backend
+from funcol._errors import CollectiveError
+from funcol._launch.simulate import _SimulatedProcessGroup, check_world_size
+from funcol._transports.interface import Transport
+from funcol._world import context
+from funcol._world.groups import Group, World
+
+
+@contextlib.contextmanager
+def pretend(rank: int, world_size: int) -> Iterator[None]:
+    """Make this thread `rank` of `world_size` ranks, of which no other exists.
+
+    Collectives on fake tensors give results of the right shape, and name their groups as a real
+    job does. One on real tensors raises `CollectiveError`. A real process group is left alone.
+    """
+    check_world_size(world_size)
+    if not isinstance(rank, int) or not 0 <= rank < world_size:
+        raise ValueError(
+            f"rank={rank!r} is not a rank of a job of {world_size}. Pass 0 to {world_size - 1}."
+        )
+    before, context.thread.world = context.thread.world, _LoneRank(rank, world_size)
+    try:
+        yield
+    finally:
+        context.thread.world = before
+
+
+def is_pretending() -> bool:
+    """Tell whether this thread is inside `pretend`."""
+    return isinstance(context.thread.world, _LoneRank)
+
+
+@final
+class _LoneRank(World):
+    def connect(self, group: Group, backend: Backend, on_cpu: bool) -> Transport:
+        raise CollectiveError(
+            f"This thread only pretends to be rank {self.rank}, so group {list(group.ranks)} "
+            "cannot exchange real tensors. Use fake tensors, or run all ranks with funcol.simulate."
+        )
+
+    def agree_on_backend(self, group: Group, backend: Backend) -> None:
+        """Do nothing: there is nobody to disagree."""
+
+    def process_group(self, group: Group) -> dist.ProcessGroup:
+        return cast(dist.ProcessGroup, _SimulatedProcessGroup(group))
+
+    def adopt(self, name: str) -> Group:
+        raise ValueError(
+            f"A pretended rank has no process group named {name!r}. Pass a list of ranks or a mesh."
+        )

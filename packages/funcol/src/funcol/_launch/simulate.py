@@ -1,0 +1,261 @@
+"""All ranks of a job as threads of one process, taking turns.
+
+A rank runs until it needs a peer, then hands the turn on. The last rank to reach a collective
+computes it for all. Only the rank whose turn it is touches the state here, so it needs no lock.
+"""
+
+import sys
+import threading
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from typing import Any, Generic, TypeVar, cast, final
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from funcol._backend import Backend, switch
+from funcol._calls import Call
+from funcol._check import calls_agree, mismatch_error, report
+from funcol._errors import BackendError, CollectiveError, CollectiveMismatchError
+from funcol._launch.arithmetic import evaluate
+from funcol._torch import prepare_for_short_lived_threads
+from funcol._transports.interface import Transport
+from funcol._world import context
+from funcol._world.groups import Group, World
+from funcol._world.patience import peer_lost_error
+
+T = TypeVar("T")
+
+
+def simulate(fn: Callable[..., T], world_size: int, *, args: Sequence[Any] = ()) -> list[T]:
+    """Run `fn(*args)` as every rank of a job, in this process, and return the ranks' results.
+
+    Only one rank runs at a time, in a repeatable order. Each has its own state of the default
+    generators and its own choice of back end, both copied from the caller's. Other globals, and
+    `args`, are shared. If ranks raise, the first exception is raised here.
+    """
+    check_world_size(world_size)
+    prepare_for_short_lived_threads()
+    return _Simulation(lambda: fn(*args), world_size).run()
+
+
+def check_world_size(world_size: int) -> None:
+    if not isinstance(world_size, int) or world_size < 1:
+        raise ValueError(f"world_size={world_size!r} is not a number of ranks. Pass 1 or more.")
+
+
+@final
+class _Globals:
+    """The process-wide state of which each rank has its own copy."""
+
+    def __init__(self) -> None:
+        self._generator = torch.default_generator.clone_state()
+        self._gpus = [each.get_state() for each in torch.cuda.default_generators]
+        self._backend = switch.chosen
+
+    def restore(self) -> None:
+        torch.default_generator.set_state(self._generator.get_state())
+        for index, generator in enumerate(torch.cuda.default_generators):
+            if self._gpus:
+                generator.set_state(self._gpus[index])
+            else:  # CUDA has been initialised since. `torch.manual_seed` seeds all devices alike.
+                generator.manual_seed(self._generator.initial_seed())
+        switch.chosen = self._backend
+
+
+@final
+class _Rank(World):
+    def __init__(self, simulation: "_Simulation[Any]", rank: int, size: int) -> None:
+        super().__init__(rank, size)
+        self.simulation = simulation
+        self.globals = _Globals()
+        self.thread_id = 0
+        self.finished = False
+        # Held while it is not this rank's turn.
+        self.turn = threading.Lock()
+        self.turn.acquire()
+        # The collective that this rank waits in; and how the last one ended.
+        self.waiting: tuple[Group, Call, Tensor] | None = None
+        self.outcome: Tensor | Exception | None = None
+
+    def connect(self, group: Group, backend: Backend, on_cpu: bool) -> Transport:
+        return _SimulatedTransport(self, group)
+
+    def agree_on_backend(self, group: Group, backend: Backend) -> None:
+        """Do nothing: the last rank to reach a collective compares the back ends."""
+
+    def process_group(self, group: Group) -> dist.ProcessGroup:
+        return cast(dist.ProcessGroup, _SimulatedProcessGroup(group))
+
+    def adopt(self, name: str) -> Group:
+        raise ValueError(
+            f"Simulated ranks have no process group named {name!r}. Pass a list of ranks or a mesh."
+        )
+
+    def report(self) -> str:
+        assert self.waiting is not None, "only a waiting rank has a call to report"
+        return report(self.waiting[1], sys._current_frames()[self.thread_id])
+
+    def wake(self, outcome: Tensor | Exception) -> None:
+        self.waiting, self.outcome = None, outcome
+
+
+@final
+class _SimulatedProcessGroup:
+    """What a mesh's `get_group` gives on a simulated rank. Only funcol's collectives take it."""
+
+    def __init__(self, group: Group) -> None:
+        self.group_name, self._group = group.name, group
+
+    def rank(self) -> int:
+        return self._group.rank
+
+    def size(self) -> int:
+        return self._group.size
+
+
+@final
+class _SimulatedTransport(Transport):
+    def __init__(self, rank: _Rank, group: Group) -> None:
+        self._rank = rank
+        self._group = group
+
+    def run(self, call: Call, tensor: Tensor) -> Tensor:
+        return self._rank.simulation.meet(self._rank, self._group, call, tensor)
+
+
+@final
+class _Simulation(Generic[T]):
+    def __init__(self, fn: Callable[[], T], size: int) -> None:
+        self._fn = fn
+        self._ranks = [_Rank(self, rank, size) for rank in range(size)]
+        self._results: dict[int, T] = {}
+        self._errors: list[tuple[int, BaseException]] = []
+        # By group name: how many ranks wait in its next collective, and how many it has had.
+        self._arrived: defaultdict[str, int] = defaultdict(int)
+        self._counts: defaultdict[str, int] = defaultdict(int)
+        self._cancelled = False
+
+    def run(self) -> list[T]:
+        caller = _Globals()
+        threads = [
+            threading.Thread(target=self._main, args=(rank,), name=f"rank {rank.rank}", daemon=True)
+            for rank in self._ranks
+        ]
+        for thread in threads:
+            thread.start()
+        try:
+            self._ranks[0].turn.release()
+            for thread in threads:
+                thread.join()
+        except BaseException:
+            # A thread cannot be killed. Each rank ends at its next collective instead.
+            self._cancelled = True
+            raise
+        finally:
+            caller.restore()
+        if self._errors:
+            rank, error = self._errors[0]
+            error.add_note(f"Raised on simulated rank {rank} of {len(self._ranks)}.")
+            raise error
+        return [self._results[rank.rank] for rank in self._ranks]
+
+    def meet(self, rank: _Rank, group: Group, call: Call, tensor: Tensor) -> Tensor:
+        if self._cancelled:
+            raise KeyboardInterrupt
+        rank.waiting = (group, call, tensor)
+        self._arrived[group.name] += 1
+        if self._arrived[group.name] == group.size:
+            self._complete(group)
+        elif (successor := self._next(rank)) is not rank and successor is not None:
+            rank.globals = _Globals()
+            successor.turn.release()
+            self._await_turn(rank)
+        outcome, rank.outcome = rank.outcome, None
+        if isinstance(outcome, Exception):
+            raise outcome
+        assert outcome is not None, "a rank gets its turn back only with an outcome"
+        return outcome
+
+    def _main(self, rank: _Rank) -> None:
+        context.thread.world = rank
+        rank.thread_id = threading.get_ident()
+        try:
+            self._await_turn(rank)
+            # Autograd would hand a GPU's backward passes to one thread, which is no rank.
+            with torch.autograd.set_multithreading_enabled(False):
+                self._results[rank.rank] = self._fn()
+        except BaseException as error:
+            self._errors.append((rank.rank, error))
+        finally:
+            rank.finished = True
+            rank.close()
+            if (successor := self._next(rank)) is not None:
+                successor.turn.release()
+
+    def _await_turn(self, rank: _Rank) -> None:
+        rank.turn.acquire()
+        if self._cancelled:
+            raise KeyboardInterrupt
+        rank.globals.restore()
+
+    def _complete(self, group: Group) -> None:
+        self._arrived[group.name] = 0
+        self._counts[group.name] += 1
+        members = [self._ranks[rank] for rank in group.ranks]
+        views, calls, inputs = zip(*(rank.waiting for rank in members if rank.waiting), strict=True)
+        outcomes: Sequence[Tensor | Exception]
+        if any(view.backend != group.backend for view in views):
+            lines = "".join(f"  rank {view.world.rank}: {view.backend}\n" for view in views)
+            message = (
+                f"The ranks of group {list(group.ranks)} chose different back ends.\n{lines}"
+                "Call use_backend on every rank at the same point."
+            )
+            outcomes = [BackendError(message) for _ in members]
+        elif calls_agree([call.digest for call in calls], [call.balance for call in calls]):
+            try:
+                # Another rank's input may require grad, whatever this rank's does.
+                outcomes = evaluate(calls, [x.detach() if x.requires_grad else x for x in inputs])
+            except Exception as error:
+                outcomes = [error] * group.size
+        else:
+            reports = [rank.report() for rank in members]
+            number = self._counts[group.name]
+            outcomes = [mismatch_error(number, group.ranks, reports) for _ in members]
+        for index, rank in enumerate(members):
+            rank.wake(outcomes[index])
+
+    def _next(self, current: _Rank) -> _Rank | None:
+        """Return the next rank that can run, or None when all have finished."""
+        size = len(self._ranks)
+        for distance in range(1, size + 1):
+            rank = self._ranks[(current.rank + distance) % size]
+            if not rank.finished and rank.waiting is None:
+                return rank
+        stuck = [rank for rank in self._ranks if not rank.finished]
+        if not stuck:
+            return None
+        errors = [self._why_stuck(rank, stuck) for rank in stuck]
+        self._arrived.clear()
+        for rank, error in zip(stuck, errors, strict=True):
+            rank.wake(error)
+        return stuck[0]
+
+    def _why_stuck(self, rank: _Rank, stuck: list[_Rank]) -> CollectiveError:
+        assert rank.waiting is not None, "a rank that can run is not stuck"
+        group, call, _ = rank.waiting
+        if lost := [peer for peer in group.ranks if self._ranks[peer].finished]:
+            number = self._counts[group.name] + 1
+            return peer_lost_error(
+                lost, f"collective {number} of group {list(group.ranks)}, {call}"
+            )
+        lines = [
+            f"  rank {peer.rank} in group {list(peer.waiting[0].ranks)}: {peer.report()}\n"
+            for peer in stuck
+            if peer.waiting
+        ]
+        return CollectiveMismatchError(
+            f"The ranks wait for each other in different groups.\n{''.join(lines)}"
+            "Every rank must call the same collectives in the same order."
+        )

@@ -1,0 +1,1 @@
+"""Collectives as PyTorch operators, for autograd, modes and compilers."""

@@ -1,0 +1,1 @@
+"""Which rank this is, its groups, and the transport that each group takes."""

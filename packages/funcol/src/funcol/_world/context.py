@@ -1,0 +1,136 @@
+"""Which rank this thread is: a simulated one if it has been told so, else the process's."""
+
+import os
+import threading
+import weakref
+from typing import final
+
+import torch.distributed as dist
+from torch.compiler import is_dynamo_compiling
+
+from funcol._errors import NotInitializedError
+from funcol._torch import constant_when_compiling, process_groups
+from funcol._world.groups import Group, GroupLike, World
+from funcol._world.process import ProcessWorld
+
+
+@final
+class _ThreadContext(threading.local):
+    def __init__(self) -> None:
+        # Not a default of the class, which Dynamo would take for every thread's value on 2.11.
+        self.world: World | None = None
+
+
+thread = _ThreadContext()
+
+# The process's world, and the default process group that it was made for.
+_process: tuple[World, weakref.ref[dist.ProcessGroup]] | None = None
+_joining = threading.RLock()
+
+
+def current_world() -> World:
+    world = thread.world
+    if world is not None:
+        return world
+    process = _process
+    if process is not None and process[1]() is process_groups.default_pg:
+        return process[0]
+    return _join()
+
+
+def is_initialized() -> bool:
+    """Tell whether this thread is a rank, simulated or of a default process group."""
+    return thread.world is not None or dist.is_initialized()
+
+
+def get_rank() -> int:
+    """Return the global rank of the caller."""
+    return (_traced_world() if is_dynamo_compiling() else current_world()).rank
+
+
+def get_world_size() -> int:
+    """Return the number of ranks in the caller's job."""
+    return (_traced_world() if is_dynamo_compiling() else current_world()).size
+
+
+def get_group_ranks(group: GroupLike) -> tuple[int, ...]:
+    """Return the global ranks of one of the caller's groups, in the group's order."""
+    return find_group(group).ranks
+
+
+def process_group(group: GroupLike, tag: str = "") -> dist.ProcessGroup:
+    """Return a `torch.distributed` process group with the ranks of `group`, in the same order.
+
+    The first call for a list of ranks makes it, so all its members must call; no other rank need.
+    """
+    if is_dynamo_compiling():
+        return _process_group(group, tag, get_rank(), get_world_size())
+    return _process_group(group, tag)
+
+
+def find_group(group: GroupLike, tag: str = "") -> Group:
+    # `current_world`, written out: every collective comes this way.
+    world, process = thread.world, _process
+    if world is None:
+        world = process[0] if process and process[1]() is process_groups._default_pg else _join()
+    if type(group) is not tuple and (entry := world.by_identity.get(id(group))):
+        return entry[0]
+    if not tag:
+        try:
+            return world.groups[tuple(group) if type(group) is list else group]
+        except (KeyError, TypeError):
+            pass
+    return world.find(group, tag)
+
+
+def leave_world(_: object = None) -> None:
+    """Drop all that was set up for the default process group."""
+    global _process
+    process, _process = _process, None
+    if process is not None:
+        process[0].close()
+
+
+@constant_when_compiling
+def _process_group(group: GroupLike, tag: str, *guarded: int) -> dist.ProcessGroup:
+    found = find_group(group, tag)
+    return found.world.process_group(found)
+
+
+def _traced_world() -> World:
+    """Return the world by a way that Dynamo can follow, and so guard."""
+    _join_outside_the_trace()
+    world = thread.world
+    if world is not None:
+        return world
+    assert _process is not None, "joining either sets the process's world or raises"
+    return _process[0]
+
+
+@constant_when_compiling
+def _join_outside_the_trace() -> None:
+    current_world()
+
+
+def _join() -> World:
+    global _process
+    with _joining:
+        default = process_groups.default_pg
+        if _process is not None and _process[1]() is default:
+            return _process[0]
+        leave_world()
+        if default is None:
+            raise NotInitializedError(
+                "There is no process group, so this thread is not a rank. Start the ranks with "
+                "funcol.spawn(fn, world_size); or with torchrun, and call "
+                "torch.distributed.init_process_group() in each; or try them all in this process "
+                "with funcol.simulate(fn, world_size)."
+            )
+        world = ProcessWorld(default)
+        _process = (world, weakref.ref(default, leave_world))
+        return world
+
+
+# A forked child, such as a data loader's worker, must not write to its parent's segments.
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=leave_world)

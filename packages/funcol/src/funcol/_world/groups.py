@@ -1,0 +1,219 @@
+"""A rank's view of its job (`World`) and of each group that it belongs to (`Group`)."""
+
+import abc
+import functools
+import operator
+import threading
+import weakref
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, Protocol, final
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from funcol._backend import Backend
+from funcol._calls import Call, Operand
+from funcol._profiling import profiled, profiled_wait
+from funcol._torch import profiler_state
+from funcol._transports.gpu.watch import raise_faults, watches
+from funcol._transports.interface import Finish, Transport
+from funcol._transports.solo import SoloTransport
+from funcol._world.repeating import Repeater, never_repeat
+
+
+class Mesh(Protocol):
+    @property
+    def get_group(self) -> Callable[..., Any]: ...
+
+
+GroupLike = (
+    dist.ProcessGroup
+    | Sequence[int]
+    | Sequence[Sequence[int]]
+    | str
+    | Mesh
+    | tuple[Mesh, int | str]
+)
+
+# A function of `_calls`, followed by its arguments after the operand.
+Request = tuple[Any, ...]
+
+# A group of ranks is named "ranks:2,0", or "ranks:2,0#tag", so that a graph which holds the name
+# runs in any process.
+_RANKS = "ranks:"
+_MAX_CACHED_CALLS = 4096
+_QUANTIZED = (torch.qint8, torch.quint8, torch.qint32, torch.quint4x2, torch.quint2x4)
+
+
+@final
+class Group:
+    """The ranks of a collective, and the transports to them, each opened at its first use."""
+
+    def __init__(self, world: "World", name: str, ranks: tuple[int, ...]) -> None:
+        self.world = world
+        self.name = name
+        self.ranks = ranks
+        self.size = len(ranks)
+        self.rank = ranks.index(world.rank)
+        # The back end of the latest collective, and how many have begun on either.
+        self.backend: Backend | None = None
+        self.begun = 0
+        # Tried before `run`. The engine counts in `begun` and reads `_calls`, as `run` does.
+        self.repeat: Repeater = never_repeat
+        self._calls: dict[Hashable, Call] = {}
+        # Keyed by the back end, and by whether the tensor is on the CPU.
+        self._transports: dict[tuple[Backend, bool], Transport] = {}
+        self._connecting = threading.Lock()
+
+    def run(self, request: Request, tensor: Tensor) -> Tensor:
+        """Carry out a collective on the native back end."""
+        if watches:
+            raise_faults()
+        key = (request, tensor.dtype, tensor.shape, tensor.layout)
+        call = self._calls.get(key) or self._describe(key)
+        transport = self._transports.get(("native", tensor.is_cpu))
+        if transport is None or self.backend != "native":
+            transport = self.transport("native", tensor.is_cpu)
+        self.begun += 1
+        if profiler_state._is_profiler_enabled:
+            return profiled(transport.run, call, tensor, self.name)
+        return transport.run(call, tensor.contiguous())
+
+    def start(self, request: Request, tensor: Tensor) -> tuple[Call, Finish]:
+        """Begin a collective on the legacy back end."""
+        if watches:
+            raise_faults()
+        key = (request, tensor.dtype, tensor.shape, tensor.layout)
+        call = self._calls.get(key) or self._describe(key)
+        transport = self.transport("legacy", tensor.is_cpu)
+        self.begun += 1
+        if profiler_state._is_profiler_enabled:
+            finish = profiled(transport.start, call, tensor, self.name)
+            return call, functools.partial(profiled_wait, finish)
+        return call, transport.start(call, tensor.contiguous())
+
+    def transport(self, backend: Backend, on_cpu: bool) -> Transport:
+        """Change to a back end and open its transport, as far as needed, with all members."""
+        route, solo = (backend, on_cpu), self.size == 1
+        with self._connecting:
+            if backend != self.backend and self._transports and not solo:
+                self.world.agree_on_backend(self, backend)
+            self.backend = backend
+            if route not in self._transports:
+                transport = SoloTransport() if solo else self.world.connect(self, *route)
+                self._transports[route] = transport
+                self.repeat = transport.repeater(self, self._calls) or self.repeat
+            return self._transports[route]
+
+    def close(self) -> None:
+        self.repeat = never_repeat  # The garbage collector cannot see what the engine holds.
+        while self._transports:
+            self._transports.popitem()[1].close()
+
+    def _describe(self, key: tuple[Request, torch.dtype, torch.Size, torch.layout]) -> Call:
+        (describe, *arguments), dtype, shape, layout = key
+        if layout != torch.strided or dtype in _QUANTIZED:
+            raise TypeError(
+                f"Collectives take dense, unquantized tensors, not {layout} of {dtype}. "
+                "Call to_dense() or dequantize() first."
+            )
+        call: Call = describe(Operand(dtype, tuple(shape), self.rank, self.size), *arguments)
+        if len(self._calls) >= _MAX_CACHED_CALLS:
+            self._calls.clear()
+        self._calls[key] = call
+        return call
+
+
+class World(abc.ABC):
+    """One rank's job: real processes, or simulated ones."""
+
+    def __init__(self, rank: int, size: int) -> None:
+        self.rank = rank
+        self.size = size
+        # Keyed by name, and by tuple of ranks.
+        self.groups: dict[Any, Group] = {}
+        # By the `id` of a live process group, which is slow to tell its name.
+        self.by_identity: dict[int, tuple[Group, weakref.ref[dist.ProcessGroup]]] = {}
+
+    @abc.abstractmethod
+    def connect(self, group: Group, backend: Backend, on_cpu: bool) -> Transport:
+        """Open a transport. All members of the group call this, and no other rank."""
+
+    @abc.abstractmethod
+    def agree_on_backend(self, group: Group, backend: Backend) -> None:
+        """Raise, now or in the coming collective, unless all members make the same change."""
+
+    @abc.abstractmethod
+    def process_group(self, group: Group) -> dist.ProcessGroup:
+        """Return a process group with the group's ranks, in the group's order."""
+
+    @abc.abstractmethod
+    def adopt(self, name: str) -> Group:
+        """Return the group for the process group of that name."""
+
+    def close(self) -> None:
+        self.by_identity.clear()
+        while self.groups:
+            self.groups.popitem()[1].close()
+
+    def find(self, group: Any, tag: str = "") -> Group:
+        """Return the group that a user's argument stands for."""
+        if isinstance(group, dist.ProcessGroup):
+            return self._find_process_group(group)
+        group = getattr(group, "group_name", group)  # That of a simulated process group.
+        if isinstance(group, str):
+            return self.groups.get(group) or self._find_name(group)
+        if hasattr(group, "get_group"):
+            if getattr(group, "ndim", 1) != 1:
+                raise ValueError(
+                    f"A mesh of {group.ndim} dimensions is not one group. Pass (mesh, dim)."
+                )
+            return self.find(group.get_group(), tag)
+        if not isinstance(group, Sequence):
+            raise TypeError(
+                f"{group!r} is not a group. Pass a process group that this rank belongs to, its "
+                "name, a list of ranks, a 1-D mesh or (mesh, dim)."
+            )
+        if len(group) == 2 and hasattr(group[0], "get_group"):
+            return self.find(group[0].get_group(group[1]), tag)
+        if group and all(isinstance(ranks, Sequence) for ranks in group):
+            group = next((ranks for ranks in group if self.rank in ranks), group[0])
+        return self._find_ranks(group, tag)
+
+    def _find_process_group(self, process_group: dist.ProcessGroup) -> Group:
+        known, identity = self.by_identity, id(process_group)
+        entry = known.get(identity)
+        if entry is None:
+            alive = weakref.ref(process_group, lambda _: known.pop(identity, None))
+            entry = known[identity] = (self.find(process_group.group_name), alive)
+        return entry[0]
+
+    def _find_name(self, name: str) -> Group:
+        if not name.startswith(_RANKS):
+            return self.groups.setdefault(name, self.adopt(name))
+        ranks, _, tag = name.removeprefix(_RANKS).partition("#")
+        return self._find_ranks([int(rank) for rank in ranks.split(",")], tag)
+
+    def _find_ranks(self, members: Sequence[Any], tag: str) -> Group:
+        try:
+            ranks = tuple(map(operator.index, members))
+        except TypeError:
+            raise TypeError(f"{members!r} is not a list of ranks. Pass integers.") from None
+        name = _RANKS + ",".join(map(str, ranks)) + (f"#{tag}" if tag else "")
+        if name in self.groups:
+            return self.groups[name]
+        if len(set(ranks)) != len(ranks) or not all(0 <= rank < self.size for rank in ranks):
+            raise ValueError(
+                f"{list(ranks)} is not a group of a job of {self.size}. "
+                f"List ranks from 0 to {self.size - 1}, each at most once."
+            )
+        if self.rank not in ranks:
+            raise ValueError(
+                f"rank {self.rank} is not in group {list(ranks)}. "
+                "Call a group's collectives on its members only."
+            )
+        group = self.groups.setdefault(name, Group(self, name, ranks))
+        if not tag:
+            self.groups[ranks] = group
+        return group

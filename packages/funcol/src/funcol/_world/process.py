@@ -1,0 +1,129 @@
+"""The world of a real process: `torch.distributed`'s default group, and the choice of transport."""
+
+import os
+import warnings
+from datetime import timedelta
+from typing import final
+
+import torch.distributed as dist
+
+from funcol import _torch
+from funcol._backend import Backend, environment_flag
+from funcol._errors import BackendError, CollectiveWarning
+from funcol._transports.gpu.routes import DeviceTransport
+from funcol._transports.hierarchy import HierarchicalTransport
+from funcol._transports.hosts import find_hosts
+from funcol._transports.interface import Transport
+from funcol._transports.lifelines import LifelineError
+from funcol._transports.process_group import ProcessGroupTransport
+from funcol._transports.segment import SegmentError
+from funcol._transports.shared_memory import SharedMemoryTransport
+from funcol._world.groups import Group, World
+from funcol._world.patience import Patience
+from funcol._world.rendezvous import Rendezvous
+from funcol._world.switching import Switching
+
+
+@final
+class ProcessWorld(World):
+    def __init__(self, default: dist.ProcessGroup) -> None:
+        super().__init__(default.rank(), default.size())
+        everyone = self.find(range(self.size))
+        self.groups[default.group_name] = everyone
+        self._default_name = default.group_name
+        self._switching: dict[Group, Switching] = {}
+        # From a group's name to its process group's. PyTorch owns the objects, and destroys them.
+        self._process_groups: dict[str, str] = {everyone.name: default.group_name}
+
+    def adopt(self, name: str) -> Group:
+        ranks = tuple(dist.get_process_group_ranks(_named(name)))
+        self._forget_destroyed()
+        self._process_groups[name] = name
+        return Group(self, name, ranks)
+
+    def process_group(self, group: Group) -> dist.ProcessGroup:
+        if group.name not in self._process_groups:
+            meeting = self._meet(group, "process-group")
+            # The back end's own rendezvous would not say who is missing.
+            meeting.exchange(None)
+            timeout = timedelta(seconds=meeting.patience.timeout)
+            _torch.new_process_group(group.ranks, group.rank, meeting.key, timeout)
+            self._process_groups[group.name] = meeting.key
+            self.groups[meeting.key] = group
+        return _named(self._process_groups[group.name])
+
+    def connect(self, group: Group, backend: Backend, on_cpu: bool) -> Transport:
+        if group not in self._switching:
+            self._switching[group] = Switching(group, lambda: self._meet(group, "switch"))
+        meeting = self._meet(group, "transport")
+        meeting.patience.look_around = self._switching[group].watch
+        check_calls = backend == "native" or environment_flag("FUNCOL_CHECK_CALLS")
+        choice = f"{backend} for {'CPU' if on_cpu else 'device'} tensors"
+        choices = meeting.exchange(f"{choice}, {'with' if check_calls else 'without'} call checks")
+        if len(set(choices)) > 1:
+            lines = [f"  rank {r}: {text}\n" for r, text in zip(group.ranks, choices, strict=True)]
+            raise BackendError(
+                f"The ranks of group {list(group.ranks)} chose different back ends.\n"
+                f"{''.join(lines)}Give every rank the same installation, environment variables, "
+                "calls of use_backend and kind of device."
+            )
+        if backend == "native" and not on_cpu:
+            return DeviceTransport(meeting, lambda: self.process_group(group))
+        if backend == "native":
+            try:
+                hosts = find_hosts(meeting)
+                if len(hosts) == 1:
+                    return SharedMemoryTransport(meeting)
+                return HierarchicalTransport(meeting, hosts)
+            except LifelineError as error:
+                warnings.warn(
+                    f"The ranks of group {list(group.ranks)} cannot all connect to each other "
+                    f"({error}), so it uses the slower process group, whose errors name no rank. "
+                    "Set GLOO_SOCKET_IFNAME to the interface between the hosts.",
+                    CollectiveWarning,
+                    stacklevel=2,
+                )
+            except SegmentError as error:
+                warnings.warn(
+                    f"Group {list(group.ranks)} got no shared memory ({error}), so it uses the "
+                    "slower process group. Check the limits on memory and open files.",
+                    CollectiveWarning,
+                    stacklevel=2,
+                )
+        name = self.process_group(group).group_name
+        return ProcessGroupTransport(name, group.ranks, meeting.patience, check_calls=check_calls)
+
+    def agree_on_backend(self, group: Group, backend: Backend) -> None:
+        self._switching[group].agree(backend)
+
+    def _meet(self, group: Group, purpose: str) -> Rendezvous:
+        patience = Patience(self._timeout(group))
+        name = f"{purpose}/{group.name}"
+        return Rendezvous(_torch.default_store(), name, group.ranks, group.rank, patience)
+
+    def _timeout(self, group: Group) -> float:
+        if text := os.environ.get("FUNCOL_TIMEOUT"):
+            if not text.replace(".", "", 1).isdecimal() or float(text) == 0:
+                raise ValueError(f"FUNCOL_TIMEOUT={text} is not a time. Set it to seconds, as 90.")
+            return float(text)
+        name = self._process_groups.get(group.name, self._default_name)
+        return _torch.timeout_of(_named(name)).total_seconds()
+
+    def _forget_destroyed(self) -> None:
+        """Free the segments of adopted process groups that the user has since destroyed."""
+        for name, process_group in list(self._process_groups.items()):
+            if name == process_group and _torch.find_process_group(name) is None:
+                del self._process_groups[name]
+                self._switching.pop(self.groups[name], None)
+                self.by_identity.clear()
+                self.groups.pop(name).close()
+
+
+def _named(name: str) -> dist.ProcessGroup:
+    group = _torch.find_process_group(name)
+    if group is None:
+        raise ValueError(
+            f"No process group is named {name!r}; it may have been destroyed. "
+            "Pass the group_name of a live process group, or a list of ranks."
+        )
+    return group
