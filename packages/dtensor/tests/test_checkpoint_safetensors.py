@@ -7,9 +7,9 @@ import re
 import pytest
 import torch
 import transformers
+from checkpointing import WHOLE, check_whole, errors, placed, training
 from oracle import device_type, here, on_every_device
 from safetensors.torch import load_file, save_file
-from test_checkpoint import WHOLE, check_whole, errors, placed, training
 from torch import nn
 
 import funcol

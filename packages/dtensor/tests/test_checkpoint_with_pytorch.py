@@ -5,8 +5,8 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 import torch.distributed.tensor as theirs
+from checkpointing import WHOLE, check_whole, placed, read_with_pytorch, train, training
 from oracle import device_type, on_every_device
-from test_checkpoint import WHOLE, check_whole, placed, read_with_pytorch, train, training
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 
 from dtensor import Shard, distribute_tensor, init_device_mesh

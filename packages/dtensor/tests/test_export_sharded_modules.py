@@ -4,8 +4,7 @@ import copy
 
 import pytest
 import torch
-from oracle import S0, S1, R, assert_same, here, on_every_device, on_mesh
-from test_export import (
+from exporting import (
     BLOCK,
     MLP,
     QUIET,
@@ -15,6 +14,7 @@ from test_export import (
     mlp,
     reloaded,
 )
+from oracle import S0, S1, R, assert_same, here, on_every_device, on_mesh
 from torch import nn
 from torch.export import Dim, export
 
