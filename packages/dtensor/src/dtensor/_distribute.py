@@ -31,7 +31,8 @@ def distribute_tensor(
     A leaf gives a new leaf, as a parameter needs. Any other tensor gets the result's gradient.
 
     Args:
-        tensor: The whole tensor. Every rank passes one of this shape and dtype.
+        tensor: The whole tensor. Every rank passes one of this shape and dtype. A DTensor is
+            redistributed instead.
         device_mesh: The ranks; by default the mesh of an enclosing `with mesh:`.
         placements: How the result lies along each mesh dimension; by default replicated.
         src_data_rank: The position in the mesh, in row-major order, of the rank whose values are
@@ -41,6 +42,15 @@ def distribute_tensor(
     Raises:
         ShardingError: The placements do not fit the mesh or the shape, or `src_data_rank` is not
             in the mesh.
+
+    Example:
+        >>> import torch, funcol
+        >>> from dtensor import Shard, distribute_tensor, init_device_mesh
+        >>> def main():
+        ...     mesh = init_device_mesh("cpu", (2,))
+        ...     return distribute_tensor(torch.arange(5), mesh, [Shard(0)]).to_local()
+        >>> funcol.simulate(main, 2)
+        [tensor([0, 1, 2]), tensor([3, 4])]
     """
     if isinstance(tensor, DTensor):
         return tensor.redistribute(device_mesh, placements, order=order)

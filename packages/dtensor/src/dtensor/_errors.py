@@ -4,13 +4,16 @@
 class ShardingError(RuntimeError, ValueError):
     """A mesh, placement, plan or rule is unusable, or strict mode refused communication.
 
-    It is raised from metadata that all ranks share, so every rank raises it. It has both bases
-    because programs written for PyTorch's DTensor catch one or the other.
+    It is raised from metadata that all ranks share, so every rank raises it. It is both a
+    `RuntimeError` and a `ValueError`, because programs written for PyTorch's DTensor catch either.
     """
 
 
 class GatherWarning(UserWarning):
-    """An operator with no sharding rule gathered a large tensor on every rank."""
+    """An operator with no sharding rule gathered 1 MiB or more on every rank.
+
+    The result is right, but costly. It is given once for each operator, and `rule` is the cure.
+    """
 
 
 class EagerOnlyError(ShardingError, NotImplementedError):

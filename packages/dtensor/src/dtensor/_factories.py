@@ -70,9 +70,11 @@ def full(
     device_mesh: Any = None,
     placements: Sequence[Placement] | None = None,
 ) -> DTensor:
-    """A DTensor whose global values are `fill_value`, which also gives the default dtype.
+    """A DTensor filled with one value. The other arguments are those of `empty`, as are the errors.
 
-    The other arguments are those of `empty`.
+    Args:
+        size: The global shape.
+        fill_value: The value of each global element. It also gives the default dtype.
     """
     if is_dynamo_compiling():
         from dtensor._compile import nodes
@@ -95,7 +97,17 @@ def zeros(
     device_mesh: Any = None,
     placements: Sequence[Placement] | None = None,
 ) -> DTensor:
-    """A DTensor of zeros. The arguments are those of `empty`."""
+    """A DTensor of zeros. Takes the arguments of `empty`, and raises its errors.
+
+    Example:
+        >>> import funcol, dtensor
+        >>> def main():
+        ...     mesh = dtensor.init_device_mesh("cpu", (2,))
+        ...     x = dtensor.zeros(3, 4, device_mesh=mesh, placements=[dtensor.Shard(0)])
+        ...     return x.to_local().shape
+        >>> funcol.simulate(main, 2)
+        [torch.Size([2, 4]), torch.Size([1, 4])]
+    """
     return full(
         _shape_of(size),
         0,
@@ -115,7 +127,7 @@ def ones(
     device_mesh: Any = None,
     placements: Sequence[Placement] | None = None,
 ) -> DTensor:
-    """A DTensor of ones. The arguments are those of `empty`."""
+    """A DTensor of ones. Takes the arguments of `empty`, and raises its errors."""
     return full(
         _shape_of(size),
         1,
@@ -135,7 +147,10 @@ def rand(
     device_mesh: Any = None,
     placements: Sequence[Placement] | None = None,
 ) -> DTensor:
-    """A DTensor with the values of `torch.rand`. The arguments are those of `empty`."""
+    """A DTensor with the values that `torch.rand` would give on the mesh's first rank.
+
+    Takes the arguments of `empty`, and raises its errors.
+    """
     blank = empty(*size, dtype=dtype, layout=layout, device_mesh=device_mesh, placements=placements)
     blank.uniform_()
     return _finished(blank, requires_grad)
@@ -149,7 +164,21 @@ def randn(
     device_mesh: Any = None,
     placements: Sequence[Placement] | None = None,
 ) -> DTensor:
-    """A DTensor with the values of `torch.randn`. The arguments are those of `empty`."""
+    """A DTensor with the values that `torch.randn` would give on the mesh's first rank.
+
+    Takes the arguments of `empty`, and raises its errors.
+
+    Example:
+        >>> import torch, funcol, dtensor
+        >>> def main():
+        ...     mesh = dtensor.init_device_mesh("cpu", (2,))
+        ...     torch.manual_seed(0)
+        ...     x = dtensor.randn(3, 4, device_mesh=mesh, placements=[dtensor.Shard(1)])
+        ...     torch.manual_seed(0)
+        ...     return torch.equal(x.full_tensor(), torch.randn(3, 4))
+        >>> funcol.simulate(main, 2)
+        [True, True]
+    """
     blank = empty(*size, dtype=dtype, layout=layout, device_mesh=device_mesh, placements=placements)
     blank.normal_()
     return _finished(blank, requires_grad)

@@ -34,7 +34,29 @@ def register_sharding(op: Any) -> Callable[[_Function], _Function]:
     dimension takes the pair that is cheapest for it; all replicated is always allowed.
 
     Args:
-        op: As for `rule`, which says the same more briefly and also covers units and periods.
+        op: As `ops` of `rule`, which says the same more briefly and also covers units and periods.
+
+    Raises:
+        ShardingError: `op` is not an operator. A pair that does not fit raises at a call of `op`.
+
+    Example:
+        >>> import torch, funcol
+        >>> from dtensor import Shard, distribute_tensor, init_device_mesh, register_sharding
+        >>> @torch.library.custom_op("example::row_sums", mutates_args=())
+        ... def row_sums(x: torch.Tensor) -> torch.Tensor:
+        ...     return x.sum(1)
+        >>> @row_sums.register_fake
+        ... def _(x):
+        ...     return x.new_empty(x.shape[0])
+        >>> @register_sharding(row_sums)
+        ... def _(x):
+        ...     return [([Shard(0)], [Shard(0)])]
+        >>> def main():
+        ...     mesh = init_device_mesh("cpu", (2,))
+        ...     x = distribute_tensor(torch.tensor([[1, 2], [3, 4]]), mesh, [Shard(0)])
+        ...     return row_sums(x).to_local()
+        >>> funcol.simulate(main, 2)
+        [tensor([3]), tensor([7])]
     """
 
     def register(function: _Function) -> _Function:
@@ -76,7 +98,18 @@ def local_map(
         redistribute_inputs: Move an input that lies otherwise, instead of raising.
 
     Raises:
-        ShardingError: The placements do not match the arguments or the results.
+        ShardingError: At a call, the placements do not match the arguments or the results.
+
+    Example:
+        >>> import torch, funcol
+        >>> from dtensor import Partial, Shard, distribute_tensor, init_device_mesh, local_map
+        >>> dot = local_map(torch.dot, [Partial()], in_placements=([Shard(0)], [Shard(0)]))
+        >>> def main():
+        ...     x = distribute_tensor(torch.arange(4), init_device_mesh("cpu", (2,)), [Shard(0)])
+        ...     result = dot(x, x)
+        ...     return result.to_local().item(), result.item()
+        >>> funcol.simulate(main, 2)
+        [(1, 14), (13, 14)]
     """
     if func is None:
         return lambda func: local_map(
@@ -172,5 +205,8 @@ def _is_even(layout: Layout) -> bool:
 
 @contextlib.contextmanager
 def implicit_replication() -> Iterator[None]:
-    """Does nothing: a plain tensor that meets a DTensor always counts as replicated."""
+    """A context that does nothing, for code written for PyTorch's DTensor.
+
+    A plain tensor that meets a DTensor always counts as replicated.
+    """
     yield

@@ -40,6 +40,19 @@ def distribute_module(
     Raises:
         ShardingError: `module` is not a module or has been distributed already, or a function
             takes other arguments.
+
+    Example:
+        >>> import torch, funcol
+        >>> from dtensor import Shard, distribute_module, distribute_tensor, init_device_mesh
+        >>> def by_rows(name, module, mesh):
+        ...     weight = distribute_tensor(module.weight, mesh, [Shard(0)])
+        ...     module.weight = torch.nn.Parameter(weight)
+        >>> def main():
+        ...     mesh = init_device_mesh("cpu", (2,))
+        ...     layer = distribute_module(torch.nn.Linear(3, 4), mesh, by_rows)
+        ...     return layer.weight.placements, layer.bias.placements
+        >>> funcol.simulate(main, 2)[0]
+        ((Shard(dim=0),), (Replicate(),))
     """
     if not isinstance(module, nn.Module):
         raise ShardingError(

@@ -20,6 +20,18 @@ def pretended_mesh(
     """Make this thread `rank` of a mesh of `shape`, whether or not it has a process group.
 
     Operators work on fake tensors, and on real ones where they need no communication.
+
+    Args:
+        device_type: Where local tensors live, such as "cpu" or "cuda".
+        shape: The number of ranks along each dimension.
+        rank: The rank that this thread stands for.
+        mesh_dim_names: One distinct name for each dimension.
+
+    Yields:
+        The mesh.
+
+    Raises:
+        ShardingError: The shape or the names are malformed, or `rank` is not in such a mesh.
     """
     if not shape or not all(type(size) is int and size > 0 for size in shape):
         raise ShardingError(f"{list(shape)} ranks make no mesh. Give sizes of 1 or more.")

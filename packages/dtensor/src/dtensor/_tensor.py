@@ -44,7 +44,12 @@ _UNSAFE_VIEW = torch.ops.aten._unsafe_view.default
 class DTensor(DirectAccess):
     """A tensor that behaves as if it were on one device, while each rank holds a part of it.
 
-    The constructor wraps this rank's part and is not differentiable; `from_local` is.
+    Its shape, strides and values are those of the whole tensor, and PyTorch's operators work on
+    it. Every rank of the mesh makes the same calls. A plain tensor that meets it counts as
+    replicated.
+
+    Most DTensors come from `distribute_tensor` or `from_local`. The constructor is like
+    `from_local`, but gives a leaf: no gradient reaches `local_tensor`.
 
     Args:
         local_tensor: This rank's part.
@@ -52,12 +57,24 @@ class DTensor(DirectAccess):
         placements: How the tensor lies along each mesh dimension.
         shape: The global shape. By default all ranks' parts are taken to be equally large.
         dtype: Must be that of `local_tensor`.
-        requires_grad: Whether the DTensor, a leaf, requires a gradient.
+        requires_grad: Whether the DTensor requires a gradient.
         stride: The global strides.
 
     Raises:
-        ShardingError: The placements do not fit the mesh or the shape, or `local_tensor` is not
-            this rank's part of such a tensor.
+        ShardingError: The placements do not fit the mesh or the shape, `local_tensor` is not
+            this rank's part of such a tensor, or it has another dtype than `dtype`.
+
+    Example:
+        >>> import torch, funcol
+        >>> from dtensor import Shard, distribute_tensor, init_device_mesh
+        >>> def main():
+        ...     mesh = init_device_mesh("cpu", (2,))
+        ...     x = distribute_tensor(torch.arange(5), mesh, [Shard(0)]) * 10
+        ...     return x.shape, x.to_local(), x.sum().item()
+        >>> for result in funcol.simulate(main, 2):
+        ...     print(*result)
+        torch.Size([5]) tensor([ 0, 10, 20]) 100
+        torch.Size([5]) tensor([30, 40]) 100
     """
 
     def __new__(
@@ -107,7 +124,17 @@ class DTensor(DirectAccess):
 
         Raises:
             ShardingError: The placements do not fit the mesh or the shape, or `local_tensor` is
-                not this rank's part of such a tensor.
+                not this rank's part of such a tensor, or it is not a plain, dense tensor.
+
+        Example:
+            >>> import torch, funcol
+            >>> from dtensor import DTensor, Shard, init_device_mesh
+            >>> def main():
+            ...     mesh = init_device_mesh("cpu", (2,))
+            ...     part = torch.full((2,), mesh.get_rank())
+            ...     return DTensor.from_local(part, mesh, [Shard(0)]).full_tensor()
+            >>> funcol.simulate(main, 2)
+            [tensor([0, 0, 1, 1]), tensor([0, 0, 1, 1])]
         """
         if is_dynamo_compiling():
             from dtensor._compile import nodes
@@ -124,14 +151,17 @@ class DTensor(DirectAccess):
         return result
 
     def to_local(self, *, grad_placements: Sequence[Placement] | None = None) -> Tensor:
-        """This rank's part, which shares the DTensor's memory.
+        """This rank's part, which shares the DTensor's memory and passes gradients back to it.
 
-        A write to it is this rank's own affair: it does not pass between a view that took
-        communication and that view's base.
+        A rank outside the mesh gets an empty vector. A write to the result is this rank's own
+        affair: it does not pass between a view that took communication and that view's base.
 
         Args:
             grad_placements: How the gradients of the ranks' results lie. By default like this
                 tensor, and replicated where it is `Partial`.
+
+        Raises:
+            ShardingError: `grad_placements` do not fit the mesh or the tensor.
         """
         result: Tensor = boundary.to_local(self, self._grad_placements(grad_placements))
         return result
@@ -158,6 +188,17 @@ class DTensor(DirectAccess):
 
         Raises:
             ShardingError: The placements do not fit the mesh or the shape.
+
+        Example:
+            >>> import torch, funcol
+            >>> from dtensor import Shard, distribute_tensor, init_device_mesh
+            >>> def main():
+            ...     mesh = init_device_mesh("cpu", (2,))
+            ...     rows = distribute_tensor(torch.tensor([[1, 2], [3, 4]]), mesh, [Shard(0)])
+            ...     columns = rows.redistribute(placements=[Shard(1)])
+            ...     return rows.to_local().tolist(), columns.to_local().tolist()
+            >>> funcol.simulate(main, 2)
+            [([[1, 2]], [[1], [3]]), ([[3, 4]], [[2], [4]])]
         """
         mesh = self._layout.mesh if device_mesh is None else as_mesh(device_mesh)
         if forward_dtype is None and backward_dtype is None:
@@ -174,6 +215,9 @@ class DTensor(DirectAccess):
 
         Args:
             grad_placements: How the gradients of the ranks' results lie; by default replicated.
+
+        Raises:
+            ShardingError: `grad_placements` do not fit the mesh or the tensor.
         """
         target, placements = self._layout.replicated(), self._grad_placements(grad_placements)
         result: Tensor = boundary.copy_to_local(self, target, placements)
@@ -218,6 +262,11 @@ class DTensor(DirectAccess):
     _is_param = property(gradients.is_parameter, gradients.mark_as_parameter)
 
     def register_hook(self, hook: Any) -> Any:
+        """As on a plain tensor. The hook sees the global gradient, which may lie in any way.
+
+        Args:
+            hook: Gets the gradient, and may return another in its place.
+        """
         if not is_dynamo_compiling():
             gradients.revive_hooks(self)
         return Tensor.register_hook(self, hook)  # type: ignore[no-untyped-call]
@@ -268,6 +317,15 @@ class DTensor(DirectAccess):
         return tensor
 
     def as_strided(self, *args: Any, **kwargs: Any) -> Tensor:
+        """A view by global sizes and strides. Unless nothing changes, it gathers the tensor.
+
+        Args:
+            *args: `size`, `stride` and `storage_offset`, as for the whole tensor.
+            **kwargs: The same, by name.
+
+        Raises:
+            RuntimeError: The view reaches past the end of the whole tensor's memory.
+        """
         if not is_dynamo_compiling() and (remaking := view_being_remade()) is not None:
             return trails.follow(*remaking)
         return Tensor.as_strided(self, *args, **kwargs)
@@ -278,6 +336,12 @@ class DTensor(DirectAccess):
         return Tensor._view_func_unsafe(self, base, *visitors)  # type: ignore[no-any-return]
 
     def set_(self, *args: Any, **kwargs: Any) -> Any:
+        """Take the memory, shape and placements of `source`. Plain memory counts as replicated.
+
+        Args:
+            *args: `source`, a tensor or a storage; then its offset, size and strides, if new.
+            **kwargs: The same, by name.
+        """
         if not is_dynamo_compiling() and caller_makes_fake_copy():
             return fakes.join_storage(self, *args)
         return Tensor.set_(self, *args, **kwargs)
@@ -299,7 +363,7 @@ class DTensor(DirectAccess):
     """For saving a `Partial` tensor: the `id` of the one that was reduced, and the local result."""
 
     def data_ptr(self) -> int:
-        """0, also for a view: the memory is that of the local tensor."""
+        """Always 0. The memory is that of the local tensor: see `to_local`."""
         if not is_dynamo_compiling() and caller_stages_checkpoint():
             from dtensor.checkpoint import _hooks
 
@@ -322,7 +386,11 @@ class DTensor(DirectAccess):
         return _hooks.shard(self, index)
 
     def assign_data(self, source: Tensor) -> None:
-        """Carry out `self.data = source`. A plain tensor counts as replicated."""
+        """Carry out `self.data = source`. A plain tensor counts as replicated.
+
+        Args:
+            source: The tensor whose memory, shape and placements this one takes.
+        """
         if not isinstance(source, DTensor):
             source = self._wrap(source.detach(), replicated_layout(source, self._layout.mesh))
         memory, mirror = source._shared_memory(), source._mirror

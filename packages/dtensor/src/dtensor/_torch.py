@@ -389,6 +389,8 @@ class ConstantBase(_OpaqueBase):
         """Unless "real", a graph of subclasses returns a stand-in for a constant (2.13+).
 
         Only AOTAutograd may get that answer: Dynamo would put no guard on a "real" object.
+
+        :meta private:
         """
         return "real" if is_dynamo_active() and _tracer().output.should_exit else "fake"
 

@@ -123,6 +123,17 @@ def strict() -> contextlib.AbstractContextManager[None]:
 
     Raises:
         ShardingError: On every rank, before anything is sent, with the operator's name.
+
+    Example:
+        >>> import torch, funcol
+        >>> from dtensor import Shard, distribute_tensor, init_device_mesh, strict
+        >>> def main():
+        ...     x = distribute_tensor(torch.ones(4), init_device_mesh("cpu", (2,)), [Shard(0)])
+        ...     with strict():
+        ...         return (x * 2).flip(0)
+        >>> funcol.simulate(main, 2)  # doctest: +IGNORE_EXCEPTION_DETAIL
+        Traceback (most recent call last):
+        ShardingError: aten.flip.default needs communication, which strict mode refuses: ...
     """
     return listening(_refuse)
 

@@ -13,11 +13,22 @@ from dtensor._runtime.sharded import Sharded
 
 class DirectAccess(Sharded):
     def tolist(self) -> Any:
-        """The global values as nested lists, on every rank of the mesh."""
+        """The global values as nested lists, on every rank of the mesh.
+
+        Raises:
+            ShardingError: This rank is not in the mesh.
+        """
         return whole_value(self).tolist()
 
     def numpy(self, *, force: bool = False) -> Any:
-        """A copy of the global values, on every rank of the mesh."""
+        """A copy of the global values as a NumPy array, on every rank of the mesh.
+
+        Args:
+            force: Also convert a tensor that requires a gradient, or is not on the CPU.
+
+        Raises:
+            ShardingError: This rank is not in the mesh.
+        """
         whole = whole_value(self).clone()
         return whole.requires_grad_(self.requires_grad).numpy(force=force)
 
@@ -29,12 +40,30 @@ class DirectAccess(Sharded):
         return format(self.item() if is_number else repr(self), spec)
 
     def apply_(self, callable: Callable[..., Any]) -> Self:
+        """Replace each element by a function of it. Every rank does so for the whole tensor.
+
+        Args:
+            callable: From a number to a number.
+        """
         return self._overwrite(lambda whole: whole.apply_(callable))
 
     def map_(self, other: Tensor, callable: Callable[..., Any]) -> Self:
+        """`apply_` with a second operand.
+
+        Args:
+            other: A tensor that broadcasts to this one.
+            callable: From an element of each to a number.
+        """
         return self._overwrite(lambda whole: whole.map_(whole_value(other), callable))
 
     def map2_(self, x: Tensor, y: Tensor, callable: Callable[..., Any]) -> Self:
+        """`apply_` with two more operands.
+
+        Args:
+            x: A tensor that broadcasts to this one.
+            y: Another.
+            callable: From an element of each of the three to a number.
+        """
         return self._overwrite(lambda whole: whole.map2_(whole_value(x), whole_value(y), callable))
 
     def _overwrite(self, change: Callable[[Tensor], Tensor]) -> Self:
@@ -42,7 +71,12 @@ class DirectAccess(Sharded):
         return self
 
     def tensor_split(self, *args: Any, **kwargs: Any) -> tuple[Tensor, ...]:
-        """Here the indices may be a DTensor, which `torch.tensor_split` refuses."""
+        """Here the indices may be a DTensor, which `torch.tensor_split` refuses.
+
+        Args:
+            *args: The number of pieces or the indices to cut at, and then `dim`.
+            **kwargs: The same, by name.
+        """
         args, kwargs = map_nested(
             lambda arg: whole_value(arg) if isinstance(arg, Sharded) else arg, (args, kwargs)
         )
@@ -54,6 +88,7 @@ class DirectAccess(Sharded):
         return self
 
     def is_shared(self) -> bool:
+        """Whether this rank's part is in shared memory."""
         return bool(self._local_tensor.is_shared())
 
     def __dlpack__(self, **options: Any) -> NoReturn:

@@ -55,19 +55,30 @@ def _innermost() -> DeviceMesh | None:
 class DeviceMesh(ConstantBase):
     """Ranks arranged in a grid, whose dimensions may have names.
 
-    Args:
-        device_type: Where local tensors live, such as "cpu" or "cuda".
-        mesh: Nested lists, or an integer tensor, of distinct global ranks.
-        mesh_dim_names: One distinct name for each dimension.
-
-    Inside `with mesh:`, functions whose `device_mesh` is left out use this mesh.
+    A mesh is a value: it can be compared, hashed and saved. `mesh["tp"]` and `mesh["dp", "tp"]`
+    give the caller's sub-mesh along those dimensions. Inside `with mesh:`, functions whose
+    `device_mesh` is left out use this mesh. PyTorch's own mesh is accepted wherever this one is.
 
     With no process group the mesh may have any size, and the caller stands for rank 0. It can
     shard a model and pass it to `debug.explain`; a collective anywhere else raises. The CPU then
     takes the place of a device that the machine lacks.
 
+    Args:
+        device_type: Where local tensors live, such as "cpu" or "cuda".
+        mesh: Nested lists, or an integer tensor, of distinct global ranks.
+        mesh_dim_names: One distinct name for each dimension.
+
     Raises:
-        ShardingError: The ranks or names are malformed, or a rank does not exist.
+        ShardingError: The device type, ranks or names are malformed, or a rank does not exist.
+
+    Example:
+        >>> import funcol
+        >>> from dtensor import DeviceMesh
+        >>> def main():
+        ...     mesh = DeviceMesh("cpu", [[0, 1], [2, 3]], mesh_dim_names=("dp", "tp"))
+        ...     return mesh.get_coordinate(), mesh["dp"].ranks, mesh["tp"].ranks
+        >>> funcol.simulate(main, 4)[2]
+        ((1, 0), (0, 2), (2, 3))
     """
 
     __slots__ = (
@@ -81,10 +92,13 @@ class DeviceMesh(ConstantBase):
     )
 
     device_type: str
+    """Where local tensors live."""
     ranks: tuple[int, ...]
     """The global ranks, in row-major order."""
     shape: tuple[int, ...]
+    """The number of ranks along each dimension."""
     mesh_dim_names: tuple[str, ...] | None
+    """The dimensions' names, if they have any."""
     origin: tuple[DeviceMesh, tuple[int, ...]] | None
     """For a sub-mesh: the mesh that it was cut from, and its dimensions there."""
     _key: tuple[int, tuple[Any, ...]]
@@ -124,7 +138,17 @@ class DeviceMesh(ConstantBase):
         *,
         mesh_dim_names: Sequence[str] | None = None,
     ) -> DeviceMesh:
-        """The mesh of a process group's ranks. With one group a dimension, give `mesh` too."""
+        """The mesh of a process group's ranks.
+
+        Args:
+            group: A process group, or a list with one for each dimension.
+            device_type: Where local tensors live.
+            mesh: The grid of ranks. Several groups need it, and if given it alone counts.
+            mesh_dim_names: One distinct name for each dimension.
+
+        Raises:
+            ShardingError: There are several groups and no `mesh`, or the mesh is malformed.
+        """
         if mesh is None:
             if isinstance(group, list) and len(group) != 1:
                 raise ShardingError("from_group got several groups. Pass their grid as mesh=.")
@@ -142,7 +166,14 @@ class DeviceMesh(ConstantBase):
         return torch.tensor(self.ranks, dtype=torch.int, device="cpu").view(self.shape)
 
     def size(self, mesh_dim: int | str | None = None) -> int:
-        """The number of ranks along `mesh_dim`, or in the whole mesh."""
+        """The number of ranks along `mesh_dim`, or in the whole mesh.
+
+        Args:
+            mesh_dim: A dimension's index or name.
+
+        Raises:
+            ShardingError: The mesh has no such dimension.
+        """
         return len(self.ranks) if mesh_dim is None else self.shape[self._index(mesh_dim)]
 
     def get_rank(self) -> int:
@@ -155,24 +186,51 @@ class DeviceMesh(ConstantBase):
         return self.coordinate_of(self.get_rank())
 
     def get_local_rank(self, mesh_dim: int | str | None = None) -> int:
-        """The caller's position along `mesh_dim`, which a 1-D mesh need not name."""
+        """The caller's position along `mesh_dim`.
+
+        Args:
+            mesh_dim: A dimension's index or name. A 1-D mesh needs none.
+
+        Raises:
+            ShardingError: The mesh has no such dimension, or the caller is not in it.
+        """
         return self._own_coordinate()[self._index(mesh_dim)]
 
     def get_group(self, mesh_dim: int | str | None = None) -> Any:
-        """The process group of the caller's ranks along `mesh_dim`."""
+        """The process group of the caller's ranks along `mesh_dim`.
+
+        Args:
+            mesh_dim: A dimension's index or name. A 1-D mesh needs none.
+
+        Raises:
+            ShardingError: The mesh has no such dimension, or the caller is not in it.
+        """
         ranks = self.ranks_along(self._own_coordinate(), (self._index(mesh_dim),))
         return funcol.process_group(ranks)
 
     def get_all_groups(self) -> list[Any]:
-        """The caller's process group along each dimension."""
+        """The caller's process group along each dimension.
+
+        Raises:
+            ShardingError: The caller is not in the mesh.
+        """
         return [self.get_group(mesh_dim) for mesh_dim in range(self.ndim)]
 
     def coordinate_of(self, rank: int) -> Coordinate | None:
-        """The position of global rank `rank`, or None if it is not in the mesh."""
+        """The position of a rank in the grid, or None if it is not in the mesh.
+
+        Args:
+            rank: A global rank.
+        """
         return self._coordinates.get(rank)
 
     def ranks_along(self, coordinate: Coordinate, mesh_dims: Iterable[int]) -> tuple[int, ...]:
-        """The ranks that differ from `coordinate` only in `mesh_dims`, in row-major order."""
+        """The ranks that differ from `coordinate` only in `mesh_dims`, in row-major order.
+
+        Args:
+            coordinate: A position in the grid.
+            mesh_dims: The indices of dimensions, the outermost first.
+        """
         strides = [math.prod(self.shape[dim + 1 :]) for dim in range(self.ndim)]
         places = [sum(index * stride for index, stride in zip(coordinate, strides, strict=True))]
         for dim in mesh_dims:
@@ -285,9 +343,22 @@ def init_device_mesh(
     Under `torchrun`, it starts the default process group if the program has not. A process that
     has not used CUDA yet takes the GPU of its local rank; ranks share GPUs if there are too few.
 
+    Args:
+        device_type: Where local tensors live, such as "cpu" or "cuda".
+        mesh_shape: The number of ranks along each dimension.
+        mesh_dim_names: One distinct name for each dimension.
+
     Raises:
-        ShardingError: The shape is malformed or needs more ranks than the job has.
-        funcol.CollectiveError: There is no process group, and new tensors are not fake or meta.
+        ShardingError: An argument is malformed, or the shape needs more ranks than the job has.
+        funcol.NotInitializedError: There is no process group, and new tensors are not fake or meta.
+
+    Example:
+        >>> import funcol
+        >>> from dtensor import init_device_mesh
+        >>> def main():
+        ...     return init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp"))
+        >>> funcol.simulate(main, 4)[0]
+        DeviceMesh('cpu', [[0, 1], [2, 3]], mesh_dim_names=('dp', 'tp'))
     """
     if not (
         isinstance(mesh_shape, tuple | list)

@@ -17,12 +17,19 @@ Sections = tuple[tuple[int, int], ...]
 
 
 class Placement(ConstantBase):
-    """The base class of `Shard`, `Replicate` and `Partial`."""
+    """How a tensor lies along one mesh dimension: a `Shard`, `Replicate` or `Partial`.
+
+    Placements are values, which can be compared and hashed. There are no other kinds.
+    """
 
     __slots__ = ()
 
     def is_shard(self, dim: int | None = None) -> bool:
-        """Whether this is a `Shard`, of tensor dimension `dim` if that is given."""
+        """Whether this is a `Shard`.
+
+        Args:
+            dim: If given, the tensor dimension that it must split.
+        """
         return isinstance(self, Shard) and dim in (None, self.dim)
 
     def is_replicate(self) -> bool:
@@ -30,7 +37,11 @@ class Placement(ConstantBase):
         return isinstance(self, Replicate)
 
     def is_partial(self, reduce_op: str | None = None) -> bool:
-        """Whether this is a `Partial`, of `reduce_op` if that is given."""
+        """Whether this is a `Partial`.
+
+        Args:
+            reduce_op: If given, the reduction that must be pending.
+        """
         return isinstance(self, Partial) and reduce_op in (None, self.reduce_op)
 
     def __fx_repr__(self) -> tuple[str, dict[str, type]]:
@@ -43,17 +54,35 @@ class Placement(ConstantBase):
 class Shard(Placement):
     """Each rank holds a part of tensor dimension `dim`.
 
-    Each run of `period` elements (by default the whole dimension) is dealt out in whole `unit`s,
-    with the sizes of `torch.chunk`. Shards may be uneven or empty. Tuples describe a run made of
-    sections, with one entry for each.
+    Each run of `period` elements is dealt out in whole units, with the sizes of `torch.chunk`.
+    Shards may be uneven or empty. A tensor reports its split in the simplest spelling that deals
+    alike, which need not be the one that it was given.
 
-    Example:
-        >>> heads = Shard(0, unit=64)
-        >>> fused_query_key_value = Shard(0, unit=64, period=768)
-        >>> fused_grouped_heads = Shard(0, unit=(192, 64, 64), period=(576, 192, 192))
+    Args:
+        dim: The tensor dimension. A negative one counts from the end.
+        unit: How many elements stay together, as the 64 of an attention head. It must divide
+            the period.
+        period: The length after which dealing starts again, as for each third of a fused
+            query-key-value weight; by default the whole dimension, which it must divide. A tuple
+            describes a run made of sections, and `unit` may then have an entry for each, as in
+            `Shard(0, unit=(192, 64, 64), period=(576, 192, 192))`.
 
     Raises:
-        ShardingError: A size is not a positive integer, or the tuples differ in length.
+        ShardingError: `dim` is not an integer, a size is not a positive one, or the tuples differ
+            in length.
+
+    Example:
+        >>> import torch, funcol
+        >>> from dtensor import Shard, distribute_tensor, init_device_mesh
+        >>> def part(shard):
+        ...     mesh = init_device_mesh("cpu", (2,))
+        ...     return distribute_tensor(torch.arange(6), mesh, [shard]).to_local().tolist()
+        >>> funcol.simulate(part, 2, args=[Shard(0)])
+        [[0, 1, 2], [3, 4, 5]]
+        >>> funcol.simulate(part, 2, args=[Shard(0, unit=2)])
+        [[0, 1, 2, 3], [4, 5]]
+        >>> funcol.simulate(part, 2, args=[Shard(0, period=2)])
+        [[0, 2, 4], [1, 3, 5]]
     """
 
     dim: int
@@ -84,7 +113,12 @@ class Shard(Placement):
 
     @classmethod
     def of_sections(cls, dim: int, sections: Sections) -> Shard:
-        """The split that repeats `sections`."""
+        """The split that repeats `sections`.
+
+        Args:
+            dim: The tensor dimension.
+            sections: The (period, unit) of each section.
+        """
         periods, units = zip(*sections, strict=True)
         return cls(dim, unit=units, period=periods)
 
@@ -94,7 +128,11 @@ class Shard(Placement):
         return self.period is None and type(self.unit) is int and self.unit == 1
 
     def sections(self, length: int) -> Sections:
-        """The pattern that this split repeats along a dimension of `length` elements."""
+        """The (period, unit) of each section of the pattern that this split repeats.
+
+        Args:
+            length: The size of the dimension, which is the period of a split that has none.
+        """
         if isinstance(self.unit, tuple):
             assert isinstance(self.period, tuple)
             return tuple(zip(self.period, self.unit, strict=True))
@@ -102,7 +140,11 @@ class Shard(Placement):
         return ((length if self.period is None else self.period, self.unit),)
 
     def along(self, dim: int) -> Shard:
-        """The same split of another dimension."""
+        """The same split of another dimension.
+
+        Args:
+            dim: That tensor dimension.
+        """
         return self if dim == self.dim else Shard(dim, unit=self.unit, period=self.period)
 
     def _options(self) -> str:
@@ -119,7 +161,17 @@ class Shard(Placement):
 @final
 @dataclass(frozen=True)
 class Replicate(Placement):
-    """Every rank holds the same values."""
+    """Every rank holds the same values.
+
+    Example:
+        >>> import torch, funcol
+        >>> from dtensor import Replicate, distribute_tensor, init_device_mesh
+        >>> def main():
+        ...     mesh = init_device_mesh("cpu", (2,))
+        ...     return distribute_tensor(torch.arange(3), mesh, [Replicate()]).to_local()
+        >>> funcol.simulate(main, 2)
+        [tensor([0, 1, 2]), tensor([0, 1, 2])]
+    """
 
     def __str__(self) -> str:
         return "R"
@@ -128,10 +180,27 @@ class Replicate(Placement):
 @final
 @dataclass(frozen=True)
 class Partial(Placement):
-    """Every rank holds a term; the tensor is the reduction of the terms by `reduce_op`.
+    """Every rank holds a term of the whole shape, and the tensor is the reduction of the terms.
+
+    The reduction stays pending through operators that are linear in it. Any other carries it out
+    first.
+
+    Args:
+        reduce_op: "sum", "avg", "product", "min", "max", "band", "bor" or "bxor".
 
     Raises:
-        ShardingError: `reduce_op` is none of sum, avg, product, min, max, band, bor and bxor.
+        ShardingError: `reduce_op` is none of these.
+
+    Example:
+        >>> import torch, funcol
+        >>> from dtensor import DTensor, Partial, init_device_mesh
+        >>> def main():
+        ...     mesh = init_device_mesh("cpu", (2,))
+        ...     term = torch.tensor([1, 10]) * (mesh.get_rank() + 1)
+        ...     x = DTensor.from_local(term, mesh, [Partial()])
+        ...     return x.to_local().tolist(), x.tolist()
+        >>> funcol.simulate(main, 2)
+        [([1, 10], [3, 30]), ([2, 20], [3, 30])]
     """
 
     reduce_op: str = "sum"

@@ -33,9 +33,15 @@ class Slot(NamedTuple):
 
 @final
 class Call:
-    """One call of `op`. `call["dim"]` is an argument by its name in the operator's schema.
+    """One call of an operator, as a function that `rule` decorates gets it.
 
-    A tensor argument appears as a layout, with `shape`, `ndim`, `dtype` and `placements`.
+    `call["dim"]` is an argument by its name in the operator's schema. A tensor appears as a
+    layout, with `shape`, `ndim`, `dtype` and `placements`, and no values.
+
+    Args:
+        op: The operator overload.
+        args: Its positional arguments, with a layout for each tensor.
+        kwargs: Its keyword arguments, likewise.
 
     Attributes:
         op: The operator overload.
@@ -68,7 +74,12 @@ class Call:
         return self._values[name]
 
     def get(self, name: str, default: Any = None) -> Any:
-        """The argument `name`, or `default` if this overload has none."""
+        """An argument that only some of a rule's operators have.
+
+        Args:
+            name: Its name in the schema.
+            default: What to return if this operator has no such argument.
+        """
         return self._values.get(name, default)
 
     def symbols(self) -> list[Any]:
@@ -80,16 +91,33 @@ class Call:
         return [number for number in numbers if isinstance(number, SYMBOLS)]
 
     def named(self, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
-        """The arguments that a local function got, by name and with the schema's defaults."""
+        """The arguments that a local function got, by name and with the schema's defaults.
+
+        Args:
+            args: Its positional arguments, after the `Share`.
+            kwargs: Its keyword arguments.
+        """
         return self.schema.defaults | dict(zip(self.schema.names, args, strict=False)) | kwargs
 
     def dim(self, name: str = "dim", ndim: int | None = None) -> int:
-        """A dimension argument, counted from the front of the first operand, or of `ndim`."""
+        """An argument that is a dimension, counted from the front.
+
+        Args:
+            name: Its name in the schema.
+            ndim: The number of dimensions that it is one of; by default the first operand's.
+
+        Raises:
+            KeyError: The operator has no such argument.
+        """
         dim: int = self[name] % max(self.operands[0].ndim if ndim is None else ndim, 1)
         return dim
 
     def dims(self, name: str = "dim") -> tuple[int, ...]:
-        """Dimensions of the first operand, ascending. None, or an empty list, means all."""
+        """An argument that lists dimensions of the first operand, from the front and ascending.
+
+        Args:
+            name: Its name in the schema. If it is missing, None or empty, all dimensions count.
+        """
         value, ndim = self.get(name), self.operands[0].ndim
         if value is None or value == [] or ndim == 0:
             return tuple(range(ndim))

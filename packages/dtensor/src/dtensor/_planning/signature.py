@@ -17,7 +17,13 @@ Factor = str | int
 @final
 @dataclass(frozen=True)
 class Window:
-    """A dimension that covers positions `start` to `stop` of `factor`, as a slice does."""
+    """In a `Signature`, a dimension that covers a part of a factor, as a slice does.
+
+    Args:
+        factor: The factor's name or number.
+        start: The first position.
+        stop: The position after the last.
+    """
 
     factor: Factor
     start: int
@@ -35,7 +41,11 @@ class Linearity(enum.Enum):
     JOINT = "linear in all operands together, like a sum"
 
 
-SEPARATE, JOINT = Linearity.SEPARATE, Linearity.JOINT
+SEPARATE = Linearity.SEPARATE
+"""Linear in each operand while the others are fixed, like a product: one may stay `Partial`."""
+
+JOINT = Linearity.JOINT
+"""Linear in all operands together, like a sum: all may stay `Partial` at once."""
 
 
 @final
@@ -48,7 +58,11 @@ class Signature:
     made of two factors, and `...` stands for dimensions that broadcast. An operand's dimension of
     size 1 broadcasts against a larger factor. A factor whose sizes disagree otherwise stays whole.
 
-    Attributes:
+    Dimensions may also be a list, in which a name or an integer is a factor, None is whole, a tuple
+    is made of several factors, and a `Window` is a part of one. Several names of arguments, factors
+    or reductions may be given as one string, with spaces between them.
+
+    Args:
         inputs: The whole signature as text, with one entry for each tensor argument of the
             schema. Or the operands' dimensions: one entry an operand, or by argument name.
         outputs: The results' dimensions, unless `inputs` is text. The last entry repeats.
@@ -70,6 +84,10 @@ class Signature:
             ranks that hold none of them.
         always: Use `local` also where none of the factors in `when` is divided.
         communicates: Whether `local` calls the share's collectives.
+
+    Raises:
+        ShardingError: The text cannot be read, or an option names an unknown reduction or a factor
+            that the text lacks.
     """
 
     inputs: str | Sequence[Dims] | Mapping[str, Dims]
@@ -103,6 +121,11 @@ class Signature:
                 check_names(name, getattr(self, name) or (), factors, "signature's factors")
 
     def reduction(self, result: int) -> str | None:
+        """What `reduce` says for one result.
+
+        Args:
+            result: Its index.
+        """
         if self.reduce is None or isinstance(self.reduce, str):
             return self.reduce
         return self.reduce[result]

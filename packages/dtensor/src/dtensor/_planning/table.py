@@ -39,12 +39,26 @@ def rule(ops: Any, signature: str | None = None, /, **options: Any) -> Any:
             `Call` to a `Signature`, or to None where the call must run on whole tensors.
         **options: The other fields of the `Signature`.
 
-    Example:
-        >>> rule(torch.ops.aten.mm, "m k, k n -> m n", linear=SEPARATE)
-
     Raises:
         ShardingError: `ops` is not an operator, or the signature cannot be read, or it names an
             argument or a factor that does not exist.
+
+    Example:
+        >>> import torch, funcol
+        >>> from dtensor import SEPARATE, Shard, distribute_tensor, init_device_mesh, rule
+        >>> @torch.library.custom_op("example::inner", mutates_args=())
+        ... def inner(x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
+        ...     return (x * y).sum()
+        >>> @inner.register_fake
+        ... def _(x, y):
+        ...     return x.new_empty(())
+        >>> rule(inner, "k, k ->", linear=SEPARATE)
+        >>> def main():
+        ...     x = distribute_tensor(torch.arange(4), init_device_mesh("cpu", (2,)), [Shard(0)])
+        ...     result = inner(x, x)
+        ...     return result.placements, result.to_local().item(), result.item()
+        >>> funcol.simulate(main, 2)[1]
+        ((Partial(reduce_op='sum'),), 13, 14)
     """
     keys = _keys(ops)
 

@@ -47,6 +47,17 @@ def counter_based_rng(seed: int | None = None) -> Iterator[None]:
 
     Raises:
         ShardingError: `seed` is not an integer.
+
+    Example:
+        >>> import torch, funcol, dtensor
+        >>> def main(ranks):
+        ...     mesh = dtensor.init_device_mesh("cpu", (ranks,))
+        ...     with dtensor.counter_based_rng(seed=0):
+        ...         x = dtensor.rand(6, device_mesh=mesh, placements=[dtensor.Shard(0)])
+        ...     return x.full_tensor()
+        >>> on_two, on_three = (funcol.simulate(main, n, args=[n])[0] for n in (2, 3))
+        >>> torch.equal(on_two, on_three)
+        True
     """
     if seed is not None and (not isinstance(seed, int) or isinstance(seed, bool)):
         raise ShardingError(f"seed is {seed!r}. Give an integer, or leave it out.")

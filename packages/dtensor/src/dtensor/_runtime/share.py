@@ -20,7 +20,13 @@ from dtensor._runtime.pieces import by_way_of
 
 @final
 class Share:
-    """One rank's share of a call.
+    """One rank's share of a call, as the `local` and `arguments` of a `Signature` get it.
+
+    Only the library makes one. Its methods take factors by their names or numbers in the signature.
+
+    Args:
+        plan: Where the call's operands and results lie.
+        coordinate: The rank's position in the mesh.
 
     Attributes:
         op: The operator.
@@ -60,19 +66,37 @@ class Share:
         return list(self._splits)
 
     def is_divided(self, *factors: Factor) -> bool:
-        """Whether any of `factors` is divided."""
+        """Whether any of `factors` is divided.
+
+        Args:
+            *factors: Factors of the signature.
+        """
         return any(factor in self._splits for factor in factors)
 
     def size(self, factor: Factor) -> int:
-        """The global size of `factor`."""
+        """The global size of `factor`.
+
+        Args:
+            factor: A factor of the signature.
+        """
         return self._sizes[factor]
 
     def length(self, factor: Factor) -> int:
-        """How much of `factor` this rank has."""
+        """How much of `factor` this rank has.
+
+        Args:
+            factor: A factor of the signature.
+        """
         return total(self._own(factor))
 
     def positions(self, factor: Factor) -> Positions:
-        """This rank's (start, stop) ranges of `factor`, ascending; or a formula for them."""
+        """This rank's (start, stop) ranges of `factor`, ascending.
+
+        With symbolic sizes there may be no such list. `indices` always works.
+
+        Args:
+            factor: A factor of the signature.
+        """
         if isinstance(own := self._own(factor), tuple):
             return own
         if factor not in self._listed:
@@ -83,12 +107,21 @@ class Share:
         return self._compact.get(factor, ((0, self._sizes[factor]),))
 
     def all_positions(self, factor: Factor) -> list[Positions]:
-        """The `positions` of each rank that divides `factor`, in the order of `all_gather`."""
+        """The `positions` of each rank that divides `factor`, in the order of `all_gather`.
+
+        Args:
+            factor: A factor of the signature.
+        """
         ranks = self._mesh.ranks_along(self._coordinate, self._mesh_dims((factor,)))
         return [self._held(factor, self._mesh.coordinate_of(rank) or ()) for rank in ranks]
 
     def count_before(self, factor: Factor, position: int) -> int:
-        """The local position that the global `position` falls at or before."""
+        """How many of this rank's elements of `factor` come before a global position.
+
+        Args:
+            factor: A factor of the signature.
+            position: The global position.
+        """
         length = self._sizes[factor]
         position = smaller(position, length)
         for m, shard in self._splits.get(factor, ()):
@@ -97,11 +130,24 @@ class Share:
         return position
 
     def indices(self, factor: Factor, device: torch.device) -> Tensor:
-        """The global position of each of this rank's elements of `factor`."""
+        """The global position of each of this rank's elements of `factor`.
+
+        Args:
+            factor: A factor of the signature.
+            device: Where to make the result.
+        """
         return indices(self._own(factor), device)
 
     def locate(self, factor: Factor, index: Tensor) -> tuple[Tensor, Tensor]:
-        """The local position of each global `index`, and whether this rank has it (else 0)."""
+        """Find global positions among this rank's elements of `factor`.
+
+        Args:
+            factor: A factor of the signature.
+            index: Global positions, in a tensor of any shape.
+
+        Returns:
+            The local positions, with 0 for those of other ranks; and whether this rank has each.
+        """
         bounds = (0, 0) if self.length(factor) == 0 else as_range(self._own(factor))
         if bounds is not None:
             start, stop = bounds
@@ -113,17 +159,33 @@ class Share:
         return local * held, held
 
     def is_first(self, *factors: Factor) -> bool:
-        """Whether this is the first of the ranks that divide `factors`."""
+        """Whether this is the first of the ranks that divide `factors`.
+
+        Args:
+            *factors: Factors of the signature.
+        """
         return all(self._coordinate[mesh_dim] == 0 for mesh_dim in self._mesh_dims(factors))
 
     def all_reduce(self, tensor: Tensor, reduction: str, *factors: Factor) -> Tensor:
-        """Reduce `tensor` over the ranks that divide `factors`. The rule says `communicates`."""
+        """Reduce `tensor` over the ranks that divide `factors`. The rule must say `communicates`.
+
+        Args:
+            tensor: This rank's term.
+            reduction: One that `Partial` takes, such as "sum" or "max".
+            *factors: Factors of the signature. If none is divided, `tensor` itself is returned.
+        """
         if not (mesh_dims := self._mesh_dims(factors)):
             return tensor
         return self._run(funcol.all_reduce, tensor, reduction, self._group(mesh_dims))
 
     def all_gather(self, tensor: Tensor, dim: int, *factors: Factor) -> Tensor:
-        """Join along `dim` the tensors, all of one shape, of the ranks that divide `factors`."""
+        """Join the tensors of the ranks that divide `factors`. The rule must say `communicates`.
+
+        Args:
+            tensor: This rank's. All have one shape.
+            dim: The dimension to join them along.
+            *factors: Factors of the signature. If none is divided, `tensor` itself is returned.
+        """
         if not (mesh_dims := self._mesh_dims(factors)):
             return tensor
         return self._run(funcol.all_gather_tensor, tensor, dim, self._group(mesh_dims))
