@@ -1,10 +1,12 @@
 """A Sphinx extension for the API reference: lists of names, and links between docstrings."""
 
+import ast
 import importlib
 import re
 
 from docutils import nodes
 from sphinx import addnodes
+from sphinx.pycode import ModuleAnalyzer
 from sphinx.util.docutils import SphinxRole
 
 
@@ -29,7 +31,28 @@ def list_the_names(app, what, name, obj, options, lines):
         lines += ["", ".. autosummary::", "   :signatures: none", "", *(f"   {n}" for n in names)]
 
 
+def name_the_original(app, what, name, obj, options, lines):
+    """A function that has several names is described under its own."""
+    module, _, short = name.rpartition(".")
+    own = getattr(obj, "__name__", short)
+    if what == "function" and own != short and own in importlib.import_module(module).__all__:
+        lines[:] = [f"Another name of `{own}`.", ""]
+
+
+def lend_docstrings(app):
+    """Autodoc looks for a constant's docstring in the public module, which only imports it."""
+    for page in (app.srcdir / "reference").glob("*.md"):
+        public = ModuleAnalyzer.for_module(page.stem)
+        for node in ast.parse(public.code).body:
+            if isinstance(node, ast.ImportFrom) and "._" in (node.module or ""):
+                found = ModuleAnalyzer.for_module(node.module).find_attr_docs()
+                keys = found.keys() & {("", alias.name) for alias in node.names}
+                public.find_attr_docs().update({key: found[key] for key in keys})
+
+
 def setup(app):
     app.add_role("name", Name())
     app.connect("autodoc-process-docstring", list_the_names)
+    app.connect("autodoc-process-docstring", name_the_original)
+    app.connect("builder-inited", lend_docstrings)
     return {"parallel_read_safe": True}

@@ -17,9 +17,24 @@ aten = torch.ops.aten
 
 @final
 class AsyncCollectiveTensor(WrapperTensor, fallback="unwrap"):
-    """A collective's result that may still be on its way.
+    """The result of a collective on the legacy back end, which may still be on its way.
 
-    Views of it do not wait. Every other use does, and operators return plain tensors.
+    Views of it do not wait. Every other use does, and operators return plain tensors. A wait raises
+    `CollectiveError` if the collective has failed.
+
+    Collectives make it. Its constructor takes the arguments of `WrapperTensor`, with one field.
+
+    Attributes:
+        elem: The plain tensor that the values arrive in. Read it through `wait`.
+
+    Example:
+        >>> import torch, funcol
+        >>> def main():
+        ...     with funcol.use_backend("legacy"):
+        ...         y = funcol.all_reduce(torch.ones(2), "sum", [0, 1])
+        ...     return y.completed, y + 1, y.completed
+        >>> funcol.simulate(main, 2)[0]
+        (False, tensor([3., 3.]), True)
     """
 
     elem: Tensor
@@ -36,22 +51,34 @@ class AsyncCollectiveTensor(WrapperTensor, fallback="unwrap"):
         return self.unwrap()
 
     def unwrap(self) -> Tensor:
+        """Wait, and return the plain tensor that holds the values, with no autograd history."""
         return complete(self.elem)
 
     def assign_data(self, source: Tensor) -> None:
-        """Carry out `self.data = source`. `Module.to` assigns a plain tensor, the cast's result."""
+        """Carry out `self.data = source`.
+
+        Args:
+            source: Another result, or a plain tensor such as the cast that `Module.to` assigns.
+        """
         is_wrapped = isinstance(source, AsyncCollectiveTensor)
         super().assign_data(source if is_wrapped else AsyncCollectiveTensor(source.detach()))
 
     # PyTorch does all of the following without an operator, so the fallback never sees them.
 
     def tolist(self) -> Any:
+        """Wait, and return the values as nested lists."""
         return self.unwrap().tolist()
 
     def numpy(self, *, force: bool = False) -> Any:
+        """Wait, and return the values as a NumPy array.
+
+        Args:
+            force: Detach the tensor and bring it to the CPU first, in place of raising.
+        """
         return self.wait().numpy(force=force)
 
     def data_ptr(self) -> int:
+        """Wait, and return the address of the first element."""
         return self.unwrap().data_ptr()
 
     def __dlpack__(self, **options: Any) -> Any:
@@ -132,6 +159,13 @@ def wait_tensor(tensor: Tensor) -> Tensor:
     """Return a collective's result, complete, as a plain tensor; or any other tensor as it is.
 
     On a GPU, complete means ready for the current stream: the host does not wait for the device.
+
+    Args:
+        tensor: The result of a collective on either back end, a view of one, or any other tensor.
+
+    Raises:
+        CollectiveError: The collective failed after its call had returned, or an earlier one failed
+            on a GPU.
     """
     if type(tensor) is AsyncCollectiveTensor:
         # The compiler takes its inputs apart, which waits. A copy is its way to a plain tensor.

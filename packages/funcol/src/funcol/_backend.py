@@ -43,14 +43,35 @@ def native_funcol_enabled() -> bool:
     """Tell whether collectives use the native back end.
 
     To `torch.compile` it is a guarded constant: a switch recompiles.
+
+    Raises:
+        BackendError: The environment variables ask for both back ends, or insist on an engine that
+            is missing.
     """
     return current_backend() == "native"
 
 
 def use_backend(name: Backend) -> AbstractContextManager[None]:
-    """Choose the back end of this rank, at once. All ranks must choose the same.
+    """Choose the back end of this rank, at once.
 
-    As a context manager, it restores the earlier choice on exit.
+    All ranks of a group must switch before the same collective. If only some do, that collective
+    raises `BackendError`.
+
+    Args:
+        name: "native" for the compiled engine, or "legacy" for `torch.distributed` alone.
+
+    Returns:
+        A context manager that restores the earlier choice on exit. A bare call keeps the new one.
+
+    Raises:
+        ValueError: `name` is neither of the two.
+        BackendError: `name` is "native", and the engine is missing.
+
+    Example:
+        >>> import funcol
+        >>> with funcol.use_backend("legacy"):
+        ...     funcol.native_funcol_enabled()
+        False
     """
     if name not in ("native", "legacy"):
         raise ValueError(f'{name!r} is not a back end. Pass "native" or "legacy".')

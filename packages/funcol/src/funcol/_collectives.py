@@ -38,9 +38,32 @@ from funcol._world.groups import Group, GroupLike, Request
 def all_reduce(self: Tensor, reduceOp: str, group: GroupLike, tag: str = "") -> Tensor:
     """Reduce the ranks' tensors elementwise. Every rank gets the result, with the same bits.
 
-    `reduceOp` is "sum", "avg", "product", "min", "max", "band", "bor" or "bxor". `group` is a list
-    of global ranks, a process group, its name, a 1-D mesh or `(mesh, dim)`. Lists of the same ranks
-    with different `tag`s are independent groups.
+    Like every collective here, it leaves its input as it is, and its gradient is that of the sum
+    of all ranks' losses. On the legacy back end the result is an `AsyncCollectiveTensor`.
+
+    Args:
+        self: This rank's tensor. All ranks pass the same shape and dtype.
+        reduceOp: "sum", "avg", "product", "min", "max", "band", "bor" or "bxor".
+        group: The ranks that take part, in any form of `GroupLike`.
+        tag: Lists of the same ranks with different tags are independent groups.
+
+    Returns:
+        A new contiguous tensor of the input's shape and dtype.
+
+    Raises:
+        ValueError: The reduction is unknown, or `group` is not a group of this rank.
+        TypeError: The input is not a dense, unquantized tensor, or the reduction is not defined for
+            its dtype, as "avg" is not for integers.
+        NotImplementedError: The input has a forward-mode tangent.
+        CollectiveError: The ranks' calls differ, or a rank is lost or late. See its subclasses.
+
+    Example:
+        >>> import torch, funcol
+        >>> def main():
+        ...     x = torch.tensor([1, 10]) * (funcol.get_rank() + 1)
+        ...     return funcol.all_reduce(x, "sum", [0, 1]).tolist()
+        >>> funcol.simulate(main, 2)
+        [[3, 30], [3, 30]]
     """
     if type(reduceOp) is str and not is_dynamo_compiling():
         direct, request = find_group(group, tag), (_calls.all_reduce, reduceOp)
@@ -63,8 +86,29 @@ def all_gather_tensor(
 ) -> Tensor:
     """Concatenate the ranks' tensors along `gather_dim`, in group order.
 
-    `sizes` is every rank's length along that dimension; by default they are equal.
-    0-dimensional tensors are gathered into a vector.
+    Args:
+        self: This rank's tensor. 0-dimensional tensors are gathered into a vector.
+        gather_dim: The dimension to concatenate along. The others must be equal on all ranks.
+        group: The ranks that take part, in any form of `GroupLike`.
+        tag: Lists of the same ranks with different tags are independent groups.
+        sizes: Every rank's length along `gather_dim`, which may be 0. By default they are equal.
+
+    Returns:
+        A new contiguous tensor, the same on every rank.
+
+    Raises:
+        IndexError: `gather_dim` is out of range.
+        ValueError: `sizes` does not fit the group, or `group` is not a group of this rank.
+        TypeError: The input is not a dense, unquantized tensor.
+        CollectiveError: The ranks' calls differ, or a rank is lost or late. See its subclasses.
+
+    Example:
+        >>> import torch, funcol
+        >>> def main():
+        ...     x = torch.tensor([[1, 2], [3]][funcol.get_rank()])
+        ...     return funcol.all_gather_tensor(x, 0, [0, 1], sizes=[2, 1]).tolist()
+        >>> funcol.simulate(main, 2)
+        [[1, 2, 3], [1, 2, 3]]
     """
     if checked_tensor(self).ndim == 0:
         self = self.unsqueeze(0)
@@ -91,8 +135,32 @@ def reduce_scatter_tensor(
 ) -> Tensor:
     """Reduce the ranks' tensors, and give each rank its piece along `scatter_dim`.
 
-    `sizes` is every rank's length along that dimension; by default those of `torch.chunk`, and
-    zero for the ranks that it leaves out.
+    Args:
+        self: This rank's tensor. All ranks pass the same shape and dtype.
+        reduceOp: One of the reductions of `all_reduce`.
+        scatter_dim: The dimension to split.
+        group: The ranks that take part, in any form of `GroupLike`.
+        tag: Lists of the same ranks with different tags are independent groups.
+        sizes: Every rank's length along `scatter_dim`. By default those of `torch.chunk`, and 0 for
+            the ranks that it leaves out.
+
+    Returns:
+        This rank's piece, as a new contiguous tensor.
+
+    Raises:
+        IndexError: `scatter_dim` is out of range, or the input has no dimension.
+        ValueError: The reduction is unknown, `sizes` does not fit the group or add up to the
+            dimension's length, or `group` is not a group of this rank.
+        TypeError: The input is not a dense, unquantized tensor, or the reduction is not defined for
+            its dtype.
+        CollectiveError: The ranks' calls differ, or a rank is lost or late. See its subclasses.
+
+    Example:
+        >>> import torch, funcol
+        >>> def main():
+        ...     return funcol.reduce_scatter_tensor(torch.arange(5), "sum", 0, [0, 1]).tolist()
+        >>> funcol.simulate(main, 2)
+        [[0, 2, 4], [6, 8]]
     """
     if type(reduceOp) is str and type(scatter_dim) is int and not is_dynamo_compiling():
         sizes = _frozen(sizes)
@@ -119,10 +187,32 @@ def all_to_all_single(
     group: GroupLike,
     tag: str = "",
 ) -> Tensor:
-    """Send the `i`th block of rows to group rank `i`, and concatenate the blocks that arrive.
+    """Send block `i` of the rows to the group's rank `i`, and concatenate the blocks that arrive.
 
-    The split sizes count the rows received from each rank, and sent to each. `None` stands for an
-    even split of the input's rows.
+    Args:
+        self: This rank's tensor, which is split along dimension 0.
+        output_split_sizes: How many rows come from each rank. None stands for an even split of the
+            input's rows.
+        input_split_sizes: How many rows go to each rank, or None for an even split.
+        group: The ranks that take part, in any form of `GroupLike`.
+        tag: Lists of the same ranks with different tags are independent groups.
+
+    Returns:
+        A new contiguous tensor of the blocks, in the order of their senders in the group.
+
+    Raises:
+        IndexError: The input has no dimension.
+        ValueError: The rows do not split as asked, or `group` is not a group of this rank.
+        TypeError: The input is not a dense, unquantized tensor.
+        CollectiveError: The ranks' calls differ, or a rank is lost or late. See its subclasses.
+
+    Example:
+        >>> import torch, funcol
+        >>> def main():
+        ...     x = torch.tensor([[1, 2], [3, 4]][funcol.get_rank()])
+        ...     return funcol.all_to_all_single(x, None, None, [0, 1]).tolist()
+        >>> funcol.simulate(main, 2)
+        [[1, 3], [2, 4]]
     """
     received, sent = output_split_sizes, input_split_sizes
     if not is_dynamo_compiling():
@@ -138,7 +228,29 @@ def all_to_all_single(
 
 
 def broadcast(self: Tensor, src: int, group: GroupLike, tag: str = "") -> Tensor:
-    """Give every rank the tensor of group rank `src`. All pass the same shape and dtype."""
+    """Give every rank the tensor of one of them.
+
+    Args:
+        self: This rank's tensor. All ranks pass the same shape and dtype.
+        src: The source's position in the group, which need not be its global rank.
+        group: The ranks that take part, in any form of `GroupLike`.
+        tag: Lists of the same ranks with different tags are independent groups.
+
+    Returns:
+        A new contiguous tensor, on the source too.
+
+    Raises:
+        ValueError: `src` is out of range, or `group` is not a group of this rank.
+        TypeError: The input is not a dense, unquantized tensor.
+        CollectiveError: The ranks' calls differ, or a rank is lost or late. See its subclasses.
+
+    Example:
+        >>> import torch, funcol
+        >>> def main():
+        ...     return funcol.broadcast(torch.tensor(funcol.get_rank()), 0, [2, 0, 1]).item()
+        >>> funcol.simulate(main, 3)
+        [2, 2, 2]
+    """
     if type(src) is int and not is_dynamo_compiling():
         direct, request = find_group(group, tag), (_calls.broadcast, src)
         if (result := direct.repeat(request, self)) is not None:

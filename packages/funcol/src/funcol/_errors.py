@@ -2,11 +2,14 @@
 
 
 class CollectiveError(RuntimeError):
-    """A collective, or the set-up for one, failed."""
+    """A collective, or the set-up for one, failed. The base of all of funcol's own errors."""
 
 
 class NotInitializedError(CollectiveError):
-    """This thread is not a rank of any job."""
+    """This thread is not a rank of any job.
+
+    Start the ranks with `spawn` or `simulate`, or call `torch.distributed.init_process_group`.
+    """
 
 
 class BackendError(CollectiveError):
@@ -14,7 +17,24 @@ class BackendError(CollectiveError):
 
 
 class CollectiveMismatchError(CollectiveError):
-    """The ranks of a group made calls that do not fit together."""
+    """The ranks of a group made calls that do not fit together.
+
+    Every rank raises it, and the message shows each one's call. With CPU tensors the group stays
+    usable. Real ranks on the legacy back end compare calls only under `FUNCOL_CHECK_CALLS=1`.
+
+    Example:
+        >>> import torch, funcol
+        >>> def main():
+        ...     funcol.all_reduce(torch.ones(2 + funcol.get_rank()), "sum", [0, 1])
+        >>> try:
+        ...     funcol.simulate(main, 2)
+        ... except funcol.CollectiveMismatchError as error:
+        ...     print(error)
+        collective 1 of group [0, 1] differs between ranks.
+          rank 0: all_reduce(sum) float32[2]    ...
+          rank 1: all_reduce(sum) float32[3]    ...
+        Every rank must call the same collectives in the same order.
+    """
 
 
 class PeerLostError(CollectiveError):
@@ -26,7 +46,15 @@ class CollectiveTimeoutError(CollectiveError):
 
 
 class RankFailedError(CollectiveError):
-    """A rank started by `spawn` raised or died. Its exception, if any, is the `__cause__`."""
+    """A rank started by `spawn` raised or died.
+
+    The rank's exception is the `__cause__`, if it can be pickled.
+
+    Args:
+        message: What happened, with the rank's traceback.
+        rank: The rank that failed first, kept as the attribute `rank`. None if the process that
+            starts the ranks died.
+    """
 
     def __init__(self, message: str, rank: int | None = None) -> None:
         super().__init__(message)

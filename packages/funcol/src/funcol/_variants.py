@@ -16,9 +16,27 @@ from funcol._world.groups import GroupLike
 
 
 def permute_tensor(self: Tensor, src_dst: Sequence[int], group: GroupLike, tag: str = "") -> Tensor:
-    """Send the tensor of group rank `i` to group rank `src_dst[i]`, and return what arrives.
+    """Send this rank's tensor to one rank, and return the tensor that another sent to this one.
 
-    All ranks pass the same permutation, shape and dtype.
+    Args:
+        self: This rank's tensor. All ranks pass the same shape and dtype.
+        src_dst: The rank at position `i` of the group sends to position `src_dst[i]`. All ranks
+            pass the same list.
+        group: The ranks that take part, in any form of `GroupLike`.
+        tag: Lists of the same ranks with different tags are independent groups.
+
+    Raises:
+        ValueError: `src_dst` is not a permutation, or `group` is not a group of this rank.
+        TypeError: The input is not a dense, unquantized tensor.
+        CollectiveError: The ranks' calls differ, or a rank is lost or late. See its subclasses.
+
+    Example:
+        >>> import torch, funcol
+        >>> def main():
+        ...     x = torch.tensor(funcol.get_rank())
+        ...     return funcol.permute_tensor(x, [1, 2, 0], [0, 1, 2]).item()
+        >>> funcol.simulate(main, 3)
+        [2, 0, 1]
     """
     place = locate(group, tag)
     targets = checked_permutation(src_dst, place.size)
@@ -36,7 +54,17 @@ def permute_tensor(self: Tensor, src_dst: Sequence[int], group: GroupLike, tag: 
 def all_reduce_coalesced(
     self: Sequence[Tensor], reduceOp: str, group: GroupLike, tag: str = ""
 ) -> list[Tensor]:
-    """Return `all_reduce` of each tensor. They may differ in shape and dtype."""
+    """Return `all_reduce` of each tensor of a list, from one collective a tensor.
+
+    Args:
+        self: This rank's tensors, which may differ from each other in shape and dtype.
+        reduceOp: One of the reductions of `all_reduce`.
+        group: The ranks that take part, in any form of `GroupLike`.
+        tag: Lists of the same ranks with different tags are independent groups.
+
+    Raises:
+        TypeError: The input is not a list or tuple of tensors. Other errors are as for one tensor.
+    """
     name = locate(group, tag).name
     for tensor in _checked_list(self):
         checked_reduction(reduceOp, tensor.dtype)
@@ -46,7 +74,16 @@ def all_reduce_coalesced(
 def all_gather_into_tensor_coalesced(
     self: Sequence[Tensor], group: GroupLike, tag: str = ""
 ) -> list[Tensor]:
-    """Return `all_gather_tensor` of each tensor, along dimension 0."""
+    """Return `all_gather_tensor` of each tensor of a list, along dimension 0.
+
+    Args:
+        self: This rank's tensors, which may differ from each other in shape and dtype.
+        group: The ranks that take part, in any form of `GroupLike`.
+        tag: Lists of the same ranks with different tags are independent groups.
+
+    Raises:
+        TypeError: The input is not a list or tuple of tensors. Other errors are as for one tensor.
+    """
     name = locate(group, tag).name
     return [all_gather_tensor(tensor, 0, name) for tensor in _checked_list(self)]
 
@@ -58,7 +95,19 @@ def reduce_scatter_tensor_coalesced(
     group: GroupLike,
     tag: str = "",
 ) -> list[Tensor]:
-    """Return `reduce_scatter_tensor` of each tensor, along its entry of `scatter_dim`."""
+    """Return `reduce_scatter_tensor` of each tensor of a list, from one collective a tensor.
+
+    Args:
+        inputs: This rank's tensors, which may differ from each other in shape and dtype.
+        reduceOp: One of the reductions of `all_reduce`.
+        scatter_dim: For each tensor, the dimension to split as `torch.chunk` does.
+        group: The ranks that take part, in any form of `GroupLike`.
+        tag: Lists of the same ranks with different tags are independent groups.
+
+    Raises:
+        ValueError: `scatter_dim` is not a list with one dimension for each tensor.
+        TypeError: The input is not a list or tuple of tensors. Other errors are as for one tensor.
+    """
     place, inputs = locate(group, tag), _checked_list(inputs)
     if not isinstance(scatter_dim, list | tuple) or len(scatter_dim) != len(inputs):
         raise ValueError(

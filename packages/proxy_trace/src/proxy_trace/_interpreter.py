@@ -18,7 +18,16 @@ class DecompositionInterpreter(Interpreter):
     The new graph refers to the attributes of `module`, which gains any constant that a
     decomposition makes. It is a bare graph, so it does not check its arguments.
 
+    Args:
+        module: The graph module to run.
+        new_graph: An empty graph. After `run`, `torch.fx.GraphModule(module, new_graph)` is the
+            decomposed module.
+        decomposition_table: Maps an operator to a function that is traced in its place.
+        **kwargs: Passed on to `torch.fx.Interpreter`.
+
     Example:
+        >>> import torch
+        >>> from proxy_trace import DecompositionInterpreter
         >>> module, graph = torch.fx.symbolic_trace(lambda x: x.neg()), torch.fx.Graph()
         >>> table = {torch.ops.aten.neg.default: lambda x: x * -1}
         >>> DecompositionInterpreter(module, graph, table).run(torch.ones(1))
@@ -44,7 +53,18 @@ class DecompositionInterpreter(Interpreter):
         initial_env: dict[Node, Any] | None = None,
         enable_io_processing: bool = True,
     ) -> Any:
-        """Interpret the module on `args`, fill `new_graph`, and return the module's result."""
+        """Interpret the module on `args`, fill `new_graph`, and return the module's result.
+
+        Args:
+            *args: The module's arguments. The new graph holds for their sizes.
+            initial_env: Values for some of the module's nodes, which are then not run.
+            enable_io_processing: Whether the arguments and the result pass through the graph's
+                `process_inputs` and `process_outputs`.
+
+        Raises:
+            TraceError: `new_graph` is not empty, a placeholder would get a container or a wrapper
+                subclass, a result is such a subclass, or the module cannot be traced.
+        """
         if len(self.new_graph.nodes):
             raise TraceError("`new_graph` already has nodes. Pass an empty torch.fx.Graph().")
         if enable_io_processing:

@@ -22,13 +22,32 @@ def get_isolated_graphmodule(
 ) -> TracedModule:
     """Trace `func(*args, **kwargs)` with every active mode set aside.
 
-    It works inside another trace and adds nothing to it. Writes to the arguments go to copies.
-    The result is called like `func`, and calling it inside the outer trace is recorded there.
+    It works inside another trace or a `__torch_dispatch__`, and adds nothing to that trace.
+
+    Args:
+        func: A function or a module. It runs once.
+        args: Its example arguments. Writes to them go to copies.
+        kwargs: Its example keyword arguments.
+        tracing_mode: As for `make_fx`. Where an example is a fake tensor, "real" means "fake".
+        decomposition_table: As for `make_fx`.
+
+    Returns:
+        A `torch.fx.GraphModule` that is called like `func`. An outer trace records such a call.
+
+    Raises:
+        TraceError: An option is not supported, or the graph would not be faithful.
 
     Example:
-        >>> graph = get_isolated_graphmodule(torch.cos, (torch.ones(2),), {})
-        >>> graph(torch.zeros(2))
-        tensor([1., 1.])
+        >>> import torch
+        >>> from proxy_trace import get_isolated_graphmodule, make_fx
+        >>> def outer(x):
+        ...     inner = get_isolated_graphmodule(lambda y: y.cos(), (x,))
+        ...     print([node.name for node in inner.graph.nodes])
+        ...     return x.sin()
+        >>> module = make_fx(outer)(torch.ones(2))
+        ['y_1', 'cos', 'output']
+        >>> [node.name for node in module.graph.nodes]
+        ['x_1', 'sin', 'output']
     """
     examples = (tuple(args), dict(kwargs or {}))
     with without_modes():

@@ -60,9 +60,6 @@ def make_fx(
 ) -> Callable[..., TracedModule]:
     """Return a function that traces `f` on example arguments into a graph of ATen operators.
 
-    The result is a `torch.fx.GraphModule` that is called like `f`. It raises `TraceError` when
-    a call differs from the example in anything but the elements of its tensors.
-
     Args:
         f: A function or a module. It runs once.
         decomposition_table: Maps an operator to a function that is traced in its place. The
@@ -79,13 +76,28 @@ def make_fx(
         record_stack_traces: Put the user's frames in each call's `meta["stack_trace"]`.
         proxy_module_inputs: Only False is supported.
 
+    Returns:
+        A function that takes the example arguments, and returns a `torch.fx.GraphModule` that is
+        called like `f`. Such a call raises `TraceError` if it differs from the example in anything
+        but the elements of its tensors, or symbolic sizes that pass the guards. Set the module's
+        `check_inputs` to False to skip that comparison.
+
     Raises:
         TraceError: An option is not supported or, while tracing, the graph would not be faithful.
 
     Example:
-        >>> graph = make_fx(lambda x: x.cos() * 2)(torch.zeros(2))
-        >>> graph(torch.zeros(2))
+        >>> import torch
+        >>> from proxy_trace import TraceError, make_fx
+        >>> module = make_fx(lambda x: x.cos() * 2)(torch.ones(2))
+        >>> [node.name for node in module.graph.nodes]
+        ['x_1', 'cos', 'mul', 'output']
+        >>> module(torch.zeros(2))
         tensor([2., 2.])
+        >>> try:
+        ...     module(torch.zeros(3))
+        ... except TraceError as error:
+        ...     print(error)
+        `x` had shape [2] when the function was traced, but now has shape [3]. ...
     """
     if not callable(f):
         raise TraceError(f"make_fx needs a function or a module, but got a {type(f).__name__}.")

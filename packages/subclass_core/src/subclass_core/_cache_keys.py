@@ -22,13 +22,25 @@ def add_to_cache_key(text: str) -> None:
     """Make `text` part of the disk cache's key for the graph that Dynamo is tracing, if it is.
 
     Call it from code that Dynamo runs and does not trace, such as `__tensor_unflatten__` or a fake
-    kernel.
+    kernel. At other times it does nothing.
+
+    Args:
+        text: A fact that the compiled code depends on, and that the graph does not show.
     """
     note_on_dynamo_graph(text)
 
 
 def release_of(package: str) -> str:
-    """An imported package's name, its `__version__`, and a digest of its Python source."""
+    """Return a package's name, its `__version__`, and a digest of its Python source.
+
+    Pass it to `add_to_cache_key`, and compiled code is not used again once the package changes.
+
+    Args:
+        package: The name of a package or module that has been imported.
+
+    Raises:
+        KeyError: No module of that name has been imported.
+    """
     module = sys.modules[package]
     return f"{package} {getattr(module, '__version__', None)} {_source_digest(module.__file__)}"
 

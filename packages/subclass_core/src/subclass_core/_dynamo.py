@@ -25,8 +25,13 @@ _ENTRY_POINTS = (
 def skip_dynamo(fn: _Function) -> _Function:
     """Mark `fn` so that Dynamo compiles neither it nor its callees as frames of their own.
 
-    Returns `fn` itself, so a call costs nothing more, and does not import Dynamo. Code that
-    Dynamo is already tracing can still inline `fn`. Static and class methods are accepted.
+    Code that Dynamo is already tracing can still inline `fn`. Marking does not import Dynamo.
+
+    Args:
+        fn: A function, or a static or class method.
+
+    Returns:
+        `fn` itself, so a call costs nothing more.
 
     Raises:
         SubclassError: `fn` is not written in Python.

@@ -13,7 +13,10 @@ _T = TypeVar("_T")
 _TRANSIENT = "subclass_core.Transient"
 
 Transient: TypeAlias = Annotated[_T, _TRANSIENT]
-"""Annotates a per-instance attribute that is not flattened, saved or copied."""
+"""Annotates a per-instance attribute that is not flattened, saved or copied.
+
+It needs a default, and is no argument of the constructor: `cache: Transient[dict | None] = None`.
+"""
 
 
 @dataclass(frozen=True)

@@ -70,6 +70,20 @@ class _MakeShell(Protocol):
 
 # The only way to make a tensor that has metadata and no data (2.0+).
 make_shell = cast(_MakeShell, torch.Tensor._make_wrapper_subclass)
+"""Make a tensor of `cls` that has metadata and no data. Set its fields afterwards.
+
+It is for a subclass with a `__new__` of its own, and calls no constructor.
+
+Args:
+    cls: A subclass of `torch.Tensor` that defines `__torch_dispatch__`.
+    size: The outer shape.
+    strides: The outer strides, in elements. By default contiguous ones.
+    storage_offset: The outer offset, in elements. It needs `strides`.
+    dtype: The outer dtype. By default PyTorch's default.
+    layout: The outer layout.
+    device: The device that the tensor reports. By default the CPU.
+    requires_grad: Whether autograd follows the tensor.
+"""
 
 # PyTorch recognises this very object, and then skips `__torch_function__` in C++ (2.0+).
 DISABLED_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
@@ -166,6 +180,12 @@ def set_geometry(
 
     The wrapper may grow. Its inner tensors, its autograd history and its version stay as they
     are. This is what `t_()`, `resize_()` and `out=` need once the inner tensors have changed.
+
+    Args:
+        wrapper: An instance of a wrapper subclass.
+        size: Its new shape.
+        stride: Its new strides, in elements.
+        storage_offset: Its new offset, in elements.
     """
     # The meta kernel of `set_` is the one that grows a storage without touching its memory.
     with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():

@@ -38,19 +38,30 @@ class WrapperTensor(torch.Tensor):
     - `"rewrap"`: the same, and pass the results through `rewrap`;
     - `"decompose"`: replace it by core ATen operators, which must be registered.
 
-    The constructor takes the fields, by position or by name. The outer size, strides, dtype and
-    device are those of the first inner tensor, unless `size`, `stride` or `dtype` is given.
+    The constructor is not differentiable. The device is that of the first inner tensor.
+
+    Args:
+        *args: The fields, in the order of their declaration.
+        size: The outer shape. By default that of the first inner tensor.
+        stride: The outer strides. By default those of the first inner tensor, or contiguous ones if
+            `size` is given.
+        dtype: The outer dtype. By default that of the first inner tensor.
+        requires_grad: Whether autograd follows the wrapper.
+        **kwargs: The fields by name.
+
+    Raises:
+        SubclassError: A field hides an attribute of `torch.Tensor`, a `Transient` has no default,
+            or the fallback is unknown. Or the constructor's arguments do not match the fields,
+            include no tensor, or include a container of tensors.
 
     Example:
+        >>> import torch
+        >>> from subclass_core import WrapperTensor
         >>> class Tagged(WrapperTensor, fallback="rewrap"):
         ...     elem: torch.Tensor
         ...     tag: str = "none"
         >>> Tagged(torch.ones(2), "metres") * 2
         Tagged(elem=tensor([2., 2.]), tag='metres')
-
-    Raises:
-        SubclassError: A field hides an attribute of `torch.Tensor`, the fallback is unknown, or
-            the constructor's arguments do not match the fields.
     """
 
     _fields: ClassVar[Fields] = Fields()
@@ -116,12 +127,27 @@ class WrapperTensor(torch.Tensor):
     def implements(cls, *ops: object) -> Callable[[_Handler], _Handler]:
         """Register the decorated function for `ops`, in this class and its subclasses.
 
-        An entry of `ops` is one overload (`aten.add.Tensor`) or all of them (`aten.add`). The
-        function is called as `fn(op, *args, **kwargs)`, below autograd. For a view it returns a
+        The function is called as `fn(op, *args, **kwargs)`, below autograd. For a view it returns a
         wrapper of views. For an in-place operator it writes to the inner tensors.
 
+        Args:
+            *ops: Each is one overload (`aten.add.Tensor`), or all of an operator's (`aten.add`).
+
         Raises:
-            SubclassError: An entry is not an operator, or is one that no subclass ever sees.
+            SubclassError: An entry is not an operator, or is one that no subclass ever sees, such
+                as `aten.linear`. Or there is none, or the class is `WrapperTensor` itself.
+
+        Example:
+            >>> import torch
+            >>> from subclass_core import WrapperTensor
+            >>> class Scaled(WrapperTensor):
+            ...     elem: torch.Tensor
+            ...     scale: float
+            >>> @Scaled.implements(torch.ops.aten.neg.default)
+            ... def _(op, x):
+            ...     return Scaled(x.elem.clone(), -x.scale)
+            >>> -Scaled(torch.ones(2), 0.5)
+            Scaled(elem=tensor([1., 1.]), scale=-0.5)
         """
         if cls is WrapperTensor or not ops:
             raise SubclassError(
@@ -148,6 +174,9 @@ class WrapperTensor(torch.Tensor):
     def rewrap(self, tensor: torch.Tensor) -> Self:
         """A wrapper with this one's metadata that stands for `tensor`; the inverse of `unwrap`.
 
+        Args:
+            tensor: The value, such as an operator's result.
+
         Raises:
             SubclassError: The default does not apply, so the subclass must define this method.
         """
@@ -161,7 +190,8 @@ class WrapperTensor(torch.Tensor):
         return shell_like(cls, tensor, fields)
 
     def tolist(self) -> Any:
-        """The elements of `unwrap()`. PyTorch reads them without an operator."""
+        """The elements of `unwrap()`, as nested lists."""
+        # PyTorch would read them without an operator.
         return self.unwrap().tolist()
 
     def _only_inner(self, method: str) -> str:
@@ -239,6 +269,9 @@ class WrapperTensor(torch.Tensor):
 
     def assign_data(self, source: torch.Tensor) -> None:
         """Carry out `self.data = source`: take its fields and outer metadata, reset transients.
+
+        Args:
+            source: An instance of the same class. Override this method to accept others.
 
         Raises:
             SubclassError: `source` is of another class.

@@ -9,9 +9,11 @@ from subclass_core._torch import joint_trace_counts
 
 
 def count_written_inputs() -> None:
-    """Call this from a `__tensor_unflatten__` that does not call `WrapperTensor`'s.
+    """Correct the compiler's count of the subclass inputs that a graph writes to.
 
-    It changes only the record of the graph that is being traced, and does nothing at other times.
+    Call it from a `__tensor_unflatten__` that does not call that of `WrapperTensor`. Without it,
+    Inductor fails on a graph that writes to a subclass input that requires a gradient. It changes
+    only the record of the graph that is being traced, and does nothing at other times.
     """
     if (found := joint_trace_counts()) is None:
         return

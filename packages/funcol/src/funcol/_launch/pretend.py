@@ -16,10 +16,24 @@ from funcol._world.groups import Group, World
 
 @contextlib.contextmanager
 def pretend(rank: int, world_size: int) -> Iterator[None]:
-    """Make this thread `rank` of `world_size` ranks, of which no other exists.
+    """Make this thread one rank of a job whose other ranks do not exist, within a `with` block.
 
-    Collectives on fake tensors give results of the right shape, and name their groups as a real
-    job does. One on real tensors raises `CollectiveError`. A real process group is left alone.
+    It is for code that traces collectives and runs none. Collectives on fake tensors give results
+    of the right shape, and name their groups as a real job does. One that needs another rank's
+    real tensor raises `CollectiveError`. A real process group is left alone.
+
+    Args:
+        rank: The global rank to be.
+        world_size: The number of ranks.
+
+    Raises:
+        ValueError: `world_size` is less than 1, or `rank` is not one of its ranks.
+
+    Example:
+        >>> import funcol
+        >>> with funcol.pretend(5, 64):
+        ...     funcol.get_rank(), funcol.get_world_size()
+        (5, 64)
     """
     check_world_size(world_size)
     if not isinstance(rank, int) or not 0 <= rank < world_size:

@@ -31,9 +31,31 @@ T = TypeVar("T")
 def simulate(fn: Callable[..., T], world_size: int, *, args: Sequence[Any] = ()) -> list[T]:
     """Run `fn(*args)` as every rank of a job, in this process, and return the ranks' results.
 
-    Only one rank runs at a time, in a repeatable order. Each has its own state of the default
-    generators and its own choice of back end, both copied from the caller's. Other globals, and
-    `args`, are shared. If ranks raise, the first exception is raised here.
+    The ranks are threads, of which one runs at a time, in a repeatable order. Each has its own
+    state of the default generators and its own choice of back end, both copied from the caller's.
+    Other globals are shared. There is no `torch.distributed` process group. If ranks raise, the
+    first exception is raised here, with a note that names its rank.
+
+    Args:
+        fn: What each rank runs. It may be a lambda or a closure.
+        world_size: The number of ranks.
+        args: The arguments of `fn`. All ranks get the same objects.
+
+    Returns:
+        The result of each rank, in rank order.
+
+    Raises:
+        ValueError: `world_size` is not an integer of at least 1.
+        CollectiveMismatchError: The ranks' calls differ, or they wait in different groups.
+        PeerLostError: A rank returned while another waited for it.
+
+    Example:
+        >>> import torch, funcol
+        >>> def main(scale):
+        ...     x = torch.tensor(scale * funcol.get_rank())
+        ...     return funcol.all_gather_tensor(x, 0, range(3)).tolist()
+        >>> funcol.simulate(main, 3, args=(10,))
+        [[0, 10, 20], [0, 10, 20], [0, 10, 20]]
     """
     check_world_size(world_size)
     prepare_for_short_lived_threads()

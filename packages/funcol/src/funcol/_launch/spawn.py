@@ -40,12 +40,31 @@ def spawn(
 ) -> list[T]:
     """Run `fn(*args)` in `world_size` new processes, and return their results in rank order.
 
-    Each process has a default gloo process group on the loopback interface, `threads` threads for
-    PyTorch's operators, and the caller's choice of back end. `fn`, `args` and the results travel by
-    value, as `torch.save` writes them, so `fn` must be defined at the top level of a module.
+    Each process has a default gloo process group on the loopback interface, and the caller's choice
+    of back end. `fn`, `args` and the results travel by value, as `torch.save` writes them. In a
+    script, call it under `if __name__ == "__main__":`.
 
-    When a rank fails, the others are stopped and `RankFailedError` shows its traceback. After
-    `timeout` seconds all are stopped, and `CollectiveTimeoutError` is raised.
+    Args:
+        fn: What each rank runs. It must be defined at the top level of a module or script.
+        world_size: The number of ranks.
+        args: The arguments of `fn`. Each rank gets a copy.
+        timeout: The seconds that the whole job may take, or None for no limit.
+        threads: The threads of each rank for PyTorch's operators.
+
+    Raises:
+        RankFailedError: A rank raised or died. The others have been stopped.
+        CollectiveTimeoutError: The job ran past `timeout`. All ranks have been stopped.
+        TypeError: `fn` or `args` cannot be sent to another process, as a lambda cannot.
+        ValueError: `world_size`, `timeout` or `threads` is not positive.
+        CollectiveError: The script calls `spawn` as it is imported, or the system is not POSIX.
+
+    Example:
+        Other processes cannot import a function that is typed at a prompt, so these ranks run one
+        of funcol's own.
+
+        >>> import torch, funcol
+        >>> funcol.spawn(funcol.all_reduce, 2, args=(torch.ones(2), "sum", [0, 1]))
+        [tensor([2., 2.]), tensor([2., 2.])]
     """
     check_world_size(world_size)
     if os.environ.get(LOADING):

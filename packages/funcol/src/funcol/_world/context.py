@@ -44,17 +44,39 @@ def is_initialized() -> bool:
 
 
 def get_rank() -> int:
-    """Return the global rank of the caller."""
+    """Return the global rank of the caller, simulated or real.
+
+    Raises:
+        NotInitializedError: This thread is not a rank.
+    """
     return (_traced_world() if is_dynamo_compiling() else current_world()).rank
 
 
 def get_world_size() -> int:
-    """Return the number of ranks in the caller's job."""
+    """Return the number of ranks in the caller's job.
+
+    Raises:
+        NotInitializedError: This thread is not a rank.
+    """
     return (_traced_world() if is_dynamo_compiling() else current_world()).size
 
 
 def get_group_ranks(group: GroupLike) -> tuple[int, ...]:
-    """Return the global ranks of one of the caller's groups, in the group's order."""
+    """Return the global ranks of one of the caller's groups, in the group's order.
+
+    Args:
+        group: A group in any form of `GroupLike`.
+
+    Raises:
+        ValueError: `group` is not a group of this rank.
+        TypeError: `group` has none of those forms.
+        NotInitializedError: This thread is not a rank.
+
+    Example:
+        >>> import funcol
+        >>> funcol.simulate(lambda: funcol.get_group_ranks([[0, 2], [3, 1]]), 4)
+        [(0, 2), (3, 1), (0, 2), (3, 1)]
+    """
     return find_group(group).ranks
 
 
@@ -62,6 +84,16 @@ def process_group(group: GroupLike, tag: str = "") -> dist.ProcessGroup:
     """Return a `torch.distributed` process group with the ranks of `group`, in the same order.
 
     The first call for a list of ranks makes it, so all its members must call; no other rank need.
+    A simulated rank gets a stand-in that only funcol's collectives take.
+
+    Args:
+        group: A group in any form of `GroupLike`.
+        tag: Lists of the same ranks with different tags get different process groups.
+
+    Raises:
+        ValueError: `group` is not a group of this rank.
+        TypeError: `group` has none of those forms.
+        CollectiveError: This thread is not a rank, or a member is lost or late.
     """
     if is_dynamo_compiling():
         return _process_group(group, tag, get_rank(), get_world_size())

@@ -35,6 +35,14 @@ GroupLike = (
     | Mesh
     | tuple[Mesh, int | str]
 )
+"""The ways to name the ranks of a collective.
+
+- A sequence of global ranks, in any order. Its members alone set it up, at its first collective.
+- A sequence of such sequences, of which each rank takes the first that holds it.
+- A `torch.distributed` process group, or its `group_name`.
+- A 1-D mesh, or `(mesh, dim)` with a dimension's index or name. A mesh is anything with a method
+  `get_group`.
+"""
 
 # A function of `_calls`, followed by its arguments after the operand.
 Request = tuple[Any, ...]

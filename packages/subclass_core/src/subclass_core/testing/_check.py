@@ -40,7 +40,13 @@ _LINES_OF_A_REASON = 12
 
 
 class SubclassCheckError(SubclassError, AssertionError):
-    """A subclass failed checks. `failures` maps each one's name to its exception."""
+    """A subclass failed checks of `check_subclass`. It is an `AssertionError` too.
+
+    Args:
+        message: Each failure and its reason.
+        failures: Maps the name of each failed check to its exception. Kept as the attribute
+            `failures`.
+    """
 
     def __init__(self, message: str, failures: dict[str, Exception] | None = None) -> None:
         super().__init__(message)
@@ -69,6 +75,26 @@ def check_subclass(
     Raises:
         SubclassCheckError: Checks failed. It says which, and why.
         SubclassError: The arguments are not as described.
+
+    Example:
+        >>> import torch
+        >>> from subclass_core import WrapperTensor
+        >>> from subclass_core.testing import CHECKS, check_subclass
+        >>> class Boxed(WrapperTensor, fallback="rewrap"):
+        ...     elem: torch.Tensor
+        >>> check_subclass(Boxed, skip=CHECKS[3:])
+        ('operators', 'views', 'in_place')
+        >>> @Boxed.implements(torch.ops.aten.permute)
+        ... def _(op, x, dims):
+        ...     return Boxed(op(x.elem, dims).clone())  # A copy, where a view is due.
+        >>> try:
+        ...     check_subclass(Boxed, skip=CHECKS[3:])
+        ... except AssertionError as error:
+        ...     print(error)
+        Boxed fails 1 of 3 checks.
+        views:
+            the base, after a write to its view, differs from a plain tensor's. ...
+            while trying x.permute(1, 0)
     """
     skipped = {skip} if isinstance(skip, str) else set(skip)
     if unknown := skipped - set(CHECKS):
