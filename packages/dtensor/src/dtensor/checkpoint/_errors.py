@@ -6,7 +6,10 @@ _SHOWN = 8
 
 
 class CheckpointError(RuntimeError):
-    """A checkpoint cannot be written, is missing or damaged, or does not fit. All ranks raise."""
+    """A checkpoint cannot be written, is missing or damaged, or does not fit. All ranks raise.
+
+    Where a file or a folder is missing, the error is also a `FileNotFoundError`.
+    """
 
 
 class MissingFileError(CheckpointError, FileNotFoundError):

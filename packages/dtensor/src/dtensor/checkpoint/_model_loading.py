@@ -47,7 +47,12 @@ def load_safetensors(
         process_group: The ranks that call, as any group of `funcol`; by default all.
         no_dist: The caller loads alone.
 
+    Returns:
+        A named tuple of two lists: `missing_keys`, which only the model has, and
+        `unexpected_keys`, which only the files have.
+
     Raises:
+        TypeError: `model` is not a module.
         CheckpointError: On every rank, if a file is missing or damaged, or does not fit the model.
             That is found before the model changes.
     """

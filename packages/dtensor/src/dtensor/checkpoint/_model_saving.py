@@ -46,7 +46,27 @@ def save_safetensors(
         no_dist: The caller saves alone.
 
     Raises:
-        CheckpointError: On every rank, if any of them failed.
+        TypeError: `model` is not a module.
+        CheckpointError: On every rank, if any of them failed: as when `max_shard_size` is no size,
+            or a tensor is on the meta device or of a dtype that the format lacks.
+
+    Example:
+        >>> import os, torch, dtensor, funcol
+        >>> from dtensor.checkpoint import load_safetensors, save_safetensors
+        >>> from dtensor.parallel import ColwiseParallel, parallelize_module
+        >>> def rank():
+        ...     mesh = dtensor.init_device_mesh("cpu", (2,))
+        ...     layer = parallelize_module(torch.nn.Linear(2, 3), mesh, ColwiseParallel())
+        ...     torch.nn.init.ones_(layer.bias)
+        ...     save_safetensors(layer, "weights")
+        >>> _ = funcol.simulate(rank, 2)
+        >>> os.listdir("weights")
+        ['model.safetensors']
+        >>> layer = torch.nn.Linear(2, 3, device="meta")
+        >>> load_safetensors(layer, "weights")
+        UnmatchedKeys(missing_keys=[], unexpected_keys=[])
+        >>> layer.bias.tolist()
+        [1.0, 1.0, 1.0]
     """
     model = uncompiled(model)
     tensors = _distinct(model)

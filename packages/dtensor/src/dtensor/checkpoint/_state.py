@@ -36,7 +36,24 @@ def save(
         no_dist: The caller saves alone.
 
     Raises:
-        CheckpointError: On every rank, if any of them failed.
+        TypeError: `state_dict` is not a dict.
+        CheckpointError: On every rank, if any of them failed: as when the ranks name different
+            folders, hold only a part of a tensor, or have one on the meta device.
+
+    Example:
+        Two ranks save, and one process loads:
+
+        >>> import torch, dtensor, funcol
+        >>> from dtensor.checkpoint import load, save
+        >>> def rank():
+        ...     mesh = dtensor.init_device_mesh("cpu", (2,))
+        ...     x = dtensor.distribute_tensor(torch.arange(5.0), mesh, [dtensor.Shard(0)])
+        ...     save({"x": x, "step": 7}, "run")
+        >>> _ = funcol.simulate(rank, 2)
+        >>> state = {"x": torch.zeros(5), "step": 0}
+        >>> load(state, "run")
+        >>> state
+        {'x': tensor([0., 1., 2., 3., 4.]), 'step': 7}
     """
     from dtensor.checkpoint._writer import write
 
@@ -58,9 +75,16 @@ def load(
 
     Tensors keep their placements. Models, optimizers and other objects with `load_state_dict` are
     restored, also an optimizer that has made no step. Other values are replaced in their dict.
-    The format holds pickles, so load only what you trust. The arguments are those of `save`.
+    The format holds pickles, so load only what you trust.
+
+    Args:
+        state_dict: What to restore, under the keys that `save` was given. Keys may be left out.
+        checkpoint_id: The folder, which all ranks see.
+        process_group: The ranks that call, as any group of `funcol`; by default all.
+        no_dist: The caller loads alone.
 
     Raises:
+        TypeError: `state_dict` is not a dict.
         CheckpointError: On every rank, if a file is missing or damaged, or a value is missing or
             does not fit. Nothing has changed then, unless a tensor's bytes turned out unreadable.
     """

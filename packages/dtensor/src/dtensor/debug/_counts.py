@@ -69,14 +69,22 @@ class Counts(Counter[str]):
 class CommDebugMode(TorchDispatchMode):
     """A context that counts this rank's collectives, in all and by module, forward and backward.
 
-    Entering it again starts from zero. In the reports, `noise_level` 0 gives the collectives; 1
-    adds parameters and the operators on DTensors; 2 those on plain tensors; 3 views and casts.
+    Entering it again starts from zero. It counts those of `funcol` and of `torch.distributed`.
+
+    Attributes:
+        comm_counts: What `get_comm_counts` returns.
 
     Example:
-        >>> with CommDebugMode() as mode:
-        ...     model(tokens)
-        >>> mode.get_comm_counts()
-        Counts({'all_reduce': 4})
+        >>> import torch, dtensor, funcol
+        >>> from dtensor.debug import CommDebugMode
+        >>> def rank():
+        ...     mesh = dtensor.init_device_mesh("cpu", (2,))
+        ...     x = dtensor.ones(4, 4, device_mesh=mesh, placements=[dtensor.Shard(0)])
+        ...     with CommDebugMode() as mode:
+        ...         (x * 2).sum(0).full_tensor()
+        ...     return mode.get_comm_counts()
+        >>> funcol.simulate(rank, 2)
+        [Counts({'all_reduce': 1}), Counts({'all_reduce': 1})]
     """
 
     only_counts = True
@@ -95,7 +103,11 @@ class CommDebugMode(TorchDispatchMode):
         self._is_open = False
 
     def get_comm_counts(self) -> Counts:
-        """How often each collective ran, by its operator's name, such as "all_reduce"."""
+        """How often each collective ran, by its operator's name, such as "all_reduce".
+
+        Returns:
+            A `Counter`. An operator, ours or PyTorch's, also serves as a key.
+        """
         return self.comm_counts
 
     def get_total_counts(self) -> int:
@@ -134,20 +146,44 @@ class CommDebugMode(TorchDispatchMode):
         }
 
     def generate_comm_debug_tracing_table(self, noise_level: int = 3) -> str:
-        """The modules as an indented tree, each with its collectives and operators by pass."""
+        """The modules as an indented tree, each with its collectives and operators by pass.
+
+        Args:
+            noise_level: 0 gives the collectives; 1 adds parameters and the operators on DTensors;
+                2 those on plain tensors; 3 views and casts.
+
+        Raises:
+            TypeError: `noise_level` is not an integer.
+        """
         return as_table(as_data(self._tracker.root, self._current(), noise_level))
 
     def log_comm_debug_tracing_table_to_file(
         self, file_name: str | os.PathLike[str] = "comm_mode_log.txt", noise_level: int = 3
     ) -> None:
-        """Write that table to a file. Each rank that calls this needs a name of its own."""
+        """Write the text of `generate_comm_debug_tracing_table` to a file.
+
+        Args:
+            file_name: The file to write. Each rank that calls needs one of its own.
+            noise_level: As for `generate_comm_debug_tracing_table`.
+
+        Raises:
+            TypeError: `noise_level` is not an integer.
+        """
         table = self.generate_comm_debug_tracing_table(noise_level)
         Path(file_name).write_text(table, encoding="utf-8")
 
     def generate_json_dump(
         self, file_name: str | os.PathLike[str] = "comm_mode_log.json", noise_level: int = 3
     ) -> None:
-        """Write the same tree as JSON, with the keys that PyTorch's viewer reads."""
+        """Write the tree of modules as JSON, with the keys that PyTorch's viewer reads.
+
+        Args:
+            file_name: The file to write. Each rank that calls needs one of its own.
+            noise_level: As for `generate_comm_debug_tracing_table`.
+
+        Raises:
+            TypeError: `noise_level` is not an integer.
+        """
         tree = as_data(self._tracker.root, self._current(), noise_level)
         Path(file_name).write_text(json.dumps(tree, indent=4), encoding="utf-8")
 
@@ -186,7 +222,11 @@ class CommDebugMode(TorchDispatchMode):
 
     @skip_dynamo
     def on_undispatched_collective(self, name: str) -> None:
-        """Called by a "funcol" process group, whose collectives are not operators."""
+        """Count a collective that is not an operator. A "funcol" process group calls this.
+
+        Args:
+            name: The collective's name, such as "all_reduce".
+        """
         self._count(name, self._tracker.locate())
 
     @classmethod

@@ -39,13 +39,30 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation
         *args: For `fn`.
         **kwargs: For `fn`.
 
+    Returns:
+        An `Explanation`, which prints as a table.
+
     Raises:
-        ShardingError: `fn` cannot be called, or it needs values that fake tensors do not have.
+        ShardingError: `fn` cannot be called. Or, on fake tensors: it needs their values, uses a
+            parameter that cannot be found from `fn` and its arguments, or its mesh is of a device
+            type that PyTorch does not find.
 
     Example:
-        >>> mesh = DeviceMesh("cpu", torch.arange(64).view(8, 8), mesh_dim_names=("dp", "tp"))
-        >>> parallelize_module(meta_model, mesh["tp"], plan)
-        >>> print(explain(lambda tokens: meta_model(tokens).sum().backward(), tokens))
+        The cost of an MLP on 64 ranks, with neither the ranks nor the weights:
+
+        >>> import torch
+        >>> from torch import nn
+        >>> from dtensor.debug import explain, pretended_mesh
+        >>> from dtensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+        >>> with pretended_mesh("cpu", (64,)) as mesh, torch.device("meta"):
+        ...     mlp = nn.Sequential(nn.Linear(1024, 4096), nn.Linear(4096, 1024))
+        ...     plan = {"0": ColwiseParallel(), "1": RowwiseParallel()}
+        ...     report = explain(parallelize_module(mlp, mesh, plan), torch.empty(8, 1024))
+        >>> [(each.kind, each.bytes, each.module) for each in report.collectives]
+        [('all_reduce', 32768, '1')]
+        >>> print(report)
+        Rank 0 of 64, predicted: 1 collective, 32.0 KiB. Parameters: 516.2 KiB a rank.
+        ...
     """
     if not callable(fn):
         raise ShardingError(

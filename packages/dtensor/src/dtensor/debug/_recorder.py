@@ -14,7 +14,8 @@ import funcol
 from dtensor._communication.oversight import Notice, Upkeep, announce
 from dtensor._errors import ShardingError
 from dtensor._layout.layout import Layout
-from dtensor._layout.mesh import DeviceMesh, as_mesh
+from dtensor._layout.mesh import DeviceMesh
+from dtensor._layout.mesh_sources import as_mesh
 from dtensor._layout.meshes import root_of
 from dtensor._planning.call import flattened, map_nested
 from dtensor._planning.route import Hop

@@ -25,7 +25,21 @@ def check_replicas() -> TorchDispatchMode:
     `CommDebugMode` does not count and `strict` allows.
 
     Raises:
-        ShardingError: On each rank of the mesh, naming the operator, the argument and the ranks.
+        ShardingError: Inside the context, where values differ. Each rank of the mesh raises, and
+            names the operator, the argument and the ranks.
+
+    Example:
+        >>> import torch, dtensor, funcol
+        >>> from dtensor.debug import check_replicas
+        >>> def rank():
+        ...     x = dtensor.ones(4, device_mesh=dtensor.init_device_mesh("cpu", (2,)))
+        ...     try:
+        ...         with check_replicas():
+        ...             x + torch.full((4,), funcol.get_rank())
+        ...     except dtensor.ShardingError as error:
+        ...         return str(error)
+        >>> print(funcol.simulate(rank, 2)[0])
+        The plain tensor that is argument 'other' of aten.add.Tensor differs between ranks 0...
     """
     return _ReplicaCheck()  # type: ignore[no-untyped-call]
 

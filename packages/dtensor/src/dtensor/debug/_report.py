@@ -20,48 +20,63 @@ class Line(NamedTuple):
 @final
 @dataclasses.dataclass(frozen=True)
 class Collective:
-    """One collective of one rank."""
+    """One collective of one rank, in an `Explanation`.
+
+    Attributes:
+        kind: Its operator's name, such as "all_reduce", as in `CommDebugMode`.
+        bytes: The size of the tensor that this rank passes to it.
+        dtype: That tensor's dtype, such as "float32".
+        shape: That tensor's shape.
+        mesh_dim: The mesh dimension's name, or else its index. Several are joined by "+".
+        mesh_dims: Their indices in the whole mesh; none for a group that follows no mesh's.
+        ranks: The global ranks that take part.
+        phase: Either "forward" or "backward".
+        operator: The operator, the style or the function that caused it.
+        module: The path of the innermost module: "" for the model itself, None outside all modules.
+        file: The file of the innermost line of the user's code that led to it.
+        line: That line's number.
+        stack: The user's frames, innermost first, each with `file`, `line` and `function`.
+        is_last_resort: Whether it moves a tensor whole for an operator that has no sharding rule.
+        upkeep: For a message that only keeps the ranks in step, what it is for; otherwise None.
+    """
 
     kind: str
-    """Its operator's name, such as "all_reduce", as in `CommDebugMode`."""
     bytes: int
-    """The size of the tensor that this rank passes to it."""
     dtype: str
     shape: tuple[int, ...]
     mesh_dim: str
-    """The dimension's name, or else its index. Several are joined by "+"."""
     mesh_dims: tuple[int, ...]
-    """Their indices in the whole mesh; none for a group that follows no mesh's dimensions."""
     ranks: tuple[int, ...]
     phase: str
-    """Either "forward" or "backward"."""
     operator: str
     module: str | None
-    """The path of the innermost module: "" for the model itself, None outside all modules."""
     file: str
     line: int
     stack: tuple[Line, ...]
-    """The user's frames, innermost first. The first has `file` and `line`."""
     is_last_resort: bool
-    """Whether it moves a tensor whole for an operator that has no sharding rule."""
     upkeep: str | None
-    """For a message that only keeps the ranks in step, what it is for."""
 
 
 @final
 @dataclasses.dataclass(frozen=True, repr=False)
 class Explanation:
-    """The costs of one call on one rank. It prints as a table, and shows as one in a notebook."""
+    """The costs of one call on one rank, from `explain`. It shows as a table, also in a notebook.
+
+    Attributes:
+        collectives: Each `Collective`, in the order in which they ran.
+        rank: The rank that the report is about.
+        parameter_bytes_by_rank: What each rank holds of the parameters that the call used.
+        is_predicted: Whether the call ran on fake tensors.
+        notes: Remarks on what the prediction could not know.
+        output: What the function returned. In a prediction its tensors are fake.
+    """
 
     collectives: tuple[Collective, ...]
-    """In the order in which they ran."""
     rank: int
     parameter_bytes_by_rank: dict[int, int]
     is_predicted: bool
-    """Whether the call ran on fake tensors."""
     notes: tuple[str, ...]
     output: Any = dataclasses.field(compare=False)
-    """What the function returned."""
 
     @property
     def total_bytes(self) -> int:
@@ -86,7 +101,12 @@ class Explanation:
         }
 
     def table(self, max_rows: int | None = 40) -> str:
-        """The text that `print` shows. Past `max_rows`, the rows of fewest bytes are left out."""
+        """The text that `print` shows.
+
+        Args:
+            max_rows: Past this many rows of detail, those of fewest bytes are left out. None keeps
+                all.
+        """
         return _tables.as_text(_tables.blocks(self, max_rows))
 
     def __repr__(self) -> str:

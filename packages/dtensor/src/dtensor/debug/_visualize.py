@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import funcol
 from dtensor._layout.layout import Layout
 from dtensor._tensor import DTensor
-from dtensor._torch import size_hint
+from dtensor._torch.symbols import size_hint
 from dtensor.debug._chart import Cell, Chart, Grid, chart_of
 from dtensor.debug._text import printable
 from subclass_core import skip_dynamo
@@ -29,11 +29,12 @@ def visualize_sharding(
     *,
     picture: bool | str | os.PathLike[str] = False,
 ) -> "Figure | None":
-    """Draw which ranks hold which part of `dtensor`, on the first rank of its mesh.
+    r"""Draw which ranks hold which part of `dtensor`, on the first rank of its mesh.
 
     It reads no value and sends nothing, so any of the other ranks may skip the call.
 
     Args:
+        dtensor: The tensor whose layout is drawn.
         header: Text to put above the drawing.
         use_rich: Colour the cells, if the output is a terminal.
         picture: Draw with Matplotlib and print nothing. A file name, such as "x.png" or "x.svg",
@@ -43,7 +44,24 @@ def visualize_sharding(
         With `picture`, the figure, on the rank that draws. Otherwise None.
 
     Raises:
+        TypeError: `dtensor` is not a DTensor, or `picture` is neither a bool nor a file name.
+        ValueError: The file name's suffix is not a format of Matplotlib.
         ImportError: On every rank, for a picture without the `matplotlib` extra.
+
+    Example:
+        >>> import dtensor
+        >>> from dtensor.debug import pretended_mesh, visualize_sharding
+        >>> with pretended_mesh("cpu", (2,)) as mesh:
+        ...     x = dtensor.ones(4, 5, device_mesh=mesh, placements=[dtensor.Shard(1)])
+        ...     visualize_sharding(x)
+        float32[4, 5] on cpu ranks 0, 1
+        mesh dim 0 of size 2: Shard(dim=1)
+        dim 0 \ dim 1    0:3      3:5
+                      +--------+--------+
+                  0:4 | rank 0 | rank 1 |
+                      +--------+--------+
+        local shape [4, 3]: rank 0
+        local shape [4, 2]: rank 1
     """
     if not isinstance(dtensor, DTensor):
         raise TypeError(

@@ -54,8 +54,25 @@ def tensor_parallel_transformation(
         parallel_strategies: Styles or their classes, by module name, as for `parallelize_module`.
 
     Raises:
-        ShardingError: The rank is out of range, a name matches no module, a style does not fit its
-            module, or the program is on another device or is sharded already.
+        ShardingError: The rank is out of range, a name matches no module, or a style does not fit
+            its module or needs a dynamic size to be fixed. Or `exported_program` is not a program,
+            is on another device, or is sharded already.
+
+    Example:
+        >>> import torch, funcol
+        >>> from torch import nn
+        >>> from dtensor.export import tensor_parallel_transformation
+        >>> from dtensor.parallel import ColwiseParallel, RowwiseParallel
+        >>> mlp, x = nn.Sequential(nn.Linear(4, 6), nn.Linear(6, 4)), torch.ones(2, 4)
+        >>> whole = torch.export.export(mlp, (x,))
+        >>> plan = {"0": ColwiseParallel, "1": RowwiseParallel}
+        >>> parts = [tensor_parallel_transformation(whole, r, 2, "cpu", plan) for r in range(2)]
+        >>> parts[0].state_dict["0.weight"].shape
+        torch.Size([3, 4])
+        >>> modules = [part.module() for part in parts]
+        >>> outputs = funcol.simulate(lambda: modules[funcol.get_rank()](x), 2)
+        >>> [torch.allclose(output, mlp(x), atol=1e-6) for output in outputs]
+        [True, True]
     """
     with (
         pretended_mesh(device_type, (world_size,), rank) as mesh,

@@ -104,16 +104,32 @@ class _LayerStyle(ParallelStyle):
 class ColwiseParallel(_LayerStyle):
     """Each rank computes some of a layer's output features, from its whole input.
 
+    It shards `nn.Linear`, `nn.Embedding` and Transformers' `Conv1D`. The ranks' parts may be uneven
+    or empty. A `RowwiseParallel` layer with the same `unit` takes its output where that lies.
+
     Args:
         input_layouts: How a plain input lies; by default replicated.
         output_layouts: How the output lies; by default split as the features are.
         use_local_output: Return the local tensor. By default only a replicated output is.
-        unit: Deal the features out in blocks of this size, such as that of a head.
+        unit: Deal the features out in blocks of this size, such as that of a head. A tuple has one
+            entry for each section of `period`, as for `dtensor.Shard`.
         period: Deal out each run of this many features separately, as for a fused weight.
 
+    Raises:
+        ShardingError: A layout is not one placement, or `Shard` refuses `unit` or `period`.
+
     Example:
-        >>> heads = ColwiseParallel(unit=64)
-        >>> fused_query_key_value = ColwiseParallel(unit=64, period=768)
+        Three heads of two features, on two ranks:
+
+        >>> import torch, dtensor, funcol
+        >>> from dtensor.parallel import ColwiseParallel, parallelize_module
+        >>> def rank():
+        ...     mesh = dtensor.init_device_mesh("cpu", (2,))
+        ...     layer = parallelize_module(torch.nn.Linear(4, 6), mesh, ColwiseParallel(unit=2))
+        ...     output = layer(torch.ones(4))
+        ...     return output.shape, output.to_local().shape
+        >>> funcol.simulate(rank, 2)
+        [(torch.Size([6]), torch.Size([4])), (torch.Size([6]), torch.Size([2]))]
     """
 
     def __init__(
@@ -148,6 +164,8 @@ class ColwiseParallel(_LayerStyle):
 class RowwiseParallel(_LayerStyle):
     """Each rank multiplies some of a layer's input features, or holds some of a vocabulary.
 
+    It shards the same layers as `ColwiseParallel`. A bias is replicated, and is added once.
+
     Args:
         input_layouts: How a plain input lies. By default it is replicated if it has all the
             features, and is this rank's part of them otherwise.
@@ -155,6 +173,21 @@ class RowwiseParallel(_LayerStyle):
         use_local_output: Return the local tensor. By default only a replicated output is.
         unit: Deal the features out in blocks of this size, such as that of a head.
         period: Deal out each run of this many features separately.
+
+    Raises:
+        ShardingError: A layout is not one placement, or `Shard` refuses `unit` or `period`.
+
+    Example:
+        >>> import torch, dtensor, funcol
+        >>> from dtensor.parallel import RowwiseParallel, parallelize_module
+        >>> def rank():
+        ...     mesh = dtensor.init_device_mesh("cpu", (2,))
+        ...     layer = torch.nn.Linear(5, 1, bias=False)
+        ...     parallelize_module(layer, mesh, RowwiseParallel())
+        ...     torch.nn.init.ones_(layer.weight)
+        ...     return layer.weight.to_local().shape, layer(torch.ones(5)).item()
+        >>> funcol.simulate(rank, 2)
+        [(torch.Size([1, 3]), 5.0), (torch.Size([1, 2]), 5.0)]
     """
 
     def __init__(

@@ -10,7 +10,8 @@ from typing import Any, TypeVar
 from torch import nn
 
 from dtensor._errors import ShardingError
-from dtensor._layout.mesh import DeviceMesh, as_mesh
+from dtensor._layout.mesh import DeviceMesh
+from dtensor._layout.mesh_sources import as_mesh
 from dtensor._modules import shard_assigned_state
 from dtensor.parallel._linear import follow_tied_weight
 from dtensor.parallel._style import ParallelStyle
@@ -37,8 +38,21 @@ def parallelize_module(
             rank cuts its part from its own weights.
 
     Raises:
-        ShardingError: The mesh has several dimensions, a key matches no module, or a style does
-            not fit its module. The model is then unchanged.
+        ShardingError: The mesh has several dimensions, the plan holds something other than styles,
+            a key matches no module, or a style does not fit. The model is then unchanged.
+
+    Example:
+        >>> import copy, torch, dtensor, funcol
+        >>> from torch import nn
+        >>> from dtensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+        >>> mlp, x = nn.Sequential(nn.Linear(4, 8), nn.GELU(), nn.Linear(8, 4)), torch.ones(4)
+        >>> plan = {"0": ColwiseParallel(), "2": RowwiseParallel()}
+        >>> def rank():
+        ...     mesh = dtensor.init_device_mesh("cpu", (2,))
+        ...     sharded = parallelize_module(copy.deepcopy(mlp), mesh, plan)
+        ...     return sharded[0].weight.placements, torch.allclose(sharded(x), mlp(x), atol=1e-6)
+        >>> funcol.simulate(rank, 2)
+        [((Shard(dim=0),), True), ((Shard(dim=0),), True)]
     """
     mesh = as_mesh(device_mesh)
     if mesh.ndim != 1:

@@ -28,10 +28,21 @@ class PrepareModuleInput(ParallelStyle):
         use_local_output: Pass local tensors to the module in place of DTensors.
 
     Raises:
-        ShardingError: The given and the desired layouts do not pair up.
+        ShardingError: A layout is not a placement, or the given and the desired ones do not pair
+            up. When the module is called: it gets another number of positional inputs, or a layout
+            is given for something other than a tensor.
 
     Example:
-        >>> gather = PrepareModuleInput(input_layouts=Shard(1), desired_input_layouts=Replicate())
+        >>> import torch, dtensor, funcol
+        >>> from dtensor import Replicate, Shard
+        >>> from dtensor.parallel import PrepareModuleInput, parallelize_module
+        >>> gather = PrepareModuleInput(input_layouts=Shard(0), desired_input_layouts=Replicate())
+        >>> def rank():
+        ...     mesh = dtensor.init_device_mesh("cpu", (2,))
+        ...     module = parallelize_module(torch.nn.Identity(), mesh, gather)
+        ...     return module(torch.tensor([funcol.get_rank()])).to_local()
+        >>> funcol.simulate(rank, 2)
+        [tensor([0, 1]), tensor([0, 1])]
     """
 
     def __init__(
@@ -93,7 +104,9 @@ class PrepareModuleOutput(ParallelStyle):
         use_local_output: Return local tensors. By default only replicated outputs are.
 
     Raises:
-        ShardingError: The given and the desired layouts do not pair up.
+        ShardingError: A layout is not a placement, or the given and the desired ones do not pair
+            up. When the module is called: it returns another number of outputs, or a layout is
+            given for something other than a tensor.
     """
 
     def __init__(
@@ -142,9 +155,18 @@ class PrepareModuleOutput(ParallelStyle):
 
 @final
 class PrepareModuleInputOutput(ParallelStyle):
-    """`PrepareModuleInput` and `PrepareModuleOutput` for one module, with their arguments.
+    """Moves both a module's inputs and its outputs.
 
-    `use_local_input` is the first one's `use_local_output`.
+    It takes the arguments of `PrepareModuleInput` and the arguments of `PrepareModuleOutput`, and
+    raises their errors. The one name that both have is told apart:
+
+    Args:
+        use_local_input: Pass local tensors to the module in place of DTensors.
+        use_local_output: Return local tensors. By default only replicated outputs are.
+
+    Attributes:
+        prepare_module_input: The `PrepareModuleInput` that it applies.
+        prepare_module_output: The `PrepareModuleOutput` that it applies.
     """
 
     def __init__(

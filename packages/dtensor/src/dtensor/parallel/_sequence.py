@@ -23,6 +23,20 @@ class SequenceParallel(ParallelStyle):
     Args:
         sequence_dim: The dimension of the input that is split.
         use_local_output: Return this rank's part in place of a DTensor.
+
+    Raises:
+        ShardingError: When the module is called, if its first input is not a tensor.
+
+    Example:
+        >>> import torch, dtensor, funcol
+        >>> from dtensor.parallel import SequenceParallel, parallelize_module
+        >>> def rank():
+        ...     mesh = dtensor.init_device_mesh("cpu", (2,))
+        ...     norm = parallelize_module(torch.nn.LayerNorm(4), mesh, SequenceParallel())
+        ...     output = norm(dtensor.ones(1, 5, 4, device_mesh=mesh))
+        ...     return output.to_local().shape
+        >>> funcol.simulate(rank, 2)
+        [torch.Size([1, 3, 4]), torch.Size([1, 2, 4])]
     """
 
     def __init__(self, *, sequence_dim: int = 1, use_local_output: bool = False) -> None:

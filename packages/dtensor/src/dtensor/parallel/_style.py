@@ -20,10 +20,14 @@ from dtensor._tensor import DTensor
 
 
 class ParallelStyle(abc.ABC):
-    """One way to shard a module. A subclass defines `_apply`, as it does in PyTorch.
+    """One way to shard a module: the base class of the styles in a plan.
+
+    As in PyTorch, a subclass defines `_apply(self, module, device_mesh)`, which shards the module
+    in place and returns it.
 
     Attributes:
-        src_data_rank: As for `distribute_tensor`; `parallelize_module` sets it.
+        src_data_rank: As for `dtensor.distribute_tensor`. `parallelize_module` sets it, on the copy
+            of the style that it applies.
     """
 
     src_data_rank: int | None = 0

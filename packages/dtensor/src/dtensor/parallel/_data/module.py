@@ -8,7 +8,7 @@ from typing import Any, Self, final
 from torch import nn
 
 from dtensor._errors import ShardingError
-from dtensor._torch import leave_graph
+from dtensor._torch.dynamo import leave_graph
 from dtensor.parallel._data.arguments import converted, moved
 from dtensor.parallel._data.unit import Unit
 from subclass_core import skip_dynamo
@@ -16,14 +16,25 @@ from subclass_core import skip_dynamo
 
 @final
 class UnshardHandle:
-    """What `unshard(async_op=True)` returns."""
+    """What `FSDPModule.unshard` returns with `async_op=True`."""
 
     def wait(self) -> None:
         """Return at once: the parameters have been gathered."""
 
 
 class FSDPModule:
-    """A module whose parameters are gathered while it runs. `fully_shard` makes one."""
+    """A module whose parameters are gathered while it runs.
+
+    `fully_shard` adds this base class to a module. The module's *unit* is the parameters that this
+    call of `fully_shard` took. Every rank of the mesh must call the same methods.
+
+    The class is not for making modules: calling a sharded module's class, as slicing a `Sequential`
+    does, gives an instance of the original class.
+
+    Args:
+        *args: For the original class.
+        **kwargs: For the original class.
+    """
 
     _shard_unit: Unit
 
@@ -42,7 +53,11 @@ class FSDPModule:
         return super()._apply(*args, **kwargs)  # type: ignore[misc]
 
     def unshard(self, async_op: bool = False) -> UnshardHandle | None:
-        """Show this unit's parameters whole, to be read, until its next call or `reshard()`."""
+        """Show this unit's parameters whole, to be read, until its next call or `reshard()`.
+
+        Args:
+            async_op: Return an `UnshardHandle` in place of None. The gather is complete either way.
+        """
         self._shard_unit.unshard()
         return UnshardHandle() if async_op else None
 
@@ -53,17 +68,35 @@ class FSDPModule:
     def set_requires_gradient_sync(
         self, requires_gradient_sync: bool, *, recurse: bool = True
     ) -> None:
-        """With False, ranks add up whole gradients until the next backward pass with True."""
+        """With False, ranks add up whole gradients until the next backward pass with True.
+
+        Args:
+            requires_gradient_sync: Whether backward passes reduce the gradients across ranks.
+            recurse: Also set it for the units inside this one.
+        """
         for unit in self._units(recurse):
             unit.reducer.syncs = unit.reducer.all_reduces = requires_gradient_sync
 
     def set_requires_all_reduce(self, requires_all_reduce: bool, *, recurse: bool = True) -> None:
-        """With False, hybrid sharding puts off the all-reduce between its replicas."""
+        """With False, hybrid sharding puts off the all-reduce between its replicas.
+
+        Args:
+            requires_all_reduce: Whether backward passes end with that all-reduce.
+            recurse: Also set it for the units inside this one.
+        """
         for unit in self._units(recurse):
             unit.reducer.all_reduces = requires_all_reduce
 
     def set_reshard_after_forward(self, reshard_after_forward: bool, recurse: bool = True) -> None:
-        """With False, gathered parameters are kept for the backward pass."""
+        """With False, gathered parameters are kept for the backward pass.
+
+        Args:
+            reshard_after_forward: Whether to free them after the forward pass.
+            recurse: Also set it for the units inside this one.
+
+        Raises:
+            ShardingError: `reshard_after_forward` is not a bool.
+        """
         if not isinstance(reshard_after_forward, bool):
             raise ShardingError(f"Expected True or False, but got {reshard_after_forward!r}.")
         for unit in self._units(recurse):
@@ -72,12 +105,26 @@ class FSDPModule:
     def set_reshard_after_backward(
         self, reshard_after_backward: bool, *, recurse: bool = True
     ) -> None:
-        """With False, gathered parameters are kept for the next forward pass, unless changed."""
+        """With False, gathered parameters are kept for the next forward pass, unless changed.
+
+        Args:
+            reshard_after_backward: Whether to free them after the backward pass.
+            recurse: Also set it for the units inside this one.
+        """
         for unit in self._units(recurse):
             unit.reshards_after_backward = reshard_after_backward
 
     def set_gradient_divide_factor(self, factor: float) -> None:
-        """Divide the sum of the ranks' own gradients by `factor`, not by the number of ranks."""
+        """Divide the sum of the ranks' own gradients by `factor`, not by the number of ranks.
+
+        `set_reduce_scatter_divide_factor` is another name for it.
+
+        Args:
+            factor: The divisor, for this unit only.
+
+        Raises:
+            ShardingError: `factor` is not positive.
+        """
         if not factor > 0:
             raise ShardingError(f"The factor is {factor!r}. Give a positive number.")
         self._shard_unit.reducer.divisor = factor
@@ -91,19 +138,40 @@ class FSDPModule:
             unit.reducer.buckets.clear()
 
     def set_is_last_backward(self, is_last_backward: bool) -> None:
-        """No effect: every backward pass leaves its collectives complete."""
+        """No effect: every backward pass leaves its collectives complete.
+
+        Args:
+            is_last_backward: Ignored.
+        """
 
     def set_modules_to_forward_prefetch(self, modules: Sequence["FSDPModule"]) -> None:
-        """No effect: one unit is gathered at a time."""
+        """No effect: one unit is gathered at a time.
+
+        Args:
+            modules: Ignored.
+        """
 
     def set_modules_to_backward_prefetch(self, modules: Sequence["FSDPModule"]) -> None:
-        """No effect: one unit is gathered at a time."""
+        """No effect: one unit is gathered at a time.
+
+        Args:
+            modules: Ignored.
+        """
 
     def set_force_sum_reduction_for_comms(self, enable: bool) -> None:
-        """No effect: the collectives always add."""
+        """No effect: the collectives always add.
+
+        Args:
+            enable: Ignored.
+        """
 
     def set_reduce_scatter_unused_params(self, *args: Any, **kwargs: Any) -> None:
-        """No effect: ranks may always use different parameters of a unit."""
+        """No effect: ranks may always use different parameters of a unit.
+
+        Args:
+            *args: Ignored.
+            **kwargs: Ignored.
+        """
 
     def _units(self, recurse: bool) -> Iterator[Unit]:
         yield self._shard_unit
@@ -113,6 +181,10 @@ class FSDPModule:
 
 def register_fsdp_forward_method(module: nn.Module, method_name: str) -> None:
     """Gather the parameters of a fully sharded `module` for another method, as for `forward`.
+
+    Args:
+        module: A module that `fully_shard` was called on. Any other is left as it is.
+        method_name: The name of the method, such as "generate".
 
     Raises:
         ShardingError: The module has no such method.

@@ -26,12 +26,16 @@ class MixedPrecisionPolicy:
 
 @dataclass(frozen=True)
 class OffloadPolicy:
-    """Shards stay on the mesh's device."""
+    """The default `offload_policy` of `fully_shard`: shards stay on the mesh's device."""
 
 
 @final
 @dataclass(frozen=True)
 class CPUOffloadPolicy(OffloadPolicy):
-    """Shards stay in the host's memory. Only a mesh of CPUs accepts it."""
+    """Shards stay in the host's memory. Only a mesh of CPUs accepts it.
+
+    Attributes:
+        pin_memory: Accepted for PyTorch's sake. It has no effect.
+    """
 
     pin_memory: bool = True

@@ -11,7 +11,8 @@ from dtensor._communication.moves import move
 from dtensor._errors import ShardingError
 from dtensor._layout.launch import get_rank
 from dtensor._layout.layout import Layout
-from dtensor._layout.mesh import DeviceMesh, as_mesh, default_mesh
+from dtensor._layout.mesh import DeviceMesh
+from dtensor._layout.mesh_sources import as_mesh, default_mesh
 from dtensor._layout.placement import REPLICATE, Placement, Shard
 from dtensor._tensor import DTensor
 from dtensor._torch import version_of
@@ -41,7 +42,8 @@ def fully_shard(
     """Shard the parameters of `module` in place, gather them while it runs, and return it.
 
     Call it on the blocks of a model, then on the model, and then make the optimizer. Each call
-    takes the parameters that no earlier one has. Each rank cuts its part from its own values.
+    makes a *unit* of the parameters that no earlier one has, and those are gathered together. Each
+    rank cuts its part from its own values.
 
     A batch that is a DTensor on `mesh` gives one device's results. With plain tensors each rank
     has a batch of its own and plain outputs, and the ranks' gradients are averaged.
@@ -57,9 +59,26 @@ def fully_shard(
         offload_policy: Shards stay on the mesh's device, so only CPUs take `CPUOffloadPolicy`.
         ignored_params: Parameters to leave as they are. Their gradients are not averaged.
 
+    Returns:
+        `module`, which is now also an `FSDPModule`.
+
     Raises:
-        ShardingError: An argument is unsuitable, or the module is already part of a unit. The
-            model is then unchanged.
+        ShardingError: An argument is unsuitable, the caller is not in the mesh, or the module is
+            already part of a unit. The model is then unchanged.
+
+    Example:
+        Each rank has a batch of its own, and gets its rows of the averaged gradient:
+
+        >>> import copy, torch, dtensor, funcol
+        >>> from dtensor.parallel import fully_shard
+        >>> layer = torch.nn.Linear(2, 3, bias=False)
+        >>> def rank():
+        ...     mesh = dtensor.init_device_mesh("cpu", (2,))
+        ...     sharded = fully_shard(copy.deepcopy(layer), mesh=mesh)
+        ...     sharded(torch.ones(2) * funcol.get_rank()).sum().backward()
+        ...     return sharded.weight.grad.to_local().tolist()
+        >>> funcol.simulate(rank, 2)
+        [[[0.5, 0.5], [0.5, 0.5]], [[0.5, 0.5]]]
     """
     modules = _checked_modules(module)
     data = _checked_mesh(mesh)

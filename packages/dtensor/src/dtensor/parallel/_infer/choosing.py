@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from dtensor._errors import ShardingError
-from dtensor._layout.mesh import as_mesh
+from dtensor._layout.mesh_sources import as_mesh
 from dtensor._pretend import pretended_mesh
 from dtensor._tensor import DTensor
 from dtensor._torch import without_modes
@@ -43,10 +43,14 @@ def infer_plan(
         have none, and so does printing it.
 
     Raises:
-        ShardingError: The model is sharded already, or cannot be traced, as when it branches on a
-            tensor's values. The message says where.
+        ShardingError: An argument is of the wrong kind, or the model is sharded already, is lazy,
+            or cannot be traced, as when it branches on a tensor's values. In that case the error
+            is also a `proxy_trace.TraceError`, and its message says where.
 
     Example:
+        >>> import torch
+        >>> from torch import nn
+        >>> from dtensor.parallel import infer_plan
         >>> mlp = nn.Sequential(nn.Linear(8, 32), nn.GELU(), nn.Linear(32, 8))
         >>> infer_plan(mlp, 2, (torch.zeros(4, 8),))
         {

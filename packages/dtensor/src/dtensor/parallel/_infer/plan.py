@@ -18,8 +18,11 @@ class InferredPlan(dict[str, ParallelStyle]):
     In print, a `*` stands for all the numbered modules at its place. Such a key also works with
     `plan[key]`, `plan[key] = style` and `del plan[key]`.
 
-    Attributes:
-        left_whole: Why each large weight has no style, by the parameter's name.
+    Args:
+        styles: The styles, by module name.
+        left_whole: Why each large weight has no style, by the parameter's name. It is kept as an
+            attribute.
+        modules: The names of all the model's modules, over which a `*` ranges.
     """
 
     def __init__(
