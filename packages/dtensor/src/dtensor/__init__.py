@@ -6,7 +6,8 @@ from dtensor._communication.oversight import strict
 from dtensor._distribute import distribute_tensor
 from dtensor._errors import GatherWarning, ShardingError
 from dtensor._factories import empty, full, ones, rand, randn, zeros
-from dtensor._layout.mesh import DeviceMesh, init_device_mesh
+from dtensor._layout.mesh import DeviceMesh
+from dtensor._layout.mesh_sources import init_device_mesh
 from dtensor._layout.placement import Partial, Placement, Replicate, Shard
 from dtensor._local import implicit_replication, local_map, register_sharding
 from dtensor._modules import distribute_module

@@ -11,7 +11,7 @@ from dtensor._conversion import boundary
 from dtensor._conversion.replicas import broadcast_values
 from dtensor._errors import ShardingError
 from dtensor._layout.checks import checked_layout
-from dtensor._layout.mesh import as_mesh
+from dtensor._layout.mesh_sources import as_mesh
 from dtensor._layout.placement import Placement
 from dtensor._tensor import DTensor
 from subclass_core import skip_dynamo

@@ -11,7 +11,7 @@ from dtensor._communication.moves import move
 from dtensor._errors import ShardingError
 from dtensor._layout.checks import check_fit, check_shape, checked_placements
 from dtensor._layout.layout import Layout
-from dtensor._layout.mesh import as_mesh
+from dtensor._layout.mesh_sources import as_mesh
 from dtensor._layout.placement import Placement
 from dtensor._runtime import replay
 from dtensor._tensor import DTensor

@@ -13,7 +13,7 @@ from dtensor._errors import ShardingError
 from dtensor._layout import split
 from dtensor._layout.checks import checked_layout
 from dtensor._layout.layout import Layout
-from dtensor._layout.mesh import as_mesh
+from dtensor._layout.mesh_sources import as_mesh
 from dtensor._layout.placement import Placement, Shard
 from dtensor._planning.call import Call
 from dtensor._planning.options import Options

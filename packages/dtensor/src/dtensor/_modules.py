@@ -9,7 +9,8 @@ from torch import Tensor, nn
 
 from dtensor._distribute import distribute_tensor
 from dtensor._errors import ShardingError
-from dtensor._layout.mesh import DeviceMesh, as_mesh
+from dtensor._layout.mesh import DeviceMesh
+from dtensor._layout.mesh_sources import as_mesh
 from dtensor._tensor import DTensor
 
 _Module = TypeVar("_Module", bound=nn.Module)

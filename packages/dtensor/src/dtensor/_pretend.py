@@ -6,7 +6,8 @@ from collections.abc import Iterator, Sequence
 
 import funcol
 from dtensor._errors import ShardingError
-from dtensor._layout.mesh import DeviceMesh, init_device_mesh
+from dtensor._layout.mesh import DeviceMesh
+from dtensor._layout.mesh_sources import init_device_mesh
 from dtensor._runtime import replay
 
 

@@ -19,20 +19,22 @@ from dtensor._dispatch.direct_access import DirectAccess
 from dtensor._dispatch.entry import find_handler, handlers
 from dtensor._dispatch.shortcuts import install_shortcuts
 from dtensor._errors import EagerOnlyError, ShardingError
-from dtensor._frames import (
+from dtensor._layout.checks import checked_placements
+from dtensor._layout.layout import Layout, rebuild_layout
+from dtensor._layout.mesh import DeviceMesh, rebuild_mesh
+from dtensor._layout.mesh_sources import as_mesh
+from dtensor._layout.placement import Placement
+from dtensor._runtime import replay
+from dtensor._runtime.sharded import replicated_layout
+from dtensor._torch import Operator
+from dtensor._torch.dynamo import may_break_graph
+from dtensor._torch.frames import (
     caller_makes_fake_copy,
     caller_stages_checkpoint,
     storage_being_faked,
     view_being_faked,
     view_being_remade,
 )
-from dtensor._layout.checks import checked_placements
-from dtensor._layout.layout import Layout, rebuild_layout
-from dtensor._layout.mesh import DeviceMesh, as_mesh, rebuild_mesh
-from dtensor._layout.placement import Placement
-from dtensor._runtime import replay
-from dtensor._runtime.sharded import replicated_layout
-from dtensor._torch import Operator, may_break_graph
 from subclass_core import Transient, count_written_inputs, skip_dynamo
 
 torch.serialization.add_safe_globals([rebuild_layout, rebuild_mesh])

@@ -17,7 +17,8 @@ from dtensor._planning.call import Call
 from dtensor._planning.plan import Plan
 from dtensor._planning.schema import functional_variant
 from dtensor._runtime.share import Share
-from dtensor._torch import OperatorPacket, is_faking, size_hint, unrecorded
+from dtensor._torch import OperatorPacket, is_faking, unrecorded
+from dtensor._torch.symbols import size_hint
 
 # A class comes before those that it derives from.
 _CLASSES = (

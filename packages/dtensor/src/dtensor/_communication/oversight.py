@@ -11,7 +11,8 @@ from torch import Tensor
 
 from dtensor._errors import GatherWarning, ShardingError
 from dtensor._layout.layout import Layout
-from dtensor._torch import FakeTensor, get_thread_state, set_thread_state, size_hint
+from dtensor._torch import FakeTensor, get_thread_state, set_thread_state
+from dtensor._torch.symbols import size_hint
 
 _LISTENERS = "dtensor.listeners"
 _AUDITOR = "dtensor.auditor"

@@ -11,7 +11,7 @@ from typing import Any, final
 from torch import Tensor
 
 from dtensor._layout.sizes import is_static, simplest
-from dtensor._torch import guard_on_function_state
+from dtensor._torch.dynamo import guard_on_function_state
 
 
 @final

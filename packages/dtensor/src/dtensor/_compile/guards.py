@@ -6,7 +6,7 @@ chosen, since that happens below the operators that it records.
 
 import funcol
 from dtensor._compile.expiry import guard_on_generation
-from dtensor._torch import guard_on_result, is_dynamo_active
+from dtensor._torch.dynamo import guard_on_result, is_dynamo_active
 from subclass_core import add_to_cache_key, release_of
 
 

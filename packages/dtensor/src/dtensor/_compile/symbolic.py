@@ -14,7 +14,9 @@ from dtensor._layout.placement import Placement, Shard
 from dtensor._layout.sizes import is_static
 from dtensor._runtime.pieces import blank
 from dtensor._runtime.sharded import Sharded
-from dtensor._torch import is_dynamo_active, keep_as_graph_input, size_tracker, usable
+from dtensor._torch import usable
+from dtensor._torch.dynamo import is_dynamo_active, keep_as_graph_input
+from dtensor._torch.symbols import size_tracker
 
 
 class OpenShard(NamedTuple):

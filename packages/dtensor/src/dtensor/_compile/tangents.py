@@ -9,10 +9,10 @@ from torch import Tensor
 
 from dtensor._compile import symbolic
 from dtensor._conversion import boundary
-from dtensor._frames import compiled_node
 from dtensor._layout.layout import Layout
 from dtensor._runtime.sharded import Sharded
 from dtensor._torch import BACKWARD_ENTRIES
+from dtensor._torch.frames import compiled_node
 from subclass_core import skip_dynamo
 
 _HOOK = "__coerce_same_metadata_as_tangent__"

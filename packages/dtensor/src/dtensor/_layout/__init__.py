@@ -1,1 +1,1 @@
-"""Which rank holds which element: pure functions of metadata, with no communication."""
+"""Which rank holds which element. Only `launch.py` communicates, to start a job."""

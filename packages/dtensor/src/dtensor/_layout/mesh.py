@@ -10,23 +10,18 @@ from typing import Any, Self, final
 import torch
 import torch.distributed as dist
 from torch.compiler import is_dynamo_compiling
-from torch.distributed import device_mesh as torch_mesh
 
 import funcol
 from dtensor._compile.guards import guard_on_situation
 from dtensor._errors import ShardingError
+from dtensor._layout import grids
 from dtensor._layout.launch import get_rank, has_job, is_present, join_job, stand_in_for_job
 from dtensor._torch import (
-    ConstantBase,
     get_thread_state,
     in_backward_pass,
-    is_faking,
-    real_object,
-    register_constant,
-    root_of_torch_mesh,
     set_thread_state,
-    without_modes,
 )
+from dtensor._torch.dynamo import ConstantBase, register_constant
 from subclass_core import skip_dynamo
 
 Coordinate = tuple[int, ...]
@@ -44,7 +39,8 @@ _ENTERED = "dtensor.meshes"
 
 
 @skip_dynamo
-def _innermost() -> DeviceMesh | None:
+def entered_mesh() -> DeviceMesh | None:
+    """The mesh of the innermost `with mesh:` block, if there is one."""
     meshes = _entered.meshes
     if not meshes and not is_dynamo_compiling() and in_backward_pass():
         meshes = get_thread_state(_ENTERED)
@@ -107,9 +103,9 @@ class DeviceMesh(ConstantBase):
     def __init__(
         self, device_type: str, mesh: Any, *, mesh_dim_names: Sequence[str] | None = None
     ) -> None:
-        ranks, shape = _flatten(mesh)
-        names = _checked_names(mesh_dim_names, len(shape))
-        _check_device_type(device_type)
+        ranks, shape = grids.flatten(mesh)
+        names = grids.checked_names(mesh_dim_names, len(shape))
+        grids.check_device_type(device_type)
         join_job(device_type)
         world_size = funcol.get_world_size() if has_job() else max(ranks) + 1
         if len(set(ranks)) != len(ranks) or not all(0 <= rank < world_size for rank in ranks):
@@ -243,7 +239,7 @@ class DeviceMesh(ConstantBase):
         names = (mesh_dim_names,) if isinstance(mesh_dim_names, str) else mesh_dim_names
         if not isinstance(names, tuple | list) or not all(isinstance(n, str) for n in names):
             raise ShardingError(f"Index a mesh by dimension names, not by {mesh_dim_names!r}.")
-        dims = tuple(self._index(name) for name in _checked_names(names, len(names)) or ())
+        dims = tuple(self._index(name) for name in grids.checked_names(names, len(names)) or ())
         if dims == tuple(range(self.ndim)):
             return self
         root, root_dims = self.origin or (self, range(self.ndim))
@@ -300,7 +296,7 @@ class DeviceMesh(ConstantBase):
         return rebuild_mesh, self._key[1]
 
     def __repr__(self) -> str:
-        grid = _nest(self.ranks, self.shape)
+        grid = grids.nest(self.ranks, self.shape)
         names = f", mesh_dim_names={self.mesh_dim_names}" if self.mesh_dim_names else ""
         return f"DeviceMesh({self.device_type!r}, {grid}{names})"
 
@@ -333,130 +329,3 @@ def rebuild_mesh(
     mesh = object.__new__(DeviceMesh)
     mesh._fill(device_type, ranks, shape, names, origin)
     return mesh
-
-
-def init_device_mesh(
-    device_type: str, mesh_shape: Sequence[int], *, mesh_dim_names: Sequence[str] | None = None
-) -> DeviceMesh:
-    """A mesh of the first ranks, in row-major order.
-
-    Under `torchrun`, it starts the default process group if the program has not. A process that
-    has not used CUDA yet takes the GPU of its local rank; ranks share GPUs if there are too few.
-
-    Args:
-        device_type: Where local tensors live, such as "cpu" or "cuda".
-        mesh_shape: The number of ranks along each dimension.
-        mesh_dim_names: One distinct name for each dimension.
-
-    Raises:
-        ShardingError: An argument is malformed, or the shape needs more ranks than the job has.
-        funcol.NotInitializedError: There is no process group, and new tensors are not fake or meta.
-
-    Example:
-        >>> import funcol
-        >>> from dtensor import init_device_mesh
-        >>> def main():
-        ...     return init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp"))
-        >>> funcol.simulate(main, 4)[0]
-        DeviceMesh('cpu', [[0, 1], [2, 3]], mesh_dim_names=('dp', 'tp'))
-    """
-    if not (
-        isinstance(mesh_shape, tuple | list)
-        and mesh_shape
-        and all(type(size) is int and size > 0 for size in mesh_shape)
-    ):
-        raise ShardingError(
-            f"mesh_shape is {mesh_shape!r}. Give a tuple of positive sizes, such as (2,) or (2, 4)."
-        )
-    grid = _nest(range(math.prod(mesh_shape)), mesh_shape)
-    if not is_dynamo_compiling():
-        _require_job(device_type)
-    return DeviceMesh(device_type, grid, mesh_dim_names=mesh_dim_names)
-
-
-def _require_job(device_type: str) -> None:
-    _check_device_type(device_type)
-    join_job(device_type)
-    if funcol.is_initialized() or is_faking() or torch.get_default_device().type == "meta":
-        return
-    try:
-        funcol.get_world_size()
-    except funcol.NotInitializedError as error:
-        raise funcol.NotInitializedError(
-            f"{error} To plan for ranks that you do not have, make the mesh with DeviceMesh(), "
-            "which needs none, and call dtensor.debug.explain."
-        ) from None
-
-
-def as_mesh(mesh: Any) -> DeviceMesh:
-    """Our mesh for one of ours, one of PyTorch's, or None inside a `with mesh:` block."""
-    if isinstance(mesh, DeviceMesh):
-        return mesh
-    if isinstance(mesh, torch_mesh.DeviceMesh):
-        # Dynamo cannot read its ranks, so the call that gets it in the graph converts it.
-        return mesh if is_dynamo_compiling() else _converted(mesh)  # type: ignore[return-value]
-    if mesh is None and (entered := _innermost()) is not None:
-        return entered
-    raise ShardingError(
-        f"Expected a device mesh, but got {mesh!r}. Pass one from init_device_mesh(), or make "
-        "this call inside `with mesh:`."
-    )
-
-
-def default_mesh() -> DeviceMesh:
-    """The mesh of a `with mesh:` block, or else all ranks, on the accelerator if there is one."""
-    if (entered := _innermost()) is not None:
-        return entered
-    accelerator = torch.accelerator.current_accelerator(check_available=True)
-    device_type = "cpu" if accelerator is None else accelerator.type
-    join_job(device_type)
-    return init_device_mesh(device_type, (funcol.get_world_size(),))
-
-
-def _converted(mesh: Any) -> DeviceMesh:
-    mesh = real_object(mesh)
-    root, names = root_of_torch_mesh(mesh), mesh.mesh_dim_names
-    if root is not mesh and names and set(names) <= set(root.mesh_dim_names or ()):
-        return _converted(root)[names]
-    with without_modes():
-        return DeviceMesh(mesh.device_type, mesh.mesh, mesh_dim_names=names)
-
-
-def _nest(ranks: Iterable[int], shape: Sequence[int]) -> list[Any]:
-    grid: list[Any] = list(ranks)
-    for size in reversed(shape[1:]):
-        grid = [grid[start : start + size] for start in range(0, len(grid), size)]
-    return grid
-
-
-def _flatten(grid: Any) -> tuple[tuple[int, ...], tuple[int, ...]]:
-    nested = grid.tolist() if hasattr(grid, "tolist") else grid
-    level: list[Any] = [[nested]] if type(nested) is int else [nested]
-    shape = []
-    while all(
-        isinstance(row, list | tuple | range) and 0 < len(row) == len(level[0]) for row in level
-    ):
-        shape.append(len(level[0]))
-        level = [item for row in level for item in row]
-    if not all(type(rank) is int for rank in level):
-        raise ShardingError(f"A mesh is a rectangular, non-empty grid of ranks; got {grid!r}.")
-    return tuple(level), tuple(shape)
-
-
-def _checked_names(names: Sequence[str] | None, ndim: int) -> tuple[str, ...] | None:
-    if names is None:
-        return None
-    if isinstance(names, str) or not ndim == len(names) == len(set(names)):
-        raise ShardingError(f"Expected a tuple of {ndim} distinct dimension names; got {names!r}.")
-    return tuple(names)
-
-
-def _check_device_type(device_type: str) -> None:
-    try:
-        valid = torch.device(device_type).type == device_type
-    except (RuntimeError, TypeError):
-        valid = False
-    if not valid:
-        raise ShardingError(
-            f"device_type is {device_type!r}. Give a type with no index, such as 'cpu' or 'cuda'."
-        )

@@ -8,7 +8,7 @@ from typing import final
 import torch
 
 from dtensor._errors import ShardingError
-from dtensor._torch import ConstantBase, register_constant
+from dtensor._torch.dynamo import ConstantBase, register_constant
 
 REDUCTIONS = ("sum", "avg", "product", "min", "max", "band", "bor", "bxor")
 

@@ -2,7 +2,7 @@
 
 import torch
 
-from dtensor._torch import constant_of, follows_from_guards, with_symbols_at
+from dtensor._torch.symbols import constant_of, follows_from_guards, with_symbols_at
 
 SYMBOLS = (torch.SymInt, torch.SymFloat, torch.SymBool)
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from dtensor._layout.sizes import is_static, larger
-from dtensor._torch import size_hint
+from dtensor._torch.symbols import size_hint
 
 
 def contiguous_strides(shape: Sequence[int]) -> tuple[int, ...]:

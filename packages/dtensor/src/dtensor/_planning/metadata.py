@@ -11,7 +11,8 @@ from dtensor._layout.placement import REPLICATE
 from dtensor._layout.sizes import known
 from dtensor._layout.strides import span
 from dtensor._planning.call import Call, map_nested
-from dtensor._torch import fake_tensors, size_tracker, symbolic_tensors, unobserved
+from dtensor._torch import fake_tensors, unobserved
+from dtensor._torch.symbols import size_tracker, symbolic_tensors
 
 _META = torch.device("meta")
 

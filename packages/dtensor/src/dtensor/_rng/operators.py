@@ -21,7 +21,8 @@ from dtensor._rng.distributions import TRANSFORMS, Distribution
 from dtensor._rng.generators import Condition, adopt, default_generator, fresh_seed
 from dtensor._rng.library import LIBRARY, define
 from dtensor._rng.mode import is_counter_based
-from dtensor._torch import in_compiler, is_fake, is_traced
+from dtensor._torch import is_fake, is_traced
+from dtensor._torch.dynamo import in_compiler
 
 _DISTRIBUTIONS = {str(op): op for op in (*TRANSFORMS, *fused.KERNELS)}
 

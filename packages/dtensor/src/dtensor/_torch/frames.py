@@ -1,6 +1,6 @@
 """What PyTorch is doing, read from its frames where it gives a subclass no hook.
 
-Like the names in `_torch.py`, these are private, and `nox -s compat` tries them on other releases.
+The names of those frames are private too, and `nox -s compat` tries them on other releases.
 """
 
 import sys

@@ -1,0 +1,135 @@
+"""Dynamo's constants, guards and graph breaks. Importing this module does not load Dynamo."""
+
+import operator
+import sys
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+# The only way to make Dynamo treat an object of ours as a constant (2.11+).
+from torch._library import opaque_object
+
+from dtensor._torch import tree_flatten
+
+# Before 2.13 a constant's class needs this base, whose metaclass slows `isinstance` down.
+if TYPE_CHECKING or torch.__version__ >= (2, 13):
+    _OpaqueBase = object
+else:
+    from torch._opaque_base import OpaqueBase as _OpaqueBase
+
+
+class ConstantBase(_OpaqueBase):
+    """The base of classes for `register_constant`."""
+
+    if not TYPE_CHECKING and torch.__version__ < (2, 12):
+
+        @property
+        def real_obj(self) -> Any:
+            """Dynamo asks a constant for this as if it were a stand-in."""
+            return self
+
+    def tracing_mode(self) -> str:
+        """Unless "real", a graph of subclasses returns a stand-in for a constant (2.13+).
+
+        Only AOTAutograd may get that answer: Dynamo would put no guard on a "real" object.
+
+        :meta private:
+        """
+        return "real" if is_dynamo_active() and _tracer().output.should_exit else "fake"
+
+
+def real_object(value: Any) -> Any:
+    """The object for which a compiler has passed a stand-in, or else `value` itself (2.11+)."""
+    return getattr(value, "real_obj", value)
+
+
+def register_constant(cls: type, members: tuple[str, ...], traced: tuple[str, ...] = ()) -> None:
+    """Have Dynamo guard on instances by `==`, evaluate `members` and step into `traced`."""
+    real = dict.fromkeys(members, opaque_object.MemberType.USE_REAL)
+    if not TYPE_CHECKING and torch.__version__ < (2, 12):  # Later ones do so for any other method.
+        real |= dict.fromkeys(traced, opaque_object.MemberType.INLINED)
+    if hasattr(opaque_object, "register_custom_class"):  # 2.14+
+        opaque_object.register_custom_class(cls, typ="constant", members=real)
+    else:
+        opaque_object.register_opaque_type(cls, typ="value", members=real)
+
+
+def _tracer() -> Any:
+    return torch._dynamo.symbolic_convert.InstructionTranslator.current_tx()
+
+
+def is_dynamo_active() -> bool:
+    """Whether Dynamo is tracing on this thread. Unlike the public test, for code that it runs."""
+    tracer = sys.modules.get("torch._dynamo.symbolic_convert")
+    return getattr(getattr(tracer, "tls", None), "current_tx", None) is not None
+
+
+def in_compiler() -> bool:
+    """Whether `torch.compile` is at work on this thread, in Dynamo or in a back end (2.2+)."""
+    return torch._guards.CompileContext.try_get() is not None
+
+
+def leave_graph() -> None:
+    """Make Dynamo, if it is tracing the caller, leave that call to eager code (2.0+)."""
+    if torch.compiler.is_dynamo_compiling():
+        torch._dynamo.graph_break()
+
+
+def may_break_graph() -> bool:
+    """Whether Dynamo is tracing on this thread, and may leave a call to eager code (2.9+)."""
+    if not is_dynamo_active():
+        return False
+    tracer = _tracer()
+    return not (tracer.one_graph or tracer.error_on_graph_break or tracer.output.should_exit)
+
+
+def guard_on_result(function: Callable[[], object]) -> None:
+    """Reuse the graph that Dynamo is making only while a module's `function` gives the same."""
+    from torch._dynamo import guards, source, symbolic_convert
+
+    tracer = symbolic_convert.InstructionTranslator.current_tx()
+    if tracer.output.should_exit:  # The back end is running, and the trace has its guards.
+        return
+    named = source.AttrSource(tracer.import_source(function.__module__), function.__name__)
+    result = source.CallFunctionNoArgsSource(named)
+    guards.install_guard(result.make_guard(guards.GuardBuilder.EQUALS_MATCH))
+
+
+def guard_on_function_state(cls: type, attribute: str, update: Callable[..., None]) -> None:
+    """Guard the graph that Dynamo is making on an attribute of its function's one `cls()` (2.3+).
+
+    When the graph is complete, and before the guard is built, `update` gets that instance, the
+    stand-ins of the inputs by name, and those of all nodes.
+    """
+    from torch._dynamo import guards, source, symbolic_convert
+
+    output = symbolic_convert.InstructionTranslator.current_tx().output
+    if output.should_exit or output.frame_state is None or output.export:
+        return
+    if cls.__qualname__ in vars(output):
+        return
+    shared: Any = output.frame_state
+    state = vars(output)[cls.__qualname__] = shared.setdefault(cls.__qualname__, cls())
+
+    def finalize(module: torch.fx.GraphModule) -> None:
+        inputs = {str(each.source): each.fake for each in output.tracked_fakes}
+        values = [node.meta.get("example_value") for node in module.graph.nodes]
+        update(state, inputs, tree_flatten(values)[0])
+
+    output.add_graph_finalizer(finalize)
+    named = source.GlobalSource(output.install_global_by_id("__dtensor_state", state))
+    guard = source.AttrSource(named, attribute).make_guard(guards.GuardBuilder.EQUALS_MATCH)
+    guards.install_guard(guard)
+
+
+def keep_as_graph_input(size: Any) -> None:
+    """Make a symbol an input of the graph that Dynamo is making, read or not (2.11 to 2.14)."""
+    output = _tracer().output
+    symbol, tracer = size.node.expr, output.root_tracer
+    sources = size.node.shape_env.var_to_sources.get(symbol)
+    if output.should_exit or output.export or not sources or symbol in tracer.bound_symbols:
+        return
+    tracer._lift_basic_symbols(size, sources[0])
+    # Dynamo drops an input with no user, but keeps a user whose value it has not worked out.
+    tracer.graph.call_function(operator.pos, (tracer.bound_symbols[symbol].node,))
