@@ -8,11 +8,10 @@ import torch
 
 from proxy_trace._errors import TraceError
 from proxy_trace._grad_fields import GradFields
-from proxy_trace._gradients import refuse_backward
 from proxy_trace._signature import CallForm
 from proxy_trace._sizes import Guard
 from proxy_trace._specs import Check, Spec
-from proxy_trace._torch import pytree, version_of
+from proxy_trace._torch import pytree, redispatches, version_of
 
 
 @dataclass(frozen=True)
@@ -43,7 +42,9 @@ class Convention:
     grad_enabled: bool
     """Whether gradients were on when the trace began."""
     lost_gradient: str | None
+    """Why the operators alone could give another gradient than the function, if they could."""
     pin_offset: bool
+    """Whether a call must have the examples' storage offsets."""
     guards: tuple[Guard, ...]
 
     def call(
@@ -89,7 +90,7 @@ class Convention:
         ]
         if chosen:
             sources = [t for t in (*leaves, *constants) if getattr(t, "requires_grad", False)]
-            guarded = refuse_backward([outputs[index] for index in chosen], sources, lost)
+            guarded = _with_refusing_backward([outputs[index] for index in chosen], sources, lost)
             for index, tensor in zip(chosen, guarded, strict=True):
                 outputs[index] = tensor
 
@@ -105,6 +106,32 @@ def _run_untracked(run: Callable[..., Any], flat: list[Any], lost: str) -> Any:
             f"history: it holds only the operators of {lost}.\nPass a detached tensor."
         )
     return result
+
+
+def _with_refusing_backward(
+    outputs: list[Any], sources: Sequence[torch.Tensor], lost: str
+) -> list[Any]:
+    """`outputs`, with a backward pass that raises on its way to `sources` or to any leaf."""
+    # A plain output may be a constant of the graph, whose history must stay as it is.
+    fresh = [out if redispatches(type(out)) else out.detach() for out in outputs]
+    anchor = torch.empty(0, requires_grad=True)
+    return list(_RefuseBackward.apply(fresh, lost, anchor, *sources))  # type: ignore[no-untyped-call]
+
+
+class _RefuseBackward(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, outputs: list[Any], lost: str, *sources: torch.Tensor) -> tuple[Any, ...]:
+        ctx.lost = lost
+        ctx.set_materialize_grads(False)
+        return tuple(outputs)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: torch.Tensor) -> Any:
+        raise TraceError(
+            f"This graph cannot be differentiated: it holds only the operators of {ctx.lost}.\n"
+            "Call torch.autograd.grad inside the traced function, so that its backward pass is "
+            "recorded too."
+        )
 
 
 def requires_grad_of(leaves: Sequence[Any]) -> tuple[bool, ...]:

@@ -4,6 +4,8 @@ import sys
 import traceback
 from types import FrameType
 
+# A frame of this module calls the traced function, so a walk up the stack ends there.
+TRACING_MODULE = "proxy_trace._make_fx"
 _LIBRARIES = frozenset({"torch", "proxy_trace", "subclass_core", "contextlib", "triton"})
 
 
@@ -17,7 +19,7 @@ def user_stack() -> traceback.StackSummary:
     frame: FrameType | None = sys._getframe()
     while frame is not None:
         module = frame.f_globals.get("__name__", "")
-        if module == "proxy_trace._make_fx":
+        if module == TRACING_MODULE:
             break
         if module.partition(".")[0] not in _LIBRARIES:
             frames.append((frame, frame.f_lineno))
@@ -34,8 +36,8 @@ def is_called_from(package: str) -> bool:
     """Whether the traced function has reached this point through code of `package`."""
     for frame, _ in traceback.walk_stack(sys._getframe()):
         module = frame.f_globals.get("__name__") or ""
-        if module == "proxy_trace._make_fx" or module.partition(".")[0] == package:
-            return module != "proxy_trace._make_fx"
+        if module == TRACING_MODULE or module.partition(".")[0] == package:
+            return module != TRACING_MODULE
     return False
 
 

@@ -8,7 +8,7 @@ from torch.fx import Graph, GraphModule, Interpreter, Node
 from proxy_trace._errors import TraceError
 from proxy_trace._formulas import SYMBOLIC
 from proxy_trace._make_fx import make_fx
-from proxy_trace._recorder import Decompositions
+from proxy_trace._recording.recorder import Decompositions
 from proxy_trace._torch import pytree, redispatches
 
 

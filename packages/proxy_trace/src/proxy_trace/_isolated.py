@@ -5,10 +5,10 @@ from typing import Any
 
 import torch
 
-from proxy_trace._inputs import as_interior
 from proxy_trace._make_fx import make_fx
 from proxy_trace._module import TracedModule
-from proxy_trace._recorder import Decompositions
+from proxy_trace._recording.inputs import as_interior
+from proxy_trace._recording.recorder import Decompositions
 from proxy_trace._torch import FakeTensor, pytree, redispatches, without_modes
 from proxy_trace._wrappers import take_apart
 

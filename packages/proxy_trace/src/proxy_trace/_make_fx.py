@@ -1,7 +1,6 @@
 """`make_fx`: runs a function once under the recorder, and packages the graph."""
 
 import functools
-import operator
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -9,22 +8,21 @@ from typing import Any
 
 import torch
 
-from proxy_trace._builder import GraphBuilder
-from proxy_trace._composites import Composites
-from proxy_trace._convention import Convention, Output, requires_grad_of
+from proxy_trace._convention import Convention, requires_grad_of
 from proxy_trace._errors import TraceError, line_of, refusal
-from proxy_trace._fakes import Fakes
-from proxy_trace._formulas import SYMBOLIC
-from proxy_trace._grad_fields import GradTracker
-from proxy_trace._gradients import GradientLog, detach_untracked
-from proxy_trace._inputs import Input
+from proxy_trace._graph.builder import GraphBuilder
+from proxy_trace._graph.fakes import Fakes
+from proxy_trace._graph.module_stack import ModuleStack
 from proxy_trace._module import TracedModule
-from proxy_trace._module_stack import ModuleStack
-from proxy_trace._objects import instances_within, tensors_within
-from proxy_trace._reads import ReadWatcher
-from proxy_trace._recorder import Decompositions, Recorder
+from proxy_trace._recording.composites import Composites
+from proxy_trace._recording.grad_tracker import GradTracker
+from proxy_trace._recording.gradients import GradientLog, detach_untracked
+from proxy_trace._recording.inputs import Input
+from proxy_trace._recording.outputs import check_containers, is_computed, is_size, output_of
+from proxy_trace._recording.reads import ReadWatcher
+from proxy_trace._recording.recorder import Decompositions, Recorder
 from proxy_trace._signature import CallForm
-from proxy_trace._specs import Spec, flat_values, result_spec, symbols_of
+from proxy_trace._specs import flat_values, result_spec, symbols_of
 from proxy_trace._torch import (
     active_modes,
     enable_python_dispatcher,
@@ -170,15 +168,15 @@ def _trace(
         if known_symbols:
             stack.enter_context(enable_python_dispatcher())
         flat: list[Any] = []
-        with _explaining_branches(), watcher, recorder:
-            results, structure = pytree.tree_flatten(fn(*args, **kwargs), is_leaf=_is_size)
+        with _explaining_symbol_errors(), watcher, recorder:
+            results, structure = pytree.tree_flatten(fn(*args, **kwargs), is_leaf=is_size)
             # Flattening a wrapper may run operators, such as the wait of a pending collective.
-            specs = [result_spec(leaf, flat) if _is_computed(leaf) else None for leaf in results]
+            specs = [result_spec(leaf, flat) if is_computed(leaf) else None for leaf in results]
 
-        _check_containers(form, args, kwargs, stand_ins)
+        check_containers(form, args, kwargs, stand_ins)
         for leaf in inputs:
             leaf.check_unchanged()
-        outputs = tuple(_output(*pair, stand_ins) for pair in zip(results, specs, strict=True))
+        outputs = tuple(output_of(*pair, stand_ins) for pair in zip(results, specs, strict=True))
         assigned = {
             owner: None if grad is None else result_spec(grad, flat)
             for owner, grad in grads.assigned().items()
@@ -216,7 +214,8 @@ def _trace(
 
 
 @contextmanager
-def _explaining_branches() -> Iterator[None]:
+def _explaining_symbol_errors() -> Iterator[None]:
+    """Turn the errors of code that cannot take a symbolic number into refusals."""
     try:
         yield
     except TypeError as error:
@@ -239,45 +238,3 @@ def _explaining_branches() -> Iterator[None]:
             f"  at {line_of(error)}\nKeep it in a tensor (torch.where in place of a branch), or "
             "pass tracing_mode='real' and _error_on_data_dependent_ops=False."
         ) from error
-
-
-def _is_size(value: Any) -> bool:
-    """As a container, a `torch.Size` would come back as a tuple."""
-    return isinstance(value, torch.Size)
-
-
-def _is_computed(leaf: Any) -> bool:
-    if isinstance(leaf, torch.Size):
-        return any(isinstance(size, SYMBOLIC) for size in leaf)
-    return isinstance(leaf, (torch.Tensor, *SYMBOLIC))
-
-
-def _check_containers(
-    form: CallForm, args: tuple[Any, ...], kwargs: dict[str, Any], stand_ins: list[Any]
-) -> None:
-    try:
-        unchanged = all(map(operator.is_, form.leaves(args, kwargs, check=False), stand_ins))
-    except TraceError:
-        unchanged = False
-    if not unchanged:
-        raise TraceError(
-            "The function changed a list or dict among its arguments, which a replay would not "
-            "do. Write to the tensors in place, or return the new container."
-        )
-
-
-def _output(leaf: Any, spec: Spec | None, stand_ins: list[Any]) -> Output:
-    argument = next((index for index, given in enumerate(stand_ins) if given is leaf), None)
-    if spec is not None:
-        return Output(spec, argument, requires_grad=getattr(leaf, "requires_grad", False))
-    if argument is None and tensors_within(leaf):
-        raise TraceError(
-            f"The function returns a {type(leaf).__name__} that holds tensors, so a replay would "
-            "return the example's. Return the tensors, or register the type as a pytree node."
-        )
-    if argument is None and instances_within(leaf, SYMBOLIC):
-        raise TraceError(
-            f"The function returns a {type(leaf).__name__} that holds symbolic numbers, which a "
-            "replay cannot fill in. Return the numbers, or register the type as a pytree node."
-        )
-    return Output(constant=leaf)

@@ -35,25 +35,15 @@ from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack as active_modes
 
+# Type checkers let other modules use an imported name only if it is listed.
 __all__ = [
     "FakeTensor",
     "FakeTensorMode",
     "Operator",
     "TorchDispatchMode",
     "active_modes",
-    "call_past_function_mode",
     "enable_python_dispatcher",
-    "hidden_from_dispatch",
-    "hidden_from_function_modes",
-    "in_backward",
-    "in_custom_function",
-    "is_composite",
     "pytree",
-    "redispatches",
-    "run_composite",
-    "schema_of",
-    "storage_of",
-    "version_of",
 ]
 
 # Undoes `enable_python_dispatcher` for a while (2.0+).
@@ -184,7 +174,7 @@ def fake_alias(tensor: FakeTensor) -> FakeTensor:
     mode = tensor.fake_mode
     before, mode.in_kernel_invocation = mode.in_kernel_invocation, True
     try:
-        with hidden_from_dispatch(), torch._C._DisablePythonDispatcher():
+        with hidden_from_dispatch(), without_python_kernels():
             with past_autograd():
                 meta = torch.ops.aten.detach.default(tensor)
             return FakeTensor(mode, meta, tensor.fake_device)

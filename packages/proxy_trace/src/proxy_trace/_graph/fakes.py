@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from proxy_trace._errors import refusal
-from proxy_trace._operators import Traits
+from proxy_trace._graph.operators import Traits
 from proxy_trace._torch import (
     NEEDS_DATA,
     NO_FAKE_KERNEL,

@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import nn
 
+from proxy_trace._errors import TRACING_MODULE
 from proxy_trace._torch import MODULE_CALL
 
 
@@ -24,7 +25,7 @@ class ModuleStack:
         """PyTorch's form: a unique key, then the module's path and class, outermost first."""
         modules = []
         frame: FrameType | None = sys._getframe()
-        while frame is not None and frame.f_globals.get("__name__") != "proxy_trace._make_fx":
+        while frame is not None and frame.f_globals.get("__name__") != TRACING_MODULE:
             if frame.f_code is MODULE_CALL:
                 modules.append(frame.f_locals["self"])
             frame = frame.f_back

@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from proxy_trace._builder import GraphBuilder
 from proxy_trace._checks import same_value
 from proxy_trace._errors import TraceError
-from proxy_trace._fakes import Fakes, Symbols
 from proxy_trace._formulas import SYMBOLIC
+from proxy_trace._graph.builder import GraphBuilder
+from proxy_trace._graph.fakes import Fakes, Symbols
 from proxy_trace._objects import Snapshot
 from proxy_trace._specs import Spec, flat_values, spec_of
 from proxy_trace._torch import redispatches

@@ -6,12 +6,12 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from proxy_trace._builder import GraphBuilder
 from proxy_trace._checks import check_value
-from proxy_trace._composites import Composites
 from proxy_trace._errors import TraceError, is_called_from, refusal, user_line
-from proxy_trace._gradients import GradientLog
-from proxy_trace._operators import tensors_in
+from proxy_trace._graph.builder import GraphBuilder
+from proxy_trace._graph.operators import tensors_in
+from proxy_trace._recording.composites import Composites
+from proxy_trace._recording.gradients import GradientLog
 from proxy_trace._torch import (
     FakeTensor,
     active_modes,

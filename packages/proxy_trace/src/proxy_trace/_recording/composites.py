@@ -13,10 +13,10 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from proxy_trace._builder import GraphBuilder
 from proxy_trace._formulas import SYMBOLIC
-from proxy_trace._gradients import GradientLog
-from proxy_trace._operators import made_blocking, tensors_in, traits_of
+from proxy_trace._graph.builder import GraphBuilder
+from proxy_trace._graph.operators import made_blocking, tensors_in, traits_of
+from proxy_trace._recording.gradients import GradientLog
 from proxy_trace._torch import (
     Operator,
     dispatch_keys,

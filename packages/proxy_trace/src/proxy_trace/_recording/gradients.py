@@ -1,20 +1,18 @@
-"""Makes differentiating a replay give the function's gradients, or an error."""
+"""Finds whether a replay can have the function's gradients, and keeps `no_grad` regions out."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 import torch
 from torch.fx import Graph, Node
 
-from proxy_trace._errors import TraceError, user_line
-from proxy_trace._operators import traits_of
+from proxy_trace._errors import user_line
+from proxy_trace._graph.operators import traits_of
 from proxy_trace._torch import (
     Operator,
     in_backward,
     in_checkpoint_marker,
     in_custom_function,
-    redispatches,
 )
 
 aten = torch.ops.aten
@@ -52,10 +50,6 @@ class GradientLog:
             self.lost = f"{what} at {user_line()}"
 
 
-def grad_of(leaf: Any) -> torch.Tensor | None:
-    return leaf.grad if isinstance(leaf, torch.Tensor) and leaf.is_leaf else None
-
-
 def detach_untracked(graph: Graph, untracked: set[Node]) -> None:
     """Detach what enters a `no_grad` region, which keeps the graph free of global state."""
     if not untracked:
@@ -87,30 +81,6 @@ def detach_untracked(graph: Graph, untracked: set[Node]) -> None:
             # The write may give any alias a history, or another shape.
             without_history.clear()
             detached.clear()
-
-
-def refuse_backward(outputs: list[Any], sources: Sequence[torch.Tensor], lost: str) -> list[Any]:
-    """`outputs`, with a backward pass that raises on its way to `sources` or to any leaf."""
-    # A plain output may be a constant of the graph, whose history must stay as it is.
-    fresh = [out if redispatches(type(out)) else out.detach() for out in outputs]
-    anchor = torch.empty(0, requires_grad=True)
-    return list(_RefuseBackward.apply(fresh, lost, anchor, *sources))  # type: ignore[no-untyped-call]
-
-
-class _RefuseBackward(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, outputs: list[Any], lost: str, *sources: torch.Tensor) -> tuple[Any, ...]:
-        ctx.lost = lost
-        ctx.set_materialize_grads(False)
-        return tuple(outputs)
-
-    @staticmethod
-    def backward(ctx: Any, *grads: torch.Tensor) -> Any:
-        raise TraceError(
-            f"This graph cannot be differentiated: it holds only the operators of {ctx.lost}.\n"
-            "Call torch.autograd.grad inside the traced function, so that its backward pass is "
-            "recorded too."
-        )
 
 
 def _is_differentiable(value: object) -> bool:

@@ -9,10 +9,10 @@ import torch
 from torch.fx import Graph, Node
 
 from proxy_trace._errors import refusal, user_stack
-from proxy_trace._fakes import Fakes
 from proxy_trace._formulas import SYMBOLIC
-from proxy_trace._module_stack import ModuleStack
-from proxy_trace._sizes import Sizes
+from proxy_trace._graph.fakes import Fakes
+from proxy_trace._graph.module_stack import ModuleStack
+from proxy_trace._graph.sizes import Sizes
 from proxy_trace._torch import (
     FakeTensor,
     FakeTensorMode,

@@ -8,12 +8,11 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from proxy_trace._builder import GraphBuilder
 from proxy_trace._checks import check_shape, check_value
 from proxy_trace._errors import refusal, user_line
 from proxy_trace._formulas import SYMBOLIC
-from proxy_trace._gradients import GradientLog
-from proxy_trace._operators import (
+from proxy_trace._graph.builder import GraphBuilder
+from proxy_trace._graph.operators import (
     Traits,
     draws_numbers,
     made_blocking,
@@ -21,7 +20,8 @@ from proxy_trace._operators import (
     tensors_in,
     traits_of,
 )
-from proxy_trace._reads import ReadWatcher, data_read
+from proxy_trace._recording.gradients import GradientLog
+from proxy_trace._recording.reads import ReadWatcher, data_read
 from proxy_trace._torch import (
     FakeTensor,
     Operator,
