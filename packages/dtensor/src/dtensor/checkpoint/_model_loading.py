@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
+from dtensor._module_names import numberless
 from dtensor.checkpoint import _meta, _sources, _transformers
 from dtensor.checkpoint._boxes import local_part
 from dtensor.checkpoint._errors import CheckpointError, listed
@@ -149,8 +150,8 @@ def _require_match(
     missing, extra = unmatched
     if _transformers.is_pretrained(model) and not missing:
         # Published files often hold the head of another task, but never a layer too many.
-        layered = {_transformers.numberless(name) for name in tensors}
-        extra = [name for name in extra if _transformers.numberless(name) in layered]
+        layered = {numberless(name) for name in tensors}
+        extra = [name for name in extra if numberless(name) in layered]
     faults = [f"has no {listed(missing)}"] if missing else []
     faults += [f"has {listed(extra)}, which the model lacks"] if extra else []
     if faults:

@@ -8,6 +8,8 @@ from typing import Any
 
 from torch import nn
 
+from dtensor._module_names import numberless
+
 # Buffers that older versions saved, and that models now compute.
 _OBSOLETE = r"\.(attn|attention|crossattention)\.(masked_)?bias$|\.inv_freq$|\.position_ids$"
 
@@ -42,11 +44,6 @@ def name_in_model(model: nn.Module, names: Collection[str]) -> Callable[[str], s
         return next((form for form in forms if form in names), None) or next(alike, renamed)
 
     return translate
-
-
-def numberless(name: str) -> str:
-    """What the names of one weight in all layers have in common."""
-    return re.sub(r"(?<![^.])\d+(?![^.])", "*", name)
 
 
 def is_dispensable(model: nn.Module, name: str) -> bool:

@@ -16,8 +16,8 @@ from dtensor._communication.oversight import Notice, listening
 from dtensor._layout.placement import Placement
 from dtensor._tensor import DTensor
 from dtensor._torch import Operator, TorchDispatchMode, is_traced, without_modes
-from dtensor.debug._activity import Activity, as_data, as_table
-from dtensor.debug._modules import ModuleTracker, Position, Scope
+from dtensor.debug._counting.activity import Activity, as_data, as_table
+from dtensor.debug._counting.scopes import ModuleTracker, Position, Scope
 from subclass_core import skip_dynamo
 
 _NAMESPACES = (

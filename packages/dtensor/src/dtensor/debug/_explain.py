@@ -18,12 +18,12 @@ from dtensor._layout.meshes import root_of
 from dtensor._runtime import replay
 from dtensor._tensor import DTensor
 from dtensor._torch import is_fake, is_faking
-from dtensor.debug._holdings import bytes_by_rank, models_in_use, module_paths
-from dtensor.debug._origins import Origins
-from dtensor.debug._reach import Reach
-from dtensor.debug._recorder import Event, Recorder
+from dtensor.debug._explaining.holdings import bytes_by_rank, models_in_use, module_paths
+from dtensor.debug._explaining.origins import Origins
+from dtensor.debug._explaining.reach import Reach
+from dtensor.debug._explaining.recorder import Event, Recorder
+from dtensor.debug._explaining.stand_ins import StandIns
 from dtensor.debug._report import Collective, Explanation
-from dtensor.debug._stand_ins import StandIns
 from dtensor.debug._torch import faking
 
 

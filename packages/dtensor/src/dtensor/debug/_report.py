@@ -3,7 +3,7 @@
 import dataclasses
 from typing import Any, NamedTuple, final
 
-from dtensor.debug import _tables
+from dtensor.debug._explaining import tables
 
 
 class Line(NamedTuple):
@@ -107,13 +107,13 @@ class Explanation:
             max_rows: Past this many rows of detail, those of fewest bytes are left out. None keeps
                 all.
         """
-        return _tables.as_text(_tables.blocks(self, max_rows))
+        return tables.as_text(tables.blocks(self, max_rows))
 
     def __repr__(self) -> str:
         return self.table()
 
     def _repr_html_(self) -> str:
-        return _tables.as_html(_tables.blocks(self, 200))
+        return tables.as_html(tables.blocks(self, 200))
 
 
 def _plain(value: Any) -> Any:

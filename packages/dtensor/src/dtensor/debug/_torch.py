@@ -20,11 +20,6 @@ __all__ = ["DataDependentOutputException", "DynamicOutputShapeException"]
 READ_VALUE, READ_DEVICE = torch.ops.aten._local_scalar_dense.default, torch.ops.prim.device.default
 
 
-def number_of(node: Any) -> int:
-    """What `next_node_number` gave just before `node` was made (2.1+)."""
-    return int(node._sequence_nr())
-
-
 @contextlib.contextmanager
 def faking() -> Iterator[Any]:
     """Make new tensors fake, in place of any fake mode that is on, and yield the mode (2.0+)."""

@@ -1,28 +1,23 @@
 """From an exported single-device program to one rank's program."""
 
-import copy
-import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
 import torch
-from torch import Tensor, nn
-from torch.export import ExportedProgram, ExportGraphSignature
+from torch.export import ExportedProgram
 from torch.export.graph_signature import (
-    ConstantArgument,
     InputKind,
-    InputSpec,
     OutputKind,
-    TensorArgument,
 )
-from torch.fx import GraphModule, Node
+from torch.fx import GraphModule
 
 from dtensor._errors import ShardingError
 from dtensor._pretend import pretended_mesh
 from dtensor._tensor import DTensor
+from dtensor.export._assembly import assembled
 from dtensor.export._builder import Builder, Part
 from dtensor.export._layers import sharded_outline
-from dtensor.export._torch import assumptions_of, is_mutating, keep_input_checks, number_for
+from dtensor.export._torch import assumptions_of, is_mutating, number_for
 from dtensor.export._walk import Walk
 from dtensor.parallel import ParallelStyle
 
@@ -94,7 +89,7 @@ def tensor_parallel_transformation(
         ]
         _assert_assumptions(builder, known)
         builder.graph.output(tuple(outputs))
-        return _assembled(program, builder, walk.attributes, weights)
+        return assembled(program, builder, walk.attributes, weights)
 
 
 def _check(program: Any, device_type: str) -> None:
@@ -172,70 +167,3 @@ def _assert_assumptions(builder: Builder, known: int) -> None:
                 f"This sharded program needs {condition}. Transform one exported for such sizes."
             )
             builder.call(aten._assert_scalar.default, holds, message)
-
-
-def _assembled(
-    program: ExportedProgram,
-    builder: Builder,
-    attributes: dict[str, Any],
-    weights: Mapping[str, Any],
-) -> ExportedProgram:
-    graph, signature = builder.graph, copy.deepcopy(program.graph_signature)
-    for node in reversed(graph.nodes):
-        if node.op == "call_function" and not node.users and not node.is_impure():
-            graph.erase_node(node)
-    own = _Copies()
-    state = {name: own(weights.get(name, value)) for name, value in program.state_dict.items()}
-    constants = {name: own(value) for name, value in program.constants.items()}
-
-    input_specs = list(signature.input_specs)
-    placeholders = [n for n in graph.find_nodes(op="placeholder") if n not in builder.constants]
-    place = sum(spec.kind is not InputKind.USER_INPUT for spec in input_specs)
-    for node, tensor in builder.constants.items():
-        placeholders[place - 1].append(node)
-        constants[name := node.name.removeprefix("c_")] = tensor
-        input_specs.insert(
-            place, InputSpec(InputKind.CONSTANT_TENSOR, TensorArgument(node.name), name)
-        )
-    for spec, output in zip(signature.output_specs, graph.output_node().args[0], strict=True):  # type: ignore[arg-type]
-        if isinstance(output, Node):
-            spec.arg = dataclasses.replace(spec.arg, name=output.name)
-        elif not isinstance(spec.arg, ConstantArgument):
-            spec.arg = ConstantArgument("", output)  # type: ignore[arg-type]
-
-    module = GraphModule(attributes, graph)
-    module.meta.update(program.graph_module.meta)
-    result = ExportedProgram(
-        module,
-        graph,
-        ExportGraphSignature(input_specs, signature.output_specs),
-        state,
-        dict(program.range_constraints),
-        # A submodule's preserved signature names nodes that may now be parts.
-        [
-            dataclasses.replace(entry, signature=None if entry.fqn else copy.copy(entry.signature))
-            for entry in program.module_call_graph
-        ],
-        program.example_inputs,
-        constants,
-        verifiers=program.verifiers,
-    )
-    keep_input_checks(program, result)
-    return result
-
-
-class _Copies:
-    """Gives a rank tensors of its own, tied as the originals are, with no memory around them."""
-
-    def __init__(self) -> None:
-        self._made: dict[int, Tensor] = {}
-
-    def __call__(self, value: Any) -> Any:
-        if not isinstance(value, Tensor):
-            return value
-        if id(value) not in self._made:
-            tensor = value._local_tensor if isinstance(value, DTensor) else value.detach().clone()
-            if isinstance(value, nn.Parameter):
-                tensor = nn.Parameter(tensor, value.requires_grad)
-            self._made[id(value)] = tensor
-        return self._made[id(value)]

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling, is_exporting
 
-from dtensor._communication.agreement import has_values
+from dtensor._communication.agreement import is_real_tensor
 from dtensor._communication.oversight import is_predicting
 from dtensor._conversion import boundary
 from dtensor._conversion.gradients import reduce_gradient_once
@@ -35,7 +35,7 @@ def as_dtensor(tensor: Tensor, mesh: DeviceMesh, placement: Placement) -> DTenso
         return tensor
     shape = None
     may_differ = placement.is_shard() and mesh.size() > 1 and not is_dynamo_compiling()
-    if may_differ and (has_values(tensor) or is_predicting()) and not is_traced():
+    if may_differ and (is_real_tensor(tensor) or is_predicting()) and not is_traced():
         with unrecorded():
             shape = agree_on_shape(tensor, mesh, [placement], None, None)
     return DTensor.from_local(tensor, mesh, [placement], shape=shape)

@@ -14,7 +14,7 @@ from dtensor._dispatch.matvec import fastest_linear
 from dtensor._dispatch.planned import plan_of
 from dtensor._layout.mesh import DeviceMesh
 from dtensor._layout.placement import Placement
-from dtensor._planning.route import route
+from dtensor._planning.route import communicates, route
 from dtensor._runtime.kernel import bind_kernel
 from dtensor._runtime.replay import Recipe, learn, run_if_unobserved
 from dtensor._tensor import DTensor
@@ -102,7 +102,7 @@ class LayerForward:
         except Exception:
             return None  # The ordinary way raises, in the words that one device has.
         pairs = list(zip(plan.call.operands, plan.targets, strict=True))
-        if plan.signature is None or any(hop.communicates for p in pairs for hop in route(*p)):
+        if plan.signature is None or any(communicates(*pair) for pair in pairs):
             return None
         kernel = bind_kernel(plan, plan.call.mesh.coordinate_of(rank))
         linear = fastest_linear(*plan.targets[:2]) if kernel is kernel_of(_LINEAR) else kernel

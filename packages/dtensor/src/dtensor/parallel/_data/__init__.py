@@ -1,1 +1,1 @@
-"""Fully sharded data parallelism."""
+"""Fully sharded data parallelism. `wrapping.py` is the entry, and `unit.py` runs a module."""

@@ -95,7 +95,7 @@ def _state(parameter: DTensor) -> tuple[object, ...]:
 
 
 def _joined(pieces: Sequence[Tensor], dealt: Deal) -> Tensor:
-    assert dealt.dim is not None
+    assert dealt.dim is not None, "a whole parameter is not gathered"
     whole = pieces[0].new_empty(dealt.shape)
     for piece, shape, positions in zip(pieces, dealt.shapes, dealt.positions, strict=True):
         put(whole, {dealt.dim: positions}, piece.view(shape))

@@ -1,4 +1,4 @@
-"""The options of `fully_shard`. PyTorch's classes of the same names are accepted as well."""
+"""The policies of `fully_shard`. PyTorch's classes of the same names are accepted as well."""
 
 from dataclasses import dataclass
 from typing import final

@@ -135,7 +135,7 @@ class _Bucket:
 
     def finish(self) -> list[DTensor | None]:
         data, flat = self.data, self.received
-        assert flat is not None
+        assert flat is not None, "scatter() comes first"
         if flat.is_meta:
             pairs = zip(self.parameters, self.used, strict=True)
             return [torch.empty_like(p) if used else None for p, used in pairs]  # type: ignore[misc]

@@ -44,11 +44,11 @@ class Saving:
         self.hooks: saved_tensors_hooks | None = saved_tensors_hooks(self._pack, self._unpack)
 
     def __enter__(self) -> None:
-        assert self.hooks is not None
+        assert self.hooks is not None, "it serves one forward pass"
         self.hooks.__enter__()
 
     def __exit__(self, *exception: object) -> None:
-        assert self.hooks is not None
+        assert self.hooks is not None, "it serves one forward pass"
         self.hooks.__exit__(*exception)
         # The graph keeps this object, which must keep neither the values nor the graph.
         self.hooks, self.storages, self.by_storage, self.by_edge = None, [], {}, {}

@@ -12,10 +12,16 @@ from dtensor._errors import ShardingError
 from dtensor._layout.launch import get_rank
 from dtensor._layout.layout import Layout
 from dtensor._layout.mesh import DeviceMesh
-from dtensor._layout.mesh_sources import as_mesh, default_mesh
 from dtensor._layout.placement import REPLICATE, Placement, Shard
 from dtensor._tensor import DTensor
 from dtensor._torch import version_of
+from dtensor.parallel._data.checks import (
+    MANAGED,
+    checked_mesh,
+    checked_modules,
+    checked_policies,
+    checked_resharding,
+)
 from dtensor.parallel._data.module import FSDPModule, sharded_class
 from dtensor.parallel._data.passes import Slot
 from dtensor.parallel._data.placing import at_rest, is_at_rest
@@ -23,7 +29,7 @@ from dtensor.parallel._data.policies import MixedPrecisionPolicy, OffloadPolicy
 from dtensor.parallel._data.unit import LayerHooks, Unit
 
 _Modules = TypeVar("_Modules", bound=nn.Module | Sequence[nn.Module])
-_MANAGED, _SHARDED = "_is_in_shard_unit", "_is_fully_sharded"
+_SHARDED = "_is_fully_sharded"
 
 # What a parameter has become, for as long as another module, to which it is tied, still holds it.
 _successors: Any = WeakIdKeyDictionary()
@@ -80,10 +86,10 @@ def fully_shard(
         >>> funcol.simulate(rank, 2)
         [[[0.5, 0.5], [0.5, 0.5]], [[0.5, 0.5]]]
     """
-    modules = _checked_modules(module)
-    data = _checked_mesh(mesh)
-    reshards = _checked_resharding(reshard_after_forward, data)
-    precision = _checked_policies(mp_policy, offload_policy, data)
+    modules = checked_modules(module)
+    data = checked_mesh(mesh)
+    reshards = checked_resharding(reshard_after_forward, data)
+    precision = checked_policies(mp_policy, offload_policy, data)
     layers = dict(_unmanaged(modules))
     ignored = set(map(id, ignored_params or ()))
     slots: list[Slot] = []
@@ -113,73 +119,10 @@ def fully_shard(
     return module
 
 
-def _checked_modules(given: Any) -> list[nn.Module]:
-    modules = list(given) if isinstance(given, list | tuple) else [given]
-    if not modules or not all(isinstance(module, nn.Module) for module in modules):
-        raise ShardingError(
-            f"fully_shard takes a module or a non-empty list of modules, but got {given!r}."
-        )
-    for module in modules:
-        name = type(module).__name__
-        if isinstance(module, nn.ModuleList | nn.ModuleDict) and (
-            type(module).forward is nn.Module.forward
-        ):
-            raise ShardingError(
-                f"A {name} is never called, so it could not gather its parameters. Call "
-                "fully_shard on each module in it."
-            )
-        if getattr(module, _MANAGED, False):
-            raise ShardingError(
-                f"fully_shard has been applied to this {name} or to a module around it. Apply it "
-                "once to each, from the inside out: the blocks first, and the model last."
-            )
-    return list(dict.fromkeys(modules))
-
-
-def _checked_mesh(given: Any) -> DeviceMesh:
-    mesh = default_mesh() if given is None else as_mesh(given)
-    if mesh.ndim > 2:
-        raise ShardingError(
-            f"fully_shard needs a mesh of one dimension, or of two for hybrid sharding, but got "
-            f"{mesh}. Pass a part of it, as in mesh['dp']."
-        )
-    if mesh.get_coordinate() is None:
-        raise ShardingError(
-            f"Rank {get_rank()} is not in {mesh}. Call fully_shard only on the mesh's ranks."
-        )
-    return mesh
-
-
-def _checked_resharding(given: Any, data: DeviceMesh) -> bool | None:
-    if given is None or isinstance(given, bool):
-        return given
-    if not isinstance(given, int) or given < 1 or data.shape[-1] % given:
-        raise ShardingError(
-            f"reshard_after_forward is {given!r}. Give True, False, or a number of ranks that "
-            f"divides {data.shape[-1]}."
-        )
-    return given > 1
-
-
-def _checked_policies(precision: Any, offload: Any, data: DeviceMesh) -> MixedPrecisionPolicy:
-    kind = type(offload).__name__
-    if kind != "OffloadPolicy" and (kind, data.device_type) != ("CPUOffloadPolicy", "cpu"):
-        raise ShardingError(
-            f"offload_policy is {offload!r}, but shards always stay on the mesh's device, "
-            f"{data.device_type}. Leave it out, and shard over more ranks if memory is short."
-        )
-    if type(precision).__name__ != "MixedPrecisionPolicy":
-        raise ShardingError(f"mp_policy is {precision!r}. Give a MixedPrecisionPolicy.")
-    dtypes = precision.param_dtype, precision.reduce_dtype, precision.output_dtype
-    if not all(d is None or (isinstance(d, torch.dtype) and d.is_floating_point) for d in dtypes):
-        raise ShardingError(f"mp_policy is {precision!r}. Give floating-point dtypes, or None.")
-    return MixedPrecisionPolicy(*dtypes, precision.cast_forward_inputs)
-
-
 def _unmanaged(modules: Sequence[nn.Module]) -> Iterator[tuple[nn.Module, str]]:
     for module in modules:
         for path, layer in module.named_modules():
-            if not getattr(layer, _MANAGED, False):
+            if not getattr(layer, MANAGED, False):
                 yield layer, f"{path}." if path else ""
 
 
@@ -235,7 +178,7 @@ def _sharded(parameter: nn.Parameter, layout: Layout, data: DeviceMesh) -> Any:
 
 
 def _adopt(layer: nn.Module, unit: Unit, slots_of: dict[nn.Module, list[Slot]]) -> None:
-    setattr(layer, _MANAGED, True)
+    setattr(layer, MANAGED, True)
     for name, buffer in layer.named_buffers(recurse=False):
         if buffer.device.type not in ("meta", unit.data.device_type):
             setattr(layer, name, buffer.to(unit.data.device_type))

@@ -33,8 +33,8 @@ def weight_of(layer: nn.Module) -> Tensor | None:
 def features(layer: nn.Module) -> tuple[int, int]:
     """How many features go in and come out. For an embedding, its rows go in."""
     weight, dim = weight_of(layer), output_dim(layer)
-    assert weight is not None
-    assert dim is not None
+    assert weight is not None, "callers leave out a layer that computes its weight"
+    assert dim is not None, "the trace marks only layers that a style knows"
     return weight.size(1 - dim), weight.size(dim)
 
 

@@ -1,14 +1,12 @@
 """The plan that `infer_plan` returns, and how it prints."""
 
 import collections
-import re
 from collections.abc import Iterable, Mapping
 from typing import final
 
+from dtensor._module_names import numberless
 from dtensor.parallel._plans import matches
 from dtensor.parallel._style import ParallelStyle
-
-_INDEX = re.compile(r"(?<![^.])\d+(?![^.])")
 
 
 @final
@@ -60,7 +58,7 @@ class InferredPlan(dict[str, ParallelStyle]):
         styles = _folded({name: repr(style) for name, style in self.items()}, self._modules)
         lines = ["{", *(f"    {name!r}: {style}," for name, style in styles.items()), "}"]
         reasons = {
-            name: _INDEX.sub("*", reason) if _INDEX.search(name) else reason
+            name: numberless(reason) if numberless(name) != name else reason
             for name, reason in self.left_whole.items()
             if name.rpartition(".")[0] not in self
         }
@@ -77,7 +75,7 @@ def _folded(texts: Mapping[str, str], names: Iterable[str]) -> dict[str, str]:
     """`texts`, with one entry for all `names` that differ only in numbers, if they are alike."""
     alike = collections.defaultdict(list)
     for name in names:
-        alike[_INDEX.sub("*", name)].append(name)
+        alike[numberless(name)].append(name)
     patterns: dict[str, str] = {}
     for group in alike.values():
         if len({texts.get(name) for name in group}) == 1:

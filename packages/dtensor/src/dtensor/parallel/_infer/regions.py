@@ -16,7 +16,7 @@ from dtensor._planning.call import Call, flattened, map_nested
 from dtensor._planning.factors import Factors, fit
 from dtensor._planning.metadata import Unknown
 from dtensor._planning.plan import make_plan
-from dtensor._planning.route import route
+from dtensor._planning.route import communicates
 from dtensor._planning.signature import Factor, Signature
 from dtensor._planning.table import rule_for
 from dtensor._torch import Operator
@@ -172,7 +172,7 @@ class Region:
                 raise Unshardable(f"{self.trace.describe(node)} would communicate")
             layouts[node] = results
         for row in self.rows:
-            if _communicates(layouts[row.input], split(row.input, row)):
+            if communicates(layouts[row.input], split(row.input, row)):
                 raise Unshardable(f"the input of {row.name} would have to move")
 
 
@@ -200,7 +200,7 @@ def _results_if_local(call: Call, whole: Any) -> Any:
     moves = list(zip(call.operands, plan.targets, strict=True))
     if call.schema.is_inplace:
         moves.append((plan.targets[0], call.operands[0]))
-    if any(_communicates(*move) for move in moves):
+    if any(communicates(*move) for move in moves):
         return Unknown
     if plan.signature is not None and _talks_along(plan.signature, plan.splits):
         return Unknown
@@ -213,7 +213,3 @@ def _talks_along(signature: Signature, factors: Iterable[Factor]) -> set[Factor]
     """Those of `factors` whose division makes the operator itself communicate."""
     when = signature.when
     return {f for f in factors if signature.communicates and (when is None or f in when)}
-
-
-def _communicates(source: Layout, target: Layout) -> bool:
-    return any(hop.communicates for hop in route(source, target))

@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import html
 import os
-import re
 import unicodedata
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import TYPE_CHECKING, NamedTuple
+
+from dtensor._module_names import numberless
 
 if TYPE_CHECKING:
     from dtensor.debug._report import Collective, Explanation
 
 _NUMERIC = ("count", "bytes", "each")
-_INDEX = re.compile(r"(?<![^.])\d+(?![^.])")
 
 
 class Table(NamedTuple):
@@ -81,7 +81,7 @@ def _cause(group: Sequence[Collective], fold: bool) -> tuple[str, str, str]:
     mark = " LAST RESORT" if first.is_last_resort else f" ({first.upkeep})" if first.upkeep else ""
     module = "-" if first.module is None else first.module or "(model)"
     where = f"{os.path.basename(first.file)}:{first.line}"
-    return first.operator + mark, _INDEX.sub("*", module) if fold else module, where
+    return first.operator + mark, numberless(module) if fold else module, where
 
 
 def _bytes(group: Iterable[Collective]) -> int:

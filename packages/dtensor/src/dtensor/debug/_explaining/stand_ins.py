@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from dtensor._layout.launch import is_present
 from dtensor._tensor import DTensor
 from dtensor._torch import FakeTensor, attach_gradient_hooks, gradient_hooks, without_modes
-from dtensor.debug._reach import Reach
+from dtensor.debug._explaining.reach import Reach
 from dtensor.debug._torch import copy_accumulation_hooks
 
 _METHODS = (types.MethodType, types.BuiltinMethodType)

@@ -22,8 +22,8 @@ from dtensor._planning.route import Hop
 from dtensor._planning.schema import describe
 from dtensor._tensor import DTensor
 from dtensor._torch import FakeTensor, Operator, TorchDispatchMode, is_faking, running_node
-from dtensor.debug._origins import Origin, Origins
-from dtensor.debug._stand_ins import StandIns
+from dtensor.debug._explaining.origins import Origin, Origins
+from dtensor.debug._explaining.stand_ins import StandIns
 from dtensor.debug._torch import (
     READ_DEVICE,
     READ_VALUE,
@@ -116,7 +116,7 @@ class Recorder(TorchDispatchMode):
 
     def _fake(self, value: Any) -> Any:
         """A constant that the search has not found gets a stand-in here, below autograd."""
-        assert self.stand_ins is not None
+        assert self.stand_ins is not None, "only a prediction has fakes"
         if not isinstance(value, Tensor) or self.stand_ins.owns(value):
             return value
         if value.requires_grad or isinstance(value, DTensor):

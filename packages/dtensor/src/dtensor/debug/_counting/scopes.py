@@ -39,11 +39,6 @@ class Scope:
     parent: "Scope | None" = None
     children: dict[int, "Scope"] = field(default_factory=dict)
 
-    @property
-    def path(self) -> str:
-        """The name in the outermost module's `named_modules()`."""
-        return self.name.partition(".")[2]
-
     def with_parents(self) -> Iterator["Scope"]:
         scope: Scope | None = self
         while scope is not None:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from dtensor._layout.layout import Layout
 from dtensor._layout.placement import Placement
 from dtensor._tensor import DTensor
-from dtensor.debug._modules import Phase, Scope
+from dtensor.debug._counting.scopes import Phase, Scope
 from dtensor.debug._text import printable
 
 # The noise levels from which reports show each kind of operator.

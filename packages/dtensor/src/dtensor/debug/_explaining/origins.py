@@ -15,13 +15,20 @@ from typing import Any, NamedTuple, final
 import torch
 from torch import Tensor, nn
 
+import dtensor
 import funcol
 import subclass_core
 from dtensor._conversion import gradients, plain
 from dtensor._tensor import DTensor
-from dtensor._torch import BACKWARD_CALL, MODULE_CALL, Operator, next_node_number, running_node
+from dtensor._torch import (
+    BACKWARD_CALL,
+    MODULE_CALL,
+    Operator,
+    next_node_number,
+    node_number,
+    running_node,
+)
 from dtensor.debug._report import Line
-from dtensor.debug._torch import number_of
 from dtensor.parallel._data import module as sharded_module
 from dtensor.parallel._data.passes import Pass
 from dtensor.parallel._forward import LayerForward
@@ -32,8 +39,9 @@ def _folder(file: Any) -> str:
     return os.path.join(os.path.dirname(file), "")
 
 
-_DEBUG, _FUNCOL, _DATA = map(_folder, (__file__, funcol.__file__, sharded_module.__file__))
-_OURS = (_folder(os.path.dirname(__file__)), _FUNCOL, _folder(subclass_core.__file__))
+_DEBUG = _folder(os.path.dirname(__file__))
+_FUNCOL, _FULLY_SHARD = _folder(funcol.__file__), _folder(sharded_module.__file__)
+_OURS = (_folder(dtensor.__file__), _FUNCOL, _folder(subclass_core.__file__))
 _STANDARD = os.path.join(sysconfig.get_path("stdlib"), "")
 
 _DISPATCH = DTensor.__torch_dispatch__.__code__
@@ -93,7 +101,7 @@ class Origins:
 
     def note_hook(self, tensor: Tensor, operator: str) -> None:
         leaf = tensor if tensor.grad_fn is None else None
-        key = number_of(tensor.grad_fn) if leaf is None else -id(leaf)
+        key = node_number(tensor.grad_fn) if leaf is None else -id(leaf)
         if key not in self._by_hook:
             self._by_hook[key] = self.locate(operator), leaf
 
@@ -137,7 +145,7 @@ class Origins:
         if node is None:
             return self._latest or Origin("backward", (), self._caller)
         leaf = getattr(node, "variable", None)
-        key = number_of(node) if leaf is None else -id(leaf)
+        key = node_number(node) if leaf is None else -id(leaf)
         if in_hook and key in self._by_hook:
             return self._by_hook[key][0]
         if leaf is None:
@@ -167,7 +175,7 @@ def _operator(ours: list[FrameType]) -> str | None:
         if frame.f_code is _DISPATCH:
             return str(frame.f_locals["func"])
     for frame in reversed(ours):
-        if frame.f_code.co_filename.startswith(_DATA):
+        if frame.f_code.co_filename.startswith(_FULLY_SHARD):
             return "fully_shard"
         owner = frame.f_locals.get("self") if "self" in frame.f_code.co_varnames else None
         if type(owner) is LayerForward:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from dtensor._layout.mesh import DeviceMesh
-from dtensor.debug._origins import is_users
+from dtensor.debug._explaining.origins import is_users
 
 # A longer container is taken for a data set, and is not searched.
 _LONGEST = 20_000

@@ -1,0 +1,1 @@
+"""The parts of `CommDebugMode`, which is in `debug/_counts.py`."""

@@ -1,0 +1,1 @@
+"""The parts of `explain`, which is in `debug/_explain.py`."""
