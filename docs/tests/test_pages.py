@@ -39,7 +39,9 @@ def test_the_sessions_of_a_page(page, tmp_path, monkeypatch):
     text = re.sub(r"^```$", "", PAGES[page], flags=re.MULTILINE)
     session = doctest.DocTestParser().get_doctest(text, {"__name__": "__main__"}, page, page, 0)
     assert session.examples
-    assert doctest.DocTestRunner(optionflags=doctest.ELLIPSIS).run(session).failed == 0
+    runner = doctest.DocTestRunner(optionflags=doctest.ELLIPSIS)
+    # Dynamo keeps names in the globals of what it compiles, and removes them itself.
+    assert runner.run(session, clear_globs=False).failed == 0
 
 
 @pytest.mark.parametrize(("code", "printed"), list(scripts()))
