@@ -105,6 +105,7 @@ def test_a_local_function_knows_its_positions_and_may_communicate():
         ("m k, k n, n, n -> m n", {}, "4 operands.*x, w, b"),
         ("m k, k n, n -> m n", {"added": "bias"}, "added='bias'.*x, w, b"),
         ("m k, k n, n -> m n", {"linear": "x weight"}, "linear='weight'.*x, w, b"),
+        ("m k, k n, n -> m n", {"anchor": "input"}, "anchor='input'.*x, w, b"),
         ("m k, k n, n -> m n", {"whole": "j"}, "whole='j'.*k, m, n"),
         ("m k, k n, n -> m n", {"reduce": "mean"}, "reduce='mean'.*sum, avg"),
         (None, {"linear": JOINT}, "no signature"),

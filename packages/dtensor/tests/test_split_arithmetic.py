@@ -8,6 +8,7 @@ from oracle import S0, S1, Arrangement, P, R, on_mesh, place, positions
 
 from dtensor import Partial, Replicate, Shard
 from dtensor._layout import split
+from dtensor._layout.positions import total
 
 
 @st.composite
@@ -72,7 +73,7 @@ def test_positions_and_counts_match_dealing_by_hand(case, ways, missing):
 @given(splits(), splits(), st.integers(0, 2), st.integers(0, 1))
 def test_composing_and_locating_match_indexing(outer, inner, first, second):
     held = split.runs(*outer, 3, first)
-    within = split.runs(inner[0], split.total(held), 2, second)
+    within = split.runs(inner[0], total(held), 2, second)
     assert listed(split.compose(held, within)) == [listed(held)[i] for i in listed(within)]
     wanted = split.runs(*inner, 2, second)
     common = [i for i, position in enumerate(listed(held)) if position in listed(wanted)]

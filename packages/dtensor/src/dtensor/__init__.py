@@ -3,17 +3,19 @@
 import dtensor._compile.exported  # Defines operators that exported programs hold.
 import dtensor._rules  # noqa: F401 (fills the table of rules)
 from dtensor._communication.oversight import strict
+from dtensor._conversion.plain import implicit_replication
 from dtensor._distribute import distribute_tensor
 from dtensor._errors import GatherWarning, ShardingError
 from dtensor._factories import empty, full, ones, rand, randn, zeros
 from dtensor._layout.mesh import DeviceMesh
 from dtensor._layout.mesh_sources import init_device_mesh
 from dtensor._layout.placement import Partial, Placement, Replicate, Shard
-from dtensor._local import implicit_replication, local_map, register_sharding
+from dtensor._local_map import local_map
 from dtensor._modules import distribute_module
 from dtensor._planning.call import Call
 from dtensor._planning.signature import JOINT, SEPARATE, Signature, Window
 from dtensor._planning.table import rule
+from dtensor._register_sharding import register_sharding
 from dtensor._rng.mode import counter_based_rng
 from dtensor._runtime.share import Share
 from dtensor._tensor import DTensor

@@ -10,8 +10,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from dtensor._compile import fakes, guards, symbolic, tangents, ties, trails
-from dtensor._compile.guards import guard_on_situation
+from dtensor._compile.hooks import CompilerHooks
 from dtensor._conversion import boundary, gradients
 from dtensor._conversion.intake import checked_local, fitted, target_of
 from dtensor._conversion.replicas import agree_on_shape, broadcast_replicas
@@ -20,7 +19,7 @@ from dtensor._dispatch.entry import find_handler, handlers
 from dtensor._dispatch.shortcuts import install_shortcuts
 from dtensor._errors import EagerOnlyError, ShardingError
 from dtensor._layout.checks import checked_placements
-from dtensor._layout.layout import Layout, rebuild_layout
+from dtensor._layout.layout import rebuild_layout
 from dtensor._layout.mesh import DeviceMesh, rebuild_mesh
 from dtensor._layout.mesh_sources import as_mesh
 from dtensor._layout.placement import Placement
@@ -29,13 +28,9 @@ from dtensor._runtime.sharded import replicated_layout
 from dtensor._torch import Operator
 from dtensor._torch.dynamo import may_break_graph
 from dtensor._torch.frames import (
-    caller_makes_fake_copy,
     caller_stages_checkpoint,
-    storage_being_faked,
-    view_being_faked,
-    view_being_remade,
 )
-from subclass_core import Transient, count_written_inputs, skip_dynamo
+from subclass_core import Transient, skip_dynamo
 
 torch.serialization.add_safe_globals([rebuild_layout, rebuild_mesh])
 
@@ -43,7 +38,7 @@ _UNSAFE_VIEW = torch.ops.aten._unsafe_view.default
 
 
 @final
-class DTensor(DirectAccess):
+class DTensor(CompilerHooks, DirectAccess):
     """A tensor that behaves as if it were on one device, while each rank holds a part of it.
 
     Its shape, strides and values are those of the whole tensor, and PyTorch's operators work on
@@ -254,7 +249,7 @@ class DTensor(DirectAccess):
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
         handler, any_float, _ = handlers.get(id(func)) or find_handler(func)
-        # Its recipe makes no alias, which is right only for a tensor that has none.
+        # `_unsafe_view` must alias a tensor that has aliases. A recipe cannot tell, and would not.
         is_aliased = func is _UNSAFE_VIEW and args[0]._memory is not None
         result = None if is_aliased else replay.run(id(func), any_float, tuple(args), kwargs)
         if result is None or result is False:
@@ -272,94 +267,6 @@ class DTensor(DirectAccess):
         if not is_dynamo_compiling():
             gradients.revive_hooks(self)
         return Tensor.register_hook(self, hook)  # type: ignore[no-untyped-call]
-
-    _numbers = property(symbolic.carrier)
-    _view_numbers = property(trails.carrier)
-
-    def __tensor_flatten__(self) -> tuple[list[str], Any]:
-        self._current()
-        self._lend()
-        layout, trail = self._layout, trails.stored(self)
-        names, placements = ["_local_tensor"], layout.placements
-        if symbolic.is_open(layout):
-            names, placements = [*names, "_numbers"], symbolic.opened(placements)  # type: ignore[assignment]
-        if trail is not None and trails.symbols(self):
-            names.append("_view_numbers")
-        return names, (layout.mesh, placements, layout.order, ties.tie_of(self), trail)
-
-    @classmethod
-    def __tensor_unflatten__(
-        cls,
-        inner_tensors: dict[str, Tensor],
-        metadata: Any,
-        outer_size: Sequence[int],
-        outer_stride: Sequence[int],
-    ) -> DTensor:
-        local, (mesh, placements, order, tie, trail) = inner_tensors["_local_tensor"], metadata
-        if "_numbers" in inner_tensors:
-            placements = symbolic.closed(placements, inner_tensors["_numbers"])
-        if type(local) is not Tensor:
-            outer_size, outer_stride = map(symbolic.tracked, (outer_size, outer_stride))
-        layout = Layout.of(
-            mesh, placements, outer_size, local.dtype, stride=outer_stride, order=order
-        )
-        if type(local) is not Tensor:
-            symbolic.pin_fixed_sizes(local, layout)
-            symbolic.keep_local_sizes(local)
-            count_written_inputs()
-        guard_on_situation()
-        tangents.accept_plain_gradients(cls)
-        tensor = cls._wrap(local, layout)
-        if (storage := storage_being_faked()) is not None:
-            fakes.alias_earlier_copies(tensor, storage)
-        tensor._lend()
-        trails.restore(tensor, trail, inner_tensors.get("_view_numbers"))
-        if tie is not None:
-            ties.restore(tensor, tie)
-        return tensor
-
-    def as_strided(self, *args: Any, **kwargs: Any) -> Tensor:
-        """A view by global sizes and strides. Unless nothing changes, it gathers the tensor.
-
-        Args:
-            *args: `size`, `stride` and `storage_offset`, as for the whole tensor.
-            **kwargs: The same, by name.
-
-        Raises:
-            RuntimeError: The view reaches past the end of the whole tensor's memory.
-        """
-        if not is_dynamo_compiling() and (remaking := view_being_remade()) is not None:
-            return trails.follow(*remaking)
-        return Tensor.as_strided(self, *args, **kwargs)
-
-    def _view_func_unsafe(self, base: Tensor, *visitors: Any) -> Tensor:
-        if (prepared := view_being_faked()) is not None:
-            return fakes.view_of(base, *prepared)
-        return Tensor._view_func_unsafe(self, base, *visitors)  # type: ignore[no-any-return]
-
-    def set_(self, *args: Any, **kwargs: Any) -> Any:
-        """Take the memory, shape and placements of `source`. Plain memory counts as replicated.
-
-        Args:
-            *args: `source`, a tensor or a storage; then its offset, size and strides, if new.
-            **kwargs: The same, by name.
-        """
-        if not is_dynamo_compiling() and caller_makes_fake_copy():
-            return fakes.join_storage(self, *args)
-        return Tensor.set_(self, *args, **kwargs)
-
-    def _stable_hash_for_caching(self) -> str:
-        return f"{super()._stable_hash_for_caching()} {guards.cache_key()}"
-
-    def __coerce_tangent_metadata__(self) -> Tensor:
-        return tangents.expected(self)
-
-    def __coerce_same_metadata_as_tangent__(
-        self, metadata: Any, expected_type: type | None = None
-    ) -> Any:
-        if expected_type not in (None, Tensor, DTensor):
-            return None
-        return tangents.coerced(DTensor, self, metadata)
 
     _reduced: Transient[tuple[int, Tensor] | None] = None
     """For saving a `Partial` tensor: the `id` of the one that was reduced, and the local result."""
@@ -425,7 +332,7 @@ replay.configure(DTensor)
 install_shortcuts()
 
 # After a graph break Dynamo would compile each of these methods as a frame of its own.
-for _base in (DTensor, DirectAccess):
+for _base in (DTensor, CompilerHooks, DirectAccess):
     for _member in vars(_base).values():
         if isinstance(_function := getattr(_member, "fget", _member), FunctionType | staticmethod):
             skip_dynamo(_function)

@@ -58,7 +58,7 @@ def refusal_of(call: Call) -> _Refusal | None:
     return refusal if refusal is not None and refusal.when(call) else None
 
 
-def has_values(tensor: Tensor) -> bool:
+def is_real_tensor(tensor: Tensor) -> bool:
     """Whether `tensor` is a real one, and not a stand-in of a tracer or a compiler."""
     return type(tensor) in (Tensor, torch.nn.Parameter) and not tensor.is_meta and not is_faking()
 
@@ -96,7 +96,7 @@ class Agreeing:
         self.slot, self.device = plan.call.slots[0], plan.call.mesh.device_type
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if is_strict() or not (has_values(self.slot.get(args, kwargs)) or is_predicting()):
+        if is_strict() or not (is_real_tensor(self.slot.get(args, kwargs)) or is_predicting()):
             return self.kernel(*args, **kwargs)
         # A rank that has raised will not come to the kernel's own collectives.
         self.share.before_collective = self._agree

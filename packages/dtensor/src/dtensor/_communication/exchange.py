@@ -63,7 +63,7 @@ def _part(
     near = source.mesh.coordinate_of(
         receiver if receiver in ranks else ranks[receiver % len(ranks)]
     )
-    assert near is not None
+    assert near is not None, "that rank was taken from the mesh"
     if any(p.is_replicate() and here[m] != near[m] for m, p in enumerate(source.placements)):
         return None
     part = {

@@ -32,6 +32,7 @@ def move(local: Tensor, source: Layout, target: Layout, *, copy: bool = False) -
 
 @cached
 def mover(source: Layout, target: Layout, rank: int, copy: bool = False) -> Move:
+    """The function from the part that `rank` has under `source` to its part under `target`."""
     order = memory_order(source.stride, source.shape)
     if order != sorted(order) and (rank in source.mesh.ranks or rank in target.mesh.ranks):
         return _in_memory_order(source, target, rank, copy, order)
@@ -93,7 +94,7 @@ def _deal(hop: Hop, coordinate: Coordinate) -> tuple[int, list[Positions]]:
     makes = hop.kind in (Kind.SLICE, Kind.REDUCE_SCATTER)
     whole, divided = (hop.source, hop.target) if makes else (hop.target, hop.source)
     shard, ways = divided.placements[mesh_dim], divided.mesh.shape[mesh_dim]
-    assert isinstance(shard, Shard)
+    assert isinstance(shard, Shard), "such a hop makes or undoes a split"
     length = whole.local_shape(coordinate)[shard.dim]
     return shard.dim, [split.dealt(shard, length, ways, index) for index in range(ways)]
 
@@ -166,7 +167,7 @@ def _reduce_scatter(hop: Hop, coordinate: Coordinate) -> Move:
 
 def _reduction(layout: Layout, hop: Hop) -> str:
     placement = layout.placements[hop.mesh_dims[0]]
-    assert isinstance(placement, Partial)
+    assert isinstance(placement, Partial), "such a hop makes or carries out a pending reduction"
     return placement.reduce_op
 
 

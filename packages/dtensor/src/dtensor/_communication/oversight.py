@@ -102,6 +102,7 @@ def _listeners(change: Callable[[tuple[Any, ...]], tuple[Any, ...]]) -> Iterator
 
 
 def announce(notice: Notice) -> None:
+    """Tell the listeners, of which strict mode's raises, and warn of a large last resort."""
     for listener in get_thread_state(_LISTENERS) or ():
         listener(notice)
     if notice.is_last_resort and notice.cause not in _warned:

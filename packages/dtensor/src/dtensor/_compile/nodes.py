@@ -10,7 +10,7 @@ from typing import Any
 
 from torch.compiler import allow_in_graph
 
-from dtensor import _distribute, _factories, _local, _tensor
+from dtensor import _distribute, _factories, _local_map, _tensor
 from dtensor.parallel import _edges, _lookup, _style
 from subclass_core import skip_dynamo
 
@@ -67,12 +67,12 @@ def empty(*args: Any, **kwargs: Any) -> Any:
 
 @_node
 def placed_input(*args: Any) -> Any:
-    return _local.placed_input(*args)
+    return _local_map.placed_input(*args)
 
 
 @_node
 def wrapped_output(*args: Any) -> Any:
-    return _local.wrapped_output(*args)
+    return _local_map.wrapped_output(*args)
 
 
 @_node

@@ -36,7 +36,7 @@ def coerced(cls: type[Sharded], grad: Tensor, metadata: Any) -> Any:
     mesh, placements, order = metadata[:3]
     if not isinstance(grad, Sharded):
         grad = boundary.as_sharded(cls, grad, Layout.like(grad, mesh))
-    assert isinstance(grad, Sharded)
+    assert isinstance(grad, Sharded), "a plain gradient has just been wrapped"
     return boundary.redistribute(grad, grad._layout.placed(placements, order, mesh))
 
 

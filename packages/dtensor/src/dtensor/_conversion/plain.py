@@ -1,7 +1,8 @@
 """Plain tensors that meet a DTensor. They count as replicated, and get plain gradients."""
 
+import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch import Tensor
@@ -16,6 +17,15 @@ from subclass_core import skip_dynamo
 _PLAIN = (Tensor, Parameter, FunctionalTensor)
 
 Hook = Callable[[Any], Any]
+
+
+@contextlib.contextmanager
+def implicit_replication() -> Iterator[None]:
+    """A context that does nothing, for code written for PyTorch's DTensor.
+
+    A plain tensor that meets a DTensor always counts as replicated.
+    """
+    yield
 
 
 def is_plain(tensor: Tensor) -> bool:

@@ -12,6 +12,8 @@ from dtensor._runtime.sharded import Sharded
 
 
 class DirectAccess(Sharded):
+    """A base of `DTensor`."""
+
     def tolist(self) -> Any:
         """The global values as nested lists, on every rank of the mesh.
 

@@ -1,20 +1,18 @@
 """Which way each operator goes. All but a few take the planned one."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
 from dtensor._dispatch import foreach, geometry, outs, values
-from dtensor._dispatch.planned import is_pointwise, run_planned
+from dtensor._dispatch.planned import Handler, is_pointwise, run_planned
 from dtensor._planning.schema import describe
 from dtensor._planning.table import rules
 from dtensor._rng.calls import may_draw
 from dtensor._rng.dispatch import handler_for
 from dtensor._runtime.sharded import Sharded
 from dtensor._torch import Operator, is_composite, run_composite
-
-Handler = Callable[[type[Sharded], Operator, Sequence[Any], dict[str, Any]], Any]
 
 _SPECIAL: dict[Operator, Handler] = {**geometry.HANDLERS, **outs.HANDLERS, **values.HANDLERS}
 

@@ -16,16 +16,10 @@ from dtensor._layout.sizes import is_static
 from dtensor._layout.strides import memory_order, strides_in_order
 from dtensor._planning.cache import new_table, recall, remember
 from dtensor._planning.plan import Plan
-from dtensor._planning.table import rule_for
+from dtensor._planning.table import is_size_blind, rule_for
 from dtensor._runtime.kernel import bind_kernel
 from dtensor._runtime.views import Step
 from dtensor._torch import kernel_of
-
-# The rules in these modules never ask how long a split dimension is. The table has the texts.
-_SIZE_BLIND = {"dtensor._planning.table"} | {
-    f"dtensor._rules.{name}"
-    for name in ("attention", "joins", "matmul", "pointwise", "reductions", "softmax")
-}
 
 
 class _Result(NamedTuple):
@@ -75,6 +69,7 @@ def family_of(key: tuple[Any, ...]) -> Family | None:
 
 
 def learn(family: Family, plan: Plan, rank: int, step: Step) -> None:
+    """Keep what a planned call tells about its family, if its plan holds for other sizes."""
     call, coordinate = plan.call, plan.call.mesh.coordinate_of(rank)
     if coordinate is None or call.schema.is_view or plan.targets != call.operands:
         return
@@ -120,7 +115,7 @@ def _source(result: Layout, dim: int, operands: list[Layout]) -> tuple[int, int,
 def _holds_for_other_splits(plan: Plan) -> bool:
     """Whether each split dimension is one whole factor, which may then have any size."""
     sizes = {m: plan.sizes[factor] for factor, chain in plan.splits.items() for m, _ in chain}
-    return rule_for(plan.call.op).__module__ in _SIZE_BLIND and all(
+    return is_size_blind(rule_for(plan.call.op)) and all(
         operand.shape[shard.dim] == sizes.get(mesh_dim)
         for operand in plan.call.operands
         for mesh_dim, shard in operand.splits

@@ -1,14 +1,14 @@
 """Operators that speak of memory, or that change a tensor's geometry in place."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from dtensor._compile.trails import recording
-from dtensor._dispatch.planned import call_of, direct_step_of, plan_of, run_planned
+from dtensor._dispatch.planned import Handler, call_of, direct_step_of, plan_of, run_planned
 from dtensor._dispatch.view_families import is_confirmed
 from dtensor._errors import ShardingError
 from dtensor._layout.layout import Layout
@@ -157,7 +157,7 @@ def _of_local_memory(
     return cls._wrap(result, args[0]._layout.dense()) if isinstance(result, Tensor) else result
 
 
-HANDLERS: dict[Operator, Callable[..., Any]] = {
+HANDLERS: dict[Operator, Handler] = {
     aten.as_strided.default: recording(_as_strided),
     aten.resize_.default: _resize,
     aten.resize_as_.default: _resize,

@@ -1,6 +1,6 @@
 """Calls with `out=`: compute the result as usual, then write it where the output lies."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -8,7 +8,7 @@ from torch import Tensor
 
 from dtensor._communication.moves import move
 from dtensor._communication.oversight import Notice, announce
-from dtensor._dispatch.planned import is_pointwise, run_planned
+from dtensor._dispatch.planned import Handler, is_pointwise, run_planned
 from dtensor._layout.strides import expanded_dims, span
 from dtensor._planning.call import flattened, map_nested
 from dtensor._planning.route import communicates
@@ -150,4 +150,4 @@ def _add_products(
     return tensor
 
 
-HANDLERS: dict[Operator, Callable[..., Any]] = {torch.ops.aten.addbmm_.default: _add_products}
+HANDLERS: dict[Operator, Handler] = {torch.ops.aten.addbmm_.default: _add_products}

@@ -1,7 +1,7 @@
 """The way of an ordinary call: look up this rank's step by the call's metadata, and run it."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, cast
 
 import torch
@@ -23,6 +23,9 @@ from dtensor._runtime.sharded import Sharded, replicated_layout
 from dtensor._runtime.steps import DirectStep, bind, wrap_results
 from dtensor._runtime.views import Step
 from dtensor._torch import Operator, kernel_of
+
+Handler = Callable[[type[Sharded], Operator, Sequence[Any], dict[str, Any]], Any]
+"""A way for an operator to go: from the class, the operator and its arguments to its result."""
 
 _plans: dict[Any, Plan] = new_table()
 _steps: dict[Any, Step] = new_table()
@@ -91,6 +94,7 @@ def _localized(cls: type[Sharded], op: Operator, args: Any, key: list[Any]) -> l
 
 
 def _first_call(cls: type[Sharded], op: Operator, key: tuple[Any, ...], *arguments: Any) -> Any:
+    """Run a call that has no step yet: by a family's plan if there is one, else by its own."""
     args, kwargs, local_args, local_kwargs = arguments
     rank, family, step = key[0], None, None
     if (view := None if kwargs else view_families.guess(op, args)) is not None:
@@ -118,6 +122,7 @@ def _first_call(cls: type[Sharded], op: Operator, key: tuple[Any, ...], *argumen
 def plan_of(
     cls: type[Sharded], op: Operator, args: Sequence[Any], kwargs: dict[str, Any] = _NO_KWARGS
 ) -> Plan:
+    """The plan of a call, without running it."""
     key: list[Any] = [id(op), _get_default_dtype()]
     _localized(cls, op, args, key)
     key += kwargs
@@ -138,6 +143,7 @@ def _find_plan(key: Any, op: Operator, args: Sequence[Any], kwargs: dict[str, An
 
 
 def call_of(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Call:
+    """A call as rules see it. Plain tensors count as replicated on the first DTensor's mesh."""
     mesh = next(arg._layout.mesh for arg in flattened((args, kwargs)) if isinstance(arg, Sharded))
 
     def described(arg: Any) -> Any:

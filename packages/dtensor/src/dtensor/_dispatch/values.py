@@ -1,6 +1,6 @@
 """Operators that return a Python value. It is the global one, on every rank."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -8,6 +8,7 @@ from torch import Tensor
 
 from dtensor._communication.moves import move
 from dtensor._communication.oversight import asked_for
+from dtensor._dispatch.planned import Handler
 from dtensor._errors import ShardingError
 from dtensor._runtime.sharded import Sharded
 from dtensor._torch import Operator
@@ -62,7 +63,7 @@ def _declined(
     return False
 
 
-HANDLERS: dict[Operator, Callable[..., Any]] = {
+HANDLERS: dict[Operator, Handler] = {
     aten._local_scalar_dense.default: _of_values,
     aten.allclose.default: _of_values,
     aten._has_same_storage_numel.default: _same_extent,

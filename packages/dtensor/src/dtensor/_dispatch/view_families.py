@@ -110,6 +110,7 @@ class Guess(NamedTuple):
 
 
 def guess(op: Operator, args: Sequence[Any]) -> Guess | None:
+    """Where arithmetic says that the view lies; None if it cannot tell."""
     if (kind := _KINDS.get(id(op))) is None:
         return None
     base, rest = getattr(args[0], "_layout", None), args[1:]
@@ -138,6 +139,7 @@ def guess(op: Operator, args: Sequence[Any]) -> Guess | None:
 
 
 def learn(guessed: Guess, plan: Plan) -> None:
+    """Count a guess as confirmed for its form, if the planner has come to the same."""
     (base,), result = plan.call.operands, plan.results
     if (
         type(result) is Layout
@@ -160,6 +162,7 @@ def is_confirmed(op: Operator, args: Sequence[Any]) -> bool:
 def step_for(
     guessed: Guess, cls: type[Sharded], op: Operator, args: Sequence[Any], rank: int
 ) -> Step | None:
+    """This rank's step for a confirmed guess; None if the view must be planned."""
     like, base = recall(_confirmed, guessed.key), args[0]._layout
     if like is None or (coordinate := base.mesh.coordinate_of(rank)) is None:
         return None

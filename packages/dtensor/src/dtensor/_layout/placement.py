@@ -134,9 +134,9 @@ class Shard(Placement):
             length: The size of the dimension, which is the period of a split that has none.
         """
         if isinstance(self.unit, tuple):
-            assert isinstance(self.period, tuple)
+            assert isinstance(self.period, tuple), "several units have a period each"
             return tuple(zip(self.period, self.unit, strict=True))
-        assert not isinstance(self.period, tuple)
+        assert not isinstance(self.period, tuple), "several periods have a unit each"
         return ((length if self.period is None else self.period, self.unit),)
 
     def along(self, dim: int) -> Shard:

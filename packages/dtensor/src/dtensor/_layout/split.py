@@ -8,10 +8,8 @@ from collections.abc import Iterable, Sequence
 from math import gcd, inf, isqrt
 
 from dtensor._layout.placement import Sections, Shard, shortest_pattern
-from dtensor._layout.positions import Positions, Runs, as_range, is_listed, nested, repeating, total
+from dtensor._layout.positions import Positions, Runs, as_range, is_listed, nested, repeating
 from dtensor._layout.sizes import is_static, known, larger, simplest, smaller
-
-__all__ = ["Runs", "smaller", "total"]
 
 _MOST_PERIODS = 256
 
@@ -116,8 +114,8 @@ def compose(outer: Positions, inner: Positions) -> Positions:
             return tuple((bounds[0] + start, bounds[0] + stop) for start, stop in inner)
     if not (is_listed(outer) and is_listed(inner)):
         return nested(outer, inner)
-    assert isinstance(outer, tuple)
-    assert isinstance(inner, tuple)
+    assert isinstance(outer, tuple), "listed positions are ranges"
+    assert isinstance(inner, tuple), "listed positions are ranges"
     counted, base = [], 0
     for start, stop in outer:
         counted.append((base, base + stop - start))
@@ -132,8 +130,8 @@ def compose(outer: Positions, inner: Positions) -> Positions:
 
 def locate(held: Positions, wanted: Positions) -> Runs:
     """The positions common to both, counted along `held`. Symbolic ones must be one range each."""
-    assert isinstance(held, tuple)
-    assert isinstance(wanted, tuple)
+    assert isinstance(held, tuple), "a formula cannot be intersected"
+    assert isinstance(wanted, tuple), "a formula cannot be intersected"
     if not (is_listed(held) and is_listed(wanted)):
         ((first, last),), (bounds,) = held, wanted
         start, stop = (smaller(larger(bound, first), last) - first for bound in bounds)

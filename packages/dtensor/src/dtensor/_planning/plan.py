@@ -31,10 +31,12 @@ class Plan:
 
     @property
     def is_last_resort(self) -> bool:
+        """Whether operands are gathered for want of a rule."""
         return self.signature is None and not _is_replicated(self.call)
 
 
 def make_plan(call: Call) -> Plan:
+    """The plan that the operator's rule gives, or else the one that runs it on whole tensors."""
     rule = rule_for(call.op)
     whole = Plan(call, [operand.replicated(call.mesh) for operand in call.operands])
     # A view's strides and offset follow from its global base, whatever the local tensor's are.

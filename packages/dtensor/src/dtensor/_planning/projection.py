@@ -55,7 +55,7 @@ def _of_compound(
             inner = math.prod(sizes[other] for other in compound[index + 1 :])
             outermost = all(sizes[other] == 1 for other in compound[:index])
             if outermost and shard.period is None:
-                assert not isinstance(shard.unit, tuple)
+                assert not isinstance(shard.unit, tuple), "a split with no period has one unit"
                 chain.append((mesh_dim, Shard(0, unit=shard.unit * inner)))
                 continue
             lengths = lengths_left(splits[factor][:depth], 0, sizes[factor], mesh_shape)
@@ -97,7 +97,7 @@ def lift(
     """Splits of a factor that may leave operand `index` as it lies along `mesh_dim`."""
     operand, axes = operands[index], factors.inputs[index]
     shard, ways = operand.placements[mesh_dim], operand.mesh.shape[mesh_dim]
-    assert isinstance(shard, Shard)
+    assert isinstance(shard, Shard), "only a split can be lifted"
     axis = axes[shard.dim]
     if isinstance(axis, Window):
         yield from _joined(factors, operands, axis.factor, mesh_dim)

@@ -160,7 +160,7 @@ def _can_intersect(source: Layout, target: Layout, dim: int) -> bool:
 
 def _holds_its_part(source: Layout, target: Layout, rank: int) -> bool:
     here, there = source.mesh.coordinate_of(rank), target.mesh.coordinate_of(rank)
-    assert there is not None
+    assert there is not None, "only the target's ranks have a part"
     shape = target.local_shape(there)
     if any(size == 0 for size in shape):
         return True

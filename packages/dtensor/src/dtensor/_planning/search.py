@@ -45,6 +45,8 @@ class Choice:
 
 @final
 class Search:
+    """The search for one call. Its indices count the operands, and then the results."""
+
     def __init__(self, call: Call, signature: Signature, factors: Factors) -> None:
         self.call, self.signature, self.factors = call, signature, factors
         self.operands = [seen_from(call.mesh, operand) for operand in call.operands]

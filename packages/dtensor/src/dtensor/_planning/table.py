@@ -84,8 +84,21 @@ def rule(ops: Any, signature: str | None = None, /, **options: Any) -> Any:
     for key in keys:
         if not isinstance(key, torch.Tag):
             _check_arguments(key, signature, fixed)
-    register(lambda call: fixed)
+    register(size_blind(lambda call: fixed))
     return None
+
+
+def size_blind(function: _Rule) -> _Rule:
+    """Mark a rule whose choice never depends on how long a split dimension is.
+
+    A plan that just runs the operator then serves other lengths too; see `_dispatch/families.py`.
+    """
+    vars(function)["is_size_blind"] = True
+    return function
+
+
+def is_size_blind(function: Rule | None) -> bool:
+    return getattr(function, "is_size_blind", False)
 
 
 def _check_arguments(key: Operator | OperatorPacket, text: str, signature: Signature) -> None:
@@ -99,6 +112,8 @@ def _check_arguments(key: Operator | OperatorPacket, text: str, signature: Signa
     for option in ("linear", "added", "unread"):
         if not isinstance(names := getattr(signature, option), Linearity):
             check_names(option, names, tensors, f"tensor arguments of {key}")
+    if signature.anchor is not None:
+        check_names("anchor", [signature.anchor], tensors, f"tensor arguments of {key}")
 
 
 def _keys(ops: Any) -> list[Operator | OperatorPacket | torch.Tag]:
@@ -114,6 +129,7 @@ def _keys(ops: Any) -> list[Operator | OperatorPacket | torch.Tag]:
 
 
 def rule_for(op: Operator) -> Rule | None:
+    """The rule of `op`. An in-place operator with none has that of its functional variant."""
     variant = functional_variant(op) if describe(op).is_inplace else None
     candidates = [op] if variant is None else [op, variant]
     keys: list[Any] = [key for each in candidates for key in (each, each.overloadpacket)]

@@ -90,6 +90,7 @@ def _layout_of(arg: Any, mesh: DeviceMesh) -> Any:
 
 def usable_decomposition(op: Operator) -> Callable[..., Any] | None:
     # A rule declines what may be bad input, and a decomposition checks less than the kernel does.
+    """PyTorch's decomposition of `op`, unless it has none or could give another answer."""
     if rule_for(op) is not None:
         return None
     # Another way of drawing random numbers would draw other ones.

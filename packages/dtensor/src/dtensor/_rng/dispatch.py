@@ -1,14 +1,14 @@
 """Which way each random operator goes."""
 
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Generator, Tensor
 
 from dtensor._communication.moves import move
-from dtensor._dispatch.planned import call_of
+from dtensor._dispatch.planned import Handler, call_of
 from dtensor._layout.layout import Layout
 from dtensor._layout.meshes import common_mesh
 from dtensor._planning.call import flattened
@@ -31,8 +31,6 @@ from dtensor._runtime.sharded import Sharded
 from dtensor._torch import Operator, schema_of
 
 aten = torch.ops.aten
-
-Handler = Callable[[type[Sharded], Operator, Sequence[Any], dict[str, Any]], Any]
 
 # How many numbers these use up depends on every earlier element, so they run whole.
 _SEQUENTIAL = (

@@ -24,6 +24,7 @@ class Condition(NamedTuple):
 
 
 def has_values(local: Tensor) -> bool:
+    """Whether `local` is neither meta nor fake. It may be of any subclass."""
     return not (local.is_meta or is_fake(local))
 
 

@@ -10,6 +10,7 @@ import funcol
 
 LIBRARY = torch.library.Library("shardwise", "FRAGMENT")
 
+# As for funcol's collectives: no pass may run one on constants, and no CUDA graph may hold one.
 _TAGS = (torch.Tag.pt2_compliant_tag, torch.Tag.nondeterministic_seeded, torch.Tag.cudagraph_unsafe)
 
 

@@ -9,7 +9,7 @@ import torch
 from dtensor._layout.layout import Layout
 from dtensor._planning.call import Call
 from dtensor._planning.signature import Dims, Signature, Term
-from dtensor._planning.table import rule
+from dtensor._planning.table import rule, size_blind
 from dtensor._rng.attention import widened
 from dtensor._runtime.share import Share
 
@@ -29,11 +29,13 @@ def _signature(call: Call, *outputs: Dims) -> Signature:
 
 
 @rule(aten._scaled_dot_product_flash_attention_for_cpu)
+@size_blind
 def _forward(call: Call) -> Signature:
     return _signature(call, _QUERY, _STATISTIC)
 
 
 @rule(aten._scaled_dot_product_flash_attention_for_cpu_backward)
+@size_blind
 def _backward(call: Call) -> Signature:
     return _signature(call, _QUERY, _KEY, _KEY)
 
@@ -81,6 +83,7 @@ def _run(call: Call, share: Share, /, *args: Any, **kwargs: Any) -> Any:
 
 @rule([aten._scaled_dot_product_flash_attention.default, aten._scaled_dot_product_cudnn_attention])
 @rule(aten._scaled_dot_product_efficient_attention)
+@size_blind
 def _accelerated(call: Call) -> Signature | None:
     # The generator's state, which the backward pass needs, is the same on all ranks.
     return _on_accelerator(call, [], reduce=None)
@@ -89,5 +92,6 @@ def _accelerated(call: Call) -> Signature | None:
 @rule(aten._scaled_dot_product_flash_attention_backward)
 @rule(aten._scaled_dot_product_efficient_attention_backward)
 @rule(aten._scaled_dot_product_cudnn_attention_backward)
+@size_blind
 def _accelerated_backward(call: Call) -> Signature | None:
     return _on_accelerator(call, ["query", "key", "value", "attn_bias"])

@@ -70,8 +70,8 @@ def _bags(call: Call) -> Signature | None:
     options = [call[name] for name in ("scale_grad_by_freq", "mode", "sparse")]
 
     def pool(share: Share, *args: Any, **kwargs: Any) -> Any:
-        given = dict(zip(call.schema.names, args, strict=False)) | kwargs
-        offsets, scales = given["offsets"], given.get("per_sample_weights")
+        given = call.named(args, kwargs)
+        offsets, scales = given["offsets"], given["per_sample_weights"]
         table, rows, skipped = _own_rows(share, given["weight"], given["indices"], padding)
         width = table.size(1)
         table = table if width else table.new_zeros(table.size(0), 1)

@@ -84,7 +84,7 @@ def _index(call: Call) -> Signature | None:
                 local[dim], found = lookups.localized(share, dim, index, wraps=True)
                 found = found.to(tensor.device)
                 held = found if held is None else held & found
-        assert held is not None
+        assert held is not None, "this runs only where an indexed dimension is divided"
         with lookups.naming_sizes(share, dims):
             values = share.op(lookups.readable(tensor, dims), local)
         return lookups.only(values, held[(..., *[None] * selection.trailing)])

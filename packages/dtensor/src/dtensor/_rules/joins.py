@@ -14,7 +14,7 @@ from torch import Tensor
 from dtensor._layout.sizes import larger, smaller
 from dtensor._planning.call import Call
 from dtensor._planning.signature import Signature, Term, Window
-from dtensor._planning.table import rule
+from dtensor._planning.table import rule, size_blind
 from dtensor._rules.dims import numbered, reduced, replaced
 from dtensor._rules.views import moving
 from dtensor._runtime.share import Share
@@ -96,6 +96,7 @@ def _split(call: Call) -> Signature:
 
 
 @rule(aten.cat)
+@size_blind
 def _cat(call: Call) -> Signature:
     ndim = call.results[0].ndim
     dim = call.dim(ndim=ndim)
@@ -106,6 +107,7 @@ def _cat(call: Call) -> Signature:
 
 
 @rule(aten.stack)
+@size_blind
 def _stack(call: Call) -> Signature:
     ndim = call.results[0].ndim
     dim = call.dim(ndim=ndim)

@@ -198,7 +198,7 @@ def _alignment(call: Call) -> Signature | None:
 
     def own_lengths(share: Share) -> dict[str, list[int]]:
         runs = share.positions("b")
-        assert isinstance(runs, tuple) or not listed  # A list has fixed the size of the batch.
+        assert isinstance(runs, tuple) or not listed, "a list has fixed the size of the batch"
         return {name: [n for a, b in runs for n in call[name][a:b]] for name in listed}  # type: ignore[union-attr]
 
     def padded(share: Share, *args: Any) -> tuple[Tensor, Tensor]:

@@ -8,7 +8,7 @@ from torch import Tensor
 from dtensor._planning.call import Call
 from dtensor._planning.schema import describe
 from dtensor._planning.signature import SEPARATE, Signature
-from dtensor._planning.table import rule
+from dtensor._planning.table import rule, size_blind
 from dtensor._runtime.share import Share
 
 aten = torch.ops.aten
@@ -31,6 +31,7 @@ def _added_to(op: object, first: str, second: str, result: str, local: Any = Non
     """An operator that adds its first operand, which broadcasts, to a product."""
 
     @rule(op)
+    @size_blind
     def signature(call: Call) -> Signature:
         dims = result.split()
         bias = dims[len(dims) - call["self"].ndim :]
@@ -63,17 +64,20 @@ def _in_whole_tiles(share: Share, left: Tensor, right: Tensor) -> Tensor:
 
 
 @rule(aten._int_mm)
+@size_blind
 def _of_bytes(call: Call) -> Signature:
     local = _in_whole_tiles if call.mesh.device_type == "cuda" else None
     return Signature("m k, k n -> m n", local=local)
 
 
 @rule(aten._addmm_activation)
+@size_blind
 def _activated(call: Call) -> Signature:
     return Signature([["m", "n"][2 - call["self"].ndim :], "m _", "_ n"], ["m n"])
 
 
 @rule(aten._trilinear)
+@size_blind
 def _trilinear(call: Call) -> Signature:
     ndim = call["i1"].ndim + len(call["expand1"])
 

@@ -10,6 +10,7 @@ from dtensor._planning.call import Call
 from dtensor._planning.metadata import CORRECTED
 from dtensor._planning.signature import Dims, Signature, Term
 from dtensor._planning.table import rule
+from dtensor._rules.contiguous import on_contiguous
 from dtensor._rules.dims import leading, numbered
 from dtensor._rules.reductions import summation_dtype
 from dtensor._runtime.share import Share
@@ -45,11 +46,6 @@ def with_parameter_gradients(call: Call, results: Sequence[Tensor | None]) -> tu
 CORRECTED[aten.native_layer_norm] = CORRECTED[aten.native_group_norm] = _with_statistics
 CORRECTED[aten.native_layer_norm_backward] = with_parameter_gradients
 CORRECTED[aten.native_group_norm_backward] = with_parameter_gradients
-
-
-def on_contiguous(share: Share, *args: Any) -> Any:
-    """For kernels that take contiguous operands for granted, which a part of one need not be."""
-    return share.op(*(x.contiguous() if isinstance(x, Tensor) else x for x in args))
 
 
 @rule([aten.native_layer_norm, aten.native_layer_norm_backward])

@@ -7,7 +7,7 @@ import torch
 from dtensor._layout.placement import REDUCTIONS
 from dtensor._planning.call import Call
 from dtensor._planning.signature import SEPARATE, Signature
-from dtensor._planning.table import rule
+from dtensor._planning.table import rule, size_blind
 
 aten = torch.ops.aten
 
@@ -17,7 +17,7 @@ def elementwise(call: Call, **options: Any) -> Signature:
 
 
 def pointwise(ops: Any, **options: Any) -> None:
-    rule(ops)(lambda call: elementwise(call, **options))
+    rule(ops)(size_blind(lambda call: elementwise(call, **options)))
 
 
 pointwise(torch.Tag.pointwise)
@@ -56,6 +56,7 @@ pointwise([aten._conj_copy, aten._neg_view_copy, aten._masked_scale], linear="se
 
 
 @rule(aten._to_copy)
+@size_blind
 def _converted(call: Call) -> Signature:
     # Autograd brings a CPU scalar's gradient home this way. Its CPU thread runs beside the
     # accelerator's, so a reduction left to it would come in another order on each rank.
@@ -65,6 +66,7 @@ def _converted(call: Call) -> Signature:
 
 
 @rule(aten.masked_fill)
+@size_blind
 def _masked_fill(call: Call) -> Signature:
     # One plan serves every float, so only the integer 0 of backward passes is known to be zero.
     is_zero = type(call["value"]) is int and call["value"] == 0
@@ -72,5 +74,6 @@ def _masked_fill(call: Call) -> Signature:
 
 
 @rule(aten.div)
+@size_blind
 def _div(call: Call) -> Signature:
     return elementwise(call, linear=() if call.get("rounding_mode") else "self")

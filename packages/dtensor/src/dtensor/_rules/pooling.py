@@ -9,8 +9,8 @@ from dtensor._planning.call import Call
 from dtensor._planning.metadata import STAND_INS, like_second
 from dtensor._planning.signature import Dims, Factor, Signature, Term
 from dtensor._planning.table import rule
+from dtensor._rules.contiguous import on_contiguous
 from dtensor._rules.dims import leading
-from dtensor._rules.normalization import on_contiguous
 
 aten = torch.ops.aten
 

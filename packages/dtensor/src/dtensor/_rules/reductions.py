@@ -8,13 +8,14 @@ from torch import Tensor
 
 from dtensor._planning.call import Call
 from dtensor._planning.signature import Signature
-from dtensor._planning.table import rule
+from dtensor._planning.table import rule, size_blind
 from dtensor._rules.dims import numbered, reduced
 from dtensor._runtime.share import Share
 
 aten = torch.ops.aten
 
 
+@size_blind
 def reducing(call: Call, dims: tuple[int, ...] | None = None, **options: Any) -> Signature:
     """The signature of a reduction of the first operand over `dims`, by default its `dim`."""
     ndim, dims = call.operands[0].ndim, call.dims() if dims is None else dims
@@ -27,11 +28,13 @@ def summation_dtype(dtype: torch.dtype) -> torch.dtype:
 
 
 @rule(aten.sum)
+@size_blind
 def _sum(call: Call) -> Signature:
     return reducing(call, linear="self")
 
 
 @rule(aten.mean)
+@size_blind
 def _mean(call: Call) -> Signature:
     dims, dtype = call.dims(), call.results[0].dtype
     count = math.prod(call["self"].shape[dim] for dim in dims)
@@ -44,7 +47,10 @@ def _mean(call: Call) -> Signature:
 
 
 def _by(reduction: str, ops: list[Any]) -> None:
-    rule(ops)(lambda call: reducing(call, reduce=reduction, linear="self", commutes=reduction))
+    @rule(ops)
+    @size_blind
+    def signature(call: Call) -> Signature:
+        return reducing(call, reduce=reduction, linear="self", commutes=reduction)
 
 
 _by("product", [aten.prod])
@@ -56,6 +62,7 @@ rule([aten.nansum, aten.count_nonzero])(reducing)
 
 
 @rule(aten.aminmax)
+@size_blind
 def _both_extremes(call: Call) -> Signature:
     return reducing(call, reduce=("min", "max"))
 
@@ -69,6 +76,7 @@ rule(aten.trace, "i j ->", linear="self", local=_trace)
 
 
 @rule([aten.any, aten.all, aten._is_any_true, aten._is_all_true])
+@size_blind
 def _truth(call: Call) -> Signature:
     # Here an empty list of dimensions means none of them.
     dims = () if call.get("dim") == [] else call.dims()

@@ -6,15 +6,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dtensor._communication.agreement import has_values
+from dtensor._communication.agreement import is_real_tensor
 from dtensor._communication.oversight import is_predicting
 from dtensor._layout.layout import Layout
 from dtensor._layout.positions import as_range
 from dtensor._layout.sizes import estimate
-from dtensor._planning.call import Call, map_nested
+from dtensor._planning.call import Call
 from dtensor._planning.signature import Dims, Signature
 from dtensor._planning.table import rule
 from dtensor._rules import lookups
+from dtensor._rules.contiguous import on_contiguous
 from dtensor._rules.dims import numbered, reduced, replaced
 from dtensor._runtime.pieces import fill_with_identity, put
 from dtensor._runtime.share import Share
@@ -69,7 +70,7 @@ def _topk(call: Call) -> Signature:
         return _along(call)
 
     def select(share: Share, tensor: Tensor, *_: Any) -> Any:
-        if (has_values(tensor) or is_predicting()) and not is_traced():
+        if (is_real_tensor(tensor) or is_predicting()) and not is_traced():
             values, positions = _best_of_all(share, tensor, dim, k + 1, largest)
             ahead, behind = values.narrow(dim, 0, k), values.narrow(dim, 1, k)
             if is_predicting() or (ahead > behind if largest else ahead < behind).all():
@@ -105,18 +106,10 @@ def _searchsorted(call: Call) -> Signature | None:
         return None
     rows, dims = numbered(sequence.ndim, whole=[sequence.ndim - 1]), numbered(values.ndim)
     inputs = {"sorted_sequence": rows, "self": dims, "sorter": rows}
-    return Signature(inputs, [dims], local=_on_contiguous)
+    return Signature(inputs, [dims], local=on_contiguous)
 
 
-def _on_contiguous(share: Share, *args: Any, **kwargs: Any) -> Any:
-    """These kernels warn of strided input, which a slice of a replicated tensor can be."""
-    args, kwargs = map_nested(
-        lambda arg: arg.contiguous() if isinstance(arg, Tensor) else arg, (args, kwargs)
-    )
-    return share.op(*args, **kwargs)
-
-
-rule(aten.bucketize.Tensor, "..., _ -> ...", local=_on_contiguous)
+rule(aten.bucketize.Tensor, "..., _ -> ...", local=on_contiguous)
 
 
 @rule(aten.isin)

@@ -24,6 +24,7 @@ Kernel = Callable[..., Any]
 
 
 def bind_kernel(plan: Plan, coordinate: Coordinate | None) -> Kernel:
+    """What the rank at `coordinate` calls on its local tensors. None is outside the mesh."""
     if coordinate is None:
         return functools.partial(_outside_mesh, plan)
     kernel = kernel_of(plan.call.op) if plan.signature is None else _by_rule(plan, coordinate)
@@ -53,7 +54,7 @@ def _by_rule(plan: Plan, coordinate: Coordinate) -> Kernel:
 
 def _local_kernel(plan: Plan, coordinate: Coordinate, share: Share) -> Kernel:
     op, signature = plan.call.op, plan.signature
-    assert signature is not None
+    assert signature is not None, "a plan with no signature runs the operator itself"
     lacking = [f for f in share.divided if f not in (signature.when or ()) and share.length(f) == 0]
     # Kernels fail on empty input in many ways, some fatal, so a rank with no work runs none.
     shapes = [shape for shape in share.shapes if shape is not None]

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from dtensor._communication.agreement import has_values, refusal_of
+from dtensor._communication.agreement import is_real_tensor, refusal_of
 from dtensor._planning.call import map_nested
 from dtensor._planning.plan import Plan
 from dtensor._runtime.pieces import blank
@@ -34,7 +34,7 @@ def rehearsed(idle: Kernel, plan: Plan, bind: Callable[[Any], Kernel]) -> Kernel
 
     def run(*args: Any, **kwargs: Any) -> Any:
         nonlocal passed
-        if not passed and all(has_values(slot.get(args, kwargs)) for slot in call.slots):
+        if not passed and all(is_real_tensor(slot.get(args, kwargs)) for slot in call.slots):
             positional, named = map_nested(lambda arg: arg, (list(args), kwargs))
             with unobserved(), torch.no_grad():
                 for slot, target in zip(call.slots, plan.targets, strict=True):

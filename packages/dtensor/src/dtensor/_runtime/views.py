@@ -31,6 +31,7 @@ _RESHAPES = (torch.ops.aten.view.default, torch.ops.aten.unsqueeze.default)
 
 
 def bind_view(plan: Plan, kernel: Kernel) -> Step:
+    """The step of a view operator, whose local views `kernel` makes."""
     op, source, target = plan.call.op, plan.call.operands[0], plan.targets[0]
     results, moves = plan.results, source is not target and bool(route(source, target))
     overlaps = moves and may_overlap(source.shape, source.stride)

@@ -1,9 +1,8 @@
-"""PyTorch's two ways of saying how one's own code is sharded, and its switch for plain tensors."""
+"""Running a function of local tensors on DTensors."""
 
-import contextlib
 import functools
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeVar
+from collections.abc import Callable, Sequence
+from typing import Any
 
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
@@ -15,61 +14,10 @@ from dtensor._layout.checks import checked_layout
 from dtensor._layout.layout import Layout
 from dtensor._layout.mesh_sources import as_mesh
 from dtensor._layout.placement import Placement, Shard
-from dtensor._planning.call import Call
-from dtensor._planning.options import Options
-from dtensor._planning.table import rule
 from dtensor._tensor import DTensor
 from dtensor._torch import tree_flatten, tree_unflatten
 
-_Function = TypeVar("_Function", bound=Callable[..., Any])
 _Placements = Sequence[Placement] | None
-
-
-def register_sharding(op: Any) -> Callable[[_Function], _Function]:
-    """Decorate a function that lists the placements in which `op` may run on local tensors.
-
-    The function takes the operator's arguments, with a layout (`shape`, `ndim`, `dtype`,
-    `placements`, `mesh`) for each tensor. It returns pairs of a list for the results and a list
-    for the arguments, with one placement for each tensor and None for anything else. Each mesh
-    dimension takes the pair that is cheapest for it; all replicated is always allowed.
-
-    Args:
-        op: As `ops` of `rule`, which says the same more briefly and also covers units and periods.
-
-    Raises:
-        ShardingError: `op` is not an operator. A pair that does not fit raises at a call of `op`.
-
-    Example:
-        >>> import torch, funcol
-        >>> from dtensor import Shard, distribute_tensor, init_device_mesh, register_sharding
-        >>> @torch.library.custom_op("example::row_sums", mutates_args=())
-        ... def row_sums(x: torch.Tensor) -> torch.Tensor:
-        ...     return x.sum(1)
-        >>> @row_sums.register_fake
-        ... def _(x):
-        ...     return x.new_empty(x.shape[0])
-        >>> @register_sharding(row_sums)
-        ... def _(x):
-        ...     return [([Shard(0)], [Shard(0)])]
-        >>> def main():
-        ...     mesh = init_device_mesh("cpu", (2,))
-        ...     x = distribute_tensor(torch.tensor([[1, 2], [3, 4]]), mesh, [Shard(0)])
-        ...     return row_sums(x).to_local()
-        >>> funcol.simulate(main, 2)
-        [tensor([3]), tensor([7])]
-    """
-
-    def register(function: _Function) -> _Function:
-        def options(call: Call) -> Options:
-            # The dispatcher leaves out trailing arguments that have their defaults.
-            rest = [name for name in call.schema.positional if name not in call.kwargs]
-            args = [call[name] for name in rest]
-            return Options(list(function(*args, **call.kwargs)))
-
-        rule(op)(options)
-        return function
-
-    return register
 
 
 def local_map(
@@ -159,6 +107,7 @@ def _one_each(name: str, given: Sequence[_Placements] | None, count: int) -> Seq
 
 
 def placed_input(tensor: DTensor, placements: _Placements, may_move: bool) -> DTensor:
+    """`tensor` as `placements` say. Like `wrapped_output`, it is one call in Dynamo's graphs."""
     if placements is None:
         return tensor
     if is_dynamo_compiling():
@@ -201,12 +150,3 @@ def _is_even(layout: Layout) -> bool:
             return False
         lengths[shard.dim] = first
     return True
-
-
-@contextlib.contextmanager
-def implicit_replication() -> Iterator[None]:
-    """A context that does nothing, for code written for PyTorch's DTensor.
-
-    A plain tensor that meets a DTensor always counts as replicated.
-    """
-    yield

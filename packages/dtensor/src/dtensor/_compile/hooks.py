@@ -1,0 +1,110 @@
+"""The methods through which the compiler takes a DTensor apart, and puts it together again."""
+
+from collections.abc import Sequence
+from typing import Any, Self
+
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+
+from dtensor._compile import fakes, guards, symbolic, tangents, ties, trails
+from dtensor._layout.layout import Layout
+from dtensor._runtime.sharded import Sharded
+from dtensor._torch.frames import (
+    caller_makes_fake_copy,
+    storage_being_faked,
+    view_being_faked,
+    view_being_remade,
+)
+from subclass_core import count_written_inputs
+
+
+class CompilerHooks(Sharded):
+    """A base of `DTensor`. The public methods are here because the compiler calls them too."""
+
+    _numbers = property(symbolic.carrier)
+    _view_numbers = property(trails.carrier)
+
+    def __tensor_flatten__(self) -> tuple[list[str], Any]:
+        self._current()
+        self._lend()
+        layout, trail = self._layout, trails.stored(self)
+        names, placements = ["_local_tensor"], layout.placements
+        if symbolic.is_open(layout):
+            names, placements = [*names, "_numbers"], symbolic.opened(placements)  # type: ignore[assignment]
+        if trail is not None and trails.symbols(self):
+            names.append("_view_numbers")
+        return names, (layout.mesh, placements, layout.order, ties.tie_of(self), trail)
+
+    @classmethod
+    def __tensor_unflatten__(
+        cls,
+        inner_tensors: dict[str, Tensor],
+        metadata: Any,
+        outer_size: Sequence[int],
+        outer_stride: Sequence[int],
+    ) -> Self:
+        local, (mesh, placements, order, tie, trail) = inner_tensors["_local_tensor"], metadata
+        if "_numbers" in inner_tensors:
+            placements = symbolic.closed(placements, inner_tensors["_numbers"])
+        if type(local) is not Tensor:
+            outer_size, outer_stride = map(symbolic.tracked, (outer_size, outer_stride))
+        layout = Layout.of(
+            mesh, placements, outer_size, local.dtype, stride=outer_stride, order=order
+        )
+        if type(local) is not Tensor:
+            symbolic.pin_fixed_sizes(local, layout)
+            symbolic.keep_local_sizes(local)
+            count_written_inputs()
+        guards.guard_on_situation()
+        tangents.accept_plain_gradients(cls)
+        tensor = cls._wrap(local, layout)
+        if (storage := storage_being_faked()) is not None:
+            fakes.alias_earlier_copies(tensor, storage)
+        tensor._lend()
+        trails.restore(tensor, trail, inner_tensors.get("_view_numbers"))
+        if tie is not None:
+            ties.restore(tensor, tie)
+        return tensor
+
+    def as_strided(self, *args: Any, **kwargs: Any) -> Tensor:
+        """A view by global sizes and strides. Unless nothing changes, it gathers the tensor.
+
+        Args:
+            *args: `size`, `stride` and `storage_offset`, as for the whole tensor.
+            **kwargs: The same, by name.
+
+        Raises:
+            RuntimeError: The view reaches past the end of the whole tensor's memory.
+        """
+        if not is_dynamo_compiling() and (remaking := view_being_remade()) is not None:
+            return trails.follow(*remaking)
+        return Tensor.as_strided(self, *args, **kwargs)
+
+    def _view_func_unsafe(self, base: Tensor, *visitors: Any) -> Tensor:
+        if (prepared := view_being_faked()) is not None:
+            return fakes.view_of(base, *prepared)
+        return Tensor._view_func_unsafe(self, base, *visitors)  # type: ignore[no-any-return]
+
+    def set_(self, *args: Any, **kwargs: Any) -> Any:
+        """Take the memory, shape and placements of `source`. Plain memory counts as replicated.
+
+        Args:
+            *args: `source`, a tensor or a storage; then its offset, size and strides, if new.
+            **kwargs: The same, by name.
+        """
+        if not is_dynamo_compiling() and caller_makes_fake_copy():
+            return fakes.join_storage(self, *args)
+        return Tensor.set_(self, *args, **kwargs)
+
+    def _stable_hash_for_caching(self) -> str:
+        return f"{super()._stable_hash_for_caching()} {guards.cache_key()}"
+
+    def __coerce_tangent_metadata__(self) -> Tensor:
+        return tangents.expected(self)
+
+    def __coerce_same_metadata_as_tangent__(
+        self, metadata: Any, expected_type: type | None = None
+    ) -> Any:
+        if expected_type not in (None, Tensor, type(self)):
+            return None
+        return tangents.coerced(type(self), self, metadata)
