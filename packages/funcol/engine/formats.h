@@ -102,6 +102,7 @@ struct Float16 {
 #endif
 };
 
+// A complex number whose two components have this format.
 template <class Format>
 struct Pair {
   using Stored = Complex<typename Format::Stored>;
@@ -147,6 +148,7 @@ FUNCOL_DEVICE typename Format::Stored finish(typename Format::Wide total,
   return Format::narrow(total);
 }
 
+// A format and a reduction as one type, by which a choice at run time picks compiled code.
 template <class Format, Reduction R>
 struct Way {};
 

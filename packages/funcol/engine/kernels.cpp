@@ -53,6 +53,7 @@ struct Instantiate {
 
 }  // namespace
 
+// CMake defines the name as one of those in `reduce.h`, once for each instruction set.
 Kernel FUNCOL_KERNELS(Element element, Reduction reduction) {
   return with_way(element, reduction, Instantiate{});
 }

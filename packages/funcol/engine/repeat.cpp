@@ -33,6 +33,7 @@ PyObject* decline() {
   Py_RETURN_NONE;
 }
 
+// A variable in a Python namespace, and the value that it must have.
 struct Setting {
   Owned variables, key, value;
 };

@@ -1,4 +1,4 @@
-"""Checks and defaults for the arguments of collectives. Sizes may be symbolic."""
+"""Checks and defaults for the arguments of the public functions. Sizes may be symbolic."""
 
 import operator
 from collections.abc import Sequence
@@ -27,6 +27,11 @@ _REDUCTIONS = {
     "bor": (_EXACT, "View the tensor as integers first."),
     "bxor": (_EXACT, "View the tensor as integers first."),
 }
+
+
+def check_world_size(world_size: int) -> None:
+    if not isinstance(world_size, int) or world_size < 1:
+        raise ValueError(f"world_size={world_size!r} is not a number of ranks. Pass 1 or more.")
 
 
 def checked_tensor(tensor: torch.Tensor) -> torch.Tensor:

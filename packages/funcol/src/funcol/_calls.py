@@ -86,6 +86,10 @@ class Call:
             self.kind.value, self.reduction, dtype, self.dim, self.source, shared, spoiler
         )
 
+    def signed_words(self) -> list[int]:
+        """Return the digest and the balance as an int64 tensor can hold them."""
+        return [word - WORD * (word >= WORD // 2) for word in (self.digest, self.balance)]
+
     def __str__(self) -> str:
         arguments = {
             Kind.ALL_REDUCE: self.reduction,

@@ -57,6 +57,7 @@ process_groups = c10d._world
 # Asking a sparse or a transformed tensor for its storage raises.
 has_storage = torch._C._has_storage
 
+# The tag of a receive that no send answers: see `has_hung_up`.
 _UNUSED_TAG = 0x7F0C01A5
 
 # The keys of a node's metadata by which AOTAutograd's partitioner learns in which pass the node

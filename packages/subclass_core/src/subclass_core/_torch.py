@@ -23,28 +23,8 @@ from torch._ops import OpOverloadPacket as _OpOverloadPacket
 from torch._tensor import _rebuild_from_type_v2 as rebuild_with_state
 from torch._utils import _rebuild_wrapper_subclass as rebuild_shell
 
-__all__ = [
-    "DISABLED_TORCH_FUNCTION",
-    "PIN_MEMORY",
-    "Operator",
-    "OperatorPacket",
-    "assign_shell",
-    "copy_lazy_signs",
-    "core_decompositions",
-    "fake_mode",
-    "frames_offered_to_dynamo",
-    "is_composite",
-    "make_shell",
-    "rebuild_shell",
-    "rebuild_with_state",
-    "record_construction",
-    "run_composite",
-    "run_with_lazy_signs",
-    "schema_of",
-    "set_geometry",
-    "share_storage",
-    "skip_code",
-]
+# Type checkers let other modules use an imported name only if it is listed.
+__all__ = ["rebuild_shell", "rebuild_with_state"]
 
 Operator = _OpOverload
 OperatorPacket = _OpOverloadPacket

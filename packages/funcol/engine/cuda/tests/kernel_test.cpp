@@ -9,7 +9,7 @@
 namespace funcol::cuda {
 namespace {
 
-// Tiny, so that short tensors reach every path. Larger groups have more ranks than a block threads.
+// Tiny, so that short tensors reach every path, and larger groups outnumber a block's threads.
 constexpr Geometry kGeometry{2, 3, 32, 256, 160};
 constexpr std::uint64_t kMinute = 60'000'000'000;
 

@@ -2,16 +2,15 @@
 
 import contextlib
 from collections.abc import Iterator
-from typing import cast, final
+from typing import final
 
-import torch.distributed as dist
-
+from funcol._arguments import check_world_size
 from funcol._backend import Backend
 from funcol._errors import CollectiveError
-from funcol._launch.simulate import _SimulatedProcessGroup, check_world_size
+from funcol._launch.thread_world import ThreadWorld
 from funcol._transports.interface import Transport
 from funcol._world import context
-from funcol._world.groups import Group, World
+from funcol._world.groups import Group
 
 
 @contextlib.contextmanager
@@ -53,20 +52,9 @@ def is_pretending() -> bool:
 
 
 @final
-class _LoneRank(World):
+class _LoneRank(ThreadWorld):
     def connect(self, group: Group, backend: Backend, on_cpu: bool) -> Transport:
         raise CollectiveError(
             f"This thread only pretends to be rank {self.rank}, so group {list(group.ranks)} "
             "cannot exchange real tensors. Use fake tensors, or run all ranks with funcol.simulate."
-        )
-
-    def agree_on_backend(self, group: Group, backend: Backend) -> None:
-        """Do nothing: there is nobody to disagree."""
-
-    def process_group(self, group: Group) -> dist.ProcessGroup:
-        return cast(dist.ProcessGroup, _SimulatedProcessGroup(group))
-
-    def adopt(self, name: str) -> Group:
-        raise ValueError(
-            f"A pretended rank has no process group named {name!r}. Pass a list of ranks or a mesh."
         )

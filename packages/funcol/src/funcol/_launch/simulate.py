@@ -8,22 +8,23 @@ import sys
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from typing import Any, Generic, TypeVar, cast, final
+from typing import Any, Generic, TypeVar, final
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
+from funcol._arguments import check_world_size
 from funcol._backend import Backend, switch
 from funcol._calls import Call
 from funcol._check import calls_agree, mismatch_error, report
 from funcol._errors import BackendError, CollectiveError, CollectiveMismatchError
-from funcol._launch.arithmetic import evaluate
+from funcol._launch.thread_world import ThreadWorld
 from funcol._torch import prepare_for_short_lived_threads
+from funcol._transports.arithmetic import evaluate
 from funcol._transports.interface import Transport
 from funcol._world import context
-from funcol._world.groups import Group, World
-from funcol._world.patience import peer_lost_error
+from funcol._world.groups import Group
+from funcol._world.patience import name_collective, peer_lost_error
 
 T = TypeVar("T")
 
@@ -62,11 +63,6 @@ def simulate(fn: Callable[..., T], world_size: int, *, args: Sequence[Any] = ())
     return _Simulation(lambda: fn(*args), world_size).run()
 
 
-def check_world_size(world_size: int) -> None:
-    if not isinstance(world_size, int) or world_size < 1:
-        raise ValueError(f"world_size={world_size!r} is not a number of ranks. Pass 1 or more.")
-
-
 @final
 class _Globals:
     """The process-wide state of which each rank has its own copy."""
@@ -87,7 +83,7 @@ class _Globals:
 
 
 @final
-class _Rank(World):
+class _Rank(ThreadWorld):
     def __init__(self, simulation: "_Simulation[Any]", rank: int, size: int) -> None:
         super().__init__(rank, size)
         self.simulation = simulation
@@ -104,37 +100,12 @@ class _Rank(World):
     def connect(self, group: Group, backend: Backend, on_cpu: bool) -> Transport:
         return _SimulatedTransport(self, group)
 
-    def agree_on_backend(self, group: Group, backend: Backend) -> None:
-        """Do nothing: the last rank to reach a collective compares the back ends."""
-
-    def process_group(self, group: Group) -> dist.ProcessGroup:
-        return cast(dist.ProcessGroup, _SimulatedProcessGroup(group))
-
-    def adopt(self, name: str) -> Group:
-        raise ValueError(
-            f"Simulated ranks have no process group named {name!r}. Pass a list of ranks or a mesh."
-        )
-
     def report(self) -> str:
         assert self.waiting is not None, "only a waiting rank has a call to report"
         return report(self.waiting[1], sys._current_frames()[self.thread_id])
 
     def wake(self, outcome: Tensor | Exception) -> None:
         self.waiting, self.outcome = None, outcome
-
-
-@final
-class _SimulatedProcessGroup:
-    """What a mesh's `get_group` gives on a simulated rank. Only funcol's collectives take it."""
-
-    def __init__(self, group: Group) -> None:
-        self.group_name, self._group = group.name, group
-
-    def rank(self) -> int:
-        return self._group.rank
-
-    def size(self) -> int:
-        return self._group.size
 
 
 @final
@@ -269,9 +240,7 @@ class _Simulation(Generic[T]):
         group, call, _ = rank.waiting
         if lost := [peer for peer in group.ranks if self._ranks[peer].finished]:
             number = self._counts[group.name] + 1
-            return peer_lost_error(
-                lost, f"collective {number} of group {list(group.ranks)}, {call}"
-            )
+            return peer_lost_error(lost, name_collective(number, group.ranks, call))
         lines = [
             f"  rank {peer.rank} in group {list(peer.waiting[0].ranks)}: {peer.report()}\n"
             for peer in stuck

@@ -15,10 +15,10 @@ from typing import Any, TypeVar
 
 import torch
 
+from funcol._arguments import check_world_size
 from funcol._backend import switch
 from funcol._errors import CollectiveError, CollectiveTimeoutError, RankFailedError
 from funcol._launch.launcher import LOADING, Failure, Job
-from funcol._launch.simulate import check_world_size
 
 T = TypeVar("T")
 

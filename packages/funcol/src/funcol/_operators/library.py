@@ -94,7 +94,7 @@ def _kernel(backend: Backend, operator: _Operator, tensor: Tensor, *arguments: A
     if operator.request is None:
         # An operator may not return its input: compilers reuse buffers on the schema's word.
         return tensor.clone(memory_format=torch.contiguous_format)
-    if type(arguments[-1]) is not str:
+    if type(arguments[-1]) is not str:  # `after` follows the group's name.
         arguments = arguments[:-1]
     group = find_group(arguments[-1])
     request = operator.request(group, *arguments[:-1])

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from funcol import _torch
 from funcol._errors import CollectiveError
+from funcol._transports.arithmetic import as_bytes
 from funcol._transports.lookout import Lookout
 from funcol._world.rendezvous import Rendezvous
 
@@ -62,8 +63,3 @@ class Bridge:
             raise CollectiveError(
                 f"{self._lookout.activity}, failed between hosts: {error}\nCheck the network."
             ) from error
-
-
-def as_bytes(tensor: Tensor) -> Tensor:
-    # A contiguous tensor of one element or none may have any strides, which `view` refuses.
-    return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8)

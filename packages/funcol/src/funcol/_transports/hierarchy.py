@@ -15,17 +15,17 @@ from torch import Tensor
 
 from funcol import _calls
 from funcol._arguments import with_length
-from funcol._calls import WORD, Call, Kind, Operand
+from funcol._calls import Call, Kind, Operand
 from funcol._check import REPORT_BYTES, calls_agree, decode_reports, encode_report, mismatch_error
-from funcol._errors import CollectiveError
-from funcol._launch.arithmetic import ACCUMULATORS, concatenate, reduce
-from funcol._transports.bridge import Bridge, as_bytes
+from funcol._transports.arithmetic import ACCUMULATORS, as_bytes, concatenate, divide, reduce
+from funcol._transports.bridge import Bridge
 from funcol._transports.hosts import Hosts
 from funcol._transports.interface import Transport
 from funcol._transports.lookout import Lookout
-from funcol._transports.segment import SegmentError, raise_any
+from funcol._transports.segment import SegmentError
 from funcol._transports.shared_memory import SharedMemoryTransport
 from funcol._transports.solo import SoloTransport
+from funcol._world.patience import out_of_step_error
 from funcol._world.rendezvous import Rendezvous
 
 # Up to here a second trip between hosts costs more than sending every host the whole message.
@@ -53,7 +53,7 @@ class HierarchicalTransport(Transport):
                     self._local = SharedMemoryTransport(meeting.among(self._near), watch)
             except SegmentError as error:
                 problem = f"on its host, {error}"
-            raise_any(meeting, meeting.exchange(problem), SegmentError)
+            meeting.raise_any(meeting.exchange(problem), SegmentError)
             if self._rank in leaders:
                 self._bridge = Bridge(meeting, leaders, self._lookout)
         except BaseException:
@@ -63,11 +63,7 @@ class HierarchicalTransport(Transport):
     def run(self, call: Call, tensor: Tensor) -> Tensor:
         with self._turn:
             if not self._in_step:
-                raise CollectiveError(
-                    f"Group {list(self._ranks)} cannot run {call}: an earlier collective was cut "
-                    "short, so its ranks are out of step. Destroy the default process group and "
-                    "make it again, or restart the job."
-                )
+                raise out_of_step_error(self._ranks, call)
             self._in_step = False
             try:
                 self._lookout.begin(call)
@@ -96,7 +92,7 @@ class HierarchicalTransport(Transport):
     def _compare(self, call: Call) -> tuple[bool, Tensor]:
         """Return whether all calls fit, and what each rank of this host sends and receives."""
         size = len(self._ranks)
-        words = [word - WORD * (word >= WORD // 2) for word in (call.digest, call.balance)]
+        words = call.signed_words()
         words += [*call.sent, *call.received] if call.kind is Kind.ALL_TO_ALL else [0] * 2 * size
         rows = self._locally(_calls.all_gather, torch.tensor([words], device="cpu"), 0, None)
         verdict = rows.new_zeros(1)
@@ -186,7 +182,7 @@ class HierarchicalTransport(Transport):
         parts = bridge.swap(pieces, [len(pieces[self._host])] * len(pieces))
         total = reduce(parts, _undivided(call.reduction))
         if call.reduction == "avg":
-            (torch.view_as_real(total) if total.is_complex() else total).div_(len(self._ranks))
+            divide(total, len(self._ranks))
         return total.to(call.operand.dtype)
 
     def _collect(self, data: Tensor, sizes: Sequence[int]) -> Tensor:

@@ -5,7 +5,7 @@ import os
 import secrets
 import socket
 
-from funcol._transports.segment import SegmentError, raise_any, same_user
+from funcol._transports.segment import SegmentError, same_user
 from funcol._world.rendezvous import Rendezvous
 
 # Positions in the group, by host. Both levels rise, so a host's first member is its leader.
@@ -24,7 +24,7 @@ def find_hosts(meeting: Rendezvous) -> Hosts:
         except OSError as error:
             problem = str(error)
         labels, addresses, problems = zip(*meeting.exchange([label, address, problem]), strict=True)
-        raise_any(meeting, problems, SegmentError)
+        meeting.raise_any(problems, SegmentError)
         near = (i for i in range(meeting.rank) if labels[i] == label and _reaches(addresses[i]))
         leaders = meeting.exchange(next(near, meeting.rank))
     hosts: dict[int, list[int]] = {}

@@ -17,7 +17,6 @@ import weakref
 from collections.abc import Iterable, Iterator
 from typing import Any, final
 
-from funcol._transports.segment import raise_any
 from funcol._world.rendezvous import Rendezvous
 
 if sys.platform != "win32":
@@ -92,14 +91,14 @@ class Lifelines:
             except OSError as error:
                 problem = str(error)
             places, problems = zip(*meeting.exchange([place, problem]), strict=True)
-            raise_any(meeting, problems, LifelineError)
+            meeting.raise_any(problems, LifelineError)
             try:
                 for peer, (host, port, theirs) in enumerate(places[: meeting.rank]):
                     self._links[peer] = socket.create_connection((host, port), _SECONDS_TO_CONNECT)
                     self._links[peer].sendall(_GREETING.pack(bytes.fromhex(theirs), meeting.rank))
             except OSError as error:
                 problem = f"no connection to {host}, port {port}: {error}"
-            raise_any(meeting, meeting.exchange(problem), LifelineError)
+            meeting.raise_any(meeting.exchange(problem), LifelineError)
             try:
                 self._accept(listener, secret, size - 1)
             except OSError as error:
@@ -108,7 +107,7 @@ class Lifelines:
             link.setblocking(False)
             link.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             _open.add(link)
-        raise_any(meeting, meeting.exchange(problem), LifelineError)
+        meeting.raise_any(meeting.exchange(problem), LifelineError)
 
     def _accept(self, listener: socket.socket, secret: bytes, count: int) -> None:
         """Take the members' connections. One that stays silent or lacks the secret delays none."""

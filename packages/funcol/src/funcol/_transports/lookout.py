@@ -8,7 +8,7 @@ from typing import final
 from funcol._calls import Call
 from funcol._errors import BackendError, CollectiveError, CollectiveTimeoutError, PeerLostError
 from funcol._transports.lifelines import Lifelines
-from funcol._world.patience import peer_lost_error
+from funcol._world.patience import name_collective, peer_lost_error
 from funcol._world.rendezvous import Rendezvous
 
 # A waiting rank says so this often. One that has been silent for longer is what holds the rest up.
@@ -40,7 +40,7 @@ class Lookout:
 
     @property
     def activity(self) -> str:
-        return f"collective {self.number} of group {list(self._ranks)}, {self._call}"
+        return name_collective(self.number, self._ranks, self._call)
 
     def begin(self, call: Call) -> None:
         self.number += 1

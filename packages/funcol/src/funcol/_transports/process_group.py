@@ -16,12 +16,12 @@ from torch import Tensor
 
 from funcol import _torch
 from funcol._arguments import with_length
-from funcol._calls import WORD, Call, Kind
+from funcol._calls import Call, Kind
 from funcol._check import calls_agree, decode_reports, encode_report, mismatch_error, refuse_fault
 from funcol._errors import CollectiveError
-from funcol._launch.arithmetic import ACCUMULATORS, concatenate, reduce
+from funcol._transports.arithmetic import ACCUMULATORS, as_bytes, concatenate, reduce
 from funcol._transports.interface import Finish, Transport
-from funcol._world.patience import LONG_WAIT_SECONDS, Patience
+from funcol._world.patience import LONG_WAIT_SECONDS, Patience, name_collective
 
 # The work in flight, and what turns its buffers into the result once it is done.
 _Started = tuple[Any, Finish]
@@ -79,7 +79,7 @@ class ProcessGroupTransport(Transport):
             self._wait(group.allgather([list(rows)], [row]), call, number, row.is_cpu)
             return rows
 
-        words = [word - WORD * (word >= WORD // 2) for word in (call.digest, call.balance)]
+        words = call.signed_words()
         if not calls_agree(*gather(torch.tensor(words, device="cpu")).T.tolist()):
             raise mismatch_error(number, self._ranks, decode_reports(gather(encode_report(call))))
 
@@ -94,8 +94,8 @@ class ProcessGroupTransport(Transport):
             work.wait()
         except RuntimeError as error:
             raise CollectiveError(
-                f"collective {number} of group {list(self._ranks)}, {call}, failed in the process "
-                f"group: {error}\nLook for an earlier error on another rank."
+                f"{name_collective(number, self._ranks, call)}, failed in the process group: "
+                f"{error}\nLook for an earlier error on another rank."
             ) from error
 
 
@@ -136,7 +136,7 @@ def _all_to_all(group: dist.ProcessGroup, call: Call, tensor: Tensor) -> _Starte
 
 def _broadcast(group: dist.ProcessGroup, call: Call, tensor: Tensor) -> _Started:
     result = tensor.clone() if call.operand.rank == call.source else torch.empty_like(tensor)
-    return group.broadcast(_bytes(result), call.source), lambda: result
+    return group.broadcast(as_bytes(result), call.source), lambda: result
 
 
 def _gather_parts(
@@ -145,9 +145,9 @@ def _gather_parts(
     # gloo gathers only parts of one size.
     counts = [math.prod(shape) for shape in shapes]
     padded = tensor.new_zeros(max(counts) * tensor.element_size(), dtype=torch.uint8)
-    padded[: tensor.nbytes] = _bytes(tensor)
+    padded[: tensor.nbytes] = as_bytes(tensor)
     rows = tensor.new_empty(len(shapes), max(counts))
-    work = group.allgather([[_bytes(row) for row in rows]], [padded])
+    work = group.allgather([[as_bytes(row) for row in rows]], [padded])
     return work, [row[:n].view(shape) for row, n, shape in zip(rows, counts, shapes, strict=True)]
 
 
@@ -156,16 +156,11 @@ def _exchange(
 ) -> Any:
     """Send piece `i` to rank `i`, and fill `places`, which tile `result`, with what comes."""
     return group.alltoall_base(
-        _bytes(result),
-        torch.cat([_bytes(piece.contiguous()) for piece in pieces]),
+        as_bytes(result),
+        torch.cat([as_bytes(piece.contiguous()) for piece in pieces]),
         [place.nbytes for place in places],
         [piece.nbytes for piece in pieces],
     )
-
-
-def _bytes(tensor: Tensor) -> Tensor:
-    # A contiguous tensor of one element or none may have any strides, which `view` refuses.
-    return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8)
 
 
 _STARTERS: dict[Kind, Callable[[dist.ProcessGroup, Call, Tensor], _Started]] = {

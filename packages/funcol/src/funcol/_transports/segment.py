@@ -13,7 +13,6 @@ import socket
 import struct
 import sys
 import weakref
-from collections.abc import Sequence
 from typing import final
 
 from funcol._world.rendezvous import Rendezvous
@@ -69,7 +68,7 @@ def share_segment(meeting: Rendezvous, size: int) -> Segment:
         except OSError as error:
             problem = str(error)
         addresses, problems = zip(*meeting.exchange([address, problem]), strict=True)
-        raise_any(meeting, problems, SegmentError)
+        meeting.raise_any(problems, SegmentError)
 
         try:
             if not first:
@@ -78,7 +77,7 @@ def share_segment(meeting: Rendezvous, size: int) -> Segment:
                     problem = "the group's first rank belongs to another user"
         except OSError as error:
             problem = str(error)
-        raise_any(meeting, meeting.exchange(problem), SegmentError)
+        meeting.raise_any(meeting.exchange(problem), SegmentError)
 
         try:
             if first:
@@ -89,7 +88,7 @@ def share_segment(meeting: Rendezvous, size: int) -> Segment:
             segment = Segment(descriptor, size, meeting.rank)
         except OSError as error:
             problem = str(error)
-    raise_any(meeting, meeting.exchange(problem), SegmentError)
+    meeting.raise_any(meeting.exchange(problem), SegmentError)
     return segment
 
 
@@ -126,9 +125,3 @@ def _receive(link: socket.socket) -> int:
         raise OSError("the group's first rank sent no segment")
     os.set_inheritable(descriptors[0], False)
     return descriptors[0]
-
-
-def raise_any(meeting: Rendezvous, problems: Sequence[str], error: type[Exception]) -> None:
-    for rank, problem in zip(meeting.ranks, problems, strict=True):
-        if problem:
-            raise error(f"rank {rank}: {problem}")

@@ -16,7 +16,7 @@ from funcol._transports.interface import Transport
 from funcol._transports.plan import encode
 from funcol._transports.results import allocator
 from funcol._transports.segment import share_segment
-from funcol._world.patience import peer_lost_error
+from funcol._world.patience import name_collective, out_of_step_error
 from funcol._world.rendezvous import Rendezvous
 from funcol._world.repeating import Repeater, conditions_for
 
@@ -74,24 +74,15 @@ class SharedMemoryTransport(Transport):
         if self._overseer:
             self._overseer(waited, self._channel.late, absent)
             return
-        # Asked again: a peer may have arrived, finished and ended since the first answer.
-        late = self._channel.late()
-        activity = f"collective {self._number()} of group {list(self._ranks)}, {call}"
-        if lost := [self._ranks[peer] for peer in absent if peer in late]:
-            raise peer_lost_error(lost, activity)
-        if late:
-            self._patience.check(waited, [self._ranks[peer] for peer in late], f"{activity},")
+        activity = name_collective(self._number(), self._ranks, call)
+        self._patience.check_peers(waited, self._ranks, self._channel.late(), absent, activity)
 
     def _fail(self, call: Call, error: BaseException | None) -> NoReturn:
         """Raise for a run that `error` ended, or else in which the ranks' calls differed."""
         try:
             raise self._mismatch(call) if error is None else error
         except ConnectionAbortedError:
-            raise CollectiveError(
-                f"Group {list(self._ranks)} cannot run {call}: an earlier collective was cut "
-                "short, so its ranks are out of step. Destroy the default process group and make "
-                "it again, or restart the job."
-            ) from None
+            raise out_of_step_error(self._ranks, call) from None
         finally:
             del error  # Its traceback holds this frame.
             if self._channel.broken():

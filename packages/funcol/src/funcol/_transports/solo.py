@@ -6,7 +6,7 @@ from torch import Tensor
 
 from funcol._calls import Call
 from funcol._check import refuse_fault
-from funcol._launch.arithmetic import evaluate
+from funcol._transports.arithmetic import evaluate
 from funcol._transports.interface import Transport
 
 

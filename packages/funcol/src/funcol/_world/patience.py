@@ -4,7 +4,7 @@ import warnings
 from collections.abc import Callable, Sequence
 from typing import final
 
-from funcol._errors import CollectiveTimeoutError, CollectiveWarning, PeerLostError
+from funcol._errors import CollectiveError, CollectiveTimeoutError, CollectiveWarning, PeerLostError
 
 LONG_WAIT_SECONDS = 0.25
 _WARN_AFTER_SECONDS = 60.0
@@ -12,6 +12,18 @@ _WARN_AFTER_SECONDS = 60.0
 
 def name_ranks(ranks: Sequence[int]) -> str:
     return " and ".join(f"rank {rank}" for rank in ranks)
+
+
+def name_collective(number: int, ranks: Sequence[int], call: object) -> str:
+    """Return the `activity` of a rank that is in a collective, for errors and warnings."""
+    return f"collective {number} of group {list(ranks)}, {call}"
+
+
+def out_of_step_error(ranks: Sequence[int], call: object) -> CollectiveError:
+    return CollectiveError(
+        f"Group {list(ranks)} cannot run {call}: an earlier collective was cut short, so its ranks "
+        "are out of step. Destroy the default process group and make it again, or restart the job."
+    )
 
 
 def peer_lost_error(lost: Sequence[int], activity: str) -> PeerLostError:
@@ -38,6 +50,23 @@ class Patience:
         if waited >= self.timeout:
             raise self.timeout_error(late, activity)
         self.warn(waited, late, activity)
+
+    def check_peers(
+        self,
+        waited: float,
+        ranks: Sequence[int],
+        late: Sequence[int],
+        absent: Sequence[int],
+        activity: str,
+    ) -> None:
+        """Raise if a late peer has left, or else `check` the wait. Peers are positions in `ranks`.
+
+        Find `late` after `absent`: a peer may have arrived, finished and ended in between.
+        """
+        if lost := [ranks[peer] for peer in absent if peer in late]:
+            raise peer_lost_error(lost, activity)
+        if late:
+            self.check(waited, [ranks[peer] for peer in late], f"{activity},")
 
     def timeout_error(self, late: Sequence[int], activity: str) -> CollectiveTimeoutError:
         return CollectiveTimeoutError(

@@ -54,6 +54,12 @@ class Rendezvous:
             self._wait(dict(zip(self.ranks, keys, strict=True)))
             return [json.loads(self._store.get(key)) for key in keys]
 
+    def raise_any(self, problems: Sequence[str], error: type[Exception]) -> None:
+        """Raise for the first member that has given a problem, so that all raise the same."""
+        for rank, problem in zip(self.ranks, problems, strict=True):
+            if problem:
+                raise error(f"rank {rank}: {problem}")
+
     def post(self, value: Any) -> None:
         """Give this member's value to an exchange, and do not wait for the others'."""
         self._store.set(self._coming_keys()[self.rank], json.dumps(value))

@@ -18,7 +18,8 @@ from funcol._transports.gpu.device import Gpu, KernelError
 from funcol._transports.gpu.watch import Watch, watches
 from funcol._transports.interface import Transport
 from funcol._transports.plan import encode
-from funcol._transports.segment import Segment, raise_any, share_segment
+from funcol._transports.segment import Segment, share_segment
+from funcol._world.patience import name_collective
 from funcol._world.rendezvous import Rendezvous
 
 if TYPE_CHECKING:
@@ -63,14 +64,14 @@ class KernelTransport(Transport):
         except OSError as error:
             problem = str(error)
         try:
-            raise_any(meeting, meeting.exchange(problem), KernelError)
+            meeting.raise_any(meeting.exchange(problem), KernelError)
         except BaseException:
             self.close()
             raise
 
     @property
     def activity(self) -> str:
-        return f"collective {self._count} of group {list(self._ranks)}, {self._latest}"
+        return name_collective(self._count, self._ranks, self._latest)
 
     def enter_service(self) -> None:
         """Number the calls afresh, and let any funcol call raise their faults."""
@@ -148,7 +149,7 @@ def _allocate(meeting: Rendezvous, gpu: Gpu) -> tuple["Link", list["bytes | Link
     if any(problems) and link is not None:
         with contextlib.suppress(OSError), gpu.current():
             link.free()
-    raise_any(meeting, problems, KernelError)
+    meeting.raise_any(problems, KernelError)
     assert link is not None, "a rank with no link has given a problem"
     return link, [bytes.fromhex(text) for text in handles]
 

@@ -23,7 +23,6 @@ from funcol._transports.interface import Transport
 from funcol._transports.process_group import ProcessGroupTransport, is_staged
 from funcol._transports.segment import SegmentError
 from funcol._transports.shared_memory import SharedMemoryTransport
-from funcol._world.patience import peer_lost_error
 from funcol._world.rendezvous import Rendezvous
 
 DISABLE = "FUNCOL_DISABLE_CUDA_KERNEL"
@@ -126,7 +125,7 @@ class DeviceTransport(Transport):
 
 @final
 class _BySize(Transport):
-    """Sends large messages through NCCL, once the ranks' hosts have found that their calls agree.
+    """Sends large messages through NCCL, once the ranks' CPUs have found that their calls agree.
 
     NCCL would wait for ever for a rank whose call is another one, or small enough for the kernel.
     """
@@ -134,7 +133,7 @@ class _BySize(Transport):
     def __init__(self, meeting: Rendezvous, kernel: KernelTransport, bulk: Transport) -> None:
         self._kernel, self._bulk = kernel, bulk
         self._ranks, self._patience = meeting.ranks, meeting.patience
-        self._hosts = SharedMemoryTransport(meeting, self._oversee)
+        self._between_cpus = SharedMemoryTransport(meeting, self._oversee)
         operand = Operand(torch.int64, (1,), meeting.rank, len(meeting.ranks))
         self._gather_digests = _calls.all_gather(operand, 0, None)
 
@@ -146,20 +145,16 @@ class _BySize(Transport):
             return self._kernel.run(call, tensor)
         self._kernel.compare(call)
         own = torch.tensor([call.digest >> 1], device="cpu")
-        agreed = len(set(self._hosts.run(self._gather_digests, own).tolist())) == 1
+        agreed = len(set(self._between_cpus.run(self._gather_digests, own).tolist())) == 1
         return (self._bulk if agreed else self._kernel).run(call, tensor)
 
     def close(self) -> None:
         self._kernel.close()
-        self._hosts.close()
+        self._between_cpus.close()
 
     def _oversee(
         self, waited: float, late: Callable[[], Sequence[int]], absent: Sequence[int]
     ) -> None:
         # The comparing kernel waits for the same peers, and is what finds one that came its way.
         self._kernel.watch.raise_fault()
-        activity = self._kernel.activity
-        if lost := [self._ranks[peer] for peer in late() if peer in absent]:
-            raise peer_lost_error(lost, activity)
-        if peers := late():
-            self._patience.check(waited, [self._ranks[peer] for peer in peers], f"{activity},")
+        self._patience.check_peers(waited, self._ranks, late(), absent, self._kernel.activity)

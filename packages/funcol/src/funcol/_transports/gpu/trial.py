@@ -14,7 +14,6 @@ from funcol._errors import CollectiveError
 from funcol._transports.gpu.device import KernelError
 from funcol._transports.gpu.kernel import KernelTransport
 from funcol._transports.interface import Transport
-from funcol._transports.segment import raise_any
 from funcol._world.rendezvous import Rendezvous
 
 _SECONDS_TO_WAIT = 20.0
@@ -43,7 +42,7 @@ def try_kernel(
     except OSError as error:
         problem = f"in its trial, {error}"
     kernel.timeout = timeout
-    raise_any(meeting, meeting.exchange(problem), KernelError)
+    meeting.raise_any(meeting.exchange(problem), KernelError)
 
 
 def _cases(rank: int, size: int, device: torch.device) -> list[tuple[Call, Tensor]]:

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, final
 from funcol._check import mismatch_error
 from funcol._errors import CollectiveError, CollectiveWarning
 from funcol._transports.segment import Segment
-from funcol._world.patience import Patience, peer_lost_error
+from funcol._world.patience import Patience, name_collective, peer_lost_error
 from funcol._world.rendezvous import Rendezvous
 
 if TYPE_CHECKING:
@@ -59,7 +59,7 @@ class Watch:
         self.stop()
         kind, bits, number, text = fault
         blamed = [rank for peer, rank in enumerate(self._ranks) if bits >> peer & 1]
-        activity = f"collective {number} of group {list(self._ranks)}, {text.decode()}"
+        activity = name_collective(number, self._ranks, text.decode())
         error: CollectiveError
         if kind == _MISMATCH:
             reports = [text.decode() if p == self._rank else "?" for p in range(len(self._ranks))]

@@ -44,8 +44,18 @@ def reduce(parts: Sequence[Tensor], reduction: str) -> Tensor:
         return (reduce([part.view(signed) ^ flip for part in parts], reduction) ^ flip).view(dtype)
     total = functools.reduce(_COMBINE[reduction], parts).contiguous()
     if reduction == "avg":
-        (torch.view_as_real(total) if total.is_complex() else total).div_(len(parts))
+        divide(total, len(parts))
     return total
+
+
+def divide(total: Tensor, count: int) -> None:
+    """Turn a sum into an average in place. As in the engine, complex numbers go part by part."""
+    (torch.view_as_real(total) if total.is_complex() else total).div_(count)
+
+
+def as_bytes(tensor: Tensor) -> Tensor:
+    # A contiguous tensor of one element or none may have any strides, which `view` refuses.
+    return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8)
 
 
 def concatenate(parts: Sequence[Tensor], dim: int) -> Tensor:
