@@ -1,16 +1,13 @@
 """Run every op_db operator on DTensors, against plain tensors and against PyTorch's DTensor."""
 
-import argparse
-import fnmatch
 import importlib
-import random
 import sys
 import warnings
-from pathlib import Path
 
 import torch
 
 from conformance import devices
+from conformance.command_line import count_or_all, new_parser, parse, positive
 from conformance.operators import OPERATORS
 from conformance.report import report_cases, report_collectives, report_unfinished
 from conformance.selection import Options
@@ -46,56 +43,19 @@ def main(argv=None):
 
 
 def _parse(argv):
-    parser = argparse.ArgumentParser(prog="python -m conformance", description=__doc__)
+    parser = new_parser(__doc__)
     add = parser.add_argument
-    add("operators", nargs="*", help="names or patterns, such as 'linalg.*' (default: all)")
-    add("--pick", type=_positive, metavar="N", help="only N of these operators, by the seed")
     add("--meshes", nargs="+", type=_mesh, default=[(2,), (3,), (2, 2)], help="default: 2 3 2x2")
-    add("--samples", type=_samples, default=3, help="for each operator and mesh, or 'all' (3)")
-    add("--seed", type=int, default=0, help="chooses values, samples and placements (0)")
-    add("--dtype", type=_dtype, help="default: float32, or else one that the operator has")
-    add("--jobs", type=_positive, default=2, help="operators that run at once (2)")
-    add("--device", choices=["cpu", "cuda"], default="cpu", help="where the samples lie (cpu)")
-    add("--time-limit", type=_positive, metavar="S", help="stop after S seconds, and report")
-    add("--log", type=Path, metavar="FILE", help="write a line of JSON as each result comes in")
+    add("--samples", type=count_or_all, default=3, help="for each operator and mesh, or 'all' (3)")
     add("--no-peer", dest="peer", action="store_false", help="do not count collectives")
     add("--verbose", action="store_true", help="show each case that only PyTorch does for free")
-    arguments = parser.parse_args(argv)
-    if arguments.device == "cuda" and not torch.cuda.is_available():
-        parser.error("--device cuda needs a GPU, and PyTorch finds none.")
+    arguments, names = parse(parser, argv, OPERATORS)
     arguments.peer &= arguments.device == "cpu"  # PyTorch's ranks would each need a GPU.
-    names = set()
-    for pattern in arguments.operators or ["*"]:
-        if not (matches := fnmatch.filter(OPERATORS, pattern)):
-            parser.error(f"op_db has no operator like {pattern!r}. Try a pattern such as '*norm*'.")
-        names.update(matches)
-    if arguments.log is not None:
-        try:
-            arguments.log.write_text("")
-        except OSError as error:
-            parser.error(f"--log cannot be written: {error}")
-    count = min(arguments.pick or len(names), len(names))
-    return arguments, sorted(random.Random(arguments.seed).sample(sorted(names), count))
-
-
-def _positive(text):
-    if not text.isdigit() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a positive integer")
-    return int(text)
-
-
-def _samples(text):
-    return None if text == "all" else _positive(text)
+    return arguments, names
 
 
 def _mesh(text):
-    return tuple(map(_positive, text.split("x")))
-
-
-def _dtype(text):
-    if not isinstance(dtype := getattr(torch, text, None), torch.dtype):
-        raise argparse.ArgumentTypeError(f"{text!r} is not a dtype, such as bfloat16 or int64")
-    return dtype
+    return tuple(map(positive, text.split("x")))
 
 
 if __name__ == "__main__":

@@ -83,10 +83,10 @@ def _scattered(case, rng):
 
 def _outs(case, rng):
     """Outputs for `case`: of the right shapes, or now and then empty, to be resized."""
-    kinds = []
+    returned = []
 
     def watch(function, args, kwargs):
-        kinds.append(result := function(*args, **kwargs))
+        returned.append(result := function(*args, **kwargs))
         return result
 
     results = run(case, watch=watch).results
@@ -96,4 +96,4 @@ def _outs(case, rng):
         y.new_ones(0 if rng.random() < 0.15 else y.shape, device=case.device) for y in results
     ]
     outs = tuple(Operand(blank, blank.shape, False) for blank in blanks)
-    return outs[0] if isinstance(kinds[0], Tensor) else outs
+    return outs[0] if isinstance(returned[0], Tensor) else outs
