@@ -1,17 +1,10 @@
-"""The benchmarks' model: a Llama-like stack of blocks, with a key-value cache; and its report."""
-
-import sys
-from pathlib import Path
+"""The benchmarks' model: a Llama-like stack of blocks, with a key-value cache."""
 
 import torch
 import torch.nn.functional as F
 from torch import nn
 
-sys.path.insert(0, str(Path(__file__).parents[2] / "subclass_core" / "benchmarks"))
-import measuring
-
 WIDTH, HIDDEN, HEAD, DEPTH = 512, 1536, 64, 8
-THEIRS, ALONE = "PyTorch's tensor parallelism", "one process, one thread"
 
 
 def rotate(x, cos, sin):
@@ -67,22 +60,3 @@ class Stack(nn.Module):
 def build(rotary=False):
     torch.manual_seed(0)
     return Stack(rotary)
-
-
-def plan(colwise, rowwise, **options):
-    """The usual tensor-parallel plan, from one library's two style classes."""
-    columns = {f"blocks.*.{name}": colwise(**options) for name in ("q", "k", "v", "gate", "up")}
-    return columns | {f"blocks.*.{name}": rowwise() for name in ("o", "down")}
-
-
-def sharded(library, mesh, rotary, **options):
-    styles = plan(library.ColwiseParallel, library.RowwiseParallel, **options)
-    return library.parallelize_module(build(rotary), mesh, styles)
-
-
-def report(times, work, targets):
-    """A row for each peer in `targets`, and one for our styles when they pass local tensors."""
-    for peer, target in targets.items():
-        measuring.report("Models", work, peer, times["ours"], times[peer], target)
-    local = f"{work}, `use_local_output=True`"
-    measuring.report("Models", local, ALONE, times["ours, local"], times[ALONE])

@@ -56,7 +56,7 @@ def measure(rounds, count):
                 found = in_turns(pair, rounds, count, torch.distributed.barrier)
                 times[f"{name}, {'with' if grad else 'without'} grad"] = found
                 result, expected = own[name](), other[name]()
-                assert result.requires_grad == expected.requires_grad == grad
+                assert result.requires_grad == expected.requires_grad == grad, name
                 torch.testing.assert_close(result.full_tensor(), expected.full_tensor())
     return times
 

@@ -9,38 +9,28 @@ import argparse
 import time
 
 import blocks
+import contenders
 import torch
 import torch.distributed as dist
-import torch.distributed.tensor.parallel as theirs
-from torch.distributed.device_mesh import init_device_mesh as their_mesh
 
-import dtensor
-import dtensor.parallel as ours
 import funcol
 from dtensor._dispatch import matvec
 
-RANKS, PROMPT = 2, 32
+PROMPT = 32
 
 
 @torch.no_grad()
 def measure(rounds, tokens, rotary, growing, blas):
     torch.set_num_threads(1)
     matvec.is_available &= not blas
-    mesh = dtensor.init_device_mesh("cpu", (RANKS,))
-    models = {
-        "ours": blocks.sharded(ours, mesh, rotary),
-        "ours, local": blocks.sharded(ours, mesh, rotary, use_local_output=True),
-        blocks.THEIRS: blocks.sharded(theirs, their_mesh("cpu", (RANKS,)), rotary),
-    }
-    if dist.get_rank() == 0:
-        models[blocks.ALONE] = blocks.build(rotary)
+    models = contenders.models(rotary)
     prompt = torch.randn(1, PROMPT, blocks.WIDTH, generator=torch.Generator().manual_seed(1))
     caches = {name: model(prompt)[1] for name, model in models.items()}
     times = {name: [] for name in models}
     for number in range(rounds + 1):
         outputs = {}
         for name, model in models.items():
-            if name != blocks.ALONE:
+            if name != contenders.ALONE:
                 dist.barrier()
             model(prompt[:, :1], caches[name])[0] + 0  # The last turn has emptied the CPU's caches.
             start = time.perf_counter()
@@ -67,8 +57,9 @@ def main():
     if options.rounds < 2 or options.tokens < 1:
         parser.error("--rounds must be at least 2, and --tokens at least 1")
     arguments = (options.rounds, options.tokens, options.rotary, options.growing, options.blas)
-    times = funcol.spawn(measure, RANKS, args=arguments)[0]
-    blocks.report(times, "8 blocks, decoding a token", {blocks.THEIRS: 5, blocks.ALONE: 1.2})
+    times = funcol.spawn(measure, contenders.RANKS, args=arguments)[0]
+    targets = {contenders.THEIRS: 5, contenders.ALONE: 1.2}
+    contenders.report(times, "8 blocks, decoding a token", targets)
 
 
 if __name__ == "__main__":

@@ -53,11 +53,8 @@ def plan_for(blocks):
 def with_parameters(count):
     def rank(folder):
         mesh, clock, blocks = init_device_mesh("cpu", (2,)), Clock(), count // 4
-        model, plan, single, nested = (
-            model_of(blocks),
-            plan_for(blocks),
-            *map(model_of, [blocks] * 2),
-        )
+        model, single, nested = (model_of(blocks) for _ in range(3))
+        plan = plan_for(blocks)
         with clock.timing("parallelize_module"):
             parallelize_module(model, mesh, plan)
         with clock.timing("fully_shard as one unit"):
@@ -129,7 +126,7 @@ def distinct_shapes():
             x = DTensor.from_local(torch.empty(shape, dtype=torch.uint8), mesh, [Shard(0)])
             if count % 4 == 0:  # Still many times what a cache holds.
                 y = x + x if count % 8 else x.transpose(1, 2)
-                assert y.to_local().numel() == x.numel() // 2
+                assert y.to_local().numel() == x.numel() // 2, f"a wrong part for {shape}"
     work = "Peak memory, from the 20,000th distinct shape to the 100,000th"
     report_figure(TABLE, work, peak_megabytes() - filled, "MB more", 10)
 

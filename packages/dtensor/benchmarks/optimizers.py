@@ -39,7 +39,7 @@ def compare(mesh, width, kind):
     }
     in_turns(steps, 2, 1)
     times = in_turns(steps, 9, 1)
-    assert all(torch.equal(a.to_local(), b) for a, b in zip(sharded, local, strict=True))
+    torch.testing.assert_close([p.to_local() for p in sharded], local, rtol=0, atol=0)
     work = f"AdamW over 150 matrices of {width} x {width} and 150 vectors, {kind}"
     report("Models", work, "the local tensors", times["sharded"], times["local"], 1 / 1.3)
 

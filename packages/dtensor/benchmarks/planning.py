@@ -149,7 +149,7 @@ def planner(calls):
     def plan_all():
         for op, args in calls:
             plan = make_plan(Call(op, args, {}))
-            assert not plan.is_last_resort
+            assert not plan.is_last_resort, f"{op} has no rule to time"
             for source, target in zip(plan.call.operands, plan.targets, strict=True):
                 route.__wrapped__(source, target)  # Like the plan, past its cache.
 

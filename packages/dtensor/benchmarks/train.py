@@ -9,16 +9,11 @@ import argparse
 import time
 
 import blocks
+import contenders
 import torch
 import torch.distributed as dist
-import torch.distributed.tensor.parallel as theirs
-from torch.distributed.device_mesh import init_device_mesh as their_mesh
 
-import dtensor
-import dtensor.parallel as ours
 import funcol
-
-RANKS = 2
 
 
 def one_pass(model, x, grad):
@@ -40,21 +35,14 @@ def compare(models, results):
 
 def measure(rounds, batch, length, rotary):
     torch.set_num_threads(1)
-    mesh = dtensor.init_device_mesh("cpu", (RANKS,))
-    models = {
-        "ours": blocks.sharded(ours, mesh, rotary),
-        "ours, local": blocks.sharded(ours, mesh, rotary, use_local_output=True),
-        blocks.THEIRS: blocks.sharded(theirs, their_mesh("cpu", (RANKS,)), rotary),
-    }
-    if dist.get_rank() == 0:
-        models[blocks.ALONE] = blocks.build(rotary)
+    models = contenders.models(rotary)
     generator = torch.Generator().manual_seed(1)
     x, grad = torch.randn(2, batch, length, blocks.WIDTH, generator=generator)
     times, results = {name: [] for name in models}, {}
     for number in range(-1, rounds):  # One round warms up.
         for name, model in models.items():
             model.zero_grad()
-            if name != blocks.ALONE:
+            if name != contenders.ALONE:
                 dist.barrier()
             start = time.perf_counter()
             results[name] = one_pass(model, x, grad)
@@ -74,8 +62,9 @@ def main():
     if options.rounds < 2:
         parser.error("--rounds must be at least 2")
     arguments = (options.rounds, options.batch, options.length, options.rotary)
-    times = funcol.spawn(measure, RANKS, args=arguments)[0]
-    blocks.report(times, "8 blocks, forward and backward", {blocks.THEIRS: 1.8, blocks.ALONE: 1.5})
+    times = funcol.spawn(measure, contenders.RANKS, args=arguments)[0]
+    targets = {contenders.THEIRS: 1.8, contenders.ALONE: 1.5}
+    contenders.report(times, "8 blocks, forward and backward", targets)
 
 
 if __name__ == "__main__":

@@ -1,0 +1,50 @@
+"""The forms of the model that `decode.py` and `train.py` compare, and the report on them."""
+
+import sys
+from pathlib import Path
+
+import blocks
+import torch.distributed as dist
+import torch.distributed.tensor.parallel as theirs
+from torch.distributed.device_mesh import init_device_mesh as their_mesh
+
+import dtensor
+import dtensor.parallel as ours
+
+sys.path.insert(0, str(Path(__file__).parents[2] / "subclass_core" / "benchmarks"))
+import measuring
+
+RANKS = 2
+THEIRS, ALONE = "PyTorch's tensor parallelism", "one process, one thread"
+
+
+def plan(colwise, rowwise, **options):
+    """The usual tensor-parallel plan, from one library's two style classes."""
+    columns = {f"blocks.*.{name}": colwise(**options) for name in ("q", "k", "v", "gate", "up")}
+    return columns | {f"blocks.*.{name}": rowwise() for name in ("o", "down")}
+
+
+def sharded(library, mesh, rotary, **options):
+    styles = plan(library.ColwiseParallel, library.RowwiseParallel, **options)
+    return library.parallelize_module(blocks.build(rotary), mesh, styles)
+
+
+def models(rotary):
+    """This rank's models, by name. The first rank is also the one process."""
+    mesh = dtensor.init_device_mesh("cpu", (RANKS,))
+    found = {
+        "ours": sharded(ours, mesh, rotary),
+        "ours, local": sharded(ours, mesh, rotary, use_local_output=True),
+        THEIRS: sharded(theirs, their_mesh("cpu", (RANKS,)), rotary),
+    }
+    if dist.get_rank() == 0:
+        found[ALONE] = blocks.build(rotary)
+    return found
+
+
+def report(times, work, targets):
+    """A row for each peer in `targets`, and one for our styles when they pass local tensors."""
+    for peer, target in targets.items():
+        measuring.report("Models", work, peer, times["ours"], times[peer], target)
+    local = f"{work}, `use_local_output=True`"
+    measuring.report("Models", local, ALONE, times["ours, local"], times[ALONE])
