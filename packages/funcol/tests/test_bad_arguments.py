@@ -31,6 +31,7 @@ CASES = {
     "twice": (lambda x: all_reduce(x, "sum", (0, 1, 1)), ValueError, "at most once"),
     "outsider": (lambda x: all_reduce(x, "sum", [1 - funcol.get_rank()]), ValueError, "not in"),
     "name": (lambda x: all_reduce(x, "sum", "absent"), ValueError, "named 'absent'"),
+    "spelling": (lambda x: all_reduce(x, "sum", "ranks:0-1"), ValueError, 'as in "ranks:2,0"'),
 }
 
 

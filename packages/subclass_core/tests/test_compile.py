@@ -7,7 +7,7 @@ import pytest
 import torch
 from wrappers import Tagged, assert_same, nested, plain, quantized
 
-from subclass_core import SubclassError, skip_dynamo
+from subclass_core import SubclassError, release_of, skip_dynamo
 
 
 @pytest.fixture(autouse=True)
@@ -168,3 +168,9 @@ def test_a_compiled_constructor_stops_gradients_as_in_eager_code(device):
     assert [result.requires_grad for result in results] == [False, True]
     assert_same(results[0], function(x)[0].elem)
     assert_same(torch.autograd.grad(results[1].sum(), x)[0], -x.sin())
+
+
+def test_a_release_needs_the_name_of_an_imported_package():
+    assert release_of("subclass_core").startswith("subclass_core ")
+    with pytest.raises(KeyError, match="'shardwise-subclass-core' has not been imported"):
+        release_of("shardwise-subclass-core")

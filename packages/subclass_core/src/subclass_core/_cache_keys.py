@@ -41,7 +41,8 @@ def release_of(package: str) -> str:
     Raises:
         KeyError: No module of that name has been imported.
     """
-    module = sys.modules[package]
+    if (module := sys.modules.get(package)) is None:
+        raise KeyError(f"{package!r} has not been imported. Pass the name that `import` takes.")
     return f"{package} {getattr(module, '__version__', None)} {_source_digest(module.__file__)}"
 
 

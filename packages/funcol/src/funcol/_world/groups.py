@@ -201,7 +201,13 @@ class World(abc.ABC):
         if not name.startswith(_RANKS):
             return self.groups.setdefault(name, self.adopt(name))
         ranks, _, tag = name.removeprefix(_RANKS).partition("#")
-        return self._find_ranks([int(rank) for rank in ranks.split(",")], tag)
+        try:
+            members = [int(rank) for rank in ranks.split(",")]
+        except ValueError:
+            raise ValueError(
+                f'{name!r} does not name a group. Write its ranks as in "{_RANKS}2,0".'
+            ) from None
+        return self._find_ranks(members, tag)
 
     def _find_ranks(self, members: Sequence[Any], tag: str) -> Group:
         try:
