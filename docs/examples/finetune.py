@@ -33,13 +33,15 @@ class Refusal(Exception):
 
 
 class Job(NamedTuple):
+    """The checked input, which `prepare` makes and every rank gets."""
+
     config: transformers.PreTrainedConfig
     sequences: torch.Tensor
     settings: dict
     plan: dict
 
 
-# Sharding
+# Sharding. This part and the next show how to write a training script of your own.
 
 
 def empty_model(config):
@@ -143,7 +145,7 @@ def train(args, job):
         print(f"Loss {losses[-1]:.4f} at step {args.steps}. The model is in {args.out}.")
 
 
-# Input
+# Checking the input, so that a mistake shows before the run and not at its end
 
 
 def read_text(path):
@@ -250,7 +252,7 @@ def check_outputs(args):
             raise Refusal(f"cannot write {option} {path}: {error.strerror}.") from None
 
 
-# Starting
+# Starting the ranks
 
 
 def fail(message) -> NoReturn:
@@ -311,13 +313,8 @@ def run_alone(args):
 def run_in_job(args):
     """Each host reads its own files. If one cannot, the others must not wait for it."""
     if args.dp * args.tp != (ranks := dist.get_world_size()):
-        job, problem = (
-            None,
-            (
-                f"--dp {args.dp} x --tp {args.tp} is not the {ranks} ranks that torchrun started. "
-                "Change either."
-            ),
-        )
+        job, mesh = None, f"--dp {args.dp} x --tp {args.tp}"
+        problem = f"{mesh} is not the {ranks} ranks that torchrun started. Change either."
     else:
         job, problem = attempt(prepare, args)
     resumes = (args.out / "checkpoint").exists()
