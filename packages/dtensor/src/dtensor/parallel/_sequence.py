@@ -25,7 +25,8 @@ class SequenceParallel(ParallelStyle):
         use_local_output: Return this rank's part in place of a DTensor.
 
     Raises:
-        ShardingError: When the module is called, if its first input is not a tensor.
+        ShardingError: `sequence_dim` is not an integer. When the module is called: its first input
+            is not a tensor.
 
     Example:
         >>> import torch, dtensor, funcol
