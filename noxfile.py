@@ -1,19 +1,36 @@
-"""The project's tasks. Plain `nox` runs lint, types, tests and the checks of the engine."""
+"""The project's tasks, which docs/contributing.md describes. Plain `nox` runs those of CI."""
 
 import ctypes.util
 import os
-import re
 import shutil
 import subprocess
 import sys
-import tempfile
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import nox
 
-nox.needs_version = ">=2025.2.9"
+sys.path.insert(0, str(Path(__file__).parent / ".ci"))
+from environments import (
+    PACKAGES,
+    ROOT,
+    at_start_up,
+    distributions,
+    group,
+    install,
+    link_torch,
+    torch_folder,
+    transformers_folder,
+    wheel,
+    wheel_arguments,
+)
+
+nox.needs_version = ">=2026.10.20"
+if len(sys.argv) == 1:
+    # Installing, building and starting processes each leave a core idle. Named sessions run one at
+    # a time, so that their output shows as it comes.
+    nox.options.parallel = 2
+    nox.options.allow_parallel = True
 # Not uv, which does not read pip's configuration; and not venv, which takes seconds to install pip.
 nox.options.default_venv_backend = "virtualenv"
 os.environ["VIRTUALENV_NO_PERIODIC_UPDATE"] = "1"
@@ -21,9 +38,7 @@ os.environ["VIRTUALENV_NO_PERIODIC_UPDATE"] = "1"
 os.environ["PIP_COMPILE"] = "0"
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 
-ROOT = Path(__file__).parent.resolve()
-PACKAGES = ("subclass_core", "proxy_trace", "funcol", "dtensor")
-SWEPT = ("proxy_trace", "dtensor")  # The packages that have a conformance/ folder.
+SWEPT = ("proxy_trace", "dtensor")  # The packages that have a sweep of `op_db`.
 # Quick files that make many collectives: moves, reductions, agreement on errors and writes.
 LEGACY_TESTS = (
     "test_conversions.py",
@@ -44,24 +59,19 @@ BENCHMARKS = (
 )
 TORCH_RELEASES = {"oldest": "torch==2.11.*", "newest": "torch"}
 TWO_WORKERS = ("-n", "2", "--dist", "worksteal")
-SETTINGS = nox.project.load_toml(ROOT / "pyproject.toml")
-
-_wheels: dict[str, Path] = {}
 
 
 @nox.session(default=False)
 def quickstart(session: nox.Session) -> None:
     """Generate text with a sharded model. Arguments after `--` go to the example."""
-    link_torch(session)
-    session.install("-q", *local_requirements(session, "dtensor", "transformers"))
+    install(session, "dtensor", "transformers")
     session.run("python", "docs/examples/generate.py", *session.posargs)
 
 
 @nox.session(default=False)
 def finetune(session: nox.Session) -> None:
     """Fine-tune a sharded model. Arguments after `--`, a text file first, go to the example."""
-    link_torch(session)
-    session.install("-q", *local_requirements(session, "dtensor", "transformers"))
+    install(session, "dtensor", "transformers")
     # Paths are relative to where the user is, which nox has left.
     with session.chdir(session.invoked_from):
         session.run("python", ROOT / "docs/examples/finetune.py", *session.posargs)
@@ -73,7 +83,7 @@ def lint(session: nox.Session) -> None:
     session.install("-q", *group("lint"))
     session.run("ruff", "check", ".")
     session.run("ruff", "format", "--check", ".")
-    session.run("pytest", "-q", ".ci")
+    session.run("pytest", "-q", ".ci/test_check_layers.py")
     session.run("python", ".ci/check_layers.py")
 
 
@@ -86,23 +96,57 @@ def types(session: nox.Session) -> None:
 
 
 @nox.session
-@nox.parametrize("package", PACKAGES, ids=PACKAGES)
+@nox.parametrize("package", PACKAGES[::-1], ids=PACKAGES[::-1])  # The longest starts first.
 def tests(session: nox.Session, package: str) -> None:
     """Test one installed package beside what it declares. Arguments after `--` go to pytest."""
-    link_torch(session)
-    extras = test_extras(package)
-    session.install("-q", *group("test"), *local_requirements(session, package, *extras))
+    install(session, package, "test", tools=group("test"))
     # Tracing and compiling make objects by the million, in the ranks' processes too.
     at_start_up(session, "rare-collection", "import gc; gc.set_threshold(50_000, 20, 100)")
     options = ["-c", "pyproject.toml", *TWO_WORKERS]
     session.run("pytest", *options, f"packages/{package}/tests", *session.posargs)
 
 
+@nox.session
+def build(session: nox.Session) -> None:
+    """Put each sdist and wheel in dist/, and try them as a user would.
+
+    Arguments after `--` go to the main job, docs/examples/generate.py.
+    """
+    session.install("-q", *group("installation"))
+    shutil.rmtree(ROOT / "dist", ignore_errors=True)
+    for package in PACKAGES:
+        shutil.copytree(distributions(session, package), ROOT / "dist", dirs_exist_ok=True)
+    session.run("twine", "--no-color", "check", "--strict", *(ROOT / "dist").iterdir())
+    shared = [torch_folder(session), transformers_folder(session)]
+    session.run("python", ".ci/check_installation.py", ROOT / "dist", *shared, *session.posargs)
+
+
+@nox.session
+def docs(session: nox.Session) -> None:
+    """Build the manual into build/docs, and run its examples. Arguments after `--` go to pytest."""
+    install(session, "dtensor", "matplotlib", "transformers", tools=group("docs"))
+    site = ROOT / "build" / "docs"
+    shutil.rmtree(site, ignore_errors=True)
+    scratch = ["--fresh-env", "--doctree-dir", session.create_tmp()]
+    session.run("sphinx-build", "--quiet", "--fail-on-warning", *scratch, "docs", site)
+    session.run("pytest", "-q", "docs/tests", *session.posargs)
+    session.log(f"The manual starts at {site / 'index.html'}")
+
+
+@nox.session
+def api(session: nox.Session) -> None:
+    """Fail if a public name or argument of an earlier commit is gone. Name commits after `--`."""
+    if not (ROOT / ".git").exists() and not session.posargs:
+        session.skip("This copy has no git history to compare with.")
+    session.install("-q", *group("api"))
+    session.run("pytest", "-q", ".ci/test_check_api.py")
+    session.run("python", ".ci/check_api.py", *session.posargs)
+
+
 @nox.session(default=False)
 def exhaustive(session: nox.Session) -> None:
     """Run the slow cases that `tests` leaves out. Arguments after `--` go to pytest."""
-    link_torch(session)
-    session.install("-q", *group("test"), *all_requirements(session))
+    install(session, "dtensor", "test", tools=group("test"))
     test_each_package(session, ["*"], *TWO_WORKERS, "-m", "exhaustive and not gpu")
 
 
@@ -117,7 +161,7 @@ def tests_gpu(session: nox.Session) -> None:
     if gpus == "0":
         why = "this build of torch has no CUDA" if cuda == "None" else "PyTorch finds none"
         session.skip(f"There is no GPU to test on: {why}.")
-    session.install("-q", *group("test"), *all_requirements(session))
+    install(session, "dtensor", "test", tools=group("test"))
     test_each_package(session, ["*"], "-m", "gpu")
 
 
@@ -126,7 +170,7 @@ def nvcc(session: nox.Session) -> None:
     """Compile the CUDA kernel for every chip, and fail on a warning or a spilled register."""
     if not shutil.which("nvcc"):
         session.skip("nvcc is not on the PATH.")
-    session.install("-q", *group("sanitizers"))
+    session.install("-q", *group("cmake"))
     build = Path(session.create_tmp(), "build").resolve()
     shutil.rmtree(build, ignore_errors=True)
     options = ["-G", "Ninja", "-DCMAKE_BUILD_TYPE=Release", "-DFUNCOL_STRICT=ON"]
@@ -139,7 +183,7 @@ def sanitizers(session: nox.Session) -> None:
     """Run funcol's protocols under ThreadSanitizer, then AddressSanitizer and UBSan."""
     if sys.platform != "linux":
         session.skip("The engine needs Linux.")
-    session.install("-q", *group("sanitizers"))
+    session.install("-q", *group("cmake"))
     # Older sanitizers cannot start where addresses are widely randomised, and some containers
     # forbid turning that off.
     launcher = ["setarch", "-R"]
@@ -158,18 +202,16 @@ def sanitizers(session: nox.Session) -> None:
 @nox.session(default=False)
 def soak(session: nox.Session) -> None:
     """Run 100,000 mixed collectives with random delays. Arguments after `--` go to the script."""
-    link_torch(session)
-    session.install("-q", *local_requirements(session, "funcol"))
+    install(session, "funcol")
     session.run("python", "packages/funcol/tests/soak.py", *session.posargs)
 
 
 @nox.session
 def legacy(session: nox.Session) -> None:
     """Test dtensor on funcol's legacy back end: its main paths, or everything with `-- --all`."""
-    link_torch(session)
     everything = "--all" in session.posargs
     extra = "test" if everything else "conformance"  # The second has NumPy, but not Transformers.
-    session.install("-q", *group("test"), *local_requirements(session, "dtensor", extra))
+    install(session, "dtensor", extra, tools=group("test"))
     folder = "packages/dtensor/tests"
     options = [*TWO_WORKERS, *(option for option in session.posargs if option != "--all")]
     paths = [folder] if everything else [f"{folder}/{n}" for n in LEGACY_TESTS]
@@ -181,8 +223,7 @@ def legacy(session: nox.Session) -> None:
 @nox.parametrize("package", SWEPT, ids=SWEPT)
 def conformance(session: nox.Session, package: str) -> None:
     """Try every operator of PyTorch's `op_db`. Arguments after `--` go to each sweep."""
-    link_torch(session)
-    session.install("-q", *local_requirements(session, package, "conformance"))
+    install(session, package, "conformance")
     with session.chdir(ROOT / "packages" / package):
         session.run("python", "-m", "conformance", *session.posargs)
 
@@ -195,8 +236,7 @@ def bench(session: nox.Session) -> None:
         session.error(
             f"No benchmark is called {min(unknown)}. Name any of {', '.join(BENCHMARKS)}."
         )
-    link_torch(session)
-    session.install("-q", *group("bench"), *local_requirements(session, "dtensor", "transformers"))
+    install(session, "dtensor", "transformers", tools=group("bench"))
     rows = Path(session.create_tmp(), "rows.jsonl").resolve()
     rows.unlink(missing_ok=True)
     for name in session.posargs or BENCHMARKS:
@@ -213,7 +253,8 @@ def compat(session: nox.Session, torch: str) -> None:
     The environments take several gigabytes each, so they are kept between runs.
     """
     session.install("-q", "--upgrade", torch)
-    session.install("-q", *group("pytest"), "hypothesis", *all_requirements(session))
+    ours = wheel_arguments(session, "dtensor", "test")
+    session.install("-q", *group("pytest"), "hypothesis", *ours)
     # A kept environment has these versions already, built from older source.
     wheels = [wheel(session, package) for package in PACKAGES]
     session.install("-q", "--force-reinstall", "--no-deps", *wheels)
@@ -235,71 +276,3 @@ def test_each_package(session: nox.Session, names: Sequence[str], *options: str)
             failed.append(package)
     if failed:
         session.error(f"Tests failed in {', '.join(failed)}.")
-
-
-def group(name: str) -> tuple[str, ...]:
-    return nox.project.dependency_groups(SETTINGS, name)
-
-
-def project(package: str) -> dict[str, Any]:
-    return nox.project.load_toml(ROOT / "packages" / package / "pyproject.toml")["project"]
-
-
-def test_extras(package: str) -> list[str]:
-    return ["test"] if "test" in project(package).get("optional-dependencies", {}) else []
-
-
-def link_torch(session: nox.Session) -> None:
-    """Put the pinned torch on the session's path, before anything can ask for another.
-
-    Every package declares torch, and it takes longer to install than all the rest, so the
-    environments share one copy. Its scripts are not on PATH: `python -m torch.distributed.run`
-    stands for `torchrun`.
-    """
-    pins = group("torch")
-    name = re.sub(r"[^\w.]+", "-", "-".join([*pins, sys.implementation.cache_tag]))
-    shared = (session.cache_dir / name).resolve()
-    if not shared.exists():
-        # Renamed once complete, so that an interrupted install is never taken for a whole one.
-        with tempfile.TemporaryDirectory(dir=session.cache_dir) as scratch:
-            target = Path(scratch, name)
-            session.run("python", "-m", "pip", "install", "-q", "--target", target, *pins)
-            target.rename(shared)
-    at_start_up(session, "shared-torch", str(shared))
-
-
-def at_start_up(session: nox.Session, name: str, line: str) -> None:
-    """Give every Python of the session a folder for its path, or an import statement to run."""
-    (site_packages,) = Path(session.virtualenv.location).glob("[Ll]ib/**/site-packages")
-    (site_packages / f"{name}.pth").write_text(f"{line}\n")
-
-
-def local_requirements(session: nox.Session, package: str, *extras: str) -> list[str]:
-    """`package` and the siblings that it needs, as files, so that no index is asked for them."""
-    own = f"{wheel(session, package)}" + (f"[{','.join(extras)}]" if extras else "")
-    return [own, *(str(wheel(session, sibling)) for sibling in sorted(siblings(package, *extras)))]
-
-
-def all_requirements(session: nox.Session) -> list[str]:
-    return [f"{wheel(session, p)}{'[test]' * len(test_extras(p))}" for p in PACKAGES]
-
-
-def siblings(package: str, *extras: str) -> set[str]:
-    declared = project(package)
-    requirements = [*declared["dependencies"]]
-    for extra in extras:
-        requirements += declared["optional-dependencies"][extra]
-    matches = [re.match(r"shardwise[-_]([\w-]+)", requirement) for requirement in requirements]
-    direct = {match[1].replace("-", "_") for match in matches if match} - {package}
-    return direct.union(*map(siblings, direct))
-
-
-def wheel(session: nox.Session, package: str) -> Path:
-    """Build `package` once in a run of nox, since funcol's engine takes a while to compile."""
-    if package not in _wheels:
-        folder = session.cache_dir / "wheels" / package
-        shutil.rmtree(folder, ignore_errors=True)
-        source = ROOT / "packages" / package
-        session.run("python", "-m", "pip", "wheel", "-q", "--no-deps", "-w", folder, source)
-        (_wheels[package],) = folder.resolve().glob("*.whl")
-    return _wheels[package]

@@ -6,6 +6,7 @@ import importlib
 import inspect
 import pkgutil
 import re
+import typing
 from pathlib import Path
 
 import pytest
@@ -61,7 +62,7 @@ BY_SHORT_NAME = {name.partition(":")[2]: value for name, value in NAMES.items()}
 def parameters(value):
     if inspect.isclass(value) and not is_ours(value.__init__) and not is_ours(value.__new__):
         return set()
-    if not callable(value):
+    if not callable(value) or typing.get_origin(value):
         return set()
     names = list(inspect.signature(value).parameters)
     is_method = inspect.isfunction(value) and "." in value.__qualname__

@@ -10,7 +10,7 @@ from hypothesis import HealthCheck, settings
 
 import funcol
 
-pytest.register_assert_rewrite("oracle")
+pytest.register_assert_rewrite("oracle", "checkpointing", "drawing", "explaining", "exporting")
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=HealthCheck

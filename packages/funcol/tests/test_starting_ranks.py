@@ -1,7 +1,6 @@
 """`funcol.spawn` and `torchrun`."""
 
 import os
-import re
 import signal
 import subprocess
 import sys
@@ -139,10 +138,3 @@ def test_torchrun(tmp_path):
     options = ["--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
     run_script(["-m", "torch.distributed.run", *options, "job.py"], tmp_path)
     assert [(tmp_path / f"rank{rank}").read_text() for rank in (0, 1)] == ["[True, 3, [2, 1]]"] * 2
-
-
-def test_the_readmes_example_prints_what_it_says(tmp_path):
-    readme = (Path(__file__).parents[1] / "README.md").read_text()
-    code, printed = re.search(r"(?s)```python\n(.*?)```.*?```text\n(.*?)```", readme).groups()
-    (tmp_path / "example.py").write_text(code)
-    assert run_script(["example.py"], tmp_path) == printed

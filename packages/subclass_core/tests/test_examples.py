@@ -1,7 +1,6 @@
 """The examples in docs/examples, and those on the manual's page."""
 
 import copy
-import doctest
 import importlib.util
 import sys
 from pathlib import Path
@@ -82,9 +81,3 @@ def test_the_first_operator_to_make_a_nan_is_named(program, culprit, device):
 
 def test_a_nan_that_was_there_already_blames_no_operator():
     assert (watch.NanWatch(torch.tensor([torch.nan, 1.0])) * 2).isnan().tolist() == [True, False]
-
-
-def test_the_manual():
-    result = doctest.testfile(str(DOCS / "subclasses.md"), module_relative=False)
-    assert result.attempted > 0
-    assert result.failed == 0
