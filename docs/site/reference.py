@@ -4,6 +4,7 @@ import ast
 import importlib
 import re
 
+import torch
 from docutils import nodes
 from sphinx import addnodes
 from sphinx.pycode import ModuleAnalyzer
@@ -39,6 +40,12 @@ def name_the_original(app, what, name, obj, options, lines):
         lines[:] = [f"Another name of `{own}`.", ""]
 
 
+def skip_pytorchs_methods(app, what, name, obj, skip, options):
+    """A method that is only a quicker way to PyTorch's has PyTorch's docstring."""
+    text = getattr(getattr(torch.Tensor, name, None), "__doc__", None)
+    return True if what == "class" and text and text == obj.__doc__ else None
+
+
 def lend_docstrings(app):
     """Autodoc looks for a constant's docstring in the public module, which only imports it."""
     for page in (app.srcdir / "reference").glob("*.md"):
@@ -54,5 +61,6 @@ def setup(app):
     app.add_role("name", Name())
     app.connect("autodoc-process-docstring", list_the_names)
     app.connect("autodoc-process-docstring", name_the_original)
+    app.connect("autodoc-skip-member", skip_pytorchs_methods)
     app.connect("builder-inited", lend_docstrings)
     return {"parallel_read_safe": True}

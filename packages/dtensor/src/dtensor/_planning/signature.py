@@ -42,10 +42,10 @@ class Linearity(enum.Enum):
 
 
 SEPARATE = Linearity.SEPARATE
-"""Linear in each operand while the others are fixed, like a product: one may stay `Partial`."""
+"""Linear in each operand while the others are fixed, like a product. One may stay `Partial`."""
 
 JOINT = Linearity.JOINT
-"""Linear in all operands together, like a sum: all may stay `Partial` at once."""
+"""Linear in all operands together, like a sum. All may stay `Partial` at once."""
 
 
 @final
