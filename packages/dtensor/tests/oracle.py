@@ -178,6 +178,9 @@ def assert_same(actual, expected, *, exact=False):
 
     An `expected` on the CPU serves for any device.
     """
+    if isinstance(expected, dict):
+        assert actual.keys() == expected.keys()
+        actual, expected = [actual[key] for key in expected], list(expected.values())
     if isinstance(expected, list | tuple):
         for pair in zip(actual, expected, strict=True):
             assert_same(*pair, exact=exact)
