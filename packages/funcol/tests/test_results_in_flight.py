@@ -129,6 +129,16 @@ def test_a_dropped_result_is_freed(run_legacy, requires_grad):
     assert run_legacy(2, drop_a_result, requires_grad) == [(True, 2.0)] * 2
 
 
+def wait_by(method):
+    result = getattr(funcol.all_reduce(torch.ones(2), "sum", GROUP), method)()
+    return type(result), result.tolist()
+
+
+@pytest.mark.parametrize("method", ["wait", "trigger_wait"])
+def test_waiting_gives_a_plain_tensor(run_legacy, method):
+    assert run_legacy(2, wait_by, method) == [(torch.Tensor, [2.0, 2.0])] * 2
+
+
 def test_waiting_for_a_plain_tensor_returns_it():
     tensor = torch.ones(2)
     assert funcol.wait_tensor(tensor) is tensor

@@ -50,6 +50,10 @@ class AsyncCollectiveTensor(WrapperTensor, fallback="unwrap"):
             return cast(Tensor, _Unwrap.apply(self))  # type: ignore[no-untyped-call]
         return self.unwrap()
 
+    def trigger_wait(self) -> Tensor:
+        """Another name of `wait`."""
+        return self.wait()
+
     def unwrap(self) -> Tensor:
         """Wait, and return the plain tensor that holds the values, with no autograd history."""
         return complete(self.elem)
