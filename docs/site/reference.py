@@ -40,6 +40,11 @@ def name_the_original(app, what, name, obj, options, lines):
         lines[:] = [f"Another name of `{own}`.", ""]
 
 
+def elide_made_defaults(app, what, name, obj, options, signature, returns):
+    """A dataclass shows a default that it makes anew as `<factory>`, which Sphinx cannot parse."""
+    return signature and signature.replace("<factory>", "..."), returns
+
+
 def skip_pytorchs_methods(app, what, name, obj, skip, options):
     """A method that is only a quicker way to PyTorch's has PyTorch's docstring."""
     text = getattr(getattr(torch.Tensor, name, None), "__doc__", None)
@@ -61,6 +66,7 @@ def setup(app):
     app.add_role("name", Name())
     app.connect("autodoc-process-docstring", list_the_names)
     app.connect("autodoc-process-docstring", name_the_original)
+    app.connect("autodoc-process-signature", elide_made_defaults)
     app.connect("autodoc-skip-member", skip_pytorchs_methods)
     app.connect("builder-inited", lend_docstrings)
     return {"parallel_read_safe": True}
