@@ -106,6 +106,12 @@ def gradient_placements(mesh, x, b):
     return (DTensor.from_local(local, mesh, [S0]),)
 
 
+@case(((4, 6), [S0]), ((6,), [R]), plain=lambda x, b: (x * b.sin(),))
+def a_gradient_left_pending(mesh, x, b):
+    local = b.to_local(grad_placements=[P]).sin()
+    return (x * DTensor.from_local(local, mesh, [R], grad_placements=[P]),)
+
+
 @case(((4, 6), PLAIN), plain=lambda x: (x * 2, x.t() + 1, x.sin()))
 def plain_inputs_only(mesh, x):
     whole = DTensor.from_local(x, mesh, run_check=True)

@@ -209,6 +209,60 @@ def test_grad_placements_add_up_the_ranks_own_losses():
     on_mesh(rank)
 
 
+@pytest.mark.parametrize("reduction", ["sum", "avg"])
+def test_from_local_leaves_each_rank_a_term_of_the_gradient(reduction):
+    w, x = sample(3).requires_grad_(), sample(5, 3)
+    expected = two_gradients(cubed(x * w), w)
+
+    def rank(mesh):
+        pending, rows = [Partial(reduction)], place(x, mesh, S0)
+        leaf = place(w, mesh, R)
+        local = leaf.to_local(grad_placements=pending)
+        y = DTensor.from_local(local, mesh, [R], grad_placements=pending)
+        assert_same(two_gradients(cubed(rows * y), leaf), expected)
+
+        own = w.detach().requires_grad_()
+        loss = cubed(rows * DTensor.from_local(own, mesh, [R], grad_placements=pending))
+        assert collectives(loss.backward)[1] == {}
+        share = (3 * part(x, mesh, S0) ** 3 * w.detach() ** 2).sum(0)
+        assert_same(own.grad, share * 3 if reduction == "avg" else share)
+
+    on_mesh(rank, (3,))
+
+
+@pytest.mark.parametrize("placements", [(R, S0), (P, S1), (P, R), (R, R)], ids=str)
+def test_from_local_places_the_gradient_along_each_mesh_dimension(placements):
+    x = sample(3, 5).requires_grad_()
+    expected = two_gradients(cubed(x), x)
+
+    def rank(mesh):
+        for wanted in itertools.product(*([p] if p.is_shard() else [R, P] for p in placements)):
+            with noting(f"With {wanted}."):
+                leaf = place(x, mesh, list(placements))
+                local = leaf.to_local(grad_placements=wanted)
+                y = DTensor.from_local(
+                    local, mesh, placements, shape=x.shape, grad_placements=wanted
+                )
+                assert_same(two_gradients(cubed(y), leaf), expected)
+
+    on_mesh(rank, (2, 2))
+
+
+@pytest.mark.parametrize("reduction", ["sum", "avg"])
+def test_second_derivatives_through_the_terms_of_a_pending_reduction(reduction):
+    x = sample(3, 5).requires_grad_()
+    expected = two_gradients(cubed(x * 2), x)
+
+    def rank(mesh):
+        pending = Partial(reduction)
+        for placements in ([pending, R], [S1, pending], [pending, pending]):
+            leaf = place(x, mesh, placements)
+            y = DTensor.from_local(leaf.to_local() * 2, mesh, placements, shape=x.shape)
+            assert_same(two_gradients(cubed(y), leaf), expected)
+
+    on_mesh(rank, (2, 3))
+
+
 def test_communicating_in_other_dtypes():
     x = torch.rand(3, 2, requires_grad=True)
 

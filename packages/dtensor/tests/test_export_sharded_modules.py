@@ -14,7 +14,7 @@ from exporting import (
     mlp,
     reloaded,
 )
-from oracle import S0, S1, R, assert_same, here, on_every_device, on_mesh
+from oracle import S0, S1, P, R, assert_same, here, on_every_device, on_mesh
 from torch import nn
 from torch.export import Dim, export
 
@@ -101,5 +101,26 @@ def test_conversions_inside_forward():
         for each in (reloaded(program), program.run_decompositions()):
             expected = (x @ weight, (x @ weight).chunk(2, 1)[index])
             torch.testing.assert_close(each.module()(x.chunk(2)[index]), expected)
+
+    on_mesh(rank)
+
+
+def test_a_saved_program_leaves_a_gradient_pending():
+    x = torch.randn(4, 3)
+
+    class Scaled(nn.Module):
+        def __init__(self, mesh):
+            super().__init__()
+            self.mesh, self.scale = mesh, nn.Parameter(torch.ones(3))
+
+        def forward(self, rows):
+            scale = DTensor.from_local(self.scale, self.mesh, [R], grad_placements=[P])
+            return (DTensor.from_local(rows, self.mesh, [S0]) * scale).sum().full_tensor()
+
+    def rank(mesh):
+        rows = x.chunk(2)[mesh.get_local_rank()]
+        module = reloaded(export(Scaled(mesh), (rows,))).module()
+        module(rows).backward()
+        torch.testing.assert_close(module.scale.grad, rows.sum(0))
 
     on_mesh(rank)

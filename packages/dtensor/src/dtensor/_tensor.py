@@ -18,7 +18,7 @@ from dtensor._dispatch.direct_access import DirectAccess
 from dtensor._dispatch.entry import find_handler, handlers
 from dtensor._dispatch.shortcuts import install_shortcuts
 from dtensor._errors import EagerOnlyError, ShardingError
-from dtensor._layout.checks import checked_placements
+from dtensor._layout.checks import checked_local_gradient, checked_placements
 from dtensor._layout.layout import rebuild_layout
 from dtensor._layout.mesh import DeviceMesh, rebuild_mesh
 from dtensor._layout.mesh_sources import as_mesh
@@ -27,9 +27,7 @@ from dtensor._runtime import replay
 from dtensor._runtime.sharded import replicated_layout
 from dtensor._torch import Operator
 from dtensor._torch.dynamo import may_break_graph
-from dtensor._torch.frames import (
-    caller_stages_checkpoint,
-)
+from dtensor._torch.frames import caller_stages_checkpoint
 from subclass_core import Transient, skip_dynamo
 
 torch.serialization.add_safe_globals([rebuild_layout, rebuild_mesh])
@@ -104,6 +102,7 @@ class DTensor(CompilerHooks, DirectAccess):
         run_check: bool = False,
         shape: Sequence[int] | None = None,
         stride: Sequence[int] | None = None,
+        grad_placements: Sequence[Placement] | None = None,
         order: Sequence[int | str] | None = None,
     ) -> DTensor:
         """The DTensor of which each rank passes its part. It shares that part's memory.
@@ -116,12 +115,16 @@ class DTensor(CompilerHooks, DirectAccess):
                 replicas the first rank's values. Without it, nothing is communicated.
             shape: The global shape. By default all parts are taken to be equally large.
             stride: The global strides.
+            grad_placements: How the gradients of the ranks' `local_tensor`s are to lie, with the
+                Shards of `placements`. By default they are replicated along the other mesh
+                dimensions. With `Partial` there, each rank gets a term and none is sent.
             order: The mesh dimensions, in the order in which they split a tensor dimension that
                 several of them split. By default left to right.
 
         Raises:
             ShardingError: The placements do not fit the mesh or the shape, or `local_tensor` is
-                not this rank's part of such a tensor, or it is not a plain, dense tensor.
+                not this rank's part of such a tensor, or it is not a plain, dense tensor, or
+                `grad_placements` would split its gradient in another way.
 
         Example:
             >>> import torch, funcol
@@ -137,14 +140,18 @@ class DTensor(CompilerHooks, DirectAccess):
             from dtensor._compile import nodes
 
             options = {"run_check": run_check, "shape": shape, "stride": stride, "order": order}
-            return nodes.from_local(local_tensor, as_mesh(device_mesh), placements, **options)  # type: ignore[no-any-return]
+            mesh = as_mesh(device_mesh)
+            return nodes.from_local(  # type: ignore[no-any-return]
+                local_tensor, mesh, placements, grad_placements=grad_placements, **options
+            )
         local, mesh = checked_local(local_tensor), as_mesh(device_mesh)
         if run_check:
             shape = agree_on_shape(local, mesh, placements, shape, order)
         local, layout = fitted(local, mesh, placements, shape, stride, order)
+        grad_placements = checked_local_gradient(grad_placements, layout)
         if run_check:
             local = broadcast_replicas(local, layout)
-        result: DTensor = boundary.from_local(DTensor, local, layout)
+        result: DTensor = boundary.from_local(DTensor, local, layout, grad_placements)
         return result
 
     def to_local(self, *, grad_placements: Sequence[Placement] | None = None) -> Tensor:

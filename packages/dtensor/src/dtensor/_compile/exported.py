@@ -26,11 +26,13 @@ def _kernel(fn: Callable[..., Any]) -> Callable[..., Any]:
 
 
 @_kernel
-def from_local(local: Tensor, where: str, shape: Sequence[int], stride: Sequence[int]) -> Any:
+def from_local(
+    local: Tensor, where: str, shape: Sequence[int], stride: Sequence[int], grad: str | None = None
+) -> Any:
     replay.check_rank()
     mesh, placements, order = _read_where(where)
     layout = Layout.of(mesh, placements, shape, local.dtype, stride=stride, order=order)
-    return boundary.from_local(DTensor, local, layout)
+    return boundary.from_local(DTensor, local, layout, recorded.read_placements(grad))
 
 
 @_kernel

@@ -16,7 +16,7 @@ from dtensor._communication.moves import Move, move, mover
 from dtensor._conversion import recorded
 from dtensor._layout.launch import get_rank
 from dtensor._layout.layout import Layout
-from dtensor._layout.placement import Partial, Placement, Shard
+from dtensor._layout.placement import REPLICATE, Partial, Placement, Shard
 from dtensor._planning.cache import cached
 from dtensor._runtime.sharded import Sharded, replicated_layout
 from subclass_core import skip_dynamo
@@ -26,15 +26,20 @@ class _Function(torch.autograd.Function):
     apply: ClassVar[Callable[..., Any]]  # PyTorch leaves it without annotations.
 
 
-def from_local(cls: type[Sharded], local: Tensor, layout: Layout) -> Any:
+def from_local(
+    cls: type[Sharded],
+    local: Tensor,
+    layout: Layout,
+    grad_placements: Sequence[Placement] | None = None,
+) -> Any:
     if is_exporting() and recorded.is_wanted():
-        return recorded.from_local(local, layout)
+        return recorded.from_local(local, layout, grad_placements)
     if not (local.requires_grad and torch.is_grad_enabled()):
         return cls._wrap(local.detach(), layout)
     for placement in layout.placements:
         if isinstance(placement, Partial) and placement.reduce_op not in ("sum", "avg"):
             return _from_nonlinear_terms(cls, local, layout, placement.reduce_op)
-    return _FromLocal.apply(local, cls, layout)
+    return _FromLocal.apply(local, cls, layout, grad_placements)
 
 
 def to_local(tensor: Sharded, grad_placements: Sequence[Placement] | None = None) -> Any:
@@ -102,6 +107,10 @@ def placed_for(layout: Layout, grad: Sharded) -> Layout:
     return grad._layout.placed(home.placements, home.order, home.mesh)
 
 
+def _as_sums(placements: Sequence[Placement]) -> list[Placement]:
+    return [Partial() if p.is_partial() else p for p in placements]
+
+
 def _averaged_over(layout: Layout) -> int:
     pairs = zip(layout.mesh.shape, layout.placements, strict=True)
     return math.prod(ways for ways, placement in pairs if placement.is_partial("avg"))
@@ -127,8 +136,15 @@ class _Redistribute(_Function):
 class _FromLocal(_Function):
     @staticmethod
     @skip_dynamo
-    def forward(ctx: Any, local: Tensor, cls: type[Sharded], layout: Layout) -> Tensor:
+    def forward(
+        ctx: Any,
+        local: Tensor,
+        cls: type[Sharded],
+        layout: Layout,
+        grad_placements: Sequence[Placement] | None,
+    ) -> Tensor:
         ctx.cls, ctx.layout, ctx.shape = cls, layout, local.shape
+        ctx.grad_placements = grad_placements
         return cls._wrap(local.detach(), layout)
 
     @staticmethod
@@ -136,16 +152,22 @@ class _FromLocal(_Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
         sharded = as_sharded(ctx.cls, grad, ctx.layout)
         # Each term's own second derivative is a term of the whole one.
-        terms = [Partial() if p.is_partial() else p for p in ctx.layout.placements]
-        target = placed_for(ctx.layout, sharded)
+        terms = _as_sums(ctx.layout.placements)
+        target, scale = placed_for(ctx.layout, sharded), 1
+        if ctx.grad_placements is not None:
+            # Whereas the terms of a sum of gradients all get the whole second derivative.
+            pairs = zip(terms, ctx.grad_placements, strict=True)
+            terms = [REPLICATE if wanted.is_partial() else p for p, wanted in pairs]
+            scale = _averaged_over(target.placed(ctx.grad_placements))
+            target = target.placed(_as_sums(ctx.grad_placements), ctx.layout.order)
         if target is sharded._layout:
             local = to_local(sharded, terms)
         else:
             local = copy_to_local(sharded, target, terms)
         if ctx.layout.mesh.get_coordinate() is None:
-            return local.new_zeros(ctx.shape), None, None
+            return local.new_zeros(ctx.shape), None, None, None
         ways = _averaged_over(ctx.layout)
-        return local if ways == 1 else local / ways, None, None
+        return local if ways == scale else local / (ways / scale), None, None, None
 
 
 class _ToLocal(_Function):
@@ -176,10 +198,21 @@ class _ToLocal(_Function):
             grad = grad * ways
         placements = ctx.grad_placements or target.reduced().placements
         layout = Layout.of(target.mesh, placements, target.shape, grad.dtype, order=target.order)
-        sharded = from_local(ctx.cls, grad.resolve_conj().resolve_neg(), layout)
+        terms = _second_derivative_of_terms(target, layout) if grad.requires_grad else None
+        sharded = from_local(ctx.cls, grad.resolve_conj().resolve_neg(), layout, terms)
         if ctx.copy:
             sharded = redistribute(sharded, placed_for(ctx.source, sharded))
         return sharded, None, None, None
+
+
+def _second_derivative_of_terms(tensor: Layout, grad: Layout) -> list[Placement] | None:
+    """Terms of a sum share one gradient, and each gets only a term of that one's gradient."""
+    pairs = zip(tensor.placements, grad.placements, strict=True)
+    shared = [(p.is_partial("sum") or p.is_partial("avg")) and g.is_replicate() for p, g in pairs]
+    if not any(shared):
+        return None
+    others = grad.reduced().placements
+    return [Partial() if term else other for term, other in zip(shared, others, strict=True)]
 
 
 def _from_nonlinear_terms(cls: type[Sharded], local: Tensor, layout: Layout, reduction: str) -> Any:

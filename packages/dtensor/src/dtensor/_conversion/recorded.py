@@ -21,7 +21,8 @@ from dtensor._layout.placement import Placement, Shard
 
 LIBRARY = torch.library.Library("dtensor", "FRAGMENT")
 LIBRARY.define(
-    "from_local(Tensor(a) local, str where, SymInt[] shape, SymInt[] stride) -> Tensor(a)"
+    "from_local(Tensor(a) local, str where, SymInt[] shape, SymInt[] stride, str? grad=None)"
+    " -> Tensor(a)"
 )
 LIBRARY.define("to_local(Tensor(a) input, str where, str? grad, bool copy) -> Tensor(a)")
 LIBRARY.define(
@@ -51,13 +52,13 @@ def in_kernel() -> Iterator[None]:
         _thread.in_kernel = before
 
 
-def from_local(local: Tensor, layout: Layout) -> Any:
-    return torch.ops.dtensor.from_local.default(local, _where(layout), layout.shape, layout.stride)
+def from_local(local: Tensor, layout: Layout, grad: Sequence[Placement] | None) -> Any:
+    geometry = layout.shape, layout.stride
+    return torch.ops.dtensor.from_local.default(local, _where(layout), *geometry, _text(grad))
 
 
 def to_local(tensor: Tensor, target: Layout, grad: Sequence[Placement] | None, copy: bool) -> Any:
-    grad_text = None if grad is None else repr([_spelled(placement) for placement in grad])
-    return torch.ops.dtensor.to_local.default(tensor, _where(target), grad_text, copy)
+    return torch.ops.dtensor.to_local.default(tensor, _where(target), _text(grad), copy)
 
 
 def redistribute(tensor: Tensor, target: Layout, backward_dtype: torch.dtype | None) -> Any:
@@ -67,6 +68,10 @@ def redistribute(tensor: Tensor, target: Layout, backward_dtype: torch.dtype | N
 
 def _where(layout: Layout) -> str:
     return repr((_fields(layout.mesh), [_spelled(p) for p in layout.placements], layout.order))
+
+
+def _text(placements: Sequence[Placement] | None) -> str | None:
+    return None if placements is None else repr([_spelled(p) for p in placements])
 
 
 def _fields(mesh: DeviceMesh) -> tuple[Any, ...]:

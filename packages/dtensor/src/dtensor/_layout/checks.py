@@ -76,6 +76,28 @@ def checked_placements(placements: Any, mesh: DeviceMesh, ndim: int) -> tuple[Pl
     return result
 
 
+def checked_local_gradient(placements: Any, layout: Layout) -> tuple[Placement, ...] | None:
+    """The `grad_placements` of `from_local`, or None if they are its default."""
+    if placements is None:
+        return None
+    placements = checked_placements(placements, layout.mesh, layout.ndim)
+    check_fit(placements, layout.order, layout.shape, layout.dtype)
+    if layout.placed(placements, layout.order).reduced().placements != layout.reduced().placements:
+        raise ShardingError(
+            f"grad_placements={list(placements)} would not give each rank the gradient of its own "
+            f"part of {layout}. Keep the Shards of its placements, and add none."
+        )
+    if not any(placement.is_partial() for placement in placements):
+        return None
+    kinds = {p.reduce_op for p in (*placements, *layout.placements) if isinstance(p, Partial)}
+    if others := kinds - {"sum", "avg"}:
+        raise ShardingError(
+            f"A gradient cannot stay Partial beside a pending {min(others)!r}. Use only 'sum' and "
+            "'avg' in placements and grad_placements, or leave grad_placements out."
+        )
+    return tuple(placements)
+
+
 def _checked(placement: Any, ndim: int) -> Placement:
     if not isinstance(placement, Placement):
         raise ShardingError(
