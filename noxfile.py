@@ -58,7 +58,7 @@ BENCHMARKS = (
     *("optimizers", "trace_time", "dispatch", "growth", "scaling", "imports"),
 )
 TORCH_RELEASES = {"oldest": "torch==2.11.*", "newest": "torch"}
-TWO_WORKERS = ("-n", "2", "--dist", "worksteal")
+TWO_WORKERS = ("-n", "2", "--dist", "loadgroup")
 
 
 @nox.session(default=False)
@@ -100,9 +100,9 @@ def types(session: nox.Session) -> None:
 def tests(session: nox.Session, package: str) -> None:
     """Test one installed package beside what it declares. Arguments after `--` go to pytest."""
     install(session, package, "test", tools=group("test"))
-    # Tracing and compiling make objects by the million, in the ranks' processes too.
-    at_start_up(session, "rare-collection", "import gc; gc.set_threshold(50_000, 20, 100)")
-    options = ["-c", "pyproject.toml", *TWO_WORKERS]
+    hurry(session)
+    # A second worker repeats the imports and starts ranks of its own, which pays only here.
+    options = ["-c", "pyproject.toml", *(TWO_WORKERS if package == "dtensor" else ())]
     session.run("pytest", *options, f"packages/{package}/tests", *session.posargs)
 
 
@@ -125,6 +125,7 @@ def build(session: nox.Session) -> None:
 def docs(session: nox.Session) -> None:
     """Build the manual into build/docs, and run its examples. Arguments after `--` go to pytest."""
     install(session, "dtensor", "matplotlib", "transformers", tools=group("docs"))
+    hurry(session)
     site = ROOT / "build" / "docs"
     shutil.rmtree(site, ignore_errors=True)
     scratch = ["--fresh-env", "--doctree-dir", session.create_tmp()]
@@ -213,8 +214,9 @@ def legacy(session: nox.Session) -> None:
     extra = "test" if everything else "conformance"  # The second has NumPy, but not Transformers.
     install(session, "dtensor", extra, tools=group("test"))
     folder = "packages/dtensor/tests"
-    options = [*TWO_WORKERS, *(option for option in session.posargs if option != "--all")]
-    paths = [folder] if everything else [f"{folder}/{n}" for n in LEGACY_TESTS]
+    hurry(session)
+    options = [option for option in session.posargs if option != "--all"]
+    paths = [folder, *TWO_WORKERS] if everything else [f"{folder}/{n}" for n in LEGACY_TESTS]
     environment = {"TORCH_DISABLE_NATIVE_FUNCOL": "1"}
     session.run("pytest", "-c", "pyproject.toml", *paths, *options, env=environment)
 
@@ -260,6 +262,14 @@ def compat(session: nox.Session, torch: str) -> None:
     session.install("-q", "--force-reinstall", "--no-deps", *wheels)
     session.run("python", "-c", "import torch; print('torch', torch.__version__)")
     test_each_package(session, COMPAT_TESTS)
+
+
+def hurry(session: nox.Session) -> None:
+    """Spare the session's processes, its ranks too, work that tests nothing of ours."""
+    # Tracing and compiling make objects by the million.
+    at_start_up(session, "rare-collection", "import gc; gc.set_threshold(50_000, 20, 100)")
+    # Inductor would try out each vector instruction set. `exhaustive` and `compat` let it.
+    session.env["TORCHINDUCTOR_VEC_ISA_OK"] = "0"
 
 
 def test_each_package(session: nox.Session, names: Sequence[str], *options: str) -> None:

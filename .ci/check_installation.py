@@ -128,9 +128,10 @@ def install_from_git(environment: Environment, repository: Path) -> None:
     author = ["-c", "user.name=Test", "-c", "user.email=test@localhost", "-c", "commit.gpgsign=0"]
     environment.run(*git, *author, "commit", "-q", "--no-verify", "-m", "The working tree")
     (command,) = [b for b in blocks(ROOT / "docs" / "installing.md", "sh") if "git+$REPO" in b]
-    # The wheel has the CUDA kernel, which takes longer to compile than all the rest.
+    # The wheels have the CUDA kernel and the optimised engine, which take minutes to compile.
+    quickly = {"CMAKE_ARGS": "-DFUNCOL_CUDA=OFF", "SKBUILD_CMAKE_BUILD_TYPE": "Debug"}
     url = repository.as_uri()
-    environment.run("sh", "-ec", command, REPO=url, CMAKE_ARGS="-DFUNCOL_CUDA=OFF")
+    environment.run("sh", "-ec", command, REPO=url, **quickly)
     origins = environment.origins()
     require(origins == dict.fromkeys(PACKAGES, url), f"Not all came from {url}: {origins}")
 

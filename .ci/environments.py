@@ -43,10 +43,11 @@ def siblings(package: str) -> set[str]:
 
 def install(session: nox.Session, package: str, *extras: str, tools: Sequence[str] = ()) -> None:
     """Install `package` with what it declares. Its siblings are files, so no index is asked."""
+    ours = wheel_arguments(session, package, *extras)  # While another session installs torch.
     link_torch(session)
     if any(needed.startswith("transformers") for needed in requirements(package, *extras)):
         at_start_up(session, "shared-transformers", str(transformers_folder(session)))
-    session.install("-q", *tools, *wheel_arguments(session, package, *extras))
+    session.install("-q", *tools, *ours)
 
 
 def wheel_arguments(session: nox.Session, package: str, *extras: str) -> list[str]:

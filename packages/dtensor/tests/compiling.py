@@ -1,6 +1,6 @@
 """Real ranks for tests of `torch.compile`. They stay up, so that PyTorch's compilers load once.
 
-@every_compiler
+@compilers("aot_eager")
 def test_something(on_ranks, compiler, backend):
     on_ranks(function_of_a_test_module, compiler, size=2, backend=backend)
 
@@ -52,7 +52,6 @@ def compilers(*usual, cuda=()):
     return lambda test: pytest.mark.usefixtures("on_device")(each(test))
 
 
-every_compiler = compilers(*COMPILERS)
 quick_compilers = compilers("aot_eager")
 
 

@@ -29,6 +29,15 @@ def pytest_configure(config):
         config.addinivalue_line("filterwarnings", f"ignore:{notice}")
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(config, items):
+    """Under `--dist loadgroup`, only one worker starts real ranks and loads their compilers."""
+    if config.pluginmanager.hasplugin("xdist"):
+        for item in items:
+            if "on_ranks" in item.fixturenames:
+                item.add_marker(pytest.mark.xdist_group("ranks"))
+
+
 def pytest_report_header():
     return f"funcol back end: {'native' if funcol.native_funcol_enabled() else 'legacy'}"
 

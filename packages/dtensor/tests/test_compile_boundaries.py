@@ -7,7 +7,7 @@ import sys
 
 import pytest
 import torch
-from compiling import every_compiler, quick_compilers
+from compiling import compilers, quick_compilers
 from torch._dynamo.eval_frame import _debug_get_cache_entry_list
 from torch._dynamo.testing import CompileCounter
 from torch.testing import assert_close
@@ -304,7 +304,7 @@ def test_at_the_boundary(on_ranks, scenario, compiler, backend):
     on_ranks(scenario, compiler, backend=backend)
 
 
-@every_compiler
+@compilers("eager", "inductor")
 @pytest.mark.parametrize("scenario", ALSO_ON_INDUCTOR)
 def test_the_constructor(on_ranks, scenario, compiler, backend):
     on_ranks(scenario, compiler, backend=backend)

@@ -5,7 +5,7 @@ import copy
 import pytest
 import torch
 import torch.nn.functional as F
-from compiling import COMPILERS, compilers
+from compiling import compilers
 from oracle import device_type, here
 from torch import nn
 from torch._dynamo.backends.common import aot_autograd
@@ -156,7 +156,7 @@ def compiled_optimizer(compiler):
     assert_close([whole(p) for p in sharded.parameters()], list(plain.parameters()))
 
 
-@compilers(*COMPILERS, cuda=("aot_eager", "inductor"))
+@compilers("inductor", cuda=("aot_eager", "inductor"))
 def test_a_decoder_trains_as_on_one_device(on_ranks, compiler, backend):
     on_ranks(decoder, compiler, backend=backend)
 

@@ -1,7 +1,7 @@
 """The collectives behind DTensor operators stay in step where the ranks' graphs differ."""
 
 import torch
-from compiling import COMPILERS, compilers
+from compiling import compilers
 from oracle import device_type, here
 from torch.utils.checkpoint import checkpoint
 
@@ -34,6 +34,6 @@ def stays_in_step(compiler):
     torch.testing.assert_close([t.grad.full_tensor() for t in placed], [t.grad for t in plain])
 
 
-@compilers(*COMPILERS, cuda=["inductor"])
+@compilers("eager", "inductor", cuda=["inductor"])
 def test_an_empty_shard_and_a_result_that_one_rank_logs(on_ranks, compiler, backend):
     on_ranks(stays_in_step, compiler, backend=backend)

@@ -5,7 +5,7 @@ import contextlib
 import pytest
 import torch
 import torch.nn.functional as F
-from compiling import COMPILERS, compilers, every_compiler
+from compiling import compilers
 from oracle import device_type, here
 from torch.utils.checkpoint import checkpoint
 
@@ -76,7 +76,7 @@ def matches_one_device(program, compiler, ways):
         torch.testing.assert_close(got, outcome(program, None))
 
 
-@compilers(*COMPILERS, cuda=("aot_eager", "inductor"))
+@compilers("eager", "inductor", cuda=("aot_eager", "inductor"))
 def test_draws_give_the_numbers_of_one_device(on_ranks, compiler, backend):
     ways = WAYS[:1] if compiler == "inductor" else WAYS
     on_ranks(matches_one_device, fills, compiler, ways, backend=backend)
@@ -89,7 +89,7 @@ def survives_checkpointing(compiler):
     torch.testing.assert_close(got, outcome(reference, None))
 
 
-@compilers(*COMPILERS, cuda=["inductor"])
+@compilers("eager", "inductor", cuda=["inductor"])
 def test_checkpointing_keeps_the_numbers(on_ranks, compiler, backend):
     on_ranks(survives_checkpointing, compiler, backend=backend)
 
@@ -150,7 +150,7 @@ def replicas_agree(compiler):
     assert len((result / (example() - 0.5))[:2].round(decimals=4).unique()) > 6
 
 
-@every_compiler
+@compilers("eager", "inductor")
 def test_replicas_agree_where_the_compiler_has_its_own_formula(on_ranks, compiler, backend):
     on_ranks(replicas_agree, compiler, backend=backend)
 

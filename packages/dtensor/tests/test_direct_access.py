@@ -48,6 +48,6 @@ def differentiate_forward(value, tangent):
     assert_same(results[1], results[0])
 
 
-def test_forward_mode_derivatives():
+def test_forward_mode_derivatives(on_ranks):
     # The dual level belongs to the process, so simulated ranks cannot each enter one.
-    funcol.spawn(differentiate_forward, 2, args=(sample(4, 2), sample(4, 2)), timeout=120)
+    on_ranks(differentiate_forward, sample(4, 2), sample(4, 2))

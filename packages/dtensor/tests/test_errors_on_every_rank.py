@@ -125,5 +125,5 @@ def _look_up_a_bad_token():
     return F.embedding(tokens % 5, X).tolist()
 
 
-def test_real_processes_raise_together_and_carry_on():
-    assert funcol.spawn(_look_up_a_bad_token, 2, timeout=60) == [X[[0, 1, 2, 2]].tolist()] * 2
+def test_real_processes_raise_together_and_carry_on(on_ranks):
+    assert on_ranks(_look_up_a_bad_token) == [X[[0, 1, 2, 2]].tolist()] * 2

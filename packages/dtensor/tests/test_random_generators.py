@@ -110,8 +110,8 @@ def job():
     return dtensor.distribute_module(copy.deepcopy(model), mesh)(x).to_local().detach(), model, x
 
 
-def test_real_processes_with_different_seeds():
-    (first, model, x), (second, _, _) = funcol.spawn(job, 2, timeout=120)
+def test_real_processes_with_different_seeds(on_ranks):
+    (first, model, x), (second, _, _) = on_ranks(job)
     torch.manual_seed(0)
     assert torch.equal(first, model(x))
     assert torch.equal(second, first)

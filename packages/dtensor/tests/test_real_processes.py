@@ -85,8 +85,7 @@ def job(device):
 
 
 @pytest.mark.parametrize("backend", ["native", "legacy"])
-def test_three_processes(backend, device):
-    with funcol.use_backend(backend):
-        native, tensors = zip(*funcol.spawn(job, 3, args=(device,), timeout=120), strict=True)
+def test_three_processes(on_ranks, backend, device):
+    native, tensors = zip(*on_ranks(job, device, size=3, backend=backend), strict=True)
     assert native == (backend == "native",) * 3
     assert [x.to_local().tolist() for x in tensors] == [[0, 1], [2, 3], []]

@@ -118,9 +118,8 @@ def check_cache_is_sharded(results):
 
 
 @pytest.fixture(scope="module", params=[2, pytest.param(4, marks=pytest.mark.exhaustive)])
-def on_processes(request):
-    args = (small_llama(), PROMPT, torch.no_grad)
-    return funcol.spawn(decode_sharded, request.param, args=args, timeout=SECONDS)
+def on_processes(request, on_ranks):
+    return on_ranks(decode_sharded, small_llama(), PROMPT, torch.no_grad, size=request.param)
 
 
 def test_logits_and_tokens_are_those_of_one_process(on_processes):
@@ -137,8 +136,15 @@ def test_the_cache_is_sharded_by_key_head(on_processes):
 
 @on_every_device
 @pytest.mark.timeout(SECONDS)
-@pytest.mark.parametrize("ranks", [2, 4])
-@pytest.mark.parametrize("context", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize(
+    ("ranks", "context"),
+    [
+        (2, torch.inference_mode),
+        (4, torch.no_grad),
+        pytest.param(2, torch.no_grad, marks=pytest.mark.exhaustive),
+        pytest.param(4, torch.inference_mode, marks=pytest.mark.exhaustive),
+    ],
+)
 @pytest.mark.parametrize("attention", ["sdpa", "eager"])
 @pytest.mark.parametrize("prompt", [PROMPT, PADDED_BATCH], ids=["single", "padded"])
 def test_the_same_holds_for_other_ways_to_decode(prompt, attention, context, ranks):

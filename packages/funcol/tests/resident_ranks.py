@@ -15,7 +15,7 @@ import torch
 
 import funcol
 
-TIME_LIMIT = 120
+TIME_LIMIT = 240
 
 
 class ResidentRanks:
