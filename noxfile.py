@@ -146,9 +146,10 @@ def api(session: nox.Session) -> None:
 
 @nox.session(default=False)
 def exhaustive(session: nox.Session) -> None:
-    """Run the slow cases that `tests` leaves out. Arguments after `--` go to pytest."""
+    """Run all tests, with the slow cases and whole sweeps. Arguments after `--` go to pytest."""
     install(session, "dtensor", "test", tools=group("test"))
-    test_each_package(session, ["*"], *TWO_WORKERS, "-m", "exhaustive and not gpu")
+    session.env["SHARDWISE_EXHAUSTIVE"] = "1"
+    test_each_package(session, ["*"], *TWO_WORKERS, "-m", "not gpu")
 
 
 @nox.session(name="tests-gpu", default=False)

@@ -1,5 +1,6 @@
 """Settings that make every run of the suite try the same cases."""
 
+import gc
 import importlib
 import os
 
@@ -36,6 +37,11 @@ def pytest_collection_modifyitems(config, items):
         for item in items:
             if "on_ranks" in item.fixturenames:
                 item.add_marker(pytest.mark.xdist_group("ranks"))
+
+
+def pytest_collection_finish():
+    """Each garbage collection would go through all of PyTorch's and Transformers' objects."""
+    gc.freeze()
 
 
 def pytest_report_header():

@@ -7,6 +7,8 @@ move their tensors to the mesh's device, so they also serve on real ranks.
 
 import contextlib
 import itertools
+import os
+import random
 from typing import NamedTuple
 
 import pytest
@@ -239,9 +241,12 @@ def check(fn, *tensors, mesh_shape=(2,), placements, strict=False, grad=True):
 
 
 def check_all(fn, *tensors, mesh_shape=(2,), reductions=("sum",), limit=60, **options):
-    """`check`, for all combinations of the tensors' `arrangements`, or `limit` random ones."""
+    """`check`, for the combinations of the tensors' `arrangements`, or `limit` random ones.
+
+    They are `thinned`.
+    """
     choices = [arrangements(tensor.shape, mesh_shape, reductions) for tensor in tensors]
-    cases = seeded_product(choices, limit)
+    cases = thinned(seeded_product(choices, limit))
     if device_type() != "cpu":  # Plans are alike on all devices, and each comparison waits for it.
         cases = cases[:: -(len(cases) // -10)]
 
@@ -250,6 +255,14 @@ def check_all(fn, *tensors, mesh_shape=(2,), reductions=("sum",), limit=60, **op
             check_on(mesh, fn, *tensors, placements=case, **options)
 
     on_mesh(rank, mesh_shape)
+
+
+def thinned(cases):
+    """A seeded third of the cases of a long sweep, unless SHARDWISE_EXHAUSTIVE=1 asks for all."""
+    if len(cases) <= 12 or os.environ.get("SHARDWISE_EXHAUSTIVE") == "1":
+        return cases
+    # A stride would keep in step with the choices of a product.
+    return random.Random(len(cases)).sample(cases, max(12, len(cases) // 3))
 
 
 def seeded_product(choices, limit):

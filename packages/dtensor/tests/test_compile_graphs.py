@@ -6,7 +6,7 @@ from typing import NamedTuple
 import pytest
 import torch
 import torch.nn.functional as F
-from compiling import compilers, quick_compilers
+from compiling import compilers
 from oracle import device_type, here
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
@@ -302,6 +302,6 @@ def test_many_cases_in_one_graph(on_ranks, compiler, backend):
     on_ranks(compare, names, compiler, (2,), backend=backend)
 
 
-@quick_compilers
+@compilers()
 def test_on_a_grid(on_ranks, compiler, backend):
     on_ranks(compare, list(GRID_CASES), compiler, (2, 2), size=4, backend=backend)

@@ -156,7 +156,7 @@ def compiled_optimizer(compiler):
     assert_close([whole(p) for p in sharded.parameters()], list(plain.parameters()))
 
 
-@compilers("inductor", cuda=("aot_eager", "inductor"))
+@compilers("aot_eager", cuda=("aot_eager", "inductor"))
 def test_a_decoder_trains_as_on_one_device(on_ranks, compiler, backend):
     on_ranks(decoder, compiler, backend=backend)
 

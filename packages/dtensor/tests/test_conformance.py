@@ -86,6 +86,7 @@ def test_collectives_are_counted_on_both_sides():
     assert done.returncode == 1
 
 
+@pytest.mark.exhaustive
 def test_wrong_rules_and_crashes_are_found(device, tmp_path):
     names = ["exp", "floor", "neg", "round", "sin", "tan", "tanh"]
     done, log = sabotaged(tmp_path, *names, "--no-peer", f"--device={device}")

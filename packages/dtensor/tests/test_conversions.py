@@ -23,6 +23,7 @@ from oracle import (
     sample,
     seeded_product,
     term,
+    thinned,
 )
 
 import funcol
@@ -127,7 +128,8 @@ def test_the_constructor_makes_a_leaf():
 def test_gradients_through_redistribute_and_full_tensor(mesh_shape):
     x = sample(3, 4).requires_grad_()
     expected = two_gradients(cubed(x), x)
-    cases = seeded_product([arrangements(x.shape, mesh_shape, ("sum", "avg", "max"))] * 2, 30)
+    options = arrangements(x.shape, mesh_shape, ("sum", "avg", "max"))
+    cases = thinned(seeded_product([options, options], 30))
 
     def rank(mesh):
         for source, target in cases:

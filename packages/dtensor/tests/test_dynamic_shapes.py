@@ -72,7 +72,7 @@ def serves_new_sizes(compiler, placements, mode):
     ("placements", "mode"),
     [
         ((S0, R), "automatic"),
-        ((S1, R), "all"),
+        exhaustive((S1, R), "all"),
         exhaustive((S0, S0), "marked"),
         exhaustive((P, S1), "automatic"),
     ],
@@ -270,8 +270,8 @@ def returns_symbolic_placement(compiler, placement):
         assert run(x, weight).placements == flattened(x, weight).placements
 
 
-@compilers("aot_eager")
-@pytest.mark.parametrize("placement", [exhaustive(S0), S1], ids=str)
+@compilers()
+@pytest.mark.parametrize("placement", [S0, S1], ids=str)
 def test_a_result_with_a_symbolic_unit_or_period(on_ranks, compiler, backend, placement):
     on_ranks(returns_symbolic_placement, compiler, placement, backend=backend)
 
@@ -331,6 +331,6 @@ def runs_block(compiler):
     assert counter.frame_count == 2
 
 
-@compilers("aot_eager", cuda=["aot_eager"])
+@compilers(cuda=["aot_eager"])
 def test_a_tensor_parallel_block_with_a_second_length(on_ranks, compiler, backend):
     on_ranks(runs_block, compiler, backend=backend)

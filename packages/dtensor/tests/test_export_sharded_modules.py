@@ -52,6 +52,7 @@ def test_export_decompose_save_and_load(strict):
     torch.testing.assert_close(on_mesh(rank), [[model(x)] * 2] * 2)
 
 
+@pytest.mark.exhaustive
 @on_every_device
 def test_a_block_with_dynamic_shapes():
     model, example, x = map(here, (Block(), torch.randn(3, 5, 8), torch.randn(2, 7, 8)))

@@ -158,7 +158,7 @@ def test_one_process_is_an_ordinary_loop_with_dropout_and_clipping(files, alone)
         pytest.param("gpt2", 1, 2, marks=pytest.mark.exhaustive),  # Real ranks run it below.
         ("gpt2", 2, 1),
         ("gpt2", 2, 2),
-        ("llama", 2, 2),
+        pytest.param("llama", 2, 2, marks=pytest.mark.exhaustive),
         pytest.param("gpt2", 4, 1, marks=pytest.mark.exhaustive),
         pytest.param("neox", 2, 2, marks=pytest.mark.exhaustive),
     ],

@@ -97,11 +97,12 @@ def greedy_words(model, words, count):
     return [WORDS[i] for i in ids[len(words) :]]
 
 
+@pytest.mark.exhaustive  # `nox -s build` runs the script on real ranks too.
 @pytest.mark.parametrize(
     ("kind", "ranks", "read", "echoed"),
     [
         ("llama", 2, "question w1 w2 answer", ""),
-        pytest.param("gpt2", 3, "w1 w2", "w1 w2", marks=pytest.mark.exhaustive),
+        ("gpt2", 3, "w1 w2", "w1 w2"),
     ],
 )
 def test_it_prints_the_text_of_the_plain_model(folders, kind, ranks, read, echoed):
@@ -148,6 +149,7 @@ def decode_compiled(folder, count):
     return [WORDS[token] for token in run.tokens], counter.frame_count
 
 
+@pytest.mark.exhaustive
 def test_a_growing_cache_takes_three_graphs(folders, on_ranks):
     expected = greedy_words(tiny_model("llama"), ["w1", "w2", "w3"], 8)
     for words, graphs in on_ranks(decode_compiled, str(folders / "llama"), 8):

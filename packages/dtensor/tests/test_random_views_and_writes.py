@@ -4,7 +4,7 @@ import random
 
 import pytest
 import torch
-from oracle import assert_same, noting, on_mesh, place
+from oracle import assert_same, noting, on_mesh, place, thinned
 from programs import Program, run
 
 CASES = [
@@ -37,7 +37,7 @@ def run_both(program, plain, placed):
 @pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
 @pytest.mark.parametrize(("mesh_shape", "dtype", "seeds"), CASES)
 def test_no_write_is_lost(mesh_shape, dtype, seeds, mode):
-    programs = [Program(seed, mesh_shape, dtype=dtype) for seed in seeds]
+    programs = [Program(seed, mesh_shape, dtype=dtype) for seed in thinned(seeds)]
 
     def rank(mesh):
         for program in programs:
@@ -49,7 +49,9 @@ def test_no_write_is_lost(mesh_shape, dtype, seeds, mode):
 
 @pytest.mark.parametrize(("mesh_shape", "dtype", "seeds"), CASES)
 def test_gradients_follow_the_writes(mesh_shape, dtype, seeds):
-    programs = [Program(seed, mesh_shape, dtype=dtype, differentiable=True) for seed in seeds]
+    programs = [
+        Program(seed, mesh_shape, dtype=dtype, differentiable=True) for seed in thinned(seeds)
+    ]
 
     def gradients(program, leaves):
         names = leaves | {"t0": leaves["t0"].clone()}

@@ -1,5 +1,6 @@
 """Fixtures that run a function on every rank: `run(world_size, fn, *args)` returns the results."""
 
+import contextlib
 import functools
 import os
 
@@ -24,8 +25,8 @@ for name in ("TORCH_DISABLE_NATIVE_FUNCOL", "_USE_NATIVE_C10D_FUNCTIONAL"):
     os.environ.pop(name, None)
 
 
-@pytest.fixture(scope="session")
-def run_on():
+@contextlib.contextmanager
+def resident_jobs():
     jobs = {}
 
     def run(backend, size, fn, *args):
@@ -39,6 +40,12 @@ def run_on():
     for job in jobs.values():
         if not job.closed:
             job.close()
+
+
+@pytest.fixture(scope="session")
+def run_on():
+    with resident_jobs() as run:
+        yield run
 
 
 @pytest.fixture(scope="session", params=["native", "legacy", "simulated"])
@@ -77,6 +84,10 @@ def machine(device, tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def run_on_gpus(run_native, machine):
-    """Runs `fn(machine, *args)` on real ranks whose new groups use the CUDA kernel."""
-    return lambda size, fn, *args: run_native(size, machine.run, fn, *args)
+def run_on_gpus(machine):
+    """Runs `fn(machine, *args)` on real ranks whose new groups use the CUDA kernel.
+
+    No other test shares them: once a rank has such a group, its engine repeats no call by itself.
+    """
+    with resident_jobs() as run:
+        yield lambda size, fn, *args: run("native", size, machine.run, fn, *args)

@@ -141,7 +141,7 @@ def test_no_collective_is_dropped_merged_moved_or_repeated(run_native, program, 
 
 @pytest.mark.parametrize(
     ("backend", "training"),
-    [("legacy", True), pytest.param("native", False, marks=pytest.mark.exhaustive)],
+    [("native", False), pytest.param("legacy", True, marks=pytest.mark.exhaustive)],
 )
 def test_inductor_keeps_the_sequence(run_on, backend, training, cache):
     arguments = (all_programs, "inductor", training, cache)

@@ -33,7 +33,12 @@ def check(group):
 
 
 @pytest.mark.parametrize(
-    ("hosts", "group"), [("ab", (0, 1)), ("abaa", (0, 1, 2, 3)), ("abcab", (4, 0, 2, 1, 3))]
+    ("hosts", "group"),
+    [
+        pytest.param("ab", (0, 1), marks=pytest.mark.exhaustive),
+        pytest.param("abaa", (0, 1, 2, 3), marks=pytest.mark.exhaustive),
+        ("abcab", (4, 0, 2, 1, 3)),
+    ],
 )
 def test_values_and_call_checks_in_any_layout(hosts, group):
     with start(hosts, check, group) as job:

@@ -86,6 +86,7 @@ def test_a_seeded_slice_replays_right(device):
     assert int(re.search(r"right at some other size +(\d+)", done.stdout)[1]) >= 25
 
 
+@pytest.mark.exhaustive
 def test_stale_data_stale_sizes_crashes_and_refusals_are_found(device, tmp_path):
     names = ["cos", "exp", "floor", "round", "sin", "tan"]
     done, log = sabotaged(tmp_path, *names, f"--device={device}", "--modes", "real", "symbolic")

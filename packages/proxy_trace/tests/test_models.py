@@ -4,6 +4,7 @@ With SHARDWISE_PRETRAINED=1, distilgpt2 has its published size and weights, and 
 full width.
 """
 
+import itertools
 import os
 
 import pytest
@@ -71,8 +72,17 @@ def state_of(model, noise=0.0):
     return weights, {name: buffer.clone() for name, buffer in model.named_buffers()}
 
 
-@pytest.mark.parametrize("mode", ["real", "fake", "symbolic"])
-@pytest.mark.parametrize("build", [resnet18, distilgpt2])
+every_model_and_mode = pytest.mark.parametrize(
+    ("build", "mode"),
+    [
+        *itertools.product([resnet18, distilgpt2], ["real", "fake"]),
+        (distilgpt2, "symbolic"),
+        pytest.param(resnet18, "symbolic", marks=pytest.mark.exhaustive),
+    ],
+)
+
+
+@every_model_and_mode
 def test_a_training_step_replays_to_the_eager_gradients(build, mode, device):
     model, batch = built_on(device, build)
     model.train()  # With dropout, and with batch statistics that are written to the buffers.
@@ -94,8 +104,7 @@ def test_a_training_step_replays_to_the_eager_gradients(build, mode, device):
         torch.testing.assert_close(*outcomes)
 
 
-@pytest.mark.parametrize("mode", ["real", "fake", "symbolic"])
-@pytest.mark.parametrize("build", [resnet18, distilgpt2])
+@every_model_and_mode
 def test_a_model_that_the_function_closes_over(build, mode, device):
     model, batch = built_on(device, build)
     model.eval()
