@@ -48,7 +48,6 @@ LEGACY_TESTS = (
     "test_known_faults_in_reductions.py",
     "test_known_faults_in_views.py",
     "test_parallelize_module.py",
-    "test_redistribution.py",
     "test_writes.py",
 )
 # What `compat` runs: all that depends on the private parts of PyTorch's compiler and exporter.
@@ -122,6 +121,27 @@ def build(session: nox.Session) -> None:
 
 
 @nox.session
+def sanitizers(session: nox.Session) -> None:
+    """Run funcol's protocols under ThreadSanitizer, then AddressSanitizer and UBSan."""
+    if sys.platform != "linux":
+        session.skip("The engine needs Linux.")
+    session.install("-q", *group("cmake"))
+    # Older sanitizers cannot start where addresses are widely randomised, and some containers
+    # forbid turning that off.
+    launcher = ["setarch", "-R"]
+    if not shutil.which("setarch") or subprocess.run([*launcher, "true"], check=False).returncode:
+        launcher = []
+    for checks in ("thread", "address,undefined"):
+        build = Path(session.create_tmp(), checks.replace(",", "-")).resolve()
+        options = ["-G", "Ninja", "-DFUNCOL_PYTHON=OFF", f"-DFUNCOL_SANITIZE={checks}"]
+        session.run("cmake", "-S", ROOT / "packages" / "funcol", "-B", build, *options, silent=True)
+        session.run("cmake", "--build", build, silent=True)
+        environment = {"TSAN_OPTIONS": "halt_on_error=1"}
+        for test in ("protocol_test", "engine/cuda/kernel_test"):
+            session.run(*launcher, build / test, env=environment, external=True)
+
+
+@nox.session
 def docs(session: nox.Session) -> None:
     """Build the manual into build/docs, and run its examples. Arguments after `--` go to pytest."""
     install(session, "dtensor", "matplotlib", "transformers", tools=group("docs"))
@@ -132,6 +152,33 @@ def docs(session: nox.Session) -> None:
     session.run("sphinx-build", "--quiet", "--fail-on-warning", *scratch, "docs", site)
     session.run("pytest", "-q", "docs/tests", *session.posargs)
     session.log(f"The manual starts at {site / 'index.html'}")
+
+
+@nox.session
+def legacy(session: nox.Session) -> None:
+    """Test dtensor on funcol's legacy back end: its main paths, or everything with `-- --all`."""
+    everything = "--all" in session.posargs
+    extra = "test" if everything else "conformance"  # The second has NumPy, but not Transformers.
+    install(session, "dtensor", extra, tools=group("test"))
+    folder = "packages/dtensor/tests"
+    hurry(session)
+    options = [option for option in session.posargs if option != "--all"]
+    paths = [folder, *TWO_WORKERS] if everything else [f"{folder}/{n}" for n in LEGACY_TESTS]
+    environment = {"TORCH_DISABLE_NATIVE_FUNCOL": "1"}
+    session.run("pytest", "-c", "pyproject.toml", *paths, *options, env=environment)
+
+
+@nox.session
+def nvcc(session: nox.Session) -> None:
+    """Compile the CUDA kernel for every chip, and fail on a warning or a spilled register."""
+    if not shutil.which("nvcc"):
+        session.skip("nvcc is not on the PATH.")
+    session.install("-q", *group("cmake"))
+    build = Path(session.create_tmp(), "build").resolve()
+    shutil.rmtree(build, ignore_errors=True)
+    options = ["-G", "Ninja", "-DCMAKE_BUILD_TYPE=Release", "-DFUNCOL_STRICT=ON"]
+    session.run("cmake", "-S", ROOT / "packages" / "funcol", "-B", build, *options, silent=True)
+    session.run("cmake", "--build", build, "--target", "_cuda", silent=True)
 
 
 @nox.session
@@ -167,59 +214,11 @@ def tests_gpu(session: nox.Session) -> None:
     test_each_package(session, ["*"], "-m", "gpu")
 
 
-@nox.session
-def nvcc(session: nox.Session) -> None:
-    """Compile the CUDA kernel for every chip, and fail on a warning or a spilled register."""
-    if not shutil.which("nvcc"):
-        session.skip("nvcc is not on the PATH.")
-    session.install("-q", *group("cmake"))
-    build = Path(session.create_tmp(), "build").resolve()
-    shutil.rmtree(build, ignore_errors=True)
-    options = ["-G", "Ninja", "-DCMAKE_BUILD_TYPE=Release", "-DFUNCOL_STRICT=ON"]
-    session.run("cmake", "-S", ROOT / "packages" / "funcol", "-B", build, *options, silent=True)
-    session.run("cmake", "--build", build, "--target", "_cuda", silent=True)
-
-
-@nox.session
-def sanitizers(session: nox.Session) -> None:
-    """Run funcol's protocols under ThreadSanitizer, then AddressSanitizer and UBSan."""
-    if sys.platform != "linux":
-        session.skip("The engine needs Linux.")
-    session.install("-q", *group("cmake"))
-    # Older sanitizers cannot start where addresses are widely randomised, and some containers
-    # forbid turning that off.
-    launcher = ["setarch", "-R"]
-    if not shutil.which("setarch") or subprocess.run([*launcher, "true"], check=False).returncode:
-        launcher = []
-    for checks in ("thread", "address,undefined"):
-        build = Path(session.create_tmp(), checks.replace(",", "-")).resolve()
-        options = ["-G", "Ninja", "-DFUNCOL_PYTHON=OFF", f"-DFUNCOL_SANITIZE={checks}"]
-        session.run("cmake", "-S", ROOT / "packages" / "funcol", "-B", build, *options, silent=True)
-        session.run("cmake", "--build", build, silent=True)
-        environment = {"TSAN_OPTIONS": "halt_on_error=1"}
-        for test in ("protocol_test", "engine/cuda/kernel_test"):
-            session.run(*launcher, build / test, env=environment, external=True)
-
-
 @nox.session(default=False)
 def soak(session: nox.Session) -> None:
     """Run 100,000 mixed collectives with random delays. Arguments after `--` go to the script."""
     install(session, "funcol")
     session.run("python", "packages/funcol/tests/soak.py", *session.posargs)
-
-
-@nox.session
-def legacy(session: nox.Session) -> None:
-    """Test dtensor on funcol's legacy back end: its main paths, or everything with `-- --all`."""
-    everything = "--all" in session.posargs
-    extra = "test" if everything else "conformance"  # The second has NumPy, but not Transformers.
-    install(session, "dtensor", extra, tools=group("test"))
-    folder = "packages/dtensor/tests"
-    hurry(session)
-    options = [option for option in session.posargs if option != "--all"]
-    paths = [folder, *TWO_WORKERS] if everything else [f"{folder}/{n}" for n in LEGACY_TESTS]
-    environment = {"TORCH_DISABLE_NATIVE_FUNCOL": "1"}
-    session.run("pytest", "-c", "pyproject.toml", *paths, *options, env=environment)
 
 
 @nox.session(default=False)

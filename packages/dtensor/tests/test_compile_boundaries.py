@@ -371,6 +371,7 @@ def test_simulated_ranks_get_their_own_graphs():
     assert_close(funcol.simulate(rank, 3), [[part] * 3 for part in whole.chunk(3)])
 
 
+@pytest.mark.exhaustive
 def test_dynamo_may_be_imported_before_or_after():
     script = """if True:
         import torch, torch._dynamo, funcol, dtensor

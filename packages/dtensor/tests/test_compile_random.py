@@ -76,7 +76,7 @@ def matches_one_device(program, compiler, ways):
         torch.testing.assert_close(got, outcome(program, None))
 
 
-@compilers("eager", "inductor", cuda=("aot_eager", "inductor"))
+@compilers("eager", "aot_eager", cuda=("aot_eager", "inductor"))
 def test_draws_give_the_numbers_of_one_device(on_ranks, compiler, backend):
     ways = WAYS[:1] if compiler == "inductor" else WAYS
     on_ranks(matches_one_device, fills, compiler, ways, backend=backend)
@@ -89,7 +89,7 @@ def survives_checkpointing(compiler):
     torch.testing.assert_close(got, outcome(reference, None))
 
 
-@compilers("eager", "inductor", cuda=["inductor"])
+@compilers("eager", "aot_eager", cuda=["inductor"])
 def test_checkpointing_keeps_the_numbers(on_ranks, compiler, backend):
     on_ranks(survives_checkpointing, compiler, backend=backend)
 

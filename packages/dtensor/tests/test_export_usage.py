@@ -69,6 +69,7 @@ if __name__ == "__main__":
 """
 
 
+@pytest.mark.exhaustive
 def test_saved_programs_run_in_new_processes(tmp_path):
     model, x = Block(), torch.randn(3, 5, 8)
     for rank, program in enumerate(transformed(exported(model, x), BLOCK)):

@@ -231,6 +231,7 @@ def on_two_hosts(first, second):
     return finish(*(start(*launcher, f"--node-rank={i}", SCRIPT, *given) for i, given in hosts))
 
 
+@pytest.mark.exhaustive
 def test_it_starts_its_own_ranks(files, alone, tmp_path):
     out = tmp_path / "out"
     ((status, output),) = finish(start(SCRIPT, *arguments(files, out, "--tp", 2)))

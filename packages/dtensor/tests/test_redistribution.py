@@ -117,7 +117,11 @@ def arranged(draw, shape, mesh_shape):
     return Arrangement(placements, tuple(draw(st.permutations(range(len(mesh_shape))))))
 
 
-@pytest.mark.parametrize("mesh_shape", [(2, 2), (3, 2), (1, 3), (2, 2, 2)], ids=str)
+@pytest.mark.parametrize(
+    "mesh_shape",
+    [(2, 2), (3, 2), (1, 3), pytest.param((2, 2, 2), marks=pytest.mark.exhaustive)],
+    ids=str,
+)
 @settings(max_examples=15)
 @given(data=st.data())
 def test_random_pairs_on_a_grid(mesh_shape, data):

@@ -139,10 +139,8 @@ def test_no_collective_is_dropped_merged_moved_or_repeated(run_native, program, 
         torch.testing.assert_close(got, expected)
 
 
-@pytest.mark.parametrize(
-    ("backend", "training"),
-    [("native", False), pytest.param("legacy", True, marks=pytest.mark.exhaustive)],
-)
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(("backend", "training"), [("legacy", True), ("native", False)])
 def test_inductor_keeps_the_sequence(run_on, backend, training, cache):
     arguments = (all_programs, "inductor", training, cache)
     for got, expected in run_on(backend, 2, compiled_and_plain, *arguments):

@@ -133,6 +133,7 @@ dist.destroy_process_group()
 """
 
 
+@pytest.mark.exhaustive
 def test_torchrun(tmp_path):
     (tmp_path / "job.py").write_text(UNDER_TORCHRUN)
     options = ["--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
