@@ -1,4 +1,4 @@
-"""The project's tasks, which docs/contributing.md describes. Plain `nox` runs those of CI."""
+"""The project's tasks, which docs/contributing.md describes."""
 
 import ctypes.util
 import os
@@ -120,7 +120,7 @@ def build(session: nox.Session) -> None:
     session.run("python", ".ci/check_installation.py", ROOT / "dist", *shared, *session.posargs)
 
 
-@nox.session
+@nox.session(default=False, tags=["back-ends"])
 def sanitizers(session: nox.Session) -> None:
     """Run funcol's protocols under ThreadSanitizer, then AddressSanitizer and UBSan."""
     if sys.platform != "linux":
@@ -154,7 +154,7 @@ def docs(session: nox.Session) -> None:
     session.log(f"The manual starts at {site / 'index.html'}")
 
 
-@nox.session
+@nox.session(default=False, tags=["back-ends"])
 def legacy(session: nox.Session) -> None:
     """Test dtensor on funcol's legacy back end: its main paths, or everything with `-- --all`."""
     everything = "--all" in session.posargs
@@ -168,7 +168,7 @@ def legacy(session: nox.Session) -> None:
     session.run("pytest", "-c", "pyproject.toml", *paths, *options, env=environment)
 
 
-@nox.session
+@nox.session(default=False, tags=["back-ends"])
 def nvcc(session: nox.Session) -> None:
     """Compile the CUDA kernel for every chip, and fail on a warning or a spilled register."""
     if not shutil.which("nvcc"):

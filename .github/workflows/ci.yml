@@ -1,4 +1,4 @@
-# One job for each session that a plain `nox` runs.
+# One job for each session that .ci/run runs.
 name: CI
 
 on:
@@ -27,7 +27,8 @@ jobs:
       - id: list
         shell: bash
         run: |
-          sessions=$(nox --list --json | jq --compact-output 'map(.session)')
+          sessions=$({ nox --list --json && nox --list --json --tags back-ends; } |
+            jq --slurp --compact-output 'add | map(.session)')
           echo "sessions=$sessions" >> "$GITHUB_OUTPUT"
 
   session:
