@@ -118,6 +118,35 @@ def test_writes_to_outputs_frozen_weights_and_second_derivatives(shape, local):
     on_mesh(rank)
 
 
+def test_layers_of_one_shape_keep_their_own_styles_for_every_kind_of_plain_input():
+    layer, x = nn.Linear(4, 4).double(), sample(4, 4)
+    escaped = []
+    torch.func.grad(lambda inner: escaped.append(inner * 2) or inner.sum())(x)
+    inputs = [x, x.t(), x[:1].expand(4, 4), x[0], *escaped]
+    styles = {
+        (S1,): ColwiseParallel(),
+        (S0,): ColwiseParallel(output_layouts=S0),
+        (R,): ColwiseParallel(output_layouts=R, use_local_output=False),
+        None: ColwiseParallel(output_layouts=R),
+    }
+
+    def derivatives(layer, given):
+        y = layer(given)
+        return [y, *torch.autograd.grad(y.sin().sum(), list(layer.parameters()))]
+
+    def rank(mesh):
+        plain = copy.deepcopy(layer)
+        for placements, style in styles.items():
+            sharded = parallelize_module(copy.deepcopy(layer), mesh, style)
+            assert getattr(sharded(x), "placements", None) == placements
+            for given in inputs:
+                assert_same(derivatives(sharded, given), derivatives(plain, given))
+            with pytest.raises(RuntimeError, match="dtype"):
+                sharded(x.float())
+
+    on_mesh(rank)
+
+
 def test_a_write_to_a_weight_before_the_backward_pass_raises():
     def rank(mesh):
         model = parallelize_module(mlp(), mesh, MLP_PLAN)

@@ -223,6 +223,11 @@ def when_backward_ends(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
+def bare_apply(function: Any) -> Callable[..., Any]:
+    """An `autograd.Function`'s `apply`, without the Python that serves `torch.func` (2.0+)."""
+    return super(torch.autograd.Function, function).apply  # type: ignore[no-any-return]
+
+
 def current_saved_tensors_hooks() -> Any:
     """The pack and unpack hooks in force, or None. New ones would hide them (2.8+)."""
     return torch._C._autograd._top_saved_tensors_default_hooks(False)

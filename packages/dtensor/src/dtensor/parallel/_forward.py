@@ -54,7 +54,11 @@ class LayerForward:
         parameters = self.layer._parameters
         operands = (*args, parameters.get("weight"), parameters.get("bias"))
         if len(args) == 1 and torch.is_grad_enabled():
-            return self._with_gradients(self.prepare(args[0]), *operands[1:])
+            operands = (self.prepare(args[0]), *operands[1:])
+            found = linear_with_gradients(
+                self.name, operands, self.mesh, self.output, self.local_output
+            )
+            return self._place(self._layer_forward(operands[0])) if found is None else found
         found = run_if_unobserved(self.name, False, operands, None)
         if found is False:
             return self._run(*args)
@@ -70,10 +74,6 @@ class LayerForward:
             if found is not None and found is not False:
                 return found
         return self._place(nn.Linear.forward(self.layer, prepared))  # type: ignore[arg-type]
-
-    def _with_gradients(self, *operands: Any) -> Any:
-        found = linear_with_gradients(operands, self.mesh, self.output, self.local_output)
-        return self._place(self._layer_forward(operands[0])) if found is None else found
 
     def _run(self, *args: Any, **kwargs: Any) -> Any:
         if args:

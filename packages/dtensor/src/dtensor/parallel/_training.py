@@ -2,14 +2,17 @@
 
 The ordinary way takes about twelve operators through Python, most of them views. This one follows
 the plan of `aten.linear`, and is taken only where that leaves the input and the weight in place.
+
+Each matrix product empties the processor's cache of the interpreter's code and data. A Python call
+here therefore costs many times what it does in a loop, which is why there are few of them.
 """
 
 import math
-from collections.abc import Callable
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import linear
 
 from dtensor._communication.moves import Move, move, mover
 from dtensor._communication.oversight import counts_as_real
@@ -23,7 +26,7 @@ from dtensor._planning.cache import new_table, remember
 from dtensor._planning.route import communicates, route
 from dtensor._runtime.sharded import replicated_layout
 from dtensor._tensor import DTensor
-from dtensor._torch import is_transformed
+from dtensor._torch import bare_apply, is_ordinary, is_transformed
 from dtensor.parallel._style import can_be_local, output_layout
 from funcol import get_rank
 from subclass_core import skip_dynamo
@@ -33,7 +36,7 @@ class _Pass(NamedTuple):
     """What one rank does, forward and backward."""
 
     move_bias: Move | None
-    move_output: Move
+    move_output: Move | None
     output: Layout
     is_local: bool
     product_gradient: Layout
@@ -47,29 +50,32 @@ _passes: dict[Any, _Pass | None] = new_table()
 
 @skip_dynamo
 def linear_with_gradients(
-    operands: tuple[Any, ...], mesh: DeviceMesh, placement: Placement, local: bool
+    name: str, operands: tuple[Any, ...], mesh: DeviceMesh, placement: Placement, local: bool
 ) -> Any:
-    """The layer's placed output; or None if the call is to go the ordinary way."""
+    """The layer's placed output; or None if the call is to go the ordinary way.
+
+    Layers with the same `name` have the same `mesh`, `placement` and `local`.
+    """
     tensor, weight, bias = operands
     if type(weight) is not DTensor or not (bias is None or type(bias) is DTensor):
         return None
     if is_transformed(tensor):
         return None
+    given: Any
     if type(tensor) is DTensor:
         given = tensor._layout
-    elif counts_as_real(tensor) and tensor.layout is torch.strided and not tensor.is_nested:
-        given = replicated_layout(tensor, weight._layout.mesh)
+    elif counts_as_real(tensor) and is_ordinary(tensor) and not tensor.is_nested:
+        given = (tensor.shape, tensor.stride(), tensor.dtype)
         if tensor.requires_grad:
             keep_gradient_plain(tensor)
     else:
         return None
-    bias_layout = None if bias is None else bias._layout
-    key = (get_rank(), given, weight._layout, bias_layout, mesh, placement, local)
+    key = (get_rank(), name, given, weight._layout, None if bias is None else bias._layout)
     try:
         found = _passes[key]
-    except KeyError:
+    except (KeyError, TypeError):  # A symbolic size cannot be hashed.
         found = remember(_passes, key, _find_pass(operands, mesh, placement, local))
-    return None if found is None else _Linear.apply(tensor, weight, bias, found)
+    return None if found is None else _apply(tensor, weight, bias, found)
 
 
 def _find_pass(operands: Any, mesh: DeviceMesh, placement: Placement, local: bool) -> _Pass | None:
@@ -89,10 +95,9 @@ def _find_pass(operands: Any, mesh: DeviceMesh, placement: Placement, local: boo
     output = output_layout(product, mesh, placement)
     is_local = local and can_be_local(output, mesh)
     move_bias = mover(*pairs[2], rank) if len(pairs) == 3 else None
+    move_output = mover(product, output, rank) if route(product, output) else None
     gradients = [_gradient_layout(target, product) for target in plan.targets]
-    return _Pass(
-        move_bias, mover(product, output, rank), output, is_local, product.reduced(), gradients
-    )
+    return _Pass(move_bias, move_output, output, is_local, product.reduced(), gradients)
 
 
 def _gradient_layout(operand: Layout, product: Layout) -> Layout:
@@ -104,24 +109,17 @@ def _gradient_layout(operand: Layout, product: Layout) -> Layout:
     return Layout.of(operand.mesh, placements, operand.shape, operand.dtype, order=operand.order)
 
 
-def _local(tensor: Any) -> Any:
-    return tensor._current() if type(tensor) is DTensor else tensor
-
-
-def _rows(tensor: Tensor) -> Tensor:
-    return tensor.reshape(math.prod(tensor.shape[:-1]), tensor.size(-1))
-
-
 class _Linear(torch.autograd.Function):
-    apply: ClassVar[Callable[..., Any]]  # PyTorch leaves it without annotations.
-
     @staticmethod
     @skip_dynamo
-    def forward(ctx: Any, tensor: Tensor, weight: Tensor, bias: Any, how: _Pass) -> Tensor:
+    def forward(ctx: Any, tensor: Any, weight: Any, bias: Any, how: _Pass) -> Tensor:
         ctx.how, needs = how, ctx.needs_input_grad
         ctx.save_for_backward(tensor if needs[1] else None, weight if needs[0] else None)
         term = None if how.move_bias is None else how.move_bias(bias._current())
-        output = how.move_output(torch.nn.functional.linear(_local(tensor), _local(weight), term))
+        local = tensor._current() if type(tensor) is DTensor else tensor
+        output = linear(local, weight._current(), term)
+        if how.move_output is not None:
+            output = how.move_output(output)
         # As a view, autograd would refuse a write to it.
         return output.detach() if how.is_local else DTensor._wrap(output, how.output)
 
@@ -138,17 +136,25 @@ class _Linear(torch.autograd.Function):
         if torch.is_grad_enabled():  # A second derivative needs operators on DTensors.
             grad = grad if type(grad) is DTensor else boundary.from_local(DTensor, grad, layout)
             return *_gradients(grad, tensor, weight, needs), None
-        grad = move(_local(grad), layout, how.product_gradient)
-        found = _gradients(grad, _local(tensor), _local(weight), needs)
-        pairs = zip(found, how.gradients, strict=False)
-        wrapped = [None if local is None else DTensor._wrap(local, at) for local, at in pairs]
-        return *wrapped, *[None] * (4 - len(wrapped))
+        grad = grad._current() if type(grad) is DTensor else grad
+        if layout is not how.product_gradient:
+            grad = move(grad, layout, how.product_gradient)
+        tensor = tensor._current() if type(tensor) is DTensor else tensor
+        found = _gradients(grad, tensor, None if weight is None else weight._current(), needs)
+        for index, at in enumerate(how.gradients):
+            if needs[index]:
+                found[index] = DTensor._wrap(found[index], at)
+        return *found, None
 
 
-def _gradients(grad: Tensor, tensor: Any, weight: Any, needs: Any) -> tuple[Any, Any, Any]:
-    rows = _rows(grad)
-    return (
-        rows.mm(weight).view(*grad.shape[:-1], weight.size(1)) if needs[0] else None,
-        rows.t().mm(_rows(tensor)) if needs[1] else None,
-        rows.sum(0) if needs[2] else None,
-    )
+_apply = bare_apply(_Linear)
+
+
+def _gradients(grad: Tensor, tensor: Any, weight: Any, needs: Any) -> list[Any]:
+    """Those of the input, the weight and the bias, or None for one that is not needed."""
+    *leading, width = grad.shape
+    count = math.prod(leading)
+    rows = grad.reshape(count, width)
+    of_weight = rows.t().mm(tensor.reshape(count, tensor.shape[-1])) if needs[1] else None
+    of_input = rows.mm(weight).view(*leading, weight.shape[1]) if needs[0] else None
+    return [of_input, of_weight, rows.sum(0) if needs[2] else None]
