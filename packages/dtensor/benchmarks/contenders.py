@@ -46,5 +46,9 @@ def report(times, work, targets):
     """A row for each peer in `targets`, and one for our styles when they pass local tensors."""
     for peer, target in targets.items():
         measuring.report("Models", work, peer, times["ours"], times[peer], target)
-    local = f"{work}, `use_local_output=True`"
-    measuring.report("Models", local, ALONE, times["ours, local"], times[ALONE])
+    report_other(times, f"{work}, `use_local_output=True`", "ours, local")
+
+
+def report_other(times, work, name):
+    """A row for another form of the model, against one process."""
+    measuring.report("Models", work, ALONE, times[name], times[ALONE])

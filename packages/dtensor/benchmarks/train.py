@@ -2,18 +2,21 @@
 
 Each round makes one pass with each, in turn. Their outputs and gradients are compared at the end.
 PyTorch's styles pass local tensors between layers. Ours pass DTensors by default, and local tensors
-on request.
+on request. The model sharded by hand shows how much of a shortfall is ours.
 """
 
 import argparse
 import time
 
 import blocks
+import by_hand
 import contenders
 import torch
 import torch.distributed as dist
 
 import funcol
+
+BY_HAND = "sharding by hand"
 
 
 def one_pass(model, x, grad):
@@ -24,10 +27,15 @@ def one_pass(model, x, grad):
     return [output.detach() + 0, x.grad + 0]  # This waits for PyTorch's last collectives.
 
 
+def whole_gradient(name, parameter):
+    grad = parameter.grad
+    return grad.full_tensor() if hasattr(grad, "full_tensor") else grad
+
+
 def compare(models, results):
     for name, model in models.items():
-        grads = (parameter.grad for parameter in model.parameters())
-        results[name] += [g.full_tensor() if hasattr(g, "full_tensor") else g for g in grads]
+        whole = by_hand.whole_gradient if name == BY_HAND else whole_gradient
+        results[name] += [whole(*pair) for pair in model.named_parameters()]
     for found in results.values():
         for tensor, expected in zip(found, results["ours"], strict=True):
             torch.testing.assert_close(tensor, expected, atol=1e-4 * expected.abs().max(), rtol=0)
@@ -35,7 +43,7 @@ def compare(models, results):
 
 def measure(rounds, batch, length, rotary):
     torch.set_num_threads(1)
-    models = contenders.models(rotary)
+    models = {BY_HAND: by_hand.build(rotary)} | contenders.models(rotary)
     generator = torch.Generator().manual_seed(1)
     x, grad = torch.randn(2, batch, length, blocks.WIDTH, generator=generator)
     times, results = {name: [] for name in models}, {}
@@ -54,7 +62,7 @@ def measure(rounds, batch, length, rotary):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=8)
+    parser.add_argument("--rounds", type=int, default=30)
     parser.add_argument("--batch", type=int, default=2)
     parser.add_argument("--length", type=int, default=64)
     parser.add_argument("--rotary", action="store_true", help="add rotary position embeddings")
@@ -63,8 +71,9 @@ def main():
         parser.error("--rounds must be at least 2")
     arguments = (options.rounds, options.batch, options.length, options.rotary)
     times = funcol.spawn(measure, contenders.RANKS, args=arguments)[0]
-    targets = {contenders.THEIRS: 1.8, contenders.ALONE: 1.5}
-    contenders.report(times, "8 blocks, forward and backward", targets)
+    work = "8 blocks, forward and backward"
+    contenders.report(times, work, {contenders.THEIRS: 1.8, contenders.ALONE: 1.5, BY_HAND: None})
+    contenders.report_other(times, f"{work}, sharded by hand", BY_HAND)
 
 
 if __name__ == "__main__":
