@@ -7,6 +7,7 @@ def test_something(on_ranks, compiler, backend):
 The ranks take over the caller's device under test; see `oracle.py`.
 """
 
+import contextlib
 import importlib
 import sys
 import warnings
@@ -18,7 +19,7 @@ import torch
 import funcol
 
 sys.path.append(str(Path(__file__).parents[2] / "funcol" / "tests"))
-from resident_ranks import ResidentRanks
+from resident_ranks import ResidentJobs
 
 COMPILERS = ("eager", "aot_eager", "inductor")
 DEFAULT_BACKEND = "native" if funcol.native_funcol_enabled() else "legacy"
@@ -52,25 +53,14 @@ def compilers(*usual, cuda=()):
     return lambda test: pytest.mark.usefixtures("on_device")(each(test))
 
 
-quick_compilers = compilers("aot_eager")
-
-
-class Jobs:
-    """One job of each size, started at its first use and again after a failure."""
-
-    def __init__(self):
-        self._jobs = {}
-
-    def __call__(self, fn, *args, size=2, backend=DEFAULT_BACKEND):
+@contextlib.contextmanager
+def resident_jobs():
+    def run(fn, *args, size=2, backend=DEFAULT_BACKEND):
         """Every rank's `fn(*args)`, with nothing compiled yet and the seed 0."""
-        if size not in self._jobs or self._jobs[size].closed:
-            self._jobs[size] = ResidentRanks(size)
-        return self._jobs[size].run(backend, _afresh, _oracle().device_type(), fn, *args)
+        return jobs.of_size(size).run(backend, _afresh, _oracle().device_type(), fn, *args)
 
-    def close(self):
-        for job in self._jobs.values():
-            if not job.closed:
-                job.close()
+    with contextlib.closing(ResidentJobs()) as jobs:
+        yield run
 
 
 def _oracle():

@@ -6,7 +6,7 @@ import os
 
 import pytest
 import torch
-from compiling import GPU_NOTICES, Jobs
+from compiling import GPU_NOTICES, resident_jobs
 from hypothesis import HealthCheck, settings
 
 import funcol
@@ -58,9 +58,8 @@ def on_ranks():
     """Runs a function on real ranks that stay up; see `compiling.py`."""
     # Inductor would start a pool of workers in each rank.
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
-    jobs = Jobs()
-    yield jobs
-    jobs.close()
+    with resident_jobs() as run:
+        yield run
 
 
 @pytest.fixture(scope="session", params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

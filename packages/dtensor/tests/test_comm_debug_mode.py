@@ -8,7 +8,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed._functional_collectives as theirs  # noqa: F401 (defines their operators)
-from compiling import quick_compilers
+from compiling import compilers
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -164,7 +164,7 @@ def _compiled(compiler):
 
 
 @pytest.mark.exhaustive
-@quick_compilers
+@compilers("aot_eager")
 def test_a_compiled_model(on_ranks, compiler, backend):
     on_ranks(_compiled, compiler, backend=backend)
 

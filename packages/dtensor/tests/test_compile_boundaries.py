@@ -7,7 +7,7 @@ import sys
 
 import pytest
 import torch
-from compiling import compilers, quick_compilers
+from compiling import compilers
 from torch._dynamo.eval_frame import _debug_get_cache_entry_list
 from torch._dynamo.testing import CompileCounter
 from torch.testing import assert_close
@@ -298,7 +298,7 @@ ALSO_ON_INDUCTOR = [
 ]
 
 
-@quick_compilers
+@compilers("aot_eager")
 @pytest.mark.parametrize("scenario", SCENARIOS)
 def test_at_the_boundary(on_ranks, scenario, compiler, backend):
     on_ranks(scenario, compiler, backend=backend)

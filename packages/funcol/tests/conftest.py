@@ -8,7 +8,7 @@ import pytest
 import torch
 from gpus import Machine, build_emulation
 from hypothesis import HealthCheck, settings
-from resident_ranks import ResidentRanks
+from resident_ranks import ResidentJobs
 
 import funcol
 
@@ -27,19 +27,13 @@ for name in ("TORCH_DISABLE_NATIVE_FUNCOL", "_USE_NATIVE_C10D_FUNCTIONAL"):
 
 @contextlib.contextmanager
 def resident_jobs():
-    jobs = {}
-
     def run(backend, size, fn, *args):
         if backend == "simulated":
             return funcol.simulate(fn, size, args=args)
-        if size not in jobs or jobs[size].closed:
-            jobs[size] = ResidentRanks(size)
-        return jobs[size].run(backend, fn, *args)
+        return jobs.of_size(size).run(backend, fn, *args)
 
-    yield run
-    for job in jobs.values():
-        if not job.closed:
-            job.close()
+    with contextlib.closing(ResidentJobs()) as jobs:
+        yield run
 
 
 @pytest.fixture(scope="session")

@@ -77,6 +77,23 @@ class ResidentRanks:
             raise
 
 
+class ResidentJobs:
+    """One job of each size, started at its first use and again after a failure."""
+
+    def __init__(self):
+        self._jobs = {}
+
+    def of_size(self, size):
+        if size not in self._jobs or self._jobs[size].closed:
+            self._jobs[size] = ResidentRanks(size)
+        return self._jobs[size]
+
+    def close(self):
+        for job in self._jobs.values():
+            if not job.closed:
+                job.close()
+
+
 def _serve(address):
     warnings.simplefilter("error")
     # Left open, so that the tests hear of a failure only once `spawn` has its traceback.
