@@ -1,7 +1,7 @@
 """The benchmarks' model on plain tensors, with its all-reduces written out.
 
 It does the arithmetic and the collectives of tensor parallelism and nothing else, so its time shows
-what a machine allows.
+what a machine allows with PyTorch's kernels.
 """
 
 import blocks

@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 
 import funcol
-from dtensor._dispatch import matvec
+from dtensor._dispatch import products
 
 PROMPT = 32
 
@@ -22,7 +22,7 @@ PROMPT = 32
 @torch.no_grad()
 def measure(rounds, tokens, rotary, growing, blas):
     torch.set_num_threads(1)
-    matvec.is_available &= not blas
+    products.is_available &= not blas
     models = contenders.models(rotary)
     prompt = torch.randn(1, PROMPT, blocks.WIDTH, generator=torch.Generator().manual_seed(1))
     caches = {name: model(prompt)[1] for name, model in models.items()}
@@ -52,7 +52,7 @@ def main():
     parser.add_argument("--tokens", type=int, default=6, help="tokens in a round")
     parser.add_argument("--rotary", action="store_true", help="add rotary position embeddings")
     parser.add_argument("--growing", action="store_true", help="keep every token in the cache")
-    parser.add_argument("--blas", action="store_true", help="leave our matrix-vector kernel out")
+    parser.add_argument("--blas", action="store_true", help="leave our own product kernels out")
     options = parser.parse_args()
     if options.rounds < 2 or options.tokens < 1:
         parser.error("--rounds must be at least 2, and --tokens at least 1")

@@ -2,7 +2,7 @@
 
 Each round makes one pass with each, in turn. Their outputs and gradients are compared at the end.
 PyTorch's styles pass local tensors between layers. Ours pass DTensors by default, and local tensors
-on request. The model sharded by hand shows how much of a shortfall is ours.
+on request. The model sharded by hand shows what PyTorch's kernels allow with no library at all.
 """
 
 import argparse
@@ -15,6 +15,7 @@ import torch
 import torch.distributed as dist
 
 import funcol
+from dtensor._dispatch import products
 
 BY_HAND = "sharding by hand"
 
@@ -41,8 +42,9 @@ def compare(models, results):
             torch.testing.assert_close(tensor, expected, atol=1e-4 * expected.abs().max(), rtol=0)
 
 
-def measure(rounds, batch, length, rotary):
+def measure(rounds, batch, length, rotary, blas):
     torch.set_num_threads(1)
+    products.is_available &= not blas
     models = {BY_HAND: by_hand.build(rotary)} | contenders.models(rotary)
     generator = torch.Generator().manual_seed(1)
     x, grad = torch.randn(2, batch, length, blocks.WIDTH, generator=generator)
@@ -66,10 +68,11 @@ def main():
     parser.add_argument("--batch", type=int, default=2)
     parser.add_argument("--length", type=int, default=64)
     parser.add_argument("--rotary", action="store_true", help="add rotary position embeddings")
+    parser.add_argument("--blas", action="store_true", help="leave our own product kernels out")
     options = parser.parse_args()
     if options.rounds < 2:
         parser.error("--rounds must be at least 2")
-    arguments = (options.rounds, options.batch, options.length, options.rotary)
+    arguments = (options.rounds, options.batch, options.length, options.rotary, options.blas)
     times = funcol.spawn(measure, contenders.RANKS, args=arguments)[0]
     work = "8 blocks, forward and backward"
     contenders.report(times, work, {contenders.THEIRS: 1.8, contenders.ALONE: 1.5, BY_HAND: None})

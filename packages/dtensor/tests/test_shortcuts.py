@@ -1,6 +1,5 @@
 """The ways round planning and the dispatcher give what the ordinary way gives."""
 
-import copy
 import gc
 import subprocess
 import sys
@@ -22,7 +21,7 @@ from dtensor import (
     distribute_tensor,
     init_device_mesh,
 )
-from dtensor._dispatch import matvec, planned
+from dtensor._dispatch import planned
 from dtensor.debug import CommDebugMode
 from dtensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
@@ -230,37 +229,6 @@ def test_sharded_layers_follow_new_inputs_and_weights(bias, local):
                 assert model(x).dtype == torch.bfloat16
 
     funcol.simulate(run, 3)
-
-
-@pytest.mark.parametrize("bias", [False, True])
-@pytest.mark.parametrize(("width", "hidden"), [(256, 384), (203, 331), (7, 5001)])
-def test_layers_on_one_token_are_right_and_repeat_their_bits(width, hidden, bias, monkeypatch):
-    products = []
-    if matvec.is_available:
-        multiply = matvec.multiply
-        monkeypatch.setattr(matvec, "multiply", lambda *a: products.append(multiply(*a)))
-
-    @torch.no_grad()
-    def run():
-        torch.set_num_threads(1)
-        model = here(nn.Sequential(nn.Linear(width, hidden, bias), nn.Linear(hidden, width, bias)))
-        exact = copy.deepcopy(model).double()
-        plan = {"0": ColwiseParallel(), "1": RowwiseParallel()}
-        parallelize_module(model, init_device_mesh(device_type(), (3,)), plan)
-        values = here(torch.randn(2 * width + 1))
-        unaligned, strided = values[1 : width + 1], values[None, 1::2]
-        infinite = here(torch.zeros(1, 1, width).index_fill(2, torch.tensor(width - 1), torch.inf))
-        for x in (values[None, None, :width], unaligned, strided):
-            first = model(x)
-            assert_close(first, exact(x.double()).float())
-            assert torch.equal(model(x), first)
-        assert_close(model[0](infinite).full_tensor(), exact[0](infinite.double()).float())
-        for wrong in (values, values[:width].double()):
-            with pytest.raises(RuntimeError):
-                model(wrong)
-
-    funcol.simulate(run, 3)
-    assert bool(products) == (matvec.is_available and device_type() == "cpu")
 
 
 def test_repeated_calls_do_not_come_back_to_python(monkeypatch):

@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
 from dtensor._communication.moves import mover
-from dtensor._dispatch.matvec import fastest_linear
 from dtensor._dispatch.planned import plan_of
+from dtensor._dispatch.products import fastest_linear
 from dtensor._layout.mesh import DeviceMesh
 from dtensor._layout.placement import Placement
 from dtensor._planning.route import communicates, route

@@ -8,17 +8,18 @@ here therefore costs many times what it does in a loop, which is why there are f
 """
 
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import linear
 
 from dtensor._communication.moves import Move, move, mover
 from dtensor._communication.oversight import counts_as_real
 from dtensor._conversion import boundary
 from dtensor._conversion.plain import keep_gradient_plain
 from dtensor._dispatch.planned import plan_of
+from dtensor._dispatch.products import fastest_linear, fastest_mm
 from dtensor._layout.layout import Layout
 from dtensor._layout.mesh import DeviceMesh
 from dtensor._layout.placement import REPLICATE, Partial, Placement
@@ -26,7 +27,7 @@ from dtensor._planning.cache import new_table, remember
 from dtensor._planning.route import communicates, route
 from dtensor._runtime.sharded import replicated_layout
 from dtensor._tensor import DTensor
-from dtensor._torch import bare_apply, is_ordinary, is_transformed
+from dtensor._torch import autocast_enabled, bare_apply, is_ordinary, is_transformed
 from dtensor.parallel._style import can_be_local, output_layout
 from funcol import get_rank
 from subclass_core import skip_dynamo
@@ -35,6 +36,8 @@ from subclass_core import skip_dynamo
 class _Pass(NamedTuple):
     """What one rank does, forward and backward."""
 
+    linear: Callable[..., Tensor]
+    mm: Callable[[Tensor, Tensor], Tensor]
     move_bias: Move | None
     move_output: Move | None
     output: Layout
@@ -97,7 +100,8 @@ def _find_pass(operands: Any, mesh: DeviceMesh, placement: Placement, local: boo
     move_bias = mover(*pairs[2], rank) if len(pairs) == 3 else None
     move_output = mover(product, output, rank) if route(product, output) else None
     gradients = [_gradient_layout(target, product) for target in plan.targets]
-    return _Pass(move_bias, move_output, output, is_local, product.reduced(), gradients)
+    linear, mm = fastest_linear(*plan.targets[:2]), fastest_mm(*plan.targets[:2])
+    return _Pass(linear, mm, move_bias, move_output, output, is_local, product.reduced(), gradients)
 
 
 def _gradient_layout(operand: Layout, product: Layout) -> Layout:
@@ -117,7 +121,7 @@ class _Linear(torch.autograd.Function):
         ctx.save_for_backward(tensor if needs[1] else None, weight if needs[0] else None)
         term = None if how.move_bias is None else how.move_bias(bias._current())
         local = tensor._current() if type(tensor) is DTensor else tensor
-        output = linear(local, weight._current(), term)
+        output = how.linear(local, weight._current(), term)
         if how.move_output is not None:
             output = how.move_output(output)
         # As a view, autograd would refuse a write to it.
@@ -135,26 +139,31 @@ class _Linear(torch.autograd.Function):
             layout = how.output if how.is_local else replicated_layout(grad, how.output.mesh)
         if torch.is_grad_enabled():  # A second derivative needs operators on DTensors.
             grad = grad if type(grad) is DTensor else boundary.from_local(DTensor, grad, layout)
-            return *_gradients(grad, tensor, weight, needs), None
+            return *_gradients(grad, tensor, weight, needs, torch.mm), None
         grad = grad._current() if type(grad) is DTensor else grad
         if layout is not how.product_gradient:
             grad = move(grad, layout, how.product_gradient)
         tensor = tensor._current() if type(tensor) is DTensor else tensor
-        found = _gradients(grad, tensor, None if weight is None else weight._current(), needs)
+        mm = torch.mm if is_transformed(grad) or autocast_enabled() else how.mm
+        found = _gradients(grad, tensor, None if weight is None else weight._current(), needs, mm)
         for index, at in enumerate(how.gradients):
-            if needs[index]:
-                found[index] = DTensor._wrap(found[index], at)
+            if (local := found[index]) is not None:
+                if local.dtype is not at.dtype:  # Autocast is on in the backward pass alone.
+                    local = local.to(at.dtype)
+                found[index] = DTensor._wrap(local, at)
         return *found, None
 
 
 _apply = bare_apply(_Linear)
 
 
-def _gradients(grad: Tensor, tensor: Any, weight: Any, needs: Any) -> list[Any]:
+def _gradients(
+    grad: Tensor, tensor: Any, weight: Any, needs: Any, mm: Callable[[Tensor, Tensor], Tensor]
+) -> list[Any]:
     """Those of the input, the weight and the bias, or None for one that is not needed."""
     *leading, width = grad.shape
     count = math.prod(leading)
     rows = grad.reshape(count, width)
-    of_weight = rows.t().mm(tensor.reshape(count, tensor.shape[-1])) if needs[1] else None
-    of_input = rows.mm(weight).view(*leading, weight.shape[1]) if needs[0] else None
+    of_weight = mm(rows.t(), tensor.reshape(count, tensor.shape[-1])) if needs[1] else None
+    of_input = mm(rows, weight).view(*leading, weight.shape[1]) if needs[0] else None
     return [of_input, of_weight, rows.sum(0) if needs[2] else None]

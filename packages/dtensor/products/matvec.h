@@ -1,11 +1,13 @@
-// A float32 matrix times a vector, for x86-64 with AVX2. See _dispatch/matvec.py.
+// A float32 matrix times a vector, for x86-64 with AVX2.
+
+#pragma once
 
 #include <Python.h>
 #include <immintrin.h>
 
 #include <cstdint>
 
-namespace {
+namespace matvec {
 
 constexpr Py_ssize_t kLanes = 8, kLine = 2 * kLanes, kBands = 4;
 constexpr std::uintptr_t kAheadBytes = 512;
@@ -42,8 +44,8 @@ __attribute__((target("avx2,fma"))) void dots(const float* first, const float* v
 }
 
 // A core draws more from memory in several streams than in one, so bands of rows are read abreast.
-void product(const float* matrix, const float* vector, float* result, Py_ssize_t rows,
-             Py_ssize_t columns) {
+inline void product(const float* matrix, const float* vector, float* result, Py_ssize_t rows,
+                    Py_ssize_t columns) {
   const Py_ssize_t band = rows / kBands;
   for (Py_ssize_t row = 0; row < band; ++row) {
     dots<kBands>(matrix + row * columns, vector, result + row, band, columns);
@@ -53,30 +55,4 @@ void product(const float* matrix, const float* vector, float* result, Py_ssize_t
   }
 }
 
-bool pays() {
-  return __builtin_cpu_is("amd") && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
-}
-
-PyObject* multiply(PyObject*, PyObject* args) {
-  unsigned long long matrix, vector, result;
-  Py_ssize_t rows, columns;
-  if (!PyArg_ParseTuple(args, "KKKnn", &matrix, &vector, &result, &rows, &columns)) return nullptr;
-  PyThreadState* state = PyEval_SaveThread();
-  product(reinterpret_cast<const float*>(matrix), reinterpret_cast<const float*>(vector),
-          reinterpret_cast<float*>(result), rows, columns);
-  PyEval_RestoreThread(state);
-  Py_RETURN_NONE;
-}
-
-PyMethodDef methods[] = {{"multiply", multiply, METH_VARARGS, nullptr}, {}};
-
-PyModuleDef definition = {
-    PyModuleDef_HEAD_INIT, "_matvec", nullptr, -1, methods, nullptr, nullptr, nullptr, nullptr};
-
-}  // namespace
-
-PyMODINIT_FUNC PyInit__matvec() {
-  if (pays()) return PyModule_Create(&definition);
-  PyErr_SetString(PyExc_ImportError, "this module is for AMD processors with AVX2");
-  return nullptr;
-}
+}  // namespace matvec
