@@ -92,7 +92,8 @@ template <Size kRows = kTileRows>
 MATMUL_AVX2 inline void transpose(Matrix source, float* panel) {
   __m256 pairs[4];  // Columns j and j + 4.
   for (Size j = 0; j < 4; ++j) {
-    pairs[j] = _mm256_loadu2_m128(source.from(0, j + 4).data, source.from(0, j).data);
+    const __m256 low = _mm256_castps128_ps256(_mm_loadu_ps(source.from(0, j).data));
+    pairs[j] = _mm256_insertf128_ps(low, _mm_loadu_ps(source.from(0, j + 4).data), 1);
   }
   const __m256 mixed[2][2] = {
       {_mm256_unpacklo_ps(pairs[0], pairs[1]), _mm256_unpacklo_ps(pairs[2], pairs[3])},
