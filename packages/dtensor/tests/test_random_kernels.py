@@ -87,7 +87,7 @@ def test_those_kernels_in_a_graph_and_in_both_modes(context):
 
 
 @torch.library.custom_op(
-    "random_test::jitter", mutates_args=(), tags=torch.Tag.nondeterministic_seeded
+    "random_test::jitter", mutates_args=(), tags=[torch.Tag.nondeterministic_seeded]
 )
 def jitter(x: torch.Tensor) -> torch.Tensor:
     return x + torch.rand_like(x)

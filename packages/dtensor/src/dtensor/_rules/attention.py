@@ -8,6 +8,7 @@ import torch
 
 from dtensor._layout.layout import Layout
 from dtensor._planning.call import Call
+from dtensor._planning.metadata import CORRECTED
 from dtensor._planning.signature import Dims, Signature, Term
 from dtensor._planning.table import rule, size_blind
 from dtensor._rng.attention import widened
@@ -32,6 +33,15 @@ def _signature(call: Call, *outputs: Dims) -> Signature:
 @size_blind
 def _forward(call: Call) -> Signature:
     return _signature(call, _QUERY, _STATISTIC)
+
+
+def _with_statistic(call: Call, results: Any) -> tuple[torch.Tensor, torch.Tensor]:
+    """The meta kernel of torch 2.11 gives a float32 statistic for float64 too."""
+    output, statistic = results
+    return output, statistic.to(torch.promote_types(output.dtype, torch.float32))
+
+
+CORRECTED[aten._scaled_dot_product_flash_attention_for_cpu] = _with_statistic
 
 
 @rule(aten._scaled_dot_product_flash_attention_for_cpu_backward)
