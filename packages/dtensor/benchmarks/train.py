@@ -2,7 +2,7 @@
 
 Each round makes one pass with each, in turn. Their outputs and gradients are compared at the end.
 PyTorch's styles pass local tensors between layers. Ours pass DTensors by default, and local tensors
-on request. The model sharded by hand shows what PyTorch's kernels allow with no library at all.
+on request. The model sharded by hand shows what PyTorch's kernels allow without DTensors.
 """
 
 import argparse

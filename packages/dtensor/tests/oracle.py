@@ -175,6 +175,10 @@ def place(tensor, mesh, arrangement):
     return placed.requires_grad_(tensor.requires_grad)
 
 
+def whole(tensor):
+    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+
+
 def assert_same(actual, expected, *, exact=False):
     """`actual` has the global shape, dtype and values of `expected`, and this rank its part.
 

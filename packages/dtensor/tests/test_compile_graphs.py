@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from compiling import compilers
-from oracle import device_type, here
+from oracle import device_type, here, whole
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
@@ -235,10 +235,6 @@ def grid_sub_meshes(mesh, x):
     row = mesh["tp"]
     assert (row.size(), mesh.size("dp"), row.mesh_dim_names) == (2, 2, ("tp",))
     return ((DTensor.from_local(x, row).redistribute(row, [S1]) * 2).full_tensor(),)
-
-
-def whole(tensor):
-    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
 
 
 def gradient_for(output, values, kind):

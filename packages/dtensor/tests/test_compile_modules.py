@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from compiling import compilers
-from oracle import device_type, here
+from oracle import device_type, here, whole
 from torch import nn
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.aot_autograd import make_boxed_func
@@ -22,10 +22,6 @@ from dtensor import (
     init_device_mesh,
 )
 from dtensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
-
-
-def whole(tensor):
-    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
 
 
 class Decoder(nn.Module):

@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from compiling import compilers
-from oracle import device_type, here
+from oracle import device_type, here, whole
 from torch.utils.checkpoint import checkpoint
 
 import dtensor
@@ -25,10 +25,6 @@ def compiled(program, compiler, **options):
 
 def example(rows=5):
     return here(torch.linspace(0.05, 0.95, rows * 6).view(rows, 6))
-
-
-def whole(tensor):
-    return tensor.full_tensor() if isinstance(tensor, dtensor.DTensor) else tensor
 
 
 def outcome(program, placement, rows=5):

@@ -5,13 +5,13 @@ import itertools
 
 import pytest
 import torch
-from oracle import device_type, here, on_every_device
+from oracle import device_type, here, on_every_device, whole
 from torch import nn
 from torch.testing import assert_close
 from torch.utils.flop_counter import FlopCounterMode
 
 import funcol
-from dtensor import DTensor, init_device_mesh
+from dtensor import init_device_mesh
 from dtensor._dispatch import products
 from dtensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
@@ -29,8 +29,8 @@ STRIDES = {
 
 @pytest.fixture(autouse=True)
 def calls(monkeypatch):
-    """The names of the kernels that ran. They need one thread."""
-    names, threads = [], torch.get_num_threads()
+    """The names of the kernels that ran."""
+    names = []
     for name in ("times_vector", "times_matrix") if products.is_available else ():
 
         def noted(*args, name=name, kernel=getattr(products, name)):  # noqa: B008
@@ -38,9 +38,7 @@ def calls(monkeypatch):
             kernel(*args)
 
         monkeypatch.setattr(products, name, noted)
-    torch.set_num_threads(1)
-    yield names
-    torch.set_num_threads(threads)
+    return names
 
 
 def has_kernels():
@@ -50,10 +48,6 @@ def has_kernels():
 def whole_numbers(*shape):
     """Their sums are exact in any order."""
     return here(torch.randint(-2, 3, shape).float())
-
-
-def whole(tensor):
-    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
 
 
 def plain_and_sharded(width, hidden, bias=True, ranks=3):

@@ -27,7 +27,7 @@ _FEW_TOKENS = range(4, 193)
 
 
 def fastest_linear(tensor: Layout, weight: Layout) -> Callable[..., Tensor]:
-    """`linear`, for the local tensors of such operands when gradients are off."""
+    """`linear`, for the local tensors of such operands. Autograd may not see it."""
     tokens = _tokens(tensor, weight)
     return _linear if tokens == 1 or tokens in _FEW_TOKENS else linear
 

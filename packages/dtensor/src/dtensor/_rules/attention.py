@@ -12,6 +12,7 @@ from dtensor._planning.metadata import CORRECTED
 from dtensor._planning.signature import Dims, Signature, Term
 from dtensor._planning.table import rule, size_blind
 from dtensor._rng.attention import widened
+from dtensor._rules.reductions import summation_dtype
 from dtensor._runtime.share import Share
 
 aten = torch.ops.aten
@@ -38,7 +39,7 @@ def _forward(call: Call) -> Signature:
 def _with_statistic(call: Call, results: Any) -> tuple[torch.Tensor, torch.Tensor]:
     """The meta kernel of torch 2.11 gives a float32 statistic for float64 too."""
     output, statistic = results
-    return output, statistic.to(torch.promote_types(output.dtype, torch.float32))
+    return output, statistic.to(summation_dtype(output.dtype))
 
 
 CORRECTED[aten._scaled_dot_product_flash_attention_for_cpu] = _with_statistic
