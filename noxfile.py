@@ -167,7 +167,11 @@ def legacy(session: nox.Session) -> None:
     folder = "packages/dtensor/tests"
     hurry(session)
     options = [option for option in session.posargs if option != "--all"]
-    paths = [folder, *TWO_WORKERS] if everything else [f"{folder}/{n}" for n in LEGACY_TESTS]
+    paths = (
+        [folder, *TWO_WORKERS]
+        if everything
+        else [next(Path(folder).rglob(n)) for n in LEGACY_TESTS]
+    )
     environment = {"TORCH_DISABLE_NATIVE_FUNCOL": "1"}
     session.run("pytest", "-c", "pyproject.toml", *paths, *options, env=environment)
 
@@ -288,7 +292,7 @@ def test_each_package(session: nox.Session, names: Sequence[str], *options: str)
     failed = []
     for package in PACKAGES:
         folder = ROOT / "packages" / package / "tests"
-        paths = sorted({path for name in names for path in folder.glob(f"test_{name}.py")})
+        paths = sorted({path for name in names for path in folder.rglob(f"test_{name}.py")})
         try:
             # pytest ends with 5 where the arguments select none of a package's tests.
             arguments = ["-c", "pyproject.toml", *options, *paths, *session.posargs]

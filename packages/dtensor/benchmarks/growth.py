@@ -18,8 +18,8 @@ from torch import nn
 import dtensor.checkpoint
 import funcol
 from dtensor import DTensor, Shard, distribute_tensor, init_device_mesh
-from dtensor._communication.moves import mover
-from dtensor._planning.cache import forget_all
+from dtensor._caches import forget_all
+from dtensor._moves.moves import mover
 from dtensor.debug import pretended_mesh
 from dtensor.parallel import ColwiseParallel, RowwiseParallel, fully_shard, parallelize_module
 

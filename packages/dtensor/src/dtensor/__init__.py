@@ -1,23 +1,23 @@
 """Tensors sharded over a mesh of ranks, which give the answers of one device."""
 
-import dtensor._compile.exported  # Defines operators that exported programs hold.
+import dtensor._api.exported  # Defines operators that exported programs hold.
 import dtensor._rules  # noqa: F401 (fills the table of rules)
-from dtensor._communication.oversight import strict
-from dtensor._conversion.plain import implicit_replication
-from dtensor._distribute import distribute_tensor
+from dtensor._api.distribute import distribute_tensor
+from dtensor._api.factories import empty, full, ones, rand, randn, zeros
+from dtensor._api.local_map import local_map
+from dtensor._api.modules import distribute_module
+from dtensor._api.register_sharding import register_sharding, rule
+from dtensor._conversion.pickling import saving_parts
 from dtensor._errors import GatherWarning, ShardingError
-from dtensor._factories import empty, full, ones, rand, randn, zeros
 from dtensor._layout.mesh import DeviceMesh
 from dtensor._layout.mesh_sources import init_device_mesh
 from dtensor._layout.placement import Partial, Placement, Replicate, Shard
-from dtensor._local_map import local_map
-from dtensor._modules import distribute_module
-from dtensor._pickling import saving_parts
+from dtensor._moves.events import strict
+from dtensor._moves.share import Share
 from dtensor._planning.call import Call
 from dtensor._planning.signature import JOINT, SEPARATE, Signature, Window
-from dtensor._register_sharding import register_sharding, rule
 from dtensor._rng.mode import counter_based_rng
-from dtensor._runtime.share import Share
+from dtensor._runtime.plain import implicit_replication
 from dtensor._tensor import DTensor
 
 __version__ = "0.2.0"

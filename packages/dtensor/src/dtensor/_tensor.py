@@ -10,9 +10,8 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from dtensor import _pickling
 from dtensor._compile.hooks import CompilerHooks
-from dtensor._conversion import boundary, gradients
+from dtensor._conversion import boundary, gradients, pickling
 from dtensor._conversion.intake import checked_local, fitted, target_of
 from dtensor._conversion.optimizer_state import cut_like
 from dtensor._conversion.replicas import agree_on_shape, broadcast_replicas
@@ -335,14 +334,14 @@ class DTensor(CompilerHooks, DirectAccess):
     def __reduce_ex__(self, protocol: Any) -> Any:
         self._current()
         rebuild, (*shell, state) = super().__reduce_ex__(protocol)
-        _pickling.sign(self, state)
+        pickling.sign(self, state)
         return rebuild, (*shell, state)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(_pickling.claim(state))
+        super().__setstate__(pickling.claim(state))
 
     if not TYPE_CHECKING:
-        _local_tensor = _pickling.UnclaimedPart()
+        _local_tensor = pickling.UnclaimedPart()
         __class__ = property(apparent_class, vars(object)["__class__"].__set__)
 
     def __repr__(self) -> str:  # type: ignore[override]

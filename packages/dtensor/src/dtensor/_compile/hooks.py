@@ -6,8 +6,9 @@ from typing import Any, Self, final
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling, is_exporting
 
-from dtensor._compile import fakes, guards, symbolic, tangents, ties, trails
+from dtensor._compile import fakes, symbolic, tangents, ties, trails
 from dtensor._conversion.recorded import forward_only
+from dtensor._layout import guards
 from dtensor._layout.layout import Layout
 from dtensor._runtime.sharded import Sharded
 from dtensor._torch import FakeTensor

@@ -10,8 +10,13 @@ from typing import Any
 
 from torch.compiler import allow_in_graph
 
-from dtensor import _distribute, _factories, _local_map, _tensor
-from dtensor.parallel import _edges, _lookup, _style
+from dtensor import _tensor
+from dtensor._api import distribute as _distribute
+from dtensor._api import factories as _factories
+from dtensor._api import local_map as _local_map
+from dtensor.parallel._tensor import inputs as _edges
+from dtensor.parallel._tensor import lookup as _lookup
+from dtensor.parallel._tensor import style as _style
 from subclass_core import skip_dynamo
 
 

@@ -12,7 +12,7 @@ from torch import SymInt, Tensor
 from dtensor._layout.layout import Layout
 from dtensor._layout.placement import Placement, Shard
 from dtensor._layout.sizes import is_static
-from dtensor._runtime.pieces import blank
+from dtensor._moves.pieces import blank
 from dtensor._runtime.sharded import Sharded
 from dtensor._torch import usable
 from dtensor._torch.dynamo import is_dynamo_active, keep_as_graph_input

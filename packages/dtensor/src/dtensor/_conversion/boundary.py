@@ -12,13 +12,13 @@ import torch
 from torch import Tensor
 from torch.compiler import is_exporting
 
-from dtensor._communication.moves import Move, move, mover
+from dtensor._caches import cached
 from dtensor._conversion import recorded
 from dtensor._conversion.data_mesh import dims_within
 from dtensor._layout.launch import get_rank
 from dtensor._layout.layout import Layout
 from dtensor._layout.placement import REPLICATE, Partial, Placement, Shard
-from dtensor._planning.cache import cached
+from dtensor._moves.moves import Move, move, mover
 from dtensor._runtime.sharded import Sharded, replicated_layout
 from subclass_core import skip_dynamo
 

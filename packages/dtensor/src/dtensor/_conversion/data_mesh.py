@@ -6,11 +6,11 @@ dimensions of the root mesh, is its rank's *own*.
 
 from collections.abc import Sequence
 
+from dtensor._caches import cached
 from dtensor._layout.layout import Layout
 from dtensor._layout.mesh import DeviceMesh
 from dtensor._layout.meshes import lifted
 from dtensor._layout.placement import REPLICATE, Placement
-from dtensor._planning.cache import cached
 
 
 @cached

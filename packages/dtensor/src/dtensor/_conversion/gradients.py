@@ -6,12 +6,12 @@ from typing import Any
 from torch import Tensor
 from torch.utils.hooks import unserializable_hook
 
-from dtensor._communication.oversight import counts_as_real
 from dtensor._conversion import boundary
 from dtensor._conversion.optimizer_state import watch_optimizers
 from dtensor._conversion.own import averaged
-from dtensor._conversion.plain import function_of, hook_once, made_plain, summing_point
 from dtensor._layout.layout import Layout
+from dtensor._moves.events import counts_as_real
+from dtensor._runtime.plain import function_of, hook_once, made_plain, summing_point
 from dtensor._runtime.sharded import Sharded
 from dtensor._torch import (
     PARAMETER_MARK,

@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 
 import funcol
+from dtensor._caches import new_table, recall, remember
 from dtensor._errors import ShardingError
 from dtensor._layout.checks import checked_layout, layout_from_local
 from dtensor._layout.layout import Layout
 from dtensor._layout.mesh import DeviceMesh
-from dtensor._planning.cache import new_table, recall, remember
 from dtensor._runtime import replay
 from dtensor._runtime.sharded import Sharded
 

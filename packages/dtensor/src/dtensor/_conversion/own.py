@@ -5,8 +5,6 @@ from typing import Any
 
 from torch import Tensor
 
-from dtensor._communication.moves import move
-from dtensor._communication.oversight import Notice, announce
 from dtensor._conversion import boundary
 from dtensor._conversion.data_mesh import along_data, dims_within, in_use, lies_across
 from dtensor._layout.launch import get_rank
@@ -14,6 +12,8 @@ from dtensor._layout.layout import Layout
 from dtensor._layout.mesh import DeviceMesh
 from dtensor._layout.meshes import root_of
 from dtensor._layout.placement import REPLICATE, Partial
+from dtensor._moves.events import CommEvent, announce
+from dtensor._moves.moves import move
 from dtensor._runtime.sharded import Sharded
 from subclass_core import skip_dynamo
 
@@ -29,7 +29,7 @@ def own_copy(tensor: Any, data: DeviceMesh, cause: str) -> Any:
     layout = tensor._layout
     target, own = _gathered(layout, data)
     if target.placements != layout.placements:
-        announce(Notice(cause, [(layout, target)]))
+        announce(CommEvent(cause, [(layout, target)]))
     local = move(tensor._current(), layout, target)
     return local if own is None else tensor._wrap(local, own)
 

@@ -2,7 +2,7 @@
 
 An export sees only operators, and these ways are Python functions. A saved graph cannot hold a
 mesh or a placement either, so each operator takes them as text. The kernels are in
-`_compile/exported.py`, and `run_decompositions()` replaces each by what it does locally.
+`_api/exported.py`, and `run_decompositions()` replaces each by what it does locally.
 """
 
 import ast

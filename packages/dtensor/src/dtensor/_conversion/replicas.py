@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 import funcol
-from dtensor._communication.oversight import Upkeep, current_auditor, declare, is_predicting
 from dtensor._conversion.boundary import with_history_of
 from dtensor._errors import EagerOnlyError, ShardingError
 from dtensor._layout.checks import check_fit, check_shape, checked_order, checked_placements
@@ -16,6 +15,7 @@ from dtensor._layout.launch import has_no_peers
 from dtensor._layout.layout import Layout
 from dtensor._layout.mesh import DeviceMesh
 from dtensor._layout.placement import Shard
+from dtensor._moves.events import ControlCollective, current_auditor, declare, is_predicting
 from dtensor._torch import is_fake, unrecorded
 
 
@@ -28,7 +28,7 @@ def agree_on_shape(
     if mesh.get_coordinate() is None:
         return shape
     declare(
-        Upkeep(
+        ControlCollective(
             "comparing shapes", "all_gather_into_tensor", (1, local.ndim), torch.long, mesh.ranks
         )
     )

@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dtensor._communication.agreement import is_readable
 from dtensor._dispatch.values import whole_value
+from dtensor._moves.agreement import is_readable
 from dtensor._planning.call import flattened
 from dtensor._planning.schema import describe
 from dtensor._runtime.sharded import Sharded

@@ -5,12 +5,12 @@ from typing import Any
 
 from dtensor._layout.layout import Layout
 from dtensor._layout.strides import expanded_dims
+from dtensor._moves.pieces import blank
 from dtensor._planning.call import Call, flattened, map_nested
 from dtensor._planning.metadata import Unknown
 from dtensor._planning.plan import Plan, make_plan
 from dtensor._planning.schema import functional_variant
 from dtensor._planning.trial import have_form, results_if_cheaper, usable_decomposition
-from dtensor._runtime.pieces import blank
 from dtensor._runtime.sharded import Sharded, replicated_layout
 from dtensor._runtime.views import Step
 

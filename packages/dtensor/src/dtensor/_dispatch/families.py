@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from dtensor._caches import new_table, recall, remember
 from dtensor._layout.forms import form_of, outline
 from dtensor._layout.launch import get_rank
 from dtensor._layout.layout import Layout, SymbolicLayout
 from dtensor._layout.sizes import is_static
 from dtensor._layout.strides import memory_order, strides_in_order
-from dtensor._planning.cache import new_table, recall, remember
 from dtensor._planning.plan import Plan
 from dtensor._planning.table import is_size_blind, rule_for
 from dtensor._runtime.kernel import bind_kernel

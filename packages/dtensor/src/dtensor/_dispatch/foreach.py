@@ -12,18 +12,18 @@ import torch
 from torch import Tensor
 
 import funcol
-from dtensor._communication.moves import move
-from dtensor._communication.oversight import Notice, announce
-from dtensor._conversion.plain import keep_gradient_plain
+from dtensor._caches import cached
 from dtensor._dispatch.list_norms import list_norms
 from dtensor._layout.launch import get_rank
 from dtensor._layout.layout import Layout
 from dtensor._layout.meshes import common_mesh
-from dtensor._planning.cache import cached
+from dtensor._moves.events import CommEvent, announce
+from dtensor._moves.moves import move
+from dtensor._moves.pieces import copy_into
 from dtensor._planning.call import flattened
 from dtensor._planning.route import communicates
 from dtensor._planning.schema import describe
-from dtensor._runtime.pieces import copy_into
+from dtensor._runtime.plain import keep_gradient_plain
 from dtensor._runtime.sharded import Sharded, replicated_layout
 from dtensor._runtime.terms import may_be_infinite
 from dtensor._torch import Operator
@@ -111,7 +111,7 @@ class _ListCall:
 
     def _moved(self, local: Tensor, source: Layout, target: Layout) -> Tensor:
         if communicates(source, target):
-            announce(Notice(str(self.op), [(source, target)]))
+            announce(CommEvent(str(self.op), [(source, target)]))
         return move(local, source, target)
 
     def _run(self, args: list[Any]) -> Any:
@@ -255,6 +255,6 @@ def _share_flag(tensors: list[Tensor], flag: Tensor, local: Tensor) -> None:
     if meshes:
         mesh = common_mesh(meshes)
         if mesh.get_coordinate() is not None and mesh.size() > 1:
-            announce(Notice(_UNSCALE, []))
+            announce(CommEvent(_UNSCALE, []))
             local = funcol.wait_tensor(funcol.all_reduce(local, "max", mesh.ranks))
     flag.copy_(local)

@@ -10,11 +10,11 @@ from collections import defaultdict
 import torch
 from torch import Tensor
 
-from dtensor._communication.moves import move
-from dtensor._communication.oversight import Notice, announce
 from dtensor._layout.layout import Layout
 from dtensor._layout.mesh import DeviceMesh
 from dtensor._layout.placement import REPLICATE, Partial
+from dtensor._moves.events import CommEvent, announce
+from dtensor._moves.moves import move
 from dtensor._planning.route import communicates
 from dtensor._runtime.sharded import Sharded
 
@@ -68,5 +68,5 @@ def _norms(
     pending = [Partial() if m in mesh_dims else REPLICATE for m in range(mesh.ndim)]
     source = Layout.like(powers, mesh, pending)
     if communicates(source, target := source.replicated()):
-        announce(Notice("aten._foreach_norm", [(source, target)]))
+        announce(CommEvent("aten._foreach_norm", [(source, target)]))
     return move(powers, source, target).pow(1 / ord).unbind()

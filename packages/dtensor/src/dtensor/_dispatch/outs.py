@@ -6,15 +6,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dtensor._communication.moves import move
-from dtensor._communication.oversight import Notice, announce
 from dtensor._dispatch.planned import Handler, is_pointwise, run_planned
 from dtensor._layout.strides import expanded_dims, span
+from dtensor._moves.events import CommEvent, announce
+from dtensor._moves.moves import move
+from dtensor._moves.pieces import copy_into
 from dtensor._planning.call import flattened, map_nested
 from dtensor._planning.route import communicates
 from dtensor._planning.schema import describe, functional_variant
 from dtensor._runtime.dense import refuse_sparse
-from dtensor._runtime.pieces import copy_into
 from dtensor._runtime.sharded import Sharded
 from dtensor._torch import Operator, honouring_conjugates
 
@@ -83,7 +83,7 @@ def _run_whole(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> lis
     inputs = (args, {name: value for name, value in kwargs.items() if name not in schema.outs})
     layouts = [arg._layout for arg in flattened(inputs) if isinstance(arg, Sharded)]
     if sent := [(x, x.replicated()) for x in layouts if communicates(x, x.replicated())]:
-        announce(Notice(str(op), sent, is_last_resort=True))
+        announce(CommEvent(str(op), sent, is_last_resort=True))
     outs = {name: kwargs[name] for name in schema.outs}
     clashing = [out for out in flattened(outs) if any(_overlap(x, out) for x in flattened(inputs))]
     # These keep their places in one memory, so that the kernel accepts or refuses the overlap.

@@ -16,15 +16,15 @@ import torch
 from torch import Tensor, nn
 
 import funcol
-from dtensor._communication.agreement import is_real_tensor
-from dtensor._communication.oversight import Upkeep, declare, is_predicting
 from dtensor._conversion.own import averaged, is_own, own_copy
-from dtensor._conversion.plain import hook_once, keep_gradient_plain
 from dtensor._dispatch.planned import Handler
 from dtensor._errors import EagerOnlyError, ShardingError
 from dtensor._layout.mesh import DeviceMesh
+from dtensor._moves.agreement import is_real_tensor
+from dtensor._moves.events import ControlCollective, declare, is_predicting
 from dtensor._planning.call import flattened, map_nested
 from dtensor._planning.schema import describe
+from dtensor._runtime.plain import hook_once, keep_gradient_plain
 from dtensor._runtime.sharded import Sharded
 from dtensor._torch import PARAMETER_MARK, Operator, in_autograd_function, is_traced, unrecorded
 from dtensor._torch.dynamo import in_compiler, is_dynamo_tracing
@@ -178,7 +178,7 @@ def _prepare_gradient(tensor: Tensor, data: DeviceMesh) -> None:
 def _differ(tensors: Sequence[Tensor], numbers: list[Any], data: DeviceMesh) -> bool:
     """Batches that differ nearly always do so in a sample, which spares reading them whole."""
     parts = [t._current() if isinstance(t, Sharded) else t for t in tensors]
-    declare(Upkeep("comparing batches", "all_reduce", (2,), torch.int64, data.ranks))
+    declare(ControlCollective("comparing batches", "all_reduce", (2,), torch.int64, data.ranks))
     if is_predicting():
         return bool(tensors)
     with unrecorded():

@@ -7,18 +7,18 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
-from dtensor._conversion.plain import keep_gradient_plain
+from dtensor._caches import new_table, recall, remember
 from dtensor._dispatch import families, view_families
 from dtensor._dispatch.decomposed import bind_decomposition
 from dtensor._layout.launch import get_rank
 from dtensor._layout.layout import Layout
 from dtensor._layout.sizes import SYMBOLS
-from dtensor._planning.cache import new_table, recall, remember
 from dtensor._planning.call import Call, flattened, map_nested
 from dtensor._planning.plan import Plan, make_plan
 from dtensor._rng.calls import draws
 from dtensor._runtime import replay
 from dtensor._runtime.dense import refuse_sparse
+from dtensor._runtime.plain import keep_gradient_plain
 from dtensor._runtime.rule_check import check_rule
 from dtensor._runtime.sharded import Sharded, replicated_layout
 from dtensor._runtime.steps import DirectStep, bind, wrap_results

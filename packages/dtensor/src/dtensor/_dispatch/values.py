@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dtensor._communication.moves import move
-from dtensor._communication.oversight import asked_for
 from dtensor._dispatch.planned import Handler
 from dtensor._errors import ShardingError
+from dtensor._moves.events import asked_for
+from dtensor._moves.moves import move
 from dtensor._runtime.sharded import Sharded
 from dtensor._torch import Operator
 

@@ -15,11 +15,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from dtensor._caches import new_table, recall, remember
 from dtensor._layout import split
 from dtensor._layout.forms import fills_ranks, form_of
 from dtensor._layout.layout import Layout
 from dtensor._layout.placement import Shard
-from dtensor._planning.cache import new_table, recall, remember
 from dtensor._planning.call import Call
 from dtensor._planning.plan import Plan
 from dtensor._planning.signature import Signature

@@ -13,9 +13,9 @@ import torch.distributed as dist
 from torch.compiler import is_dynamo_compiling
 
 import funcol
-from dtensor._compile.guards import guard_on_situation
 from dtensor._errors import ShardingError
 from dtensor._layout import grids
+from dtensor._layout.guards import guard_on_situation
 from dtensor._layout.launch import get_rank, has_job, is_present, join_job, stand_in_for_job
 from dtensor._torch import (
     get_thread_state,

@@ -4,12 +4,12 @@ import enum
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from dtensor._caches import cached
 from dtensor._layout.layout import Layout
 from dtensor._layout.meshes import lifted
 from dtensor._layout.placement import REPLICATE, Partial, Placement
 from dtensor._layout.positions import total
 from dtensor._layout.sizes import is_static, simplest
-from dtensor._planning.cache import cached
 
 
 class Kind(enum.Enum):

@@ -5,9 +5,9 @@ from typing import Any, TypeVar, overload
 
 import torch
 
-from dtensor._compile.guards import users_rules
+from dtensor import _caches as cache
 from dtensor._errors import ShardingError
-from dtensor._planning import cache
+from dtensor._layout.guards import users_rules
 from dtensor._planning.call import Call
 from dtensor._planning.options import Options
 from dtensor._planning.schema import describe, functional_variant

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Generator, Tensor
 
-from dtensor._communication.moves import move
 from dtensor._dispatch.planned import Handler, call_of
 from dtensor._layout.layout import Layout
 from dtensor._layout.meshes import common_mesh
+from dtensor._moves.moves import move
 from dtensor._planning.call import flattened
 from dtensor._planning.plan import make_plan
 from dtensor._planning.schema import describe

@@ -11,10 +11,10 @@ from dtensor._layout import split
 from dtensor._layout.layout import Layout
 from dtensor._layout.mesh import Coordinate
 from dtensor._layout.strides import dense_strides, may_overlap, memory_order, span
+from dtensor._moves.pieces import copy_into, end_to_end, put, take
 from dtensor._rng.blocks import PIECE, blocks
 from dtensor._rng.distributions import Distribution
 from dtensor._rng.generators import has_values
-from dtensor._runtime.pieces import copy_into, end_to_end, put, take
 from dtensor._torch import Operator, unrecorded
 
 # `normal_` works on groups of this many elements, and draws a last, shorter group in full again.

@@ -2,7 +2,8 @@
 
 from torch import Generator, Tensor
 
-from dtensor._communication.moves import move
+from dtensor._moves.moves import move
+from dtensor._moves.pieces import copy_into
 from dtensor._rng.distributions import Distribution
 from dtensor._rng.generators import (
     Condition,
@@ -13,7 +14,6 @@ from dtensor._rng.generators import (
 )
 from dtensor._rng.mode import is_counter_based
 from dtensor._rng.operators import drawn, fill_part, is_recorded
-from dtensor._runtime.pieces import copy_into
 from dtensor._runtime.sharded import Sharded
 
 

@@ -13,9 +13,9 @@ from torch import Tensor
 from dtensor._layout.layout import Layout
 from dtensor._layout.positions import indices
 from dtensor._layout.strides import span
+from dtensor._moves.pieces import copy_into
 from dtensor._rng import counter, exact
 from dtensor._rng.distributions import Distribution
-from dtensor._runtime.pieces import copy_into
 from dtensor._torch import Operator
 
 aten = torch.ops.aten

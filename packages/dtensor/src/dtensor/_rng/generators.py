@@ -8,8 +8,8 @@ import torch
 from torch import Generator, Tensor
 
 import funcol
-from dtensor._communication.oversight import Upkeep, declare, is_predicting
 from dtensor._layout.mesh import DeviceMesh
+from dtensor._moves.events import ControlCollective, declare, is_predicting
 from dtensor._torch import is_fake, unrecorded
 
 _SEED_AND_OFFSET = 16  # The bytes of an accelerator's generator state.
@@ -76,7 +76,7 @@ def foresee_adoption(mesh: DeviceMesh, condition: Condition | None = None) -> No
 
 def _declare(mesh: DeviceMesh, length: int, condition: Condition | None) -> None:
     kind, length = ("broadcast", length) if condition is None else ("all_reduce", length + 1)
-    declare(Upkeep("generator state", kind, (length,), torch.uint8, mesh.ranks))
+    declare(ControlCollective("generator state", kind, (length,), torch.uint8, mesh.ranks))
 
 
 def fresh_seed(generator: Generator) -> int:

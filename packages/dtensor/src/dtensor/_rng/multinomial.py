@@ -6,12 +6,13 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Generator, Tensor
 
-from dtensor._communication.moves import move
-from dtensor._communication.oversight import Notice, announce, is_predicting
 from dtensor._layout.layout import Layout
 from dtensor._layout.mesh import rebuild_mesh
 from dtensor._layout.placement import REPLICATE
 from dtensor._layout.strides import memory_order, strides_in_order
+from dtensor._moves.events import CommEvent, announce, is_predicting
+from dtensor._moves.moves import move
+from dtensor._moves.pieces import put, take
 from dtensor._planning.route import communicates
 from dtensor._rng import fused
 from dtensor._rng.blocks import PIECE
@@ -21,7 +22,6 @@ from dtensor._rng.generators import Condition, has_values
 from dtensor._rng.library import define
 from dtensor._rng.mode import counter_based_rng, is_counter_based
 from dtensor._rng.operators import is_recorded
-from dtensor._runtime.pieces import put, take
 from dtensor._runtime.sharded import Sharded
 from dtensor._torch import unrecorded
 from dtensor._torch.dynamo import in_compiler
@@ -41,7 +41,7 @@ def _whole_rows(weights: Sharded) -> tuple[Tensor, Layout]:
     placements = [p if p.is_shard(0) else REPLICATE for p in source.placements]
     target = source.placed(placements, source.order)
     if communicates(source, target):
-        announce(Notice(str(aten.multinomial.default), [(source, target)]))
+        announce(CommEvent(str(aten.multinomial.default), [(source, target)]))
     return move(weights._current(), source, target), target
 
 
@@ -94,7 +94,7 @@ def _recorded(
     """A graph gathers the weights, and its operator then samples as eager code does."""
     source, target = weights._layout, weights._layout.replicated()
     if communicates(source, target):
-        announce(Notice(str(aten.multinomial.default), [(source, target)]))
+        announce(CommEvent(str(aten.multinomial.default), [(source, target)]))
     whole = move(weights._current(), source, target).detach()
     # As for any draw, a compiled graph reads the mode when it runs.
     options = (replacement, not in_compiler() and is_counter_based(None), generator)

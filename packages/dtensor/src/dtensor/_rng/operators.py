@@ -13,9 +13,9 @@ from typing import Any, final
 import torch
 from torch import Generator, Tensor
 
-from dtensor._communication.oversight import is_predicting
 from dtensor._layout.layout import Layout, rebuild_layout
 from dtensor._layout.mesh import DeviceMesh, rebuild_mesh
+from dtensor._moves.events import is_predicting
 from dtensor._rng import counter, exact, fused
 from dtensor._rng.distributions import TRANSFORMS, Distribution
 from dtensor._rng.generators import Condition, adopt, default_generator, fresh_seed

@@ -7,13 +7,13 @@ from typing import Any
 import torch
 
 from dtensor._layout.layout import Layout
+from dtensor._moves.share import Share
 from dtensor._planning.call import Call
 from dtensor._planning.metadata import CORRECTED
 from dtensor._planning.signature import Dims, Signature, Term
 from dtensor._planning.table import rule, size_blind
-from dtensor._rng.attention import widened
+from dtensor._rules.attention_dropout import widened
 from dtensor._rules.reductions import summation_dtype
-from dtensor._runtime.share import Share
 
 aten = torch.ops.aten
 

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from dtensor._moves.share import Share
 from dtensor._planning.call import Call
 from dtensor._planning.metadata import CORRECTED
 from dtensor._planning.signature import Dims, Signature
@@ -20,7 +21,6 @@ from dtensor._rules.dims import numbered
 from dtensor._rules.normalization import statistics_dtype, with_parameter_gradients
 from dtensor._rules.reductions import summation_dtype
 from dtensor._rules.statistics import moments
-from dtensor._runtime.share import Share
 
 aten = torch.ops.aten
 

@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
-from dtensor._runtime.share import Share
+from dtensor._moves.share import Share
 
 
 def on_contiguous(share: Share, *args: Any, **kwargs: Any) -> Any:

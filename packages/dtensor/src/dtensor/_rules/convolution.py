@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from dtensor._moves.share import Share
 from dtensor._planning.call import Call
 from dtensor._planning.signature import SEPARATE, Dims, Factor, Signature
 from dtensor._planning.table import rule
-from dtensor._runtime.share import Share
 
 aten = torch.ops.aten
 

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from dtensor._moves.share import Share
 from dtensor._planning.call import Call, map_nested
 from dtensor._planning.signature import Signature, Window
 from dtensor._planning.table import Rule, rule, rule_for
@@ -13,7 +14,6 @@ from dtensor._rules import reshapes  # noqa: F401  # Its rules are read below.
 from dtensor._rules.dims import numbered, reduced, replaced
 from dtensor._rules.joins import local_bounds, window_of_slice
 from dtensor._rules.views import moving
-from dtensor._runtime.share import Share
 
 aten = torch.ops.aten
 

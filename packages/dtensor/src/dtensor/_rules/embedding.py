@@ -5,13 +5,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from dtensor._moves.share import Share
 from dtensor._planning.call import Call
 from dtensor._planning.metadata import DEVICE_DEPENDENT
 from dtensor._planning.signature import Dims, Signature
 from dtensor._planning.table import rule
 from dtensor._rules.dims import numbered
 from dtensor._rules.lookups import localized
-from dtensor._runtime.share import Share
 
 aten = torch.ops.aten
 

@@ -2,7 +2,7 @@
 
 import torch
 
-from dtensor._communication.agreement import may_refuse
+from dtensor._moves.agreement import may_refuse
 from dtensor._planning.call import Call
 from dtensor._rules.linalg import CHOLESKY
 

@@ -12,12 +12,12 @@ import torch
 from torch import Tensor
 
 from dtensor._layout.sizes import larger, smaller
+from dtensor._moves.share import Share
 from dtensor._planning.call import Call
 from dtensor._planning.signature import Signature, Term, Window
 from dtensor._planning.table import rule, size_blind
 from dtensor._rules.dims import numbered, reduced, replaced
 from dtensor._rules.views import moving
-from dtensor._runtime.share import Share
 
 aten = torch.ops.aten
 

@@ -6,12 +6,12 @@ import torch
 from torch import Tensor
 
 from dtensor._layout.layout import Layout
+from dtensor._moves.pieces import put
+from dtensor._moves.share import Share
 from dtensor._planning.call import Call
 from dtensor._planning.signature import SEPARATE, Signature, Term, parse
 from dtensor._planning.table import rule
 from dtensor._rules.dims import numbered
-from dtensor._runtime.pieces import put
-from dtensor._runtime.share import Share
 
 aten = torch.ops.aten
 

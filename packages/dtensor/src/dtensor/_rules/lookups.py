@@ -10,8 +10,8 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
+from dtensor._moves.share import Share
 from dtensor._planning.signature import Factor
-from dtensor._runtime.share import Share
 
 _RARE = (torch.uint16, torch.uint32, torch.uint64, torch.complex32)
 

@@ -7,13 +7,13 @@ import torch
 from torch import Tensor
 
 from dtensor._layout.meshes import root_of
+from dtensor._moves.share import Share
 from dtensor._planning.call import Call
 from dtensor._planning.metadata import STAND_INS, like_second
 from dtensor._planning.signature import Dims, Signature, Term
 from dtensor._planning.table import rule
 from dtensor._rules.dims import leading, numbered
 from dtensor._rules.reductions import summation_dtype
-from dtensor._runtime.share import Share
 
 aten = torch.ops.aten
 

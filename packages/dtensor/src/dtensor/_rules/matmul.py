@@ -5,11 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from dtensor._moves.share import Share
 from dtensor._planning.call import Call
 from dtensor._planning.schema import describe
 from dtensor._planning.signature import SEPARATE, Signature
 from dtensor._planning.table import rule, size_blind
-from dtensor._runtime.share import Share
 
 aten = torch.ops.aten
 

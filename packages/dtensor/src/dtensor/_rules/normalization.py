@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from dtensor._moves.share import Share
 from dtensor._planning.call import Call
 from dtensor._planning.metadata import CORRECTED
 from dtensor._planning.signature import Dims, Signature, Term
@@ -13,7 +14,6 @@ from dtensor._planning.table import rule
 from dtensor._rules.contiguous import on_contiguous
 from dtensor._rules.dims import leading, numbered
 from dtensor._rules.reductions import summation_dtype
-from dtensor._runtime.share import Share
 
 aten = torch.ops.aten
 

@@ -6,12 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from dtensor._moves.share import Share
 from dtensor._planning.call import Call
 from dtensor._planning.signature import Signature, Term
 from dtensor._planning.table import rule
 from dtensor._rules.dims import numbered, reduced
 from dtensor._rules.views import moving
-from dtensor._runtime.share import Share
 
 aten = torch.ops.aten
 

@@ -6,12 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from dtensor._moves.pieces import fill_with_identity
+from dtensor._moves.share import Share
 from dtensor._planning.call import Call
 from dtensor._planning.signature import Signature
 from dtensor._planning.table import rule
 from dtensor._rules.reductions import reducing
-from dtensor._runtime.pieces import fill_with_identity
-from dtensor._runtime.share import Share
 
 aten = torch.ops.aten
 

@@ -6,13 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from dtensor._moves.share import Share
 from dtensor._planning.call import Call
 from dtensor._planning.signature import Signature
 from dtensor._planning.table import rule, size_blind
 from dtensor._rules.dims import numbered
 from dtensor._rules.reductions import summation_dtype
 from dtensor._rules.statistics import largest
-from dtensor._runtime.share import Share
 
 aten = torch.ops.aten
 

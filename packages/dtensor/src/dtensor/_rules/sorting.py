@@ -6,19 +6,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dtensor._communication.agreement import is_real_tensor
-from dtensor._communication.oversight import is_predicting
 from dtensor._layout.layout import Layout
 from dtensor._layout.positions import as_range
 from dtensor._layout.sizes import estimate
+from dtensor._moves.agreement import is_real_tensor
+from dtensor._moves.events import is_predicting
+from dtensor._moves.pieces import fill_with_identity, put
+from dtensor._moves.share import Share
 from dtensor._planning.call import Call
 from dtensor._planning.signature import Dims, Signature
 from dtensor._planning.table import rule
 from dtensor._rules import lookups
 from dtensor._rules.contiguous import on_contiguous
 from dtensor._rules.dims import numbered, reduced, replaced
-from dtensor._runtime.pieces import fill_with_identity, put
-from dtensor._runtime.share import Share
 from dtensor._torch import is_traced
 
 aten = torch.ops.aten

@@ -17,10 +17,10 @@ from weakref import WeakValueDictionary, proxy, ref
 import torch
 from torch import Tensor
 
-from dtensor._communication.oversight import Notice, announce
 from dtensor._errors import ShardingError
 from dtensor._layout.layout import Layout
-from dtensor._runtime.pieces import copy_into
+from dtensor._moves.events import CommEvent, announce
+from dtensor._moves.pieces import copy_into
 from dtensor._runtime.watch import Watch, confirm_on_all_ranks
 from dtensor._torch import count_aliases
 
@@ -60,7 +60,7 @@ class Memory:
 class Link:
     """One direction of the copying between a base and its mirror."""
 
-    def __init__(self, convert: Callable[[Tensor], Tensor], notice: Notice | None) -> None:
+    def __init__(self, convert: Callable[[Tensor], Tensor], notice: CommEvent | None) -> None:
         self._convert, self._notice = convert, notice
 
     def __call__(self, local: Tensor) -> Tensor:

@@ -7,17 +7,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dtensor._communication.agreement import Agreeing, dims_with_empty_parts, doubtful_dims
 from dtensor._errors import ShardingError
 from dtensor._layout.layout import Layout
 from dtensor._layout.mesh import Coordinate
 from dtensor._layout.placement import Partial
+from dtensor._moves.agreement import Agreeing, dims_with_empty_parts, doubtful_dims
+from dtensor._moves.pieces import blank, fill_with_identity
+from dtensor._moves.share import Share
 from dtensor._planning.call import flattened, map_nested
 from dtensor._planning.metadata import Unknown, infer
 from dtensor._planning.plan import Plan
-from dtensor._runtime.pieces import blank, fill_with_identity
-from dtensor._runtime.rehearsal import rehearsed
-from dtensor._runtime.share import Share
+from dtensor._runtime.dry_run import rehearsed
 from dtensor._runtime.terms import minding_infinities, rounding_once
 from dtensor._torch import honouring_conjugates, kernel_of
 

@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from dtensor._caches import new_table, remember
 from dtensor._layout.launch import get_rank
-from dtensor._planning.cache import new_table, remember
 from dtensor._planning.call import flattened
 from dtensor._torch import (
     LISTENERS,

@@ -16,18 +16,18 @@ import torch
 from torch import Tensor
 
 import funcol
-from dtensor._communication.moves import move
+from dtensor._caches import new_table, recall, remember
 from dtensor._errors import ShardingError
 from dtensor._layout.layout import Layout
 from dtensor._layout.mesh import Coordinate
-from dtensor._planning.cache import new_table, recall, remember
+from dtensor._moves.moves import move
+from dtensor._moves.pieces import blank
 from dtensor._planning.call import flattened, map_nested
 from dtensor._planning.plan import Plan
 from dtensor._planning.samples import samples_of
 from dtensor._planning.table import is_checked
 from dtensor._rng.calls import draws
 from dtensor._runtime.kernel import bind_kernel
-from dtensor._runtime.pieces import blank
 from dtensor._torch import Operator, TorchDispatchMode, run_device_kernel
 
 

@@ -5,11 +5,11 @@ from typing import Any, Self, cast
 import torch
 from torch import Tensor, strided
 
+from dtensor._caches import cached
 from dtensor._errors import EagerOnlyError
 from dtensor._layout.layout import Layout
 from dtensor._layout.mesh import DeviceMesh
 from dtensor._layout.placement import REPLICATE
-from dtensor._planning.cache import cached
 from dtensor._planning.call import flattened
 from dtensor._runtime.aliases import Memory, Mirror
 from dtensor._torch import increment_versions, share_storage, unobserved, view_base
@@ -30,7 +30,7 @@ class Sharded(WrapperTensor):
     _trail: Transient[Any] = None
     """How a traced view was made; see `_compile/trails.py`."""
     _gathered: Transient[dict[Any, Any] | None] = None
-    """Copies that the layers which read this tensor share; see `parallel/_edges.py`."""
+    """Copies that the layers which read this tensor share; see `parallel/_tensor/inputs.py`."""
     _data_mesh = cast("DeviceMesh | None", None)
     """Set on a fully sharded parameter and what comes from it; see `_dispatch/own_batches.py`."""
     _compute_dtype = cast("torch.dtype | None", None)

@@ -7,10 +7,11 @@ from typing import Any, final
 import torch
 from torch import Tag, Tensor
 
-from dtensor._communication.moves import Move, mover
-from dtensor._communication.oversight import Notice, announce
 from dtensor._layout.layout import Layout
 from dtensor._layout.strides import expanded_dims
+from dtensor._moves.events import CommEvent, announce
+from dtensor._moves.moves import Move, mover
+from dtensor._moves.pieces import blank, copy_into
 from dtensor._planning.call import Call, map_nested
 from dtensor._planning.metadata import Unknown
 from dtensor._planning.plan import Plan
@@ -23,7 +24,6 @@ from dtensor._runtime.kernel import (
     kernel_communicates,
     results_outside_mesh,
 )
-from dtensor._runtime.pieces import blank, copy_into
 from dtensor._runtime.replay import Recipe
 from dtensor._runtime.sharded import Sharded, replicated_layout
 from dtensor._runtime.views import Step, bind_view
@@ -134,7 +134,7 @@ class _Step:
         sent = [pair for pair in pairs if communicates(*pair)]
         self.notice = None
         if sent or kernel_communicates(plan):
-            self.notice = Notice(str(call.op), sent, plan.is_last_resort)
+            self.notice = CommEvent(str(call.op), sent, plan.is_last_resort)
 
     def run(
         self,

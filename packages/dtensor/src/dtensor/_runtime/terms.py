@@ -9,11 +9,11 @@ from typing import Any, final
 import torch
 from torch import Tensor
 
-from dtensor._communication.agreement import is_readable
-from dtensor._communication.moves import move
-from dtensor._communication.oversight import is_predicting
 from dtensor._layout.layout import Layout
 from dtensor._layout.placement import REPLICATE
+from dtensor._moves.agreement import is_readable
+from dtensor._moves.events import is_predicting
+from dtensor._moves.moves import move
 from dtensor._planning.call import flattened, map_nested
 from dtensor._planning.plan import Plan
 from dtensor._planning.terms import DIVISORS, HALVES, entry_for, in_float32, is_additive

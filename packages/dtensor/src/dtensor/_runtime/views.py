@@ -7,19 +7,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dtensor._communication.moves import Move, mover
-from dtensor._communication.oversight import Notice
 from dtensor._compile import trails
 from dtensor._layout.launch import get_rank
 from dtensor._layout.layout import Layout
 from dtensor._layout.strides import may_overlap, span
+from dtensor._moves.events import CommEvent
+from dtensor._moves.moves import Move, mover
+from dtensor._moves.pieces import copy_into
 from dtensor._planning.call import map_nested
 from dtensor._planning.metadata import Unknown
 from dtensor._planning.plan import Plan
 from dtensor._planning.route import communicates, route
 from dtensor._runtime.aliases import Flips, Link, Mirror
 from dtensor._runtime.kernel import Kernel
-from dtensor._runtime.pieces import copy_into
 from dtensor._runtime.replay import Recipe, learn, view_as_shape
 from dtensor._runtime.sharded import Sharded
 from dtensor._torch import FunctionalTensor
@@ -148,8 +148,8 @@ def _links(
 ) -> tuple[Link, Link]:
     rank = get_rank()
     there, back = mover(source, target, rank, encode is None), mover(target, source, rank)
-    reading = Notice(cause, [(source, target)], is_last_resort)
-    writing = Notice(f"A write through the result of {cause}", [(target, source)])
+    reading = CommEvent(cause, [(source, target)], is_last_resort)
+    writing = CommEvent(f"A write through the result of {cause}", [(target, source)])
     return (
         Link(
             there if encode is None else lambda local: encode(there(local)),

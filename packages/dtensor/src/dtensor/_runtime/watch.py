@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 
 import funcol
-from dtensor._communication.agreement import is_captured, is_real_tensor
-from dtensor._communication.oversight import Upkeep, declare
 from dtensor._errors import ShardingError
 from dtensor._layout.mesh import DeviceMesh
+from dtensor._moves.agreement import is_captured, is_real_tensor
+from dtensor._moves.events import ControlCollective, declare
 from dtensor._torch import unrecorded, version_of
 
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -50,7 +50,7 @@ def confirm_on_all_ranks(mesh: DeviceMesh) -> None:
     if mesh.get_coordinate() is None or mesh.size() == 1:
         return
     shape, dtype = _ROLL_CALL
-    declare(Upkeep("agreeing on a local write", "all_reduce", shape, dtype, mesh.ranks))
+    declare(ControlCollective("agreeing on a local write", "all_reduce", shape, dtype, mesh.ranks))
     with unrecorded():
         present = torch.zeros(shape, dtype=dtype, device=mesh.device_type)
         try:

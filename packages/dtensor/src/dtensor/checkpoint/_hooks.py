@@ -12,7 +12,7 @@ from torch.distributed.checkpoint.metadata import (
 from torch.distributed.checkpoint.planner import TensorWriteData, WriteItem, WriteItemType
 
 from dtensor._layout.placement import Partial
-from dtensor._runtime.pieces import fill_with_identity
+from dtensor._moves.pieces import fill_with_identity
 from dtensor._tensor import DTensor
 from dtensor._torch.frames import stager_has_own_thread
 from dtensor.checkpoint._boxes import boxes, cut, local_part

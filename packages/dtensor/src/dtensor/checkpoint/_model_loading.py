@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from dtensor._module_names import numberless
+from dtensor._api.module_names import numberless
 from dtensor.checkpoint import _meta, _quantized, _sources, _transformers
 from dtensor.checkpoint._errors import UNCHANGED, CheckpointError, listed
 from dtensor.checkpoint._filling import Load, fill, stored_in

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from dtensor._runtime.pieces import blank
+from dtensor._moves.pieces import blank
 from dtensor._tensor import DTensor
 
 

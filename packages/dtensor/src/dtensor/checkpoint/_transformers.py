@@ -10,7 +10,7 @@ from typing import Any, cast, final
 import torch
 from torch import Tensor, nn
 
-from dtensor._module_names import numberless
+from dtensor._api.module_names import numberless
 from dtensor.checkpoint._errors import CheckpointError, listed
 from dtensor.checkpoint._lazy import Lazy, Region
 from dtensor.checkpoint._recording import Recording

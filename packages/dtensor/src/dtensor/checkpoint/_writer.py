@@ -16,7 +16,7 @@ from torch.distributed.checkpoint.filesystem import FileSystemWriter
 from torch.distributed.checkpoint.metadata import Metadata
 from torch.distributed.checkpoint.planner import SavePlan, WriteItem
 
-from dtensor._pickling import saving_parts
+from dtensor._conversion.pickling import saving_parts
 from dtensor._tensor import DTensor
 from dtensor.checkpoint import _folder, _hooks
 from dtensor.checkpoint._checksums import File, Span

@@ -1,6 +1,6 @@
 """Seeing what a sharded program communicates."""
 
-from dtensor._pretend import pretended_mesh
+from dtensor._api.pretend import pretended_mesh
 from dtensor.debug._counts import CommDebugMode
 from dtensor.debug._explain import explain
 from dtensor.debug._replicas import check_replicas

@@ -12,8 +12,8 @@ from typing import Any, Self, final
 from torch import Tensor
 
 import funcol
-from dtensor._communication.oversight import Notice, listening
 from dtensor._layout.placement import Placement
+from dtensor._moves.events import CommEvent, listening
 from dtensor._tensor import DTensor
 from dtensor._torch import Operator, TorchDispatchMode, is_traced, without_modes
 from dtensor.debug._counting.activity import Activity, as_data, as_table
@@ -210,7 +210,7 @@ class CommDebugMode(TorchDispatchMode):
     def __repr__(self) -> str:
         return f"CommDebugMode(get_total_counts()={self.get_total_counts()})"
 
-    def _note(self, notice: Notice) -> None:
+    def _note(self, notice: CommEvent) -> None:
         if notice.is_last_resort:
             self._last_resorts[notice.cause] += 1
 

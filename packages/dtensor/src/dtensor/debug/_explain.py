@@ -10,11 +10,11 @@ import torch
 from torch import Tensor, nn
 
 import funcol
-from dtensor._communication.oversight import audited_by, listening
 from dtensor._errors import ShardingError
 from dtensor._layout.launch import has_no_peers, is_present, pretending_a_job
 from dtensor._layout.mesh import DeviceMesh
 from dtensor._layout.meshes import root_of
+from dtensor._moves.events import audited_by, listening
 from dtensor._runtime import replay
 from dtensor._tensor import DTensor
 from dtensor._torch import is_fake, is_faking

@@ -11,8 +11,8 @@ from torch.export.graph_signature import (
 )
 from torch.fx import GraphModule
 
+from dtensor._api.pretend import pretended_mesh
 from dtensor._errors import ShardingError
-from dtensor._pretend import pretended_mesh
 from dtensor._tensor import DTensor
 from dtensor.export._assembly import assembled
 from dtensor.export._builder import Builder, Part

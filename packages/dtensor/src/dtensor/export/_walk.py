@@ -8,10 +8,10 @@ import torch
 from torch import nn
 from torch.fx import GraphModule, Node, map_arg
 
-from dtensor._communication.moves import move
-from dtensor._communication.oversight import Notice, announce
 from dtensor._errors import ShardingError
 from dtensor._layout.layout import Layout
+from dtensor._moves.events import CommEvent, announce
+from dtensor._moves.moves import move
 from dtensor._planning.call import flattened, map_nested
 from dtensor._tensor import DTensor
 from dtensor._torch import Operator
@@ -19,8 +19,8 @@ from dtensor.export._builder import Builder, Part
 from dtensor.export._dependence import passes_gradient
 from dtensor.export._layers import calls_of
 from dtensor.export._torch import TreeSpec, depends_on_data
-from dtensor.parallel._forward import LayerForward
-from dtensor.parallel._style import placed_along
+from dtensor.parallel._tensor.forward import LayerForward
+from dtensor.parallel._tensor.style import placed_along
 
 aten = torch.ops.aten
 
@@ -97,7 +97,7 @@ class Walk:
     def _announce(self, node: Node, operands: list[Any]) -> None:
         layouts = [operand.layout for operand in operands if isinstance(operand, Part)]
         moves = [(layout, layout.replicated()) for layout in layouts]
-        announce(Notice(f"{node.target} in an exported program", moves, is_last_resort=True))
+        announce(CommEvent(f"{node.target} in an exported program", moves, is_last_resort=True))
 
     def _copy(self, node: Node, args: Any, kwargs: Any) -> Node:
         graph, sizes = self.builder.graph, self.builder.sizes

@@ -1,20 +1,21 @@
 """Data, tensor and sequence parallelism for modules, with no change to their code."""
 
-from dtensor.parallel._data.module import FSDPModule, UnshardHandle, register_fsdp_forward_method
-from dtensor.parallel._data.policies import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy
-from dtensor.parallel._data.wrapping import fully_shard
+from dtensor.parallel import _stored_names  # noqa: F401
+from dtensor.parallel._fsdp.module import FSDPModule, UnshardHandle, register_fsdp_forward_method
+from dtensor.parallel._fsdp.policies import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy
+from dtensor.parallel._fsdp.wrapping import fully_shard
 from dtensor.parallel._infer.choosing import infer_plan
 from dtensor.parallel._infer.plan import InferredPlan
-from dtensor.parallel._linear import ColwiseParallel, RowwiseParallel
-from dtensor.parallel._loss import loss_parallel
-from dtensor.parallel._plans import parallelize_module
-from dtensor.parallel._prepare import (
+from dtensor.parallel._tensor.linear import ColwiseParallel, RowwiseParallel
+from dtensor.parallel._tensor.loss import loss_parallel
+from dtensor.parallel._tensor.plans import parallelize_module
+from dtensor.parallel._tensor.prepare import (
     PrepareModuleInput,
     PrepareModuleInputOutput,
     PrepareModuleOutput,
 )
-from dtensor.parallel._sequence import SequenceParallel
-from dtensor.parallel._style import ParallelStyle
+from dtensor.parallel._tensor.sequence import SequenceParallel
+from dtensor.parallel._tensor.style import ParallelStyle
 
 __all__ = [
     "CPUOffloadPolicy",

@@ -15,7 +15,7 @@ from typing import Any, Literal, NamedTuple, final
 from torch import nn
 from torch.utils import checkpoint
 
-from dtensor._conversion import plain
+from dtensor._runtime import plain
 from dtensor._torch import (
     BACKWARD_CALL,
     MODULE_CALL,

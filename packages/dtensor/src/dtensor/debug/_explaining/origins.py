@@ -18,7 +18,8 @@ from torch import Tensor, nn
 import dtensor
 import funcol
 import subclass_core
-from dtensor._conversion import gradients, plain
+from dtensor._conversion import gradients
+from dtensor._runtime import plain
 from dtensor._tensor import DTensor
 from dtensor._torch import (
     BACKWARD_CALL,
@@ -29,10 +30,10 @@ from dtensor._torch import (
     running_node,
 )
 from dtensor.debug._report import Line
-from dtensor.parallel._data import module as sharded_module
-from dtensor.parallel._data.passes import Pass
-from dtensor.parallel._forward import LayerForward
-from dtensor.parallel._style import ParallelStyle
+from dtensor.parallel._fsdp import module as sharded_module
+from dtensor.parallel._fsdp.passes import Pass
+from dtensor.parallel._tensor.forward import LayerForward
+from dtensor.parallel._tensor.style import ParallelStyle
 
 
 def _folder(file: Any) -> str:

@@ -11,12 +11,12 @@ from torch import Tensor
 from torch.distributed import device_mesh as torch_mesh
 
 import funcol
-from dtensor._communication.oversight import Notice, Upkeep, announce
 from dtensor._errors import ShardingError
 from dtensor._layout.layout import Layout
 from dtensor._layout.mesh import DeviceMesh
 from dtensor._layout.mesh_sources import as_mesh
 from dtensor._layout.meshes import root_of
+from dtensor._moves.events import CommEvent, ControlCollective, announce
 from dtensor._planning.call import flattened, map_nested
 from dtensor._planning.route import Hop
 from dtensor._planning.schema import describe
@@ -70,13 +70,13 @@ class Recorder(TorchDispatchMode):
         # The frame that has announced a last resort. What it sends is that gather.
         self._gathering: FrameType | None = None
 
-    def note_notice(self, notice: Notice) -> None:
+    def note_notice(self, notice: CommEvent) -> None:
         frames = itertools.dropwhile(
             lambda f: f.f_code is not announce.__code__, self.origins.frames()
         )
         self._gathering = next(frames).f_back if notice.is_last_resort else None
 
-    def note_upkeep(self, upkeep: Upkeep) -> None:
+    def note_upkeep(self, upkeep: ControlCollective) -> None:
         self._add(upkeep.kind, upkeep.shape, upkeep.dtype, upkeep.ranks, upkeep.purpose)
 
     def note_hook(self, tensor: Tensor) -> None:

@@ -8,7 +8,7 @@ import unicodedata
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
-from dtensor._module_names import numberless
+from dtensor._api.module_names import numberless
 
 if TYPE_CHECKING:
     from dtensor.debug._report import Collective, Explanation

@@ -7,17 +7,17 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from dtensor._api.pretend import pretended_mesh
 from dtensor._errors import ShardingError
 from dtensor._layout.mesh_sources import as_mesh
-from dtensor._pretend import pretended_mesh
 from dtensor._tensor import DTensor
 from dtensor._torch import without_modes
 from dtensor.parallel._infer.graph import Trace
 from dtensor.parallel._infer.pairs import Pairs, weight_of
 from dtensor.parallel._infer.plan import InferredPlan
 from dtensor.parallel._infer.vocabulary import vocabularies
-from dtensor.parallel._linear import ColwiseParallel, RowwiseParallel, output_dim
-from dtensor.parallel._style import ParallelStyle
+from dtensor.parallel._tensor.linear import ColwiseParallel, RowwiseParallel, output_dim
+from dtensor.parallel._tensor.style import ParallelStyle
 
 # A weight is large from this many bytes, or from this share of all the parameters' bytes.
 _LARGE_BYTES, _LARGE_SHARE = 2**20, 0.005

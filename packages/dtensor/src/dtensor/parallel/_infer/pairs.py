@@ -10,7 +10,7 @@ from dtensor._layout.mesh import DeviceMesh
 from dtensor._layout.placement import Shard
 from dtensor.parallel._infer.graph import LayerCall, Trace
 from dtensor.parallel._infer.regions import Region, Unshardable
-from dtensor.parallel._linear import output_dim
+from dtensor.parallel._tensor.linear import output_dim
 
 # A pair that is this much narrower inside, as a low-rank adapter is, does not repay its all-reduce.
 _NARROWEST = 8

@@ -4,9 +4,9 @@ import collections
 from collections.abc import Iterable, Mapping
 from typing import final
 
-from dtensor._module_names import numberless
-from dtensor.parallel._plans import matches
-from dtensor.parallel._style import ParallelStyle
+from dtensor._api.module_names import numberless
+from dtensor.parallel._tensor.plans import matches
+from dtensor.parallel._tensor.style import ParallelStyle
 
 
 @final

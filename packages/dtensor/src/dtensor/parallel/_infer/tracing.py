@@ -12,11 +12,11 @@ from torch import Tensor, nn
 from dtensor._errors import ShardingError
 from dtensor._planning.trial import usable_decomposition
 from dtensor._torch import Operator, decomposed_operators, tree_flatten, tree_unflatten
-from dtensor.parallel._edges import first_argument
 from dtensor.parallel._infer.fakes import Fakes
 from dtensor.parallel._infer.graph import MARK, Trace
 from dtensor.parallel._infer.positions import KnownPositions
-from dtensor.parallel._linear import output_dim
+from dtensor.parallel._tensor.inputs import first_argument
+from dtensor.parallel._tensor.linear import output_dim
 from proxy_trace import PythonState, TraceError, make_fx
 
 _GROUPED_MM = torch.ops.aten._grouped_mm.default

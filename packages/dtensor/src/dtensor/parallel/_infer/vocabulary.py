@@ -9,7 +9,7 @@ from torch.fx import Node
 
 from dtensor.parallel._infer.graph import LayerCall, Trace
 from dtensor.parallel._infer.pairs import features, weight_of
-from dtensor.parallel._linear import output_dim
+from dtensor.parallel._tensor.linear import output_dim
 
 # A classifier, or a table of positions, is about as long as it is wide.
 _TOKENS_A_FEATURE = 2

@@ -1,0 +1,200 @@
+"""New DTensors, of which each rank makes only its own part."""
+
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch.compiler import is_dynamo_compiling
+
+from dtensor._errors import ShardingError
+from dtensor._layout.checks import check_fit, check_shape, checked_placements
+from dtensor._layout.layout import Layout
+from dtensor._layout.mesh_sources import as_mesh
+from dtensor._layout.placement import Placement
+from dtensor._moves.moves import move
+from dtensor._runtime import replay
+from dtensor._tensor import DTensor
+
+
+def empty(
+    *size: Any,
+    dtype: torch.dtype | None = None,
+    layout: torch.layout = torch.strided,
+    requires_grad: bool = False,
+    device_mesh: Any = None,
+    placements: Sequence[Placement] | None = None,
+) -> DTensor:
+    """An uninitialised DTensor. Under `torch.device("meta")` it has no memory.
+
+    Args:
+        *size: The global shape, as integers or as one sequence.
+        dtype: By default PyTorch's default dtype.
+        layout: Must be `torch.strided`.
+        requires_grad: Whether the result, a leaf, requires a gradient.
+        device_mesh: The ranks; by default the mesh of an enclosing `with mesh:`.
+        placements: How the result lies along each mesh dimension; by default replicated.
+
+    Raises:
+        ShardingError: The size is malformed, the layout is sparse, or the placements do not fit
+            the mesh or the shape.
+    """
+    if is_dynamo_compiling():
+        from dtensor._compile import nodes
+
+        options = {"device_mesh": as_mesh(device_mesh), "placements": placements}
+        return _finished(nodes.empty(*size, dtype=dtype, layout=layout, **options), requires_grad)
+    if layout != torch.strided:
+        raise ShardingError(f"A DTensor cannot have the layout {layout}. Use torch.strided.")
+    shape, mesh = _shape_of(size), as_mesh(device_mesh)
+    dtype = torch.empty(0, dtype=dtype, device="meta").dtype
+    placements = checked_placements(placements, mesh, len(shape))
+    check_fit(placements, None, shape, dtype)
+    replay.check_rank()
+    target, coordinate = Layout.of(mesh, placements, shape, dtype), mesh.get_coordinate()
+    local = torch.empty(
+        (0,) if coordinate is None else target.local_shape(coordinate),
+        dtype=dtype,
+        device="meta" if torch.get_default_device().type == "meta" else mesh.device_type,
+    )
+    return _finished(DTensor._wrap(local, target), requires_grad)
+
+
+def full(
+    size: Any,
+    fill_value: Any,
+    *,
+    dtype: torch.dtype | None = None,
+    layout: torch.layout = torch.strided,
+    requires_grad: bool = False,
+    device_mesh: Any = None,
+    placements: Sequence[Placement] | None = None,
+) -> DTensor:
+    """A DTensor filled with one value. The other arguments are those of `empty`, as are the errors.
+
+    Args:
+        size: The global shape.
+        fill_value: The value of each global element. It also gives the default dtype.
+    """
+    if is_dynamo_compiling():
+        from dtensor._compile import nodes
+
+        options = {"device_mesh": as_mesh(device_mesh), "placements": placements}
+        filled = nodes.full(size, fill_value, dtype=dtype, layout=layout, **options)
+        return _finished(filled, requires_grad)
+    dtype = torch.full((), fill_value, dtype=dtype, device="cpu").dtype
+    blank = empty(size, dtype=dtype, layout=layout, device_mesh=device_mesh, placements=placements)
+    target = blank._layout
+    local = move(blank._local_tensor.fill_(fill_value), target.reduced(), target)
+    return _finished(DTensor._wrap(local, target), requires_grad)
+
+
+def zeros(
+    *size: Any,
+    dtype: torch.dtype | None = None,
+    layout: torch.layout = torch.strided,
+    requires_grad: bool = False,
+    device_mesh: Any = None,
+    placements: Sequence[Placement] | None = None,
+) -> DTensor:
+    """A DTensor of zeros. Takes the arguments of `empty`, and raises its errors.
+
+    Example:
+        >>> import funcol, dtensor
+        >>> def main():
+        ...     mesh = dtensor.init_device_mesh("cpu", (2,))
+        ...     x = dtensor.zeros(3, 4, device_mesh=mesh, placements=[dtensor.Shard(0)])
+        ...     return x.to_local().shape
+        >>> funcol.simulate(main, 2)
+        [torch.Size([2, 4]), torch.Size([1, 4])]
+    """
+    return full(
+        _shape_of(size),
+        0,
+        dtype=dtype or torch.get_default_dtype(),
+        layout=layout,
+        requires_grad=requires_grad,
+        device_mesh=device_mesh,
+        placements=placements,
+    )
+
+
+def ones(
+    *size: Any,
+    dtype: torch.dtype | None = None,
+    layout: torch.layout = torch.strided,
+    requires_grad: bool = False,
+    device_mesh: Any = None,
+    placements: Sequence[Placement] | None = None,
+) -> DTensor:
+    """A DTensor of ones. Takes the arguments of `empty`, and raises its errors."""
+    return full(
+        _shape_of(size),
+        1,
+        dtype=dtype or torch.get_default_dtype(),
+        layout=layout,
+        requires_grad=requires_grad,
+        device_mesh=device_mesh,
+        placements=placements,
+    )
+
+
+def rand(
+    *size: Any,
+    dtype: torch.dtype | None = None,
+    layout: torch.layout = torch.strided,
+    requires_grad: bool = False,
+    device_mesh: Any = None,
+    placements: Sequence[Placement] | None = None,
+) -> DTensor:
+    """A DTensor with the values that `torch.rand` would give on the mesh's first rank.
+
+    Takes the arguments of `empty`, and raises its errors.
+    """
+    blank = empty(*size, dtype=dtype, layout=layout, device_mesh=device_mesh, placements=placements)
+    blank.uniform_()
+    return _finished(blank, requires_grad)
+
+
+def randn(
+    *size: Any,
+    dtype: torch.dtype | None = None,
+    layout: torch.layout = torch.strided,
+    requires_grad: bool = False,
+    device_mesh: Any = None,
+    placements: Sequence[Placement] | None = None,
+) -> DTensor:
+    """A DTensor with the values that `torch.randn` would give on the mesh's first rank.
+
+    Takes the arguments of `empty`, and raises its errors.
+
+    Example:
+        >>> import torch, funcol, dtensor
+        >>> def main():
+        ...     mesh = dtensor.init_device_mesh("cpu", (2,))
+        ...     torch.manual_seed(0)
+        ...     x = dtensor.randn(3, 4, device_mesh=mesh, placements=[dtensor.Shard(1)])
+        ...     torch.manual_seed(0)
+        ...     return torch.equal(x.full_tensor(), torch.randn(3, 4))
+        >>> funcol.simulate(main, 2)
+        [True, True]
+    """
+    blank = empty(*size, dtype=dtype, layout=layout, device_mesh=device_mesh, placements=placements)
+    blank.normal_()
+    return _finished(blank, requires_grad)
+
+
+def _shape_of(size: Sequence[Any]) -> tuple[int, ...]:
+    given = size[0] if len(size) == 1 and isinstance(size[0], Sequence) else size
+    shape = tuple(
+        operator.index(n) if hasattr(n, "__index__") and not isinstance(n, torch.SymInt) else n
+        for n in given
+    )
+    check_shape(shape)
+    return shape
+
+
+def _finished(tensor: DTensor, requires_grad: bool) -> DTensor:
+    if requires_grad:
+        tensor.requires_grad_()
+    return tensor

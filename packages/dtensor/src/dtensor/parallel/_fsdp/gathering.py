@@ -1,0 +1,175 @@
+"""Gathering a module's parameters, with one collective for each dtype."""
+
+import ctypes
+from collections.abc import Sequence
+from typing import final
+
+import torch
+from torch import Tensor
+
+import funcol
+from dtensor._conversion.data_mesh import along_data
+from dtensor._layout.mesh import DeviceMesh
+from dtensor._layout.placement import Partial
+from dtensor._moves.agreement import is_real_tensor
+from dtensor._moves.events import is_predicting
+from dtensor._moves.moves import move
+from dtensor._moves.pieces import end_to_end, put, take
+from dtensor._tensor import DTensor
+from dtensor._torch import unrecorded, version_of
+from dtensor.parallel._fsdp.placing import Deal, deal
+
+_ENDS = ("max", "min")
+_compare_memory = ctypes.CDLL(None).memcmp
+_compare_memory.argtypes = (ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t)
+
+
+@final
+class Gathered:
+    """The whole values of some parameters, which can be dropped and fetched again."""
+
+    def __init__(
+        self, parameters: Sequence[DTensor], data: DeviceMesh, dtype: torch.dtype | None
+    ) -> None:
+        self.parameters, self.data = list(parameters), data
+        self.dtypes = [dtype if dtype and p.is_floating_point() else p.dtype for p in parameters]
+        self.deals = [deal(p._layout, data, funcol.get_rank()) for p in parameters]
+        self.versions = [version_of(p) for p in parameters]
+        self.states = list(map(_state, parameters))
+        self.values: list[Tensor] | None = None
+        self._sent: dict[int, Tensor] = {}  # This rank's parts of the values, as they were.
+
+    def drop(self) -> None:
+        self.values, self._sent = None, {}
+
+    def is_current(self, index: int) -> bool:
+        """Whether autograd would take a parameter for unchanged."""
+        return version_of(self.parameters[index]) == self.versions[index]
+
+    def borrow(self, other: "Gathered") -> None:
+        """Share the values of `other`, if it holds these parameters as they are now."""
+        if (
+            self.values is None
+            and list(map(id, self.parameters)) == list(map(id, other.parameters))
+            and list(map(_state, other.parameters)) == other.states
+        ):
+            self.values, self._sent = other.values, other._sent
+
+    def fetch(self) -> list[Tensor]:
+        if self.values is None:
+            # Ordinary tensors, because those of inference mode do not count writes.
+            with torch.inference_mode(False), torch.no_grad():
+                found: dict[int, Tensor] = {}
+                for dtype in dict.fromkeys(self.dtypes):
+                    found |= self._gather(dtype)
+                self.values = [found[index] for index in range(len(found))]
+        return self.values
+
+    def write_back(self, shown: Sequence[Tensor], versions: Sequence[int], is_global: bool) -> None:
+        """Give the parameters what was written to `shown` since those had `versions`.
+
+        Autograd counts no write through `.data`, so they are found by comparing. A rank sees only
+        those to its own part, and must keep no count by which it would differ from the others.
+        """
+        if (values := self.values) is None:
+            return
+        with torch.no_grad():
+            for index, (tensor, parameter) in enumerate(zip(shown, self.parameters, strict=True)):
+                local = tensor._local_tensor if isinstance(tensor, DTensor) else tensor
+                is_cast = local.dtype != parameter.dtype == self.dtypes[index]
+                if is_cast or local.shape != values[index].shape:
+                    whole = tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+                    parameter.data = whole.detach()
+                elif version_of(tensor) != versions[index]:
+                    values[index] = local.detach().to(self.dtypes[index])
+                    self._copy_writes(index, is_global)
+                elif is_real_tensor(local):
+                    with unrecorded():
+                        self._find_writes(index, local)
+
+    def _copy_writes(self, index: int, is_global: bool) -> None:
+        parameter, value = self.parameters[index], self.fetch()[index]
+        layout, part = parameter._layout.dense(value.dtype), self._part(index)
+        if not is_global and value.is_floating_point():
+            # Ranks may have written to different rows, as an embedding with a `max_norm` does.
+            terms = (along_data(layout, self.data, (Partial(op),) * self.data.ndim) for op in _ENDS)
+            most, least = (move(value, source, layout) for source in terms)
+            part = torch.where(most == self._sent[index].view(most.shape), least, most)
+        parameter.copy_(DTensor._wrap(self._merged(index, part), parameter._layout))
+        self.versions[index] = version_of(parameter)
+
+    def _find_writes(self, index: int, local: Tensor) -> None:
+        parameter, values = self.parameters[index], self.fetch()
+        if not local.is_set_to(values[index]):  # `.data` has been assigned.
+            values[index] = local.detach().to(self.dtypes[index])
+        part = self._part(index)
+        # On an accelerator, reading the answer would cost more than writing.
+        if not (part.is_cpu and _has_same_bytes(part, self._sent[index])):
+            parameter._local_tensor.data.copy_(self._merged(index, part))
+        if parameter._shared_memory().mirrors:  # Every rank takes them for stale.
+            parameter._note_write()
+            self.states[index] = _state(parameter)
+
+    def _part(self, index: int) -> Tensor:
+        dealt, value = self.deals[index], self.fetch()[index]
+        if dealt.dim is None:
+            return value
+        return take(value, {dealt.dim: dealt.positions[self.data.get_local_rank(-1)]})
+
+    def _merged(self, index: int, part: Tensor) -> Tensor:
+        """A parameter's part with the elements that changed. The rest may have more precision."""
+        local = self.parameters[index]._local_tensor
+        is_unchanged = part == self._sent[index].view(part.shape)
+        self._sent[index] = self._part(index).clone(memory_format=torch.contiguous_format)
+        return torch.where(is_unchanged, local, part.to(local.dtype))
+
+    def _gather(self, dtype: torch.dtype) -> dict[int, Tensor]:
+        parts = {i: p._current() for i, p in enumerate(self.parameters) if self.dtypes[i] == dtype}
+        deals = {i: self.deals[i] for i in parts if self.deals[i].dim is not None}
+        found = {i: parts[i].to(dtype, copy=True) for i in parts if i not in deals}
+        self._sent |= {
+            i: value.clone(memory_format=torch.contiguous_format) for i, value in found.items()
+        }
+        if not deals:
+            return found
+        group = shard_group(self.data)
+        counts = [[dealt.count(peer) for dealt in deals.values()] for peer in range(len(group))]
+        sizes = list(map(sum, counts))
+        flat = end_to_end([parts[i].reshape(-1).to(dtype) for i in deals])
+        for index, sent in zip(deals, flat.split([parts[i].numel() for i in deals]), strict=True):
+            self._sent[index] = sent
+        if flat.is_meta:
+            flat = flat.new_empty(sum(sizes))
+        else:
+            flat = funcol.wait_tensor(funcol.all_gather_tensor(flat, 0, group, sizes=sizes))
+        if is_predicting():  # With no values to copy, spare an operator for each peer's piece.
+            return found | {index: flat.new_empty(dealt.shape) for index, dealt in deals.items()}
+        pieces = flat.split([count for row in counts for count in row])
+        for column, (index, dealt) in enumerate(deals.items()):
+            found[index] = _joined(pieces[column :: len(deals)], dealt)
+        return found
+
+
+def shard_group(data: DeviceMesh) -> tuple[int, ...]:
+    """The ranks with which the caller shares a parameter."""
+    return data.ranks_along(data.get_coordinate() or (), [data.ndim - 1])
+
+
+def _state(parameter: DTensor) -> tuple[object, ...]:
+    """This changes also with writes that autograd misses, as to `.data` or the local part."""
+    memory = parameter._shared_memory()
+    return version_of(parameter), version_of(parameter._local_tensor), memory, memory.writes
+
+
+def _has_same_bytes(part: Tensor, sent: Tensor) -> bool:
+    """`torch.equal` takes several times as long."""
+    part = part.contiguous()
+    return not _compare_memory(part.data_ptr(), sent.data_ptr(), part.nbytes)
+
+
+def _joined(pieces: Sequence[Tensor], dealt: Deal) -> Tensor:
+    assert dealt.dim is not None, "a whole parameter is not gathered"
+    whole = pieces[0].new_empty(dealt.shape)
+    for piece, shape, positions in zip(pieces, dealt.shapes, dealt.positions, strict=True):
+        put(whole, {dealt.dim: positions}, piece.view(shape))
+    return whole

@@ -1,0 +1,118 @@
+"""Which parameters belong to a unit, and taking in those that have been added or replaced since."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from dtensor._api.parameters import Slot, refill
+from dtensor._conversion.own import averaged, own_copy
+from dtensor._errors import ShardingError
+from dtensor._layout.layout import Layout
+from dtensor._layout.mesh import DeviceMesh
+from dtensor._layout.placement import REPLICATE, Placement, Shard
+from dtensor._moves.moves import move
+from dtensor._tensor import DTensor
+from dtensor._torch import children_of
+from dtensor.parallel._fsdp.placing import at_rest, is_at_rest
+
+MANAGED = "_is_in_shard_unit"
+"""The attribute that marks a module as part of a unit."""
+
+IGNORED = "_ignored_by_shard_unit"
+"""That of such a module which names the parameters that its unit leaves alone."""
+
+UNIT = "_shard_unit"
+"""That of a module which `fully_shard` was called on."""
+
+Choice = Callable[[nn.Parameter], Placement | None]
+
+
+def layers_of(modules: Sequence[nn.Module]) -> Iterator[nn.Module]:
+    """`modules` and all inside them, down to the modules of other units, in their order."""
+    seen, waiting = set(), list(reversed(modules))
+    while waiting:
+        if (layer := waiting.pop()) is not None and layer not in seen:
+            seen.add(layer)
+            yield layer
+            if UNIT not in vars(layer) or layer in modules:
+                waiting += reversed(children_of(layer).values())
+
+
+def is_sharded(parameter: Any) -> bool:
+    """Whether a unit has taken `parameter`."""
+    return isinstance(parameter, DTensor) and parameter._data_mesh is not None
+
+
+def layout_for(parameter: nn.Parameter, data: DeviceMesh, choose: Choice | None) -> Layout:
+    """Where `parameter` is to lie at rest."""
+    if isinstance(parameter, DTensor) and is_sharded(parameter):
+        if not is_at_rest(parameter._layout, data):
+            raise ShardingError(
+                f"It is tied to a parameter that is sharded over {parameter.device_mesh}. Give "
+                "both of their modules the same mesh."
+            )
+        return parameter._layout
+    if nn.parameter.is_lazy(parameter) or parameter.layout != torch.strided:
+        raise ShardingError(
+            "It is sparse or has no shape yet. Run a lazy module once first, or list the "
+            "parameter in ignored_params."
+        )
+    placement = choose(parameter) if choose else None
+    if placement is None:
+        placement = Shard(0) if parameter.ndim else REPLICATE
+    if not isinstance(placement, Placement) or placement.is_partial():
+        raise ShardingError(
+            f"shard_placement_fn gave {placement!r}. Return None, or dtensor's Shard or Replicate."
+        )
+    rest = at_rest(_present(parameter, data), data, placement)
+    return Layout.of(rest.mesh, rest.placements, rest.shape, rest.dtype, order=rest.order)
+
+
+def part_of(parameter: nn.Parameter, layout: Layout, data: DeviceMesh) -> DTensor:
+    """This rank's part of its own values, in new memory on the mesh's device."""
+    whole = parameter._current() if isinstance(parameter, DTensor) else parameter.detach()
+    local = move(whole, _present(parameter, data), layout)
+    device = "meta" if local.is_meta else data.device_type
+    return DTensor._wrap(local.to(device, copy=True, memory_format=torch.contiguous_format), layout)
+
+
+def _present(parameter: nn.Parameter, data: DeviceMesh) -> Layout:
+    return parameter._layout if isinstance(parameter, DTensor) else Layout.like(parameter, data)
+
+
+def take_in(slot: Slot, parameter: Any, data: DeviceMesh) -> None:
+    """Shard a parameter that came after `fully_shard`. An optimizer may hold it, so it stays."""
+    name = f"{type(slot[0]).__name__}.{slot[1]}"
+    if not (isinstance(parameter, DTensor) and is_at_rest(parameter._layout, data)):
+        if not (type(parameter) in (nn.Parameter, DTensor) and isinstance(parameter, nn.Parameter)):
+            raise ShardingError(
+                f"{name} is a {type(parameter).__name__} that came after fully_shard, and cannot "
+                f"be sharded over {data} now. Make it an nn.Parameter, or add it first."
+            )
+        try:
+            _shard_in_place(parameter, data)
+        except RuntimeError as error:
+            raise ShardingError(
+                f"{name} came after fully_shard, and cannot be sharded over {data} now. Call the "
+                "model before anything else uses it, or call fully_shard on its module before you "
+                f"make the optimizer. The cause: {error}"
+            ) from error
+    parameter._data_mesh = data
+
+
+def _shard_in_place(parameter: nn.Parameter, data: DeviceMesh) -> None:
+    with torch.inference_mode(False), torch.no_grad():
+        # It may have been computed from another parameter, and lie in any way.
+        whole = own_copy(parameter, data, "fully_shard")
+        layout, grad = layout_for(whole, data, None), parameter.grad
+        part = part_of(whole, layout, data)
+        del whole
+        try:
+            refill(parameter, part)
+        except RuntimeError:
+            parameter.grad = grad
+            raise
+        if grad is not None:
+            parameter.grad = averaged(DTensor, layout, data, grad)

@@ -1,0 +1,336 @@
+"""A unit: the parameters of one call of `fully_shard`, which are gathered together."""
+
+import contextlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, final
+
+import torch
+from torch import Tensor, nn
+
+from dtensor._api.parameters import Slot
+from dtensor._conversion.gradients import GRADIENT_SCALE
+from dtensor._conversion.own import is_own
+from dtensor._errors import ShardingError
+from dtensor._layout.mesh import DeviceMesh
+from dtensor._tensor import DTensor
+from dtensor._torch import (
+    in_backward_pass,
+    is_checkpointing,
+    next_node_number,
+    parameters_of,
+    version_of,
+)
+from dtensor.parallel._fsdp.arguments import tensors_in
+from dtensor.parallel._fsdp.gathering import Gathered
+from dtensor.parallel._fsdp.layers import LayerHooks, adopt, equip, hooks_of
+from dtensor.parallel._fsdp.members import IGNORED, MANAGED, UNIT, is_sharded, layers_of, take_in
+from dtensor.parallel._fsdp.passes import Pass
+from dtensor.parallel._fsdp.placing import is_at_rest
+from dtensor.parallel._fsdp.policies import MixedPrecisionPolicy
+from dtensor.parallel._fsdp.reducing import Reducer
+from dtensor.parallel._fsdp.saving import Saving
+from dtensor.parallel._fsdp.unsharding import StandIns
+
+__all__ = ["LayerHooks", "Unit"]  # Pickled modules name both here.
+
+
+@final
+class Unit:
+    """Its modules are searched at each use, so parameters may come and go between uses."""
+
+    _unsharded: tuple[Pass, StandIns] | None = None
+
+    def __init__(
+        self, modules: Sequence[nn.Module], data: DeviceMesh, precision: MixedPrecisionPolicy
+    ) -> None:
+        self.modules, self.data, self.precision = list(modules), data, precision
+        self.reducer = Reducer(data, precision.reduce_dtype or precision.param_dtype)
+        self.slots: list[Slot] = []
+        self.nested: list[Unit] = []
+        self.parent: Unit | None = None
+        self.reshards_after_forward: bool | None = None
+        self.reshards_after_backward = True
+        self.running = 0
+        # The tensors that stand in the slots for a while, the latest on top, with their versions.
+        self._shown: dict[Pass, tuple[list[Tensor], list[int]]] = {}
+        # For each such slot: the parameter at rest, and what stands there now.
+        self._hidden: dict[Slot, tuple[DTensor, Tensor]] = {}
+        self._kept: Gathered | None = None
+        # For several modules: the pass that they share, and those that have yet to run.
+        self._shared: tuple[Pass, list[Tensor], set[nn.Module], bool] | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A block is copied without the model around it, which finds its units again."""
+        return vars(self) | {"parent": None}
+
+    def update(self) -> None:
+        """Find the unit's parameters and the units inside it, and shard what is new."""
+        if self._shown:
+            return
+        known, slots, nested = set(self.slots), [], []
+        owners = {owner for owner, _ in known}
+        for layer in layers_of(self.modules):
+            if (other := vars(layer).get(UNIT, self)) is not self:
+                other.parent = other.parent or self
+                nested += [other, *other.nested]
+                continue
+            if MANAGED not in vars(layer):
+                adopt(layer, self)
+            for name, parameter in parameters_of(layer).items():
+                if parameter is None or name in _ignored(layer, known):
+                    continue
+                # A layer that two units share belongs to the first.
+                if layer in owners or all(hooks.unit in (self, None) for hooks in hooks_of(layer)):
+                    slots.append((layer, name))
+        self._prepare(slots)
+        self.nested = list(dict.fromkeys(nested))
+        if slots != self.slots:
+            self.slots = slots
+            slots_of: dict[nn.Module, list[Slot]] = {}
+            for slot in slots:
+                slots_of.setdefault(slot[0], []).append(slot)
+            for layer in slots_of:
+                equip(
+                    layer, self, [s for inner in layer.modules() for s in slots_of.get(inner, ())]
+                )
+
+    def _prepare(self, slots: Iterable[Slot]) -> None:
+        scale = self.data.size() / self.reducer.divisor
+        for owner, name in slots:
+            if (parameter := parameters_of(owner).get(name)) is None:
+                continue
+            if not (is_sharded(parameter) and is_at_rest(parameter._layout, self.data)):
+                take_in((owner, name), parameter, self.data)
+            parameter._compute_dtype = self.precision.param_dtype
+            if scale != 1 or GRADIENT_SCALE in vars(parameter):
+                vars(parameter)[GRADIENT_SCALE] = scale
+
+    @contextlib.contextmanager
+    def forward(self, module: nn.Module, inputs: Any) -> Iterator[Callable[[Any], Any]]:
+        """Run `module` with gathered parameters. Its output must go through the given function."""
+        if not (self.running or in_backward_pass()):
+            self._settle()
+        given, first_node = list(tensors_in(inputs)), next_node_number()
+        use, tensors, is_first = self._pass_for(module, given)
+        self._kept = None
+        frees = self._frees_after_forward()
+        # A checkpoint keeps nothing, and must be shown the same tensors when it runs again.
+        saves = frees and tensors and torch.is_grad_enabled() and not is_checkpointing()
+
+        def finish(output: Any) -> Any:
+            if torch.is_grad_enabled():
+                output = use.follow(output, inputs, tensors, first_node)
+                use.end_at(given if is_first else ())
+            return output
+
+        self.running += 1
+        try:
+            with (
+                self._showing(use, tensors),
+                Saving(use.gathered, tensors) if saves else contextlib.nullcontext(),
+            ):
+                yield finish
+        finally:
+            self.running -= 1
+            if self._shared is not None and not self._shared[2]:
+                self._shared = None
+            for unit in self.nested:
+                unit._end_sharing()
+        if frees and self._shared is None and not in_backward_pass():
+            use.gathered.drop()
+
+    def _settle(self) -> None:
+        """Before a use: put back what `unshard()`, or a backward pass that raised, has left."""
+        if self._unsharded is not None:
+            self._keep(self._unsharded[0])
+        self._hide_all()
+        self._update_all()
+
+    def _update_all(self) -> None:
+        self.update()
+        if self.parent is None:  # It may read their parameters before it calls them.
+            for unit in self.nested:
+                unit.update()
+        # The model's `forward` may have been called directly, or may never be.
+        unit = self
+        while (parent := unit.parent) is not None and not parent.running:
+            (unit := parent).update()
+
+    def enclosing_pass(self) -> Pass | None:
+        """That of the nearest unit around this one whose module is running."""
+        unit = self.parent
+        while unit is not None and not unit.running:
+            unit = unit.parent
+        return None if unit is None else next(reversed(unit._shown), None)
+
+    def note_layer_call(self) -> None:
+        for use in self._shown:
+            use.grad_modes.add(torch.is_grad_enabled())
+
+    def _frees_after_forward(self) -> bool:
+        if self.reshards_after_forward is None:  # The root's backward pass starts at once.
+            return self.parent is not None or not self.nested
+        return self.reshards_after_forward
+
+    def _pass_for(self, module: nn.Module, inputs: list[Tensor]) -> tuple[Pass, list[Tensor], bool]:
+        use = self._new_pass(self.slots, inputs)
+        if self._shared is not None:
+            earlier, tensors, waiting, recorded = self._shared
+            use.gathered.borrow(earlier.gathered)
+            alike = (earlier.is_global, recorded) == (use.is_global, torch.is_grad_enabled())
+            if alike and module in waiting and use.gathered.values is not None:
+                waiting.remove(module)
+                return earlier, tensors, False
+            self._end_sharing()
+        tensors = use.tensors(ends_backward=True)
+        if len(self.modules) > 1 and not in_backward_pass():
+            self._shared = (use, tensors, set(self.modules) - {module}, torch.is_grad_enabled())
+        return use, tensors, True
+
+    def _end_sharing(self) -> None:
+        if self._shared is not None and self._frees_after_forward():
+            self._shared[0].gathered.drop()
+        self._shared = None
+
+    def _new_pass(self, slots: Sequence[Slot], inputs: Sequence[Tensor]) -> Pass:
+        places: dict[int, int] = {}
+        found: dict[Slot, int] = {}
+        parameters: list[DTensor] = []
+        self._prepare(slot for slot in slots if slot not in self._hidden)
+        for slot in slots:
+            hidden = self._hidden.get(slot)
+            parameter = parameters_of(slot[0]).get(slot[1]) if hidden is None else hidden[0]
+            if parameter is None:
+                continue
+            if id(parameter) not in places:
+                places[id(parameter)] = len(parameters)
+                parameters.append(parameter)
+            found[slot] = places[id(parameter)]
+        gathered = Gathered(parameters, self.data, self.precision.param_dtype)
+        return Pass(self, found, gathered, self.data.size() > 1 and self._is_global(inputs))
+
+    def _is_global(self, inputs: Sequence[Tensor]) -> bool:
+        """Whether the batch is one DTensor. An input that comes from a parameter does not tell."""
+        across = [tensor for tensor in inputs if not is_own(tensor, self.data)]
+        if not all(map(is_sharded, across)):
+            return True
+        around = self.enclosing_pass()
+        return bool(across) and around is not None and around.is_global
+
+    def fetch(self, gathered: Gathered) -> None:
+        """Fill `gathered`, with no collective if the values are at hand."""
+        for other in (self._kept, *(use.gathered for use in self._shown)):
+            if other is not None:
+                gathered.borrow(other)
+        gathered.fetch()
+
+    @contextlib.contextmanager
+    def _showing(self, use: Pass, tensors: list[Tensor]) -> Iterator[None]:
+        self.show(use, tensors)
+        try:
+            yield
+        finally:
+            self._hide(use)
+
+    def show(self, use: Pass, tensors: list[Tensor]) -> None:
+        """Put `tensors` in place of the sharded parameters."""
+        self._shown[use] = tensors, list(map(version_of, tensors))
+        self._fill_slots(use, tensors)
+
+    def _fill_slots(self, use: Pass, tensors: list[Tensor]) -> None:
+        for (owner, name), index in use.slots.items():
+            table = parameters_of(owner)
+            rest, shown = self._hidden.get((owner, name), (use.gathered.parameters[index],) * 2)
+            if table.get(name) is shown:  # Else the program has replaced or removed it.
+                table[name] = tensors[index]
+                self._hidden[owner, name] = rest, tensors[index]
+
+    def _hide(self, use: Pass) -> None:
+        if use not in self._shown:
+            return
+        tensors, versions = self._shown.pop(use)
+        while self._hidden:
+            (owner, name), (parameter, shown) = self._hidden.popitem()
+            if parameters_of(owner).get(name) is shown:
+                parameters_of(owner)[name] = parameter
+        for other, (others, _) in self._shown.items():
+            self._fill_slots(other, others)
+        use.gathered.write_back(tensors, versions, use.is_global)
+
+    def _hide_all(self) -> None:
+        self.end_unsharding()
+        for use in list(self._shown):
+            self._hide(use)
+
+    def _keep(self, use: Pass) -> None:
+        self._kept = Gathered(use.gathered.parameters, self.data, self.precision.param_dtype)
+        self._kept.borrow(use.gathered)
+
+    def after_backward(self, use: Pass) -> None:
+        self._hide(use)
+        self._end_sharing()
+        if not self.reshards_after_backward and use.gathered.values is not None:
+            self._keep(use)
+        use.gathered.drop()
+
+    def finish_backward(self) -> None:
+        """Once a backward pass is over, the modules hold the parameters that have its gradients."""
+        self.end_unsharding()
+        # A parameter that the forward pass has made must get the mean gradient before a step.
+        with contextlib.suppress(ShardingError):  # The next call raises it.
+            self.update()
+        if self.parent is None:
+            for unit in (self, *self.nested):
+                unit.reducer.flush()
+
+    def unshard(self) -> None:
+        if not self._shown:
+            self.update()
+            use = self._new_pass(self.slots, ())
+            with torch.enable_grad():
+                tensors = use.tensors(ends_backward=False)
+            self._unsharded = use, StandIns(self, tensors, use.gathered.parameters)
+            self.show(use, tensors)
+
+    def is_unsharded(self, use: Pass) -> bool:
+        """Whether `use` is what `unshard()` shows."""
+        return self._unsharded is not None and self._unsharded[0] is use
+
+    def end_unsharding(self) -> None:
+        if self._unsharded is not None:
+            (use, stand_ins), self._unsharded = self._unsharded, None
+            self._hide(use)
+            stand_ins.hand_back()
+
+    def reshard(self, *hook_arguments: object) -> None:
+        if not self.running:
+            self._hide_all()
+            self._end_sharing()
+            self._kept = None
+
+    @contextlib.contextmanager
+    def alone(self, hooks: LayerHooks, inputs: Any) -> Iterator[None]:
+        """Gather the parameters of a layer that is called from outside the unit's modules."""
+        if self._unsharded is not None:  # It may have been written to.
+            tensors, _ = self._shown[earlier := self._unsharded[0]]
+            self._hide(earlier)
+            self.show(earlier, tensors)
+        self.update()
+        use = self._new_pass(hooks.slots, list(tensors_in(inputs)))
+        with self._showing(use, use.tensors(ends_backward=False)):
+            yield
+        use.gathered.drop()  # The graph keeps what it needs.
+
+    def is_gathered(self, slot: Slot) -> bool:
+        """Whether a pass stands in `slot`. What `unshard()` shows is not made for any batch."""
+        return any(slot in use.slots for use in self._shown if not self.is_unsharded(use))
+
+
+def _ignored(layer: nn.Module, slots: set[Slot]) -> tuple[str, ...]:
+    if IGNORED not in vars(layer):  # Version 0.1.0 pickled it, and knew them by having no slot.
+        held = parameters_of(layer).items()
+        vars(layer)[IGNORED] = tuple(
+            n for n, p in held if p is not None and (layer, n) not in slots
+        )
+    names: tuple[str, ...] = vars(layer)[IGNORED]
+    return names

@@ -1,0 +1,122 @@
+"""`fully_shard`: sharding a module's parameters, and making them a unit."""
+
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import Any, TypeVar
+
+from torch import nn
+
+from dtensor._api.modules import shard_assigned_state
+from dtensor._api.parameters import Holders, Slot, inherit
+from dtensor._errors import ShardingError
+from dtensor._layout.layout import Layout
+from dtensor._layout.placement import Placement
+from dtensor.parallel._fsdp.checks import (
+    checked_mesh,
+    checked_modules,
+    checked_policies,
+    checked_resharding,
+)
+from dtensor.parallel._fsdp.members import IGNORED, MANAGED, UNIT, is_sharded, layout_for, part_of
+from dtensor.parallel._fsdp.module import sharded_class
+from dtensor.parallel._fsdp.policies import MixedPrecisionPolicy, OffloadPolicy
+from dtensor.parallel._fsdp.unit import Unit
+
+_Modules = TypeVar("_Modules", bound=nn.Module | Sequence[nn.Module])
+
+
+def fully_shard(
+    module: _Modules,
+    *,
+    mesh: Any = None,
+    reshard_after_forward: bool | int | None = None,
+    shard_placement_fn: Callable[[nn.Parameter], Placement | None] | None = None,
+    mp_policy: MixedPrecisionPolicy = MixedPrecisionPolicy(),  # noqa: B008
+    offload_policy: OffloadPolicy = OffloadPolicy(),  # noqa: B008
+    ignored_params: Collection[nn.Parameter] | None = None,
+) -> _Modules:
+    """Shard the parameters of `module` in place, gather them while it runs, and return it.
+
+    Call it on the blocks of a model, and then on the model. Each call makes a *unit* of the
+    parameters that no earlier one has, and those are gathered together. Each rank cuts its part
+    from its own values. A parameter that is added or replaced later is sharded at the next call.
+
+    A batch that is a DTensor on `mesh` gives one device's results. With plain tensors each rank
+    has a batch of its own and plain outputs, and the ranks' gradients are averaged.
+
+    Args:
+        module: A module, or a list of modules whose parameters are gathered together.
+        mesh: One dimension, such as `mesh["dp"]`; or two, to replicate along the first. By default
+            that of a `with mesh:` block, or else all ranks.
+        reshard_after_forward: Whether to free the gathered parameters until the backward pass. By
+            default only a root with units inside it keeps them. A number of ranks counts as True.
+        shard_placement_fn: Gives a parameter's `Shard` or `Replicate`; None means `Shard(0)`.
+        mp_policy: The dtypes of computation and of communication.
+        offload_policy: Shards stay on the mesh's device, so only CPUs take `CPUOffloadPolicy`.
+        ignored_params: Parameters to leave as they are. Their gradients are not averaged.
+
+    Returns:
+        `module`, which is now also an `FSDPModule`.
+
+    Raises:
+        ShardingError: An argument is unsuitable, the caller is not in the mesh, or the module is
+            already part of a unit. The model is then unchanged.
+
+    Example:
+        Each rank has a batch of its own, and gets its rows of the averaged gradient:
+
+        >>> import copy, torch, dtensor, funcol
+        >>> from dtensor.parallel import fully_shard
+        >>> layer = torch.nn.Linear(2, 3, bias=False)
+        >>> def rank():
+        ...     mesh = dtensor.init_device_mesh("cpu", (2,))
+        ...     sharded = fully_shard(copy.deepcopy(layer), mesh=mesh)
+        ...     sharded(torch.ones(2) * funcol.get_rank()).sum().backward()
+        ...     return sharded.weight.grad.to_local().tolist()
+        >>> funcol.simulate(rank, 2)
+        [[[0.5, 0.5], [0.5, 0.5]], [[0.5, 0.5]]]
+    """
+    modules = checked_modules(module)
+    data = checked_mesh(mesh)
+    reshards = checked_resharding(reshard_after_forward, data)
+    precision = checked_policies(mp_policy, offload_policy, data)
+    holders = Holders(modules)
+    layers = dict(_unmanaged(modules))
+    ignored = set(map(id, ignored_params or ()))
+    left: list[Slot] = []
+    layouts: dict[int, tuple[nn.Parameter, Layout]] = {}
+    for layer, path in layers.items():
+        for name, parameter in layer.named_parameters(recurse=False, remove_duplicate=False):
+            if id(parameter) in ignored:
+                left.append((layer, name))
+                continue
+            holders.check(parameter, path + name)
+            try:
+                layouts[id(parameter)] = parameter, layout_for(parameter, data, shard_placement_fn)
+            except ShardingError as error:
+                raise ShardingError(f"Cannot shard {path + name!r}. {error}") from None
+
+    for parameter, layout in layouts.values():
+        if not is_sharded(parameter):
+            sharded: Any = nn.Parameter(part_of(parameter, layout, data), parameter.requires_grad)
+            inherit(sharded, parameter)
+            sharded._data_mesh = data
+            for owner, _ in holders.replace(parameter, sharded):
+                shard_assigned_state(owner)
+    for layer, name in left:
+        vars(layer)[IGNORED] = (*vars(layer).get(IGNORED, ()), name)
+    unit = Unit(modules, data, precision)
+    unit.reshards_after_forward = reshards
+    for layer in modules:
+        layer.__class__ = sharded_class(type(layer))  # type: ignore[arg-type]
+        vars(layer)[UNIT] = unit
+        layer.register_state_dict_pre_hook(unit.reshard)
+        layer.register_load_state_dict_pre_hook(unit.reshard)
+    unit.update()
+    return module
+
+
+def _unmanaged(modules: Sequence[nn.Module]) -> Iterator[tuple[nn.Module, str]]:
+    for module in modules:
+        for path, layer in module.named_modules():
+            if not getattr(layer, MANAGED, False):
+                yield layer, f"{path}." if path else ""

@@ -1,0 +1,1 @@
+"""Tensor parallelism: styles that shard one layer each, and plans of them."""

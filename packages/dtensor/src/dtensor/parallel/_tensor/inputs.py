@@ -1,0 +1,96 @@
+"""Tensors on their way into and out of a sharded module."""
+
+import inspect
+
+import torch
+from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling, is_exporting
+
+from dtensor._conversion import boundary
+from dtensor._conversion.gradients import reduce_gradient_once
+from dtensor._conversion.replicas import agree_on_shape
+from dtensor._layout.mesh import DeviceMesh
+from dtensor._layout.placement import REPLICATE, Placement
+from dtensor._moves.agreement import is_real_tensor
+from dtensor._moves.events import is_predicting
+from dtensor._planning.route import route
+from dtensor._runtime.plain import is_plain, keep_gradient_plain
+from dtensor._runtime.watch import Watch, confirm_on_all_ranks
+from dtensor._tensor import DTensor
+from dtensor._torch import is_traced, unrecorded
+from dtensor.parallel._tensor.style import output_layout
+
+
+def first_argument(module: nn.Module) -> str | None:
+    """The keyword by which a caller may pass the module's input."""
+    return next(iter(list(inspect.signature(type(module).forward).parameters)[1:]), None)
+
+
+def as_dtensor(tensor: Tensor, mesh: DeviceMesh, placement: Placement) -> DTensor:
+    """`tensor`; or if it is plain, the DTensor of which it is this rank's part.
+
+    Parts may be uneven, so the ranks compare their shapes. A graph takes them to be equal.
+    """
+    if isinstance(tensor, DTensor):
+        return tensor
+    shape = None
+    may_differ = placement.is_shard() and mesh.size() > 1 and not is_dynamo_compiling()
+    if may_differ and (is_real_tensor(tensor) or is_predicting()) and not is_traced():
+        with unrecorded():
+            shape = agree_on_shape(tensor, mesh, [placement], None, None)
+    return DTensor.from_local(tensor, mesh, [placement], shape=shape)
+
+
+def before_autocast(tensor: Tensor, mesh: DeviceMesh) -> Tensor:
+    """A plain input, in a form whose casts leave its gradient `Partial`.
+
+    Autocast makes a copy for each layer, and each plain copy's gradient would take an all-reduce.
+    """
+    if is_dynamo_compiling():
+        from dtensor._compile import nodes
+
+        return nodes.before_autocast(tensor, mesh)  # type: ignore[no-any-return]
+    if is_exporting() or not is_plain(tensor):
+        return tensor
+    keep_gradient_plain(tensor)
+    return boundary.with_history_of(tensor, DTensor.from_local(tensor.detach(), mesh))
+
+
+def sharing_its_gather(tensor: DTensor) -> DTensor:
+    """Let the layers that read `tensor`, such as those of queries, keys and values, gather it once.
+
+    The copy lives as long as `tensor`, so this is for short-lived results only.
+    """
+    if is_dynamo_compiling():
+        from dtensor._compile import nodes
+
+        return nodes.sharing_its_gather(tensor)  # type: ignore[no-any-return]
+    tensor._gathered = {}
+    return tensor
+
+
+def whole_along(tensor: DTensor, mesh: DeviceMesh) -> DTensor:
+    """`tensor`, replicated along the 1-D `mesh` for a layer that makes its gradient `Partial`."""
+    if is_dynamo_compiling():
+        from dtensor._compile import nodes
+
+        return nodes.whole_along(tensor, mesh)  # type: ignore[no-any-return]
+    target = output_layout(tensor._layout, mesh, REPLICATE)
+    is_tracked = tensor.requires_grad and torch.is_grad_enabled()
+    if not route(tensor._layout, target):
+        if is_tracked and not is_exporting():
+            reduce_gradient_once(tensor)
+        return tensor
+    if tensor._gathered is None:
+        return boundary.redistribute(tensor, target)  # type: ignore[no-any-return]
+    local, memory = tensor._current(), tensor._shared_memory()
+    state = (tensor._layout, memory.writes, is_tracked)
+    made_in, whole, watch = tensor._gathered.get(mesh, (None, None, None))
+    is_fresh = made_in == state and not whole._shared_memory().writes
+    if is_fresh and watch.has_changed(by_value=memory.is_exposed):
+        confirm_on_all_ranks(mesh)
+        is_fresh = False
+    if not is_fresh:
+        whole = boundary.redistribute(tensor, target)
+        tensor._gathered[mesh] = (state, whole, Watch(local))
+    return whole  # type: ignore[no-any-return]

@@ -1,0 +1,243 @@
+"""Splitting a linear layer or an embedding by its output features, or by its input features."""
+
+import functools
+from typing import Any, final
+
+import torch
+from torch import Tensor, nn
+
+from dtensor._errors import ShardingError
+from dtensor._layout.checks import check_fit
+from dtensor._layout.mesh import DeviceMesh
+from dtensor._layout.placement import REPLICATE, Placement, Shard
+from dtensor._layout.split import on_first_rank
+from dtensor._tensor import DTensor
+from dtensor.parallel._tensor.forward import LayerForward
+from dtensor.parallel._tensor.inputs import as_dtensor, before_autocast, whole_along
+from dtensor.parallel._tensor.style import ParallelStyle, as_placements, placed_along
+
+_Sizes = int | tuple[int, ...]
+
+
+def output_dim(module: nn.Module) -> int | None:
+    """The dimension of the weight that counts output features, if the styles know the layer."""
+    if isinstance(module, nn.Linear):
+        return 0
+    # Transformers' Conv1D is a linear layer whose weight is stored transposed.
+    is_transposed = any(cls.__name__ == "Conv1D" for cls in type(module).__mro__)
+    return 1 if is_transposed or isinstance(module, nn.Embedding) else None
+
+
+class _LayerStyle(ParallelStyle):
+    def __init__(
+        self,
+        features: Shard,
+        input_layouts: Any,
+        output_layouts: Any,
+        use_local_output: bool | None,
+    ) -> None:
+        self.features = features
+        self.input_layouts = (
+            None if input_layouts is None else as_placements(input_layouts, "input_layouts")
+        )
+        self.output_layouts = as_placements(output_layouts, "output_layouts")
+        whole = self.output_layouts[0].is_replicate()
+        self.use_local_output = whole if use_local_output is None else use_local_output
+
+    def _placements(self, module: nn.Module) -> dict[str, Placement]:
+        """How the weight and the bias lie."""
+        raise NotImplementedError
+
+    def _input(self, module: nn.Module, mesh: DeviceMesh, tensor: Tensor) -> Tensor:
+        """The layer's input, lying as it is needed."""
+        raise NotImplementedError
+
+    def _output_dim(self, module: nn.Module) -> int:
+        if (dim := output_dim(module)) is not None:
+            return dim
+        raise ShardingError(
+            f"{type(self).__name__} shards nn.Linear, nn.Embedding and Transformers' Conv1D, but "
+            f"this is a {type(module).__name__}. Name the layers inside it in the plan."
+        )
+
+    def _parameters(self, module: nn.Module) -> dict[str, Placement]:
+        present = dict(module.named_parameters(recurse=False))
+        placements = self._placements(module)
+        if "weight" not in present:
+            raise ShardingError(
+                "Its weight is computed rather than a parameter. Remove the parametrization first."
+            )
+        return {name: placement for name, placement in placements.items() if name in present}
+
+    def _check(self, module: nn.Module, device_mesh: DeviceMesh) -> None:
+        for name, placement in self._parameters(module).items():
+            parameter = getattr(module, name)
+            check_fit([placement], None, parameter.shape, parameter.dtype)
+
+    def _apply(self, module: nn.Module, device_mesh: DeviceMesh) -> nn.Module:
+        for name, placement in self._parameters(module).items():
+            self._shard(module, name, device_mesh, placement)
+        earlier = getattr(vars(module).get("forward"), "__self__", None)
+        if isinstance(earlier, LayerForward):
+            del module.forward  # This style replaces the earlier one.
+            if earlier.inner is not None:
+                module.forward = earlier.inner
+        prepare = functools.partial(self._input, module, device_mesh)
+        module.forward = LayerForward(
+            module, device_mesh, prepare, self.output_layouts[0], self.use_local_output, repr(self)
+        ).forward
+        return module
+
+    def __repr__(self) -> str:
+        options = {"unit": self.features.unit, "period": self.features.period}
+        given = [f"{name}={value}" for name, value in options.items() if value not in (1, None)]
+        given += [f"input_layouts={self.input_layouts[0]!r}"] if self.input_layouts else []
+        (output,) = self.output_layouts
+        if output != (self.features if isinstance(self, ColwiseParallel) else REPLICATE):
+            given.append(f"output_layouts={output!r}")
+        if self.use_local_output != output.is_replicate():
+            given.append(f"use_local_output={self.use_local_output}")
+        return f"{type(self).__name__}({', '.join(given)})"
+
+
+@final
+class ColwiseParallel(_LayerStyle):
+    """Each rank computes some of a layer's output features, from its whole input.
+
+    It shards `nn.Linear`, `nn.Embedding` and Transformers' `Conv1D`. The ranks' parts may be uneven
+    or empty. A `RowwiseParallel` layer with the same `unit` takes its output where that lies.
+
+    Args:
+        input_layouts: How a plain input lies; by default replicated.
+        output_layouts: How the output lies; by default split as the features are.
+        use_local_output: Return the local tensor. By default only a replicated output is.
+        unit: Deal the features out in blocks of this size, such as that of a head. A tuple has one
+            entry for each section of `period`, as for `dtensor.Shard`.
+        period: Deal out each run of this many features separately, as for a fused weight.
+
+    Raises:
+        ShardingError: A layout is not one placement, or `Shard` refuses `unit` or `period`.
+
+    Example:
+        Three heads of two features, on two ranks:
+
+        >>> import torch, dtensor, funcol
+        >>> from dtensor.parallel import ColwiseParallel, parallelize_module
+        >>> def rank():
+        ...     mesh = dtensor.init_device_mesh("cpu", (2,))
+        ...     layer = parallelize_module(torch.nn.Linear(4, 6), mesh, ColwiseParallel(unit=2))
+        ...     output = layer(torch.ones(4))
+        ...     return output.shape, output.to_local().shape
+        >>> funcol.simulate(rank, 2)
+        [(torch.Size([6]), torch.Size([4])), (torch.Size([6]), torch.Size([2]))]
+    """
+
+    def __init__(
+        self,
+        *,
+        input_layouts: Placement | None = None,
+        output_layouts: Placement | None = None,
+        use_local_output: bool | None = None,
+        unit: _Sizes = 1,
+        period: _Sizes | None = None,
+    ) -> None:
+        features = Shard(-1, unit=unit, period=period)
+        super().__init__(features, input_layouts, output_layouts or features, use_local_output)
+
+    def _placements(self, module: nn.Module) -> dict[str, Placement]:
+        return {
+            "weight": self.features.along(self._output_dim(module)),
+            "bias": self.features.along(0),
+        }
+
+    def _input(self, module: nn.Module, mesh: DeviceMesh, tensor: Tensor) -> Tensor:
+        if not isinstance(tensor, DTensor):
+            if self.input_layouts is None or self.input_layouts[0].is_replicate():
+                is_cast = torch.is_autocast_enabled(mesh.device_type) and tensor.requires_grad
+                is_cast = is_cast and tensor.dtype == torch.float32 and torch.is_grad_enabled()
+                return before_autocast(tensor, mesh) if is_cast else tensor
+            tensor = as_dtensor(tensor, mesh, self.input_layouts[0])
+        return whole_along(tensor, mesh)
+
+
+@final
+class RowwiseParallel(_LayerStyle):
+    """Each rank multiplies some of a layer's input features, or holds some of a vocabulary.
+
+    It shards the same layers as `ColwiseParallel`. A bias is replicated, and is added once.
+
+    Args:
+        input_layouts: How a plain input lies. By default it is replicated if it has all the
+            features, and is this rank's part of them otherwise.
+        output_layouts: How the output lies; by default replicated, which takes one all-reduce.
+        use_local_output: Return the local tensor. By default only a replicated output is.
+        unit: Deal the features out in blocks of this size, such as that of a head.
+        period: Deal out each run of this many features separately.
+
+    Raises:
+        ShardingError: A layout is not one placement, or `Shard` refuses `unit` or `period`.
+
+    Example:
+        >>> import torch, dtensor, funcol
+        >>> from dtensor.parallel import RowwiseParallel, parallelize_module
+        >>> def rank():
+        ...     mesh = dtensor.init_device_mesh("cpu", (2,))
+        ...     layer = torch.nn.Linear(5, 1, bias=False)
+        ...     parallelize_module(layer, mesh, RowwiseParallel())
+        ...     torch.nn.init.ones_(layer.weight)
+        ...     return layer.weight.to_local().shape, layer(torch.ones(5)).item()
+        >>> funcol.simulate(rank, 2)
+        [(torch.Size([1, 3]), 5.0), (torch.Size([1, 2]), 5.0)]
+    """
+
+    def __init__(
+        self,
+        *,
+        input_layouts: Placement | None = None,
+        output_layouts: Placement | None = None,
+        use_local_output: bool | None = None,
+        unit: _Sizes = 1,
+        period: _Sizes | None = None,
+    ) -> None:
+        features = Shard(-1, unit=unit, period=period)
+        super().__init__(features, input_layouts, output_layouts or REPLICATE, use_local_output)
+
+    def _placements(self, module: nn.Module) -> dict[str, Placement]:
+        return {"weight": self.features.along(1 - self._output_dim(module)), "bias": REPLICATE}
+
+    def _input(self, module: nn.Module, mesh: DeviceMesh, tensor: Tensor) -> Tensor:
+        given = None if self.input_layouts is None else self.input_layouts[0]
+        if isinstance(module, nn.Embedding):
+            tensor = tensor if given is None else as_dtensor(tensor, mesh, given)
+            return placed_along(tensor, mesh, REPLICATE) if isinstance(tensor, DTensor) else tensor
+        if isinstance(tensor, DTensor):
+            return placed_along(tensor, mesh, self.features)
+        weight: Any = module.weight
+        width = weight.shape[1 - self._output_dim(module)]
+        shape = (*tensor.shape[:-1], width)
+        if given is not None:
+            if given.is_shard(-1) or given.is_shard(tensor.ndim - 1):
+                tensor = DTensor.from_local(tensor, mesh, [given], shape=shape)
+            return placed_along(as_dtensor(tensor, mesh, given), mesh, self.features)
+        if mesh.size() > 1 and on_first_rank(self.features, width, mesh.size()):
+            # The first rank cannot tell a replicated input from its part of one. So the others
+            # widen their empty parts, which they do not read, and all take it as replicated.
+            if tensor.size(-1) == 0:
+                tensor = nn.functional.pad(tensor, (0, width))
+            if tensor.size(-1) == width:
+                return placed_along(DTensor.from_local(tensor, mesh), mesh, self.features)
+        elif tensor.size(-1) == width:
+            return tensor
+        return DTensor.from_local(tensor, mesh, [self.features], shape=shape)
+
+
+def follow_tied_weight(embedding: nn.Embedding, mesh: DeviceMesh) -> None:
+    """Give its style to an embedding that was sharded only by way of a layer that it is tied to."""
+    weight, forward = embedding.weight, vars(embedding).get("forward")
+    if isinstance(getattr(forward, "__self__", None), LayerForward):
+        return
+    if isinstance(weight, DTensor) and isinstance(shard := weight.placements[0], Shard):
+        style = RowwiseParallel if shard.dim == 0 else ColwiseParallel
+        style(output_layouts=REPLICATE, unit=shard.unit, period=shard.period)._apply(
+            embedding, mesh
+        )

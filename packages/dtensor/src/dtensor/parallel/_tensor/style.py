@@ -1,0 +1,100 @@
+"""What all parallel styles have in common."""
+
+import abc
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
+
+from dtensor._api.distribute import distribute_tensor
+from dtensor._caches import cached
+from dtensor._conversion import boundary
+from dtensor._errors import ShardingError
+from dtensor._layout.checks import checked_layout
+from dtensor._layout.layout import Layout
+from dtensor._layout.mesh import DeviceMesh
+from dtensor._layout.meshes import lifted, root_of
+from dtensor._layout.placement import Placement
+from dtensor._tensor import DTensor
+
+
+class ParallelStyle(abc.ABC):
+    """One way to shard a module: the base class of the styles in a plan.
+
+    As in PyTorch, a subclass defines `_apply(self, module, device_mesh)`, which shards the module
+    in place and returns it.
+
+    Attributes:
+        src_data_rank: As for `dtensor.distribute_tensor`. `parallelize_module` sets it, on the copy
+            of the style that it applies.
+    """
+
+    src_data_rank: int | None = 0
+
+    @abc.abstractmethod
+    def _apply(self, module: nn.Module, device_mesh: DeviceMesh) -> nn.Module:
+        """Shard `module` in place, and return it."""
+
+    def _check(self, module: nn.Module, device_mesh: DeviceMesh) -> None:  # noqa: B027
+        """Raise if `_apply` would, before any module of the plan has changed."""
+
+    def _shard(self, module: nn.Module, name: str, mesh: DeviceMesh, placement: Placement) -> None:
+        """Replace the parameter `name` of `module` by a DTensor."""
+        parameter = getattr(module, name)
+        sharded = distribute_tensor(
+            parameter.detach(), mesh, [placement], src_data_rank=self.src_data_rank
+        )
+        if isinstance(parameter, DTensor) and sharded._layout is parameter._layout:
+            return
+        setattr(module, name, nn.Parameter(sharded, parameter.requires_grad))
+
+
+def as_placements(layouts: Any, argument: str) -> tuple[Placement, ...]:
+    """A style's layout argument: one placement, alone or in a sequence."""
+    placements = tuple(layouts) if isinstance(layouts, Sequence) else (layouts,)
+    if len(placements) != 1 or not isinstance(placements[0], Placement):
+        raise ShardingError(
+            f"{argument} is {layouts!r}. Give one placement, such as Replicate() or Shard(1)."
+        )
+    return placements
+
+
+def placed_along(tensor: DTensor, mesh: DeviceMesh, placement: Placement) -> DTensor:
+    """`tensor` as `placement` along the 1-D `mesh`."""
+    if is_dynamo_compiling():
+        from dtensor._compile import nodes
+
+        return nodes.placed_along(tensor, mesh, placement)  # type: ignore[no-any-return]
+    result: DTensor = boundary.redistribute(tensor, output_layout(tensor._layout, mesh, placement))
+    return result
+
+
+def placed_output(output: DTensor, mesh: DeviceMesh, placement: Placement, local: bool) -> Tensor:
+    """`output` as `placement` along the 1-D `mesh`, and then perhaps as its local tensor."""
+    if is_dynamo_compiling():
+        from dtensor._compile import nodes
+
+        return nodes.placed_output(output, mesh, placement, local)  # type: ignore[no-any-return]
+    target = output_layout(output._layout, mesh, placement)
+    if not (local and can_be_local(target, mesh)):
+        result: Tensor = boundary.redistribute(output, target)
+    elif target is output._layout and not output.requires_grad:
+        result = output.to_local()
+    else:
+        result = boundary.copy_to_local(output, target)  # The model may write to it.
+    return result
+
+
+def can_be_local(output: Layout, mesh: DeviceMesh) -> bool:
+    """Data that other mesh dimensions shard stays a DTensor: it came in as one."""
+    return output.mesh == mesh or output.is_replicated
+
+
+@cached
+def output_layout(layout: Layout, mesh: DeviceMesh, placement: Placement) -> Layout:
+    if layout.mesh == mesh or mesh.origin is None or root_of(layout.mesh) != mesh.origin[0]:
+        return checked_layout(layout, mesh, [placement])
+    layout, (dim,) = lifted(layout), mesh.origin[1]
+    placements = [placement if m == dim else p for m, p in enumerate(layout.placements)]
+    return checked_layout(layout, layout.mesh, placements, layout.order)
