@@ -1,7 +1,9 @@
 """Bounded caches of what planning has worked out."""
 
+import contextlib
 import functools
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterator
 from typing import Any, ParamSpec, TypeVar
 
 _P = ParamSpec("_P")
@@ -11,6 +13,10 @@ LIMIT = 4096
 
 _tables: list[dict[Any, Any]] = []
 _functions: list[Any] = []
+# While the tables are off: an item for each `turned_off` that is open, and what each table held.
+_holders: list[None] = []
+_set_aside: list[tuple[dict[Any, Any], dict[Any, Any]]] = []
+_switching = threading.Lock()
 
 
 def new_table() -> dict[Any, Any]:
@@ -20,6 +26,8 @@ def new_table() -> dict[Any, Any]:
 
 
 def remember(table: dict[Any, _T], key: object, value: _T) -> _T:
+    if _holders:
+        return value
     # Starting afresh needs no lock and no bookkeeping on a hit, and what is in use soon returns.
     if len(table) >= LIMIT:
         table.clear()
@@ -37,7 +45,30 @@ def recall(table: dict[Any, _T], key: object) -> _T | None:
         return None
 
 
+@contextlib.contextmanager
+def turned_off() -> Iterator[None]:
+    """Plan every call afresh, in the whole process: the tables are empty, and learn nothing.
+
+    Tests compare repeated calls with such a call. Afterwards the tables are as warm as before.
+    """
+    with _switching:
+        _holders.append(None)
+        if len(_holders) == 1:
+            for table in _tables:
+                _set_aside.append((table, table.copy()))
+                table.clear()
+    try:
+        yield
+    finally:
+        with _switching:
+            _holders.pop()
+            while _set_aside and not _holders:
+                table, held = _set_aside.pop()
+                table.update(held)
+
+
 def forget_all() -> None:
+    _set_aside.clear()
     for table in _tables:
         table.clear()
     for function in _functions:
