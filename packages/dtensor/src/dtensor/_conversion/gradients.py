@@ -10,7 +10,7 @@ from dtensor._conversion import boundary
 from dtensor._conversion.optimizer_state import watch_optimizers
 from dtensor._conversion.own import averaged
 from dtensor._layout.layout import Layout
-from dtensor._moves.events import counts_as_real
+from dtensor._moves.runs import is_bare
 from dtensor._runtime.plain import function_of, hook_once, made_plain, summing_point
 from dtensor._runtime.sharded import Sharded
 from dtensor._torch import (
@@ -42,7 +42,7 @@ def mark_as_parameter(tensor: Sharded, marked: bool) -> None:
     parameter's runs after the graph.
     """
     vars(tensor)[PARAMETER_MARK] = marked
-    is_real = counts_as_real(vars(tensor).get("_local_tensor"))
+    is_real = is_bare(vars(tensor).get("_local_tensor"))
     if marked and is_real and tensor.is_leaf and not tensor.is_inference():
         attach_gradient_hooks(tensor, {_PLACED: _like_its_parameter})
         watch_optimizers()

@@ -22,7 +22,7 @@ import funcol
 from dtensor._errors import ShardingError
 from dtensor._layout.launch import has_job, has_no_peers
 from dtensor._layout.layout import Layout
-from dtensor._moves.agreement import is_real_tensor
+from dtensor._moves.runs import run_of
 from dtensor._runtime.sharded import Sharded
 from dtensor._torch import PARAMETER_MARK, default_store, unrecorded
 from dtensor._torch.frames import pickling_caller
@@ -87,7 +87,7 @@ def sign(tensor: Sharded, state: dict[str, Any]) -> None:
     if not state.get(PARAMETER_MARK):
         for name in ("_data_mesh", "_compute_dtype"):
             state.pop(name, None)
-    if has_job() and not has_no_peers() and is_real_tensor(tensor._local_tensor):
+    if has_job() and not has_no_peers() and run_of(tensor._local_tensor).has_values:
         state[_SAVED_BY] = rank = funcol.get_rank()
         group = _holders(tensor._layout, rank)
         if len(group) > 1 and not _thread.saves_parts:

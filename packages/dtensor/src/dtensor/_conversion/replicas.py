@@ -15,8 +15,9 @@ from dtensor._layout.launch import has_no_peers
 from dtensor._layout.layout import Layout
 from dtensor._layout.mesh import DeviceMesh
 from dtensor._layout.placement import Shard
-from dtensor._moves.events import ControlCollective, current_auditor, declare, is_predicting
-from dtensor._torch import is_fake, unrecorded
+from dtensor._moves.events import ControlCollective, current_auditor, declare
+from dtensor._moves.runs import Run, run_of
+from dtensor._torch import unrecorded
 
 
 def agree_on_shape(
@@ -32,9 +33,9 @@ def agree_on_shape(
             "comparing shapes", "all_gather_into_tensor", (1, local.ndim), torch.long, mesh.ranks
         )
     )
-    if is_predicting():
+    if (run := run_of(local)) is Run.PREDICTED:
         return shape
-    if is_fake(local):
+    if run is Run.TRACED:
         if shape is None and any(placement.is_shard() for placement in placements):
             raise EagerOnlyError(
                 "A graph cannot learn a global shape from the other ranks. Call from_local() with "
@@ -72,9 +73,9 @@ def broadcast_replicas(local: Tensor, layout: Layout) -> Tensor:
 
 def broadcast_values(tensor: Tensor, source: int, group: Sequence[int]) -> Tensor:
     """The values of group rank `source`. Replicas are one tensor, so each gets its gradient."""
-    if len(group) == 1 or tensor.is_meta:
+    if len(group) == 1 or (run := run_of(tensor)) is Run.META:
         return tensor
-    if has_no_peers() and not (is_fake(tensor) and funcol.is_initialized()):
+    if has_no_peers() and (run.has_values or not funcol.is_initialized()):
         return tensor  # A model is being laid out, and no graph or prediction wants the call.
     received = funcol.wait_tensor(funcol.broadcast(tensor.detach(), source, group))
     if not tensor.is_contiguous():

@@ -20,13 +20,13 @@ from dtensor._conversion.own import averaged, is_own, own_copy
 from dtensor._dispatch.planned import Handler
 from dtensor._errors import EagerOnlyError, ShardingError
 from dtensor._layout.mesh import DeviceMesh
-from dtensor._moves.agreement import is_real_tensor
-from dtensor._moves.events import ControlCollective, declare, is_predicting
+from dtensor._moves.events import ControlCollective, declare
+from dtensor._moves.runs import Run, run_of
 from dtensor._planning.call import flattened, map_nested
 from dtensor._planning.schema import describe
-from dtensor._runtime.plain import hook_once, keep_gradient_plain
+from dtensor._runtime.plain import hook_once, is_plain, keep_gradient_plain
 from dtensor._runtime.sharded import Sharded
-from dtensor._torch import PARAMETER_MARK, Operator, in_autograd_function, is_traced, unrecorded
+from dtensor._torch import PARAMETER_MARK, Operator, in_autograd_function, unrecorded
 from dtensor._torch.dynamo import in_compiler, is_dynamo_tracing
 
 aten = torch.ops.aten
@@ -71,8 +71,10 @@ def run_beside_batches(
         # A fused loss adds up its weight's gradient in `zeros_like(weight)`.
         is_scratch = is_blank and in_autograd_function() and not in_compiler()
         numbers = _numbers(arguments) if _is_recorded(tensors) else []
+        run = run_of(getattr(tensors[0], "_local_tensor", tensors[0]))
         if is_scratch or (
-            (own or numbers) and _goes_apart(op, own, numbers, _written(op, args, kwargs), data)
+            (own or numbers)
+            and _goes_apart(op, own, numbers, _written(op, args, kwargs), data, run)
         ):
             for tensor in tensors:
                 _prepare_gradient(tensor, data)
@@ -125,7 +127,12 @@ def _written(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> list[
 
 
 def _goes_apart(
-    op: Operator, own: list[Tensor], numbers: list[Any], written: list[Any], data: DeviceMesh
+    op: Operator,
+    own: list[Tensor],
+    numbers: list[Any],
+    written: list[Any],
+    data: DeviceMesh,
+    run: Run,
 ) -> bool:
     """Whether each rank is to run the call by itself. All ranks find the same."""
     shared = [tensor for tensor in written if not is_own(tensor, data)]
@@ -139,12 +146,12 @@ def _goes_apart(
                 "forward of its unit."
             )
         return False  # Dynamo has seen this call, as a write to a parameter.
-    has_values = all(is_real_tensor(getattr(t, "_local_tensor", t)) for t in own)
-    is_known = (has_values and not is_traced()) or is_predicting()
+    parts = [getattr(tensor, "_local_tensor", tensor) for tensor in own]
+    is_known = run.may_branch and all(is_plain(part) and not part.is_meta for part in parts)
     if not (own or is_known):
         return False  # A trace holds this rank's numbers.
     if shared:
-        if is_known and not is_predicting() and _differ(own, numbers, data):
+        if is_known and run is Run.REAL and _differ(own, numbers, data, run):
             raise ShardingError(
                 f"{op} writes values that differ between ranks into a DTensor that comes from a "
                 f"fully sharded parameter, and is one tensor on {data}. Use the form that makes a "
@@ -155,7 +162,7 @@ def _goes_apart(
     has_history = torch.is_grad_enabled() and any(
         tensor.requires_grad and not isinstance(tensor, nn.Parameter) for tensor in own
     )
-    return bool(written) or has_history or not is_known or _differ(own, numbers, data)
+    return bool(written) or has_history or not is_known or _differ(own, numbers, data, run)
 
 
 def _is_derived(tensor: Sharded) -> bool:
@@ -175,11 +182,11 @@ def _prepare_gradient(tensor: Tensor, data: DeviceMesh) -> None:
             hook_once(tensor, torch.utils.hooks.unserializable_hook(hook))
 
 
-def _differ(tensors: Sequence[Tensor], numbers: list[Any], data: DeviceMesh) -> bool:
+def _differ(tensors: Sequence[Tensor], numbers: list[Any], data: DeviceMesh, run: Run) -> bool:
     """Batches that differ nearly always do so in a sample, which spares reading them whole."""
     parts = [t._current() if isinstance(t, Sharded) else t for t in tensors]
     declare(ControlCollective("comparing batches", "all_reduce", (2,), torch.int64, data.ranks))
-    if is_predicting():
+    if run is Run.PREDICTED:
         return bool(tensors)
     with unrecorded():
         flat = [(p.to_dense() if p.is_sparse else p).detach().reshape(-1) for p in parts]

@@ -13,12 +13,13 @@ from torch import Tensor
 import funcol
 from dtensor._layout.layout import lengths_left
 from dtensor._moves.events import ControlCollective, declare, is_predicting, is_strict
+from dtensor._moves.runs import Run, run_of
 from dtensor._moves.share import Share
 from dtensor._planning.call import Call
 from dtensor._planning.plan import Plan
 from dtensor._planning.signature import Factor
 from dtensor._planning.terms import entry_for
-from dtensor._torch import OperatorPacket, is_faking, is_traced, unrecorded
+from dtensor._torch import OperatorPacket, is_faking, unrecorded
 from dtensor._torch.symbols import size_hint
 
 # A class comes before those that it derives from.
@@ -65,12 +66,7 @@ def is_real_tensor(tensor: Tensor) -> bool:
 
 def is_readable(tensor: Tensor) -> bool:
     """Whether a call may branch on the values of `tensor`: no graph would keep the branch."""
-    return is_real_tensor(tensor) and not is_traced() and not is_captured(tensor)
-
-
-def is_captured(tensor: Tensor) -> bool:
-    """Whether operators on `tensor` are being recorded in a CUDA graph, and not run."""
-    return tensor.is_cuda and torch.cuda.is_current_stream_capturing()
+    return is_real_tensor(tensor) and run_of(tensor) is Run.REAL
 
 
 def doubtful_dims(plan: Plan) -> list[int]:
@@ -113,7 +109,8 @@ class Agreeing:
         self.slot, self.device = plan.call.slots[0], plan.call.mesh.device_type
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if is_strict() or not (is_real_tensor(self.slot.get(args, kwargs)) or is_predicting()):
+        run = run_of(self.slot.get(args, kwargs))
+        if is_strict() or run in (Run.TRACED, Run.META):
             return self.kernel(*args, **kwargs)
         # A rank that has raised will not come to the kernel's own collectives.
         self.share.before_collective = self._agree

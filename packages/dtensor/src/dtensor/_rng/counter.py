@@ -9,9 +9,9 @@ from dtensor._layout.layout import Layout
 from dtensor._layout.positions import indices
 from dtensor._layout.split import compose
 from dtensor._layout.strides import contiguous_strides, expanded_dims
+from dtensor._moves.runs import run_of
 from dtensor._rng.blocks import PIECE, blocks
 from dtensor._rng.distributions import Distribution
-from dtensor._rng.generators import has_values
 from dtensor._torch import unrecorded
 
 _WORD = 2**32 - 1
@@ -32,7 +32,7 @@ def philox(counter: Tensor, key: Tensor) -> Tensor:
 
 
 def fill(local: Tensor, layout: Layout, distribution: Distribution) -> None:
-    if has_values(local):
+    if run_of(local).has_values:
         _check(layout, distribution)
     # With the offset, two calls share numbers far more rarely than 32-bit keys collide.
     secret = local.new_empty(2, dtype=torch.int64).random_(2**62, generator=distribution.generator)
@@ -49,7 +49,7 @@ def fill(local: Tensor, layout: Layout, distribution: Distribution) -> None:
     strides = contiguous_strides(shape)
     limit = PIECE if local.is_cpu else _DEVICE_PIECE
     whole = tuple((0, size) for size in local.shape)
-    for block in blocks(local.shape, limit) if has_values(local) else [whole]:
+    for block in blocks(local.shape, limit) if run_of(local).has_values else [whole]:
         counter, part = offset, local
         for dim, (span, runs) in enumerate(zip(block, positions, strict=True)):
             held = indices(compose(runs, (span,)), local.device)

@@ -11,6 +11,7 @@ from dtensor._dispatch.planned import Handler, call_of
 from dtensor._layout.layout import Layout
 from dtensor._layout.meshes import common_mesh
 from dtensor._moves.moves import move
+from dtensor._moves.runs import Run, run_of
 from dtensor._planning.call import flattened
 from dtensor._planning.plan import make_plan
 from dtensor._planning.schema import describe
@@ -23,10 +24,9 @@ from dtensor._rng.generators import (
     default_generator,
     foresee_adoption,
     fresh_seed,
-    has_values,
     reseeded,
 )
-from dtensor._rng.operators import in_step, is_recorded
+from dtensor._rng.operators import in_step
 from dtensor._runtime.sharded import Sharded
 from dtensor._torch import Operator, schema_of
 
@@ -62,19 +62,19 @@ def handler_for(op: Operator, ordinary: Handler) -> Handler:
         shard = None if schema.outs or local.is_meta else _shard_index(op, args, kwargs)
         with contextlib.ExitStack() as stack:
             results: list[Tensor] = []
-            if is_recorded(local):
+            if (how := run_of(local)).is_recorded:
                 position = _read_operand(op, args)
                 first = local if position is None else args[position]._current()
                 copy, results = stack.enter_context(in_step(first, mesh, shard, generator))
                 if position is not None:
                     args = list(args)
                     args[position] = cls._wrap(copy, args[position]._layout)
-            elif has_values(local):
+            elif how.has_values:
                 generator = generator or default_generator(local.device)
                 adopt(mesh, generator, local.device)
                 if shard is not None:
                     stack.enter_context(reseeded(generator, fresh_seed(generator) + shard))
-            else:
+            elif how is Run.PREDICTED:
                 foresee_adoption(mesh)
             result = ordinary(cls, op, args, kwargs)
             results += [r._local_tensor for r in flattened(result) if isinstance(r, Sharded)]

@@ -12,9 +12,9 @@ from dtensor._layout.layout import Layout
 from dtensor._layout.mesh import Coordinate
 from dtensor._layout.strides import dense_strides, may_overlap, memory_order, span
 from dtensor._moves.pieces import copy_into, end_to_end, put, take
+from dtensor._moves.runs import run_of
 from dtensor._rng.blocks import PIECE, blocks
 from dtensor._rng.distributions import Distribution
-from dtensor._rng.generators import has_values
 from dtensor._torch import Operator, unrecorded
 
 # `normal_` works on groups of this many elements, and draws a last, shorter group in full again.
@@ -27,7 +27,7 @@ def fill(local: Tensor, layout: Layout, distribution: Distribution) -> None:
     """Ranks that hold nothing draw too, so that their generators keep in step."""
     coordinate = layout.mesh.get_coordinate()
     if (
-        has_values(local)
+        run_of(local).has_values
         and local.is_cpu
         and math.prod(layout.shape) > PIECE
         and not may_overlap(layout.shape, layout.stride)
@@ -35,7 +35,7 @@ def fill(local: Tensor, layout: Layout, distribution: Distribution) -> None:
     ):
         _fill_in_pieces(local, layout, coordinate, distribution)
         return
-    stride = narrow_gaps(layout.shape, layout.stride) if has_values(local) else layout.stride
+    stride = narrow_gaps(layout.shape, layout.stride) if run_of(local).has_values else layout.stride
     keep_part(local, layout, distribution.fill(local.new_empty_strided(layout.shape, stride)))
 
 

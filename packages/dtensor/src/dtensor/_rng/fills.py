@@ -4,24 +4,25 @@ from torch import Generator, Tensor
 
 from dtensor._moves.moves import move
 from dtensor._moves.pieces import copy_into
+from dtensor._moves.runs import Run, run_of
 from dtensor._rng.distributions import Distribution
 from dtensor._rng.generators import (
     Condition,
     adopt,
     default_generator,
     foresee_adoption,
-    has_values,
 )
 from dtensor._rng.mode import is_counter_based
-from dtensor._rng.operators import drawn, fill_part, is_recorded
+from dtensor._rng.operators import drawn, fill_part
 from dtensor._runtime.sharded import Sharded
 
 
 def prepare(tensor: Sharded, given: Generator | None, condition: Condition | None = None) -> bool:
     """Bring the ranks' generators into one state. Returns whether the draw is counter-based."""
     local = tensor._local_tensor
-    if not has_values(local):
-        foresee_adoption(tensor._layout.mesh, condition)
+    if not (run := run_of(local)).has_values:
+        if run is Run.PREDICTED:
+            foresee_adoption(tensor._layout.mesh, condition)
         return is_counter_based(None)
     generator = given or default_generator(local.device)
     adopt(tensor._layout.mesh, generator, local.device, condition)
@@ -31,7 +32,7 @@ def prepare(tensor: Sharded, given: Generator | None, condition: Condition | Non
 def fill(
     tensor: Sharded, distribution: Distribution, condition: Condition | None = None
 ) -> Sharded:
-    if not is_recorded(tensor._local_tensor):
+    if not run_of(tensor._local_tensor).is_recorded:
         return draw(tensor, distribution, prepare(tensor, distribution.generator, condition))
     local = tensor._current()
     copy_into(local, drawn(local, tensor._layout, distribution, condition))

@@ -9,8 +9,8 @@ from torch import Generator, Tensor
 
 import funcol
 from dtensor._layout.mesh import DeviceMesh
-from dtensor._moves.events import ControlCollective, declare, is_predicting
-from dtensor._torch import is_fake, unrecorded
+from dtensor._moves.events import ControlCollective, declare
+from dtensor._torch import unrecorded
 
 _SEED_AND_OFFSET = 16  # The bytes of an accelerator's generator state.
 
@@ -21,11 +21,6 @@ class Condition(NamedTuple):
     holds: Tensor
     """Booleans, for this rank's elements."""
     message: str
-
-
-def has_values(local: Tensor) -> bool:
-    """Whether `local` is neither meta nor fake. It may be of any subclass."""
-    return not (local.is_meta or is_fake(local))
 
 
 def default_generator(device: torch.device) -> Generator:
@@ -68,7 +63,7 @@ def adopt(
 
 def foresee_adoption(mesh: DeviceMesh, condition: Condition | None = None) -> None:
     """For tensors with no values: tell a prediction what `adopt` would send."""
-    if is_predicting() and len(mesh.ranks) > 1 and mesh.get_coordinate() is not None:
+    if len(mesh.ranks) > 1 and mesh.get_coordinate() is not None:
         with unrecorded():
             length = len(torch.get_rng_state()) if mesh.device_type == "cpu" else _SEED_AND_OFFSET
         _declare(mesh, length, condition)

@@ -10,18 +10,18 @@ from dtensor._layout.layout import Layout
 from dtensor._layout.mesh import rebuild_mesh
 from dtensor._layout.placement import REPLICATE
 from dtensor._layout.strides import memory_order, strides_in_order
-from dtensor._moves.events import CommEvent, announce, is_predicting
+from dtensor._moves.events import CommEvent, announce
 from dtensor._moves.moves import move
 from dtensor._moves.pieces import put, take
+from dtensor._moves.runs import Run, run_of
 from dtensor._planning.route import communicates
 from dtensor._rng import fused
 from dtensor._rng.blocks import PIECE
 from dtensor._rng.distributions import Distribution
 from dtensor._rng.fills import draw, prepare
-from dtensor._rng.generators import Condition, has_values
+from dtensor._rng.generators import Condition
 from dtensor._rng.library import define
 from dtensor._rng.mode import counter_based_rng, is_counter_based
-from dtensor._rng.operators import is_recorded
 from dtensor._runtime.sharded import Sharded
 from dtensor._torch import unrecorded
 from dtensor._torch.dynamo import in_compiler
@@ -30,10 +30,9 @@ aten = torch.ops.aten
 
 
 def is_batch(weights: Sharded) -> bool:
-    local = weights._local_tensor
-    if is_recorded(local):
+    if (run := run_of(weights._local_tensor)).is_recorded:
         return weights.ndim == 2 and weights._layout.mesh.get_coordinate() is not None
-    return weights.ndim == 2 and (has_values(local) or is_predicting()) and weights.numel() > 0
+    return weights.ndim == 2 and run is not Run.META and weights.numel() > 0
 
 
 def _whole_rows(weights: Sharded) -> tuple[Tensor, Layout]:
@@ -46,8 +45,11 @@ def _whole_rows(weights: Sharded) -> tuple[Tensor, Layout]:
 
 
 def sample(weights: Sharded, count: int, replacement: bool, generator: Generator | None) -> Sharded:
-    if is_recorded(weights._local_tensor):
-        return _recorded(weights, count, replacement, generator)
+    way = _recorded if run_of(weights._local_tensor).is_recorded else _eager
+    return way(weights, count, replacement, generator)
+
+
+def _eager(weights: Sharded, count: int, replacement: bool, generator: Generator | None) -> Sharded:
     local, layout = _whole_rows(weights)
     rows, categories = layout.shape
     with unrecorded():  # PyTorch's kernel refuses what is wrong with the arguments.
@@ -119,7 +121,7 @@ def _sample_whole(
     whole = whole.new_empty_strided(whole.shape, strides_in_order(whole.shape, order)).copy_(whole)
     with counter_based_rng() if counter_based else contextlib.nullcontext():
         weights = Sharded._wrap(whole, Layout.like(whole, mesh))
-        return sample(weights, count, replacement, generator)._local_tensor.contiguous()
+        return _eager(weights, count, replacement, generator)._local_tensor.contiguous()
 
 
 _SAMPLE: Callable[..., Tensor] = define(

@@ -15,13 +15,11 @@ from torch import Generator, Tensor
 
 from dtensor._layout.layout import Layout, rebuild_layout
 from dtensor._layout.mesh import DeviceMesh, rebuild_mesh
-from dtensor._moves.events import is_predicting
 from dtensor._rng import counter, exact, fused
 from dtensor._rng.distributions import TRANSFORMS, Distribution
 from dtensor._rng.generators import Condition, adopt, default_generator, fresh_seed
 from dtensor._rng.library import LIBRARY, define
 from dtensor._rng.mode import is_counter_based
-from dtensor._torch import is_fake, is_traced
 from dtensor._torch.dynamo import in_compiler
 
 _DISTRIBUTIONS = {str(op): op for op in (*TRANSFORMS, *fused.KERNELS)}
@@ -34,11 +32,6 @@ class _SetAside(threading.local):
 
 
 _set_aside = _SetAside()
-
-
-def is_recorded(local: Tensor) -> bool:
-    """Whether a draw for `local` may be going into a graph."""
-    return not local.is_meta and (is_fake(local) or is_traced()) and not is_predicting()
 
 
 def fill_part(

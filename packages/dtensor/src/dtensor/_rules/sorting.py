@@ -9,9 +9,8 @@ from torch import Tensor
 from dtensor._layout.layout import Layout
 from dtensor._layout.positions import as_range
 from dtensor._layout.sizes import estimate
-from dtensor._moves.agreement import is_real_tensor
-from dtensor._moves.events import is_predicting
 from dtensor._moves.pieces import fill_with_identity, put
+from dtensor._moves.runs import Run, run_of
 from dtensor._moves.share import Share
 from dtensor._planning.call import Call
 from dtensor._planning.signature import Dims, Signature
@@ -19,7 +18,6 @@ from dtensor._planning.table import rule
 from dtensor._rules import lookups
 from dtensor._rules.contiguous import on_contiguous
 from dtensor._rules.dims import numbered, reduced, replaced
-from dtensor._torch import is_traced
 
 aten = torch.ops.aten
 
@@ -70,10 +68,10 @@ def _topk(call: Call) -> Signature:
         return _along(call)
 
     def select(share: Share, tensor: Tensor, *_: Any) -> Any:
-        if (is_real_tensor(tensor) or is_predicting()) and not is_traced():
+        if (run := run_of(tensor)).may_branch:
             values, positions = _best_of_all(share, tensor, dim, k + 1, largest)
             ahead, behind = values.narrow(dim, 0, k), values.narrow(dim, 1, k)
-            if is_predicting() or (ahead > behind if largest else ahead < behind).all():
+            if run is Run.PREDICTED or (ahead > behind if largest else ahead < behind).all():
                 return ahead.contiguous(), positions.narrow(dim, 0, k).contiguous()
         # Which of equal values the kernel picks depends on all the others.
         shape = [share.size(dim) if d == dim else size for d, size in enumerate(tensor.shape)]

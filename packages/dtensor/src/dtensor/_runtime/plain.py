@@ -9,7 +9,8 @@ from torch import Tensor
 from torch.nn import Parameter
 from torch.utils.hooks import unserializable_hook
 
-from dtensor._moves.events import counts_as_real, current_auditor
+from dtensor._moves.events import current_auditor
+from dtensor._moves.runs import is_bare
 from dtensor._runtime.sharded import Sharded
 from dtensor._torch import FunctionalTensor, gradient_hooks, view_base
 from subclass_core import skip_dynamo
@@ -29,7 +30,7 @@ def implicit_replication() -> Iterator[None]:
 
 
 def is_plain(tensor: Tensor) -> bool:
-    return type(tensor) in _PLAIN or counts_as_real(tensor)
+    return type(tensor) in _PLAIN or is_bare(tensor)
 
 
 def keep_gradient_plain(tensor: Tensor) -> None:

@@ -8,8 +8,8 @@ from torch import Tensor
 import funcol
 from dtensor._errors import ShardingError
 from dtensor._layout.mesh import DeviceMesh
-from dtensor._moves.agreement import is_captured, is_real_tensor
 from dtensor._moves.events import ControlCollective, declare
+from dtensor._moves.runs import run_of
 from dtensor._torch import unrecorded, version_of
 
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -24,7 +24,7 @@ class Watch:
 
     def __init__(self, local: Tensor) -> None:
         self._local, self._values = local, None
-        if is_real_tensor(local):
+        if type(local) in (Tensor, torch.nn.Parameter) and run_of(local).has_values:
             with unrecorded():
                 self._version, self._values = version_of(local), local.clone()
 
@@ -34,7 +34,7 @@ class Watch:
             return False
         if version_of(self._local) != self._version:
             return True
-        if not by_value or is_captured(self._local):
+        if not by_value or (self._local.is_cuda and torch.cuda.is_current_stream_capturing()):
             return False
         with unrecorded():
             return not torch.equal(_bits(self._local), _bits(self._values))

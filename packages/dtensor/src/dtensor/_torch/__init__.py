@@ -156,6 +156,8 @@ def unrecorded() -> Iterator[None]:
 
 def is_traced() -> bool:
     """Whether a dispatch mode may be recording operators, and so would miss a branch (2.0+)."""
+    if not torch._C._len_torch_dispatch_stack():
+        return False
     modes = torch.utils._python_dispatch._get_current_dispatch_mode_stack()
     return not all(getattr(mode, "only_counts", False) for mode in modes)
 
@@ -166,7 +168,7 @@ def is_transformed(tensor: torch.Tensor) -> bool:
         torch.overrides.has_torch_function_unary(tensor)
         or torch._C._are_functorch_transforms_active()
         or forward_ad._current_level >= 0
-        or (torch._C._len_torch_dispatch_stack() > 0 and is_traced())
+        or is_traced()
     )
 
 

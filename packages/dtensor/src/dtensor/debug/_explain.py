@@ -15,6 +15,7 @@ from dtensor._layout.launch import has_no_peers, is_present, pretending_a_job
 from dtensor._layout.mesh import DeviceMesh
 from dtensor._layout.meshes import root_of
 from dtensor._moves.events import audited_by, listening
+from dtensor._moves.runs import predicting
 from dtensor._runtime import replay
 from dtensor._tensor import DTensor
 from dtensor._torch import is_fake, is_faking
@@ -119,6 +120,7 @@ def _predicting(meshes: Sequence[DeviceMesh]) -> Iterator[StandIns]:
                 f"PyTorch finds no {device_type!r} device, which it needs even for fake tensors. "
                 "Make the mesh with the device type 'cpu'."
             )
+        stack.enter_context(predicting())
         yield StandIns(stack.enter_context(faking()), device_type)
 
 

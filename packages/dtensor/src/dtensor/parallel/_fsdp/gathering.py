@@ -11,10 +11,9 @@ import funcol
 from dtensor._conversion.data_mesh import along_data
 from dtensor._layout.mesh import DeviceMesh
 from dtensor._layout.placement import Partial
-from dtensor._moves.agreement import is_real_tensor
-from dtensor._moves.events import is_predicting
 from dtensor._moves.moves import move
 from dtensor._moves.pieces import end_to_end, put, take
+from dtensor._moves.runs import Run, run_of
 from dtensor._tensor import DTensor
 from dtensor._torch import unrecorded, version_of
 from dtensor.parallel._fsdp.placing import Deal, deal
@@ -83,7 +82,7 @@ class Gathered:
                 elif version_of(tensor) != versions[index]:
                     values[index] = local.detach().to(self.dtypes[index])
                     self._copy_writes(index, is_global)
-                elif is_real_tensor(local):
+                elif type(local) in (Tensor, torch.nn.Parameter) and run_of(local).has_values:
                     with unrecorded():
                         self._find_writes(index, local)
 
@@ -142,7 +141,7 @@ class Gathered:
             flat = flat.new_empty(sum(sizes))
         else:
             flat = funcol.wait_tensor(funcol.all_gather_tensor(flat, 0, group, sizes=sizes))
-        if is_predicting():  # With no values to copy, spare an operator for each peer's piece.
+        if run_of(flat) is Run.PREDICTED:  # Spare an operator for each peer's piece.
             return found | {index: flat.new_empty(dealt.shape) for index, dealt in deals.items()}
         pieces = flat.split([count for row in counts for count in row])
         for column, (index, dealt) in enumerate(deals.items()):

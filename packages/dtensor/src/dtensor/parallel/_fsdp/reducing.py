@@ -16,9 +16,9 @@ from dtensor._conversion.data_mesh import along_data, spanned
 from dtensor._conversion.gradients import at_rest
 from dtensor._layout.mesh import DeviceMesh
 from dtensor._layout.placement import REPLICATE, Partial
-from dtensor._moves.events import is_predicting
 from dtensor._moves.moves import move
 from dtensor._moves.pieces import take
+from dtensor._moves.runs import Run, run_of
 from dtensor._tensor import DTensor
 from dtensor.parallel._fsdp.gathering import shard_group
 from dtensor.parallel._fsdp.placing import deal
@@ -107,7 +107,7 @@ class _Bucket:
             self.unsent = like.new_zeros(sum(map(sum, self.counts)), dtype=self.dtype)
         # A prediction has no values to copy, and spares an operator for each peer's piece.
         counts = [count for block in self.counts for count in block]
-        pieces = () if is_predicting() else self.unsent.split(counts)
+        pieces = () if run_of(self.unsent) is Run.PREDICTED else self.unsent.split(counts)
         width = len(grads) + 1
         for index, (grad, dealt) in enumerate(zip(grads, self.deals, strict=True)):
             if grad is None:
@@ -163,7 +163,7 @@ class _Bucket:
         own = 0 if self.is_whole else data.get_local_rank(-1)
         *pieces, flags = flat.split(self.counts[own])
         # Reading waits for the device.
-        used = self.used if all(self.used) or is_predicting() else flags.tolist()
+        used = self.used if all(self.used) or run_of(flat) is Run.PREDICTED else flags.tolist()
         return [
             DTensor._wrap(piece.view(shapes[own]).to(p.dtype, copy=True), p._layout)
             if flag

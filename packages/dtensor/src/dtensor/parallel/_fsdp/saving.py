@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
 
 from dtensor._layout.layout import Layout
-from dtensor._moves.events import counts_as_real
+from dtensor._moves.runs import is_bare
 from dtensor._tensor import DTensor
 from dtensor._torch import current_saved_tensors_hooks, is_ordinary, version_of, view_base
 from dtensor.parallel._fsdp.gathering import Gathered
@@ -66,7 +66,7 @@ class Saving:
 
     def _source(self, tensor: Tensor, local: Tensor) -> int | None:
         """The parameter from which `tensor` can be made again."""
-        if not counts_as_real(local) or not is_ordinary(local) or local.is_conj() or local.is_neg():
+        if not is_bare(local) or not is_ordinary(local) or local.is_conj() or local.is_neg():
             return None
         if (index := self.by_storage.get(id(local.untyped_storage()))) is not None:
             return index if local.dtype == self.gathered.dtypes[index] else None

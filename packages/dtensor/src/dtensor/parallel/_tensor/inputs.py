@@ -11,13 +11,12 @@ from dtensor._conversion.gradients import reduce_gradient_once
 from dtensor._conversion.replicas import agree_on_shape
 from dtensor._layout.mesh import DeviceMesh
 from dtensor._layout.placement import REPLICATE, Placement
-from dtensor._moves.agreement import is_real_tensor
-from dtensor._moves.events import is_predicting
+from dtensor._moves.runs import run_of
 from dtensor._planning.route import route
 from dtensor._runtime.plain import is_plain, keep_gradient_plain
 from dtensor._runtime.watch import Watch, confirm_on_all_ranks
 from dtensor._tensor import DTensor
-from dtensor._torch import is_traced, unrecorded
+from dtensor._torch import unrecorded
 from dtensor.parallel._tensor.style import output_layout
 
 
@@ -35,7 +34,7 @@ def as_dtensor(tensor: Tensor, mesh: DeviceMesh, placement: Placement) -> DTenso
         return tensor
     shape = None
     may_differ = placement.is_shard() and mesh.size() > 1 and not is_dynamo_compiling()
-    if may_differ and (is_real_tensor(tensor) or is_predicting()) and not is_traced():
+    if may_differ and run_of(tensor).may_branch:
         with unrecorded():
             shape = agree_on_shape(tensor, mesh, [placement], None, None)
     return DTensor.from_local(tensor, mesh, [placement], shape=shape)
