@@ -12,9 +12,9 @@ from typing import Any, final
 import torch
 from torch import Tensor
 
-from funcol._torch import has_storage, unobserved
 from funcol._transports.interface import Finish
 from funcol._world.groups import Group, Request
+from subclass_core._internals import has_storage, unrecorded
 
 
 @final
@@ -71,7 +71,7 @@ def complete(tensor: Tensor) -> Tensor:
         with delivery.lock:
             storage = tensor.untyped_storage()
             if weakref.ref(storage) in deliveries:
-                with unobserved():
+                with unrecorded():
                     # Through the storage: arriving is no write that autograd should count.
                     storage.copy_(delivery.finish().untyped_storage())
                 del deliveries[weakref.ref(storage)]

@@ -1,10 +1,9 @@
-"""Every private PyTorch name that funcol uses, with the reason. Written against torch 2.13."""
+"""The private PyTorch names that only funcol uses, with the reason. Written against torch 2.13."""
 
-import contextlib
 import functools
 import os
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any, TypeVar, cast
 
@@ -24,12 +23,17 @@ from torch.autograd import forward_ad
 from torch.distributed import distributed_c10d as c10d
 from torch.utils.checkpoint import CheckpointPolicy
 
+from subclass_core._internals import (
+    active_proxy_mode,
+    default_store,
+    in_compiler,
+    schema_of,
+    unrecorded,
+)
+
 _Function = TypeVar("_Function")
 
 # A call may skip the dispatcher only when nothing listens there; no public function tells.
-count_dispatch_modes = torch._C._len_torch_dispatch_stack
-function_mode_enabled = torch._C._is_torch_function_mode_enabled
-transforms_active = torch._C._are_functorch_transforms_active
 is_functional_tensor = torch._is_functional_tensor
 jit_tracing = torch._C._is_tracing
 
@@ -42,11 +46,6 @@ profiler_state: Any = torch.autograd.profiler
 # A named range in a profile. `record_function` would call operators, which modes see and trace.
 profiler_range: Any = torch._C._profiler._RecordFunctionFast
 
-# The dispatch modes of this thread, or of the one whose backward pass it runs.
-dispatch_modes = torch.utils._python_dispatch._get_current_dispatch_mode_stack
-
-# `torch.autocast(enabled=False)` for every device at once, in a tenth of its time.
-without_autocast: Callable[[], Any] = torch._C._DisableAutocast
 
 # Autograd makes zeros that have no memory behind them. The dispatcher fills them in.
 is_zero_tensor = torch.Tensor._is_zerotensor
@@ -58,8 +57,6 @@ empty_on_cpu: Callable[..., torch.Tensor] = cast(Any, torch._C._dynamo.guards)._
 # Its `default_pg` is a third, for `_default_pg`.
 process_groups = c10d._world
 
-# Asking a sparse or a transformed tensor for its storage raises.
-has_storage = torch._C._has_storage
 
 # The tag of a receive that no send answers: see `has_hung_up`.
 _UNUSED_TAG = 0x7F0C01A5
@@ -67,18 +64,6 @@ _UNUSED_TAG = 0x7F0C01A5
 # The keys of a node's metadata by which AOTAutograd's partitioner learns in which pass the node
 # runs, and whether the backward pass may run it again.
 PASS_MARK, RECOMPUTE_MARK = "partitioner_tag", "recompute"
-
-
-def count_storage_users(storage: torch.UntypedStorage) -> int:
-    """Count what holds a storage in C++, such as views and saved tensors. Python cannot see it."""
-    return torch._C._storage_Use_Count(storage._cdata)
-
-
-@contextlib.contextmanager
-def unobserved() -> Iterator[None]:
-    """Hide a transport's own operators from dispatch modes, which would trace or fake them."""
-    with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
-        yield
 
 
 def constant_when_compiling(function: _Function) -> _Function:
@@ -131,11 +116,6 @@ def save_mode_flags() -> Callable[[], None]:
             tell_guards(saved[_MODE_FLAGS[-1]])
 
     return restore
-
-
-def default_store() -> Store:
-    """Return the store given to `init_process_group`, the one place that all ranks can reach."""
-    return c10d._get_default_store()
 
 
 def find_process_group(name: str) -> dist.ProcessGroup | None:
@@ -195,7 +175,7 @@ def has_hung_up(rank: int) -> bool:
     if (backend := eager_gloo()) is None:
         return False
     try:
-        with unobserved():
+        with unrecorded():
             backend.recv([torch.empty(1, device="cpu")], rank, _UNUSED_TAG)
     except RuntimeError:
         return True
@@ -225,22 +205,12 @@ def new_process_group(
     return cast(dist.ProcessGroup, group)
 
 
-def make_fx_active() -> bool:
-    """Tell whether PyTorch's tracer is on. It sees only collectives that go through operators."""
-    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None
-
-
-def schema_of(op: Any) -> torch.FunctionSchema | None:
-    """Return an overload's signature, which has no public name; None for anything else."""
-    return op._schema if isinstance(op, torch._ops.OpOverload) else None
-
-
 def graph_being_compiled() -> torch.fx.Graph | None:
     """Return the graph that `torch.compile` is recording operators in, if it is."""
-    tracer: Any = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY)
+    tracer = active_proxy_mode()
     if tracer is None or torch.compiler.is_exporting():
         return None
-    return None if torch._guards.CompileContext.try_get() is None else tracer.tracer.graph
+    return tracer.tracer.graph if in_compiler() else None
 
 
 class _Unprinted(list[Any]):
@@ -292,7 +262,7 @@ def marks_against_recomputing(in_backward: bool | None) -> dict[str, Any]:
 
 def set_last_argument(node: torch.fx.Node, name: str, value: torch.fx.Node) -> None:
     """Set an operator's last argument, also where Inductor looks up its operands' strides."""
-    others = len(cast(Any, node.target)._schema.arguments) - 1
+    others = len(schema_of(cast(Any, node.target)).arguments) - 1
     node.args, node.kwargs = node.args[:others], {**node.kwargs, name: value}
     if "eager_input_vals" in node.meta:
         args, kwargs = node.meta["eager_input_vals"]

@@ -13,8 +13,8 @@ from torch import nn
 from proxy_trace._errors import TraceError
 from proxy_trace._specs import mismatch
 from proxy_trace._state.guard import StateGuard, changed
-from proxy_trace._torch import unseen
 from subclass_core import skip_dynamo
+from subclass_core._internals import unrecorded
 
 # A pickle names a module by a token, since the module itself may be large or unpicklable.
 _PICKLED: weakref.WeakValueDictionary[str, nn.Module] = weakref.WeakValueDictionary()
@@ -94,7 +94,7 @@ class Conditions:
             )
         if self.grad_enabled not in (None, torch.is_grad_enabled()):
             raise changed("torch.is_grad_enabled()", self.grad_enabled, not self.grad_enabled)
-        with unseen():
+        with unrecorded():
             for path, leaf, wanted in zip(paths, leaves, self.requires_grad or (), strict=False):
                 if isinstance(leaf, torch.Tensor) and leaf.requires_grad != wanted:
                     raise mismatch(path, "requires_grad", wanted, not wanted)

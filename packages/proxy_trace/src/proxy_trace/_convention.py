@@ -13,7 +13,8 @@ from proxy_trace._signature import CallForm
 from proxy_trace._sizes import Guard
 from proxy_trace._specs import Check, Spec
 from proxy_trace._state.assignments import Assignment
-from proxy_trace._torch import pytree, redispatches, version_of
+from proxy_trace._torch import redispatches
+from subclass_core._internals import pytree, version_of
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ import torch
 
 from proxy_trace._checks import same_value
 from proxy_trace._errors import refusal
-from proxy_trace._torch import expression_of
+from subclass_core._internals import expression_of
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 

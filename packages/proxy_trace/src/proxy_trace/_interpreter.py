@@ -9,7 +9,8 @@ from proxy_trace._errors import TraceError
 from proxy_trace._formulas import SYMBOLIC
 from proxy_trace._make_fx import make_fx
 from proxy_trace._recording.recorder import Decompositions
-from proxy_trace._torch import pytree, redispatches
+from proxy_trace._torch import redispatches
+from subclass_core._internals import pytree
 
 
 class DecompositionInterpreter(Interpreter):

@@ -9,8 +9,9 @@ from proxy_trace._make_fx import make_fx
 from proxy_trace._module import TracedModule
 from proxy_trace._recording.inputs import as_interior
 from proxy_trace._recording.recorder import Decompositions
-from proxy_trace._torch import FakeTensor, pytree, redispatches, without_modes
+from proxy_trace._torch import redispatches, without_any_mode
 from proxy_trace._wrappers import take_apart
+from subclass_core._internals import FakeTensor, pytree
 
 
 def get_isolated_graphmodule(
@@ -50,7 +51,7 @@ def get_isolated_graphmodule(
         ['x_1', 'sin', 'output']
     """
     examples = (tuple(args), dict(kwargs or {}))
-    with without_modes():
+    with without_any_mode():
         if any(isinstance(leaf, FakeTensor) for leaf in pytree.tree_leaves(examples)):
             # An outer trace without data has none to lend.
             tracing_mode = "fake" if tracing_mode == "real" else tracing_mode

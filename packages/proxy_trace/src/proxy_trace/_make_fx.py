@@ -24,14 +24,8 @@ from proxy_trace._recording.recorder import Decompositions, Recorder
 from proxy_trace._recording.surroundings import Surroundings
 from proxy_trace._signature import CallForm
 from proxy_trace._specs import flat_values, result_spec, symbols_of
-from proxy_trace._torch import (
-    active_modes,
-    enable_python_dispatcher,
-    is_undecidable,
-    needs_fixed_sizes,
-    pytree,
-    redispatches,
-)
+from proxy_trace._torch import is_undecidable, needs_fixed_sizes, redispatches
+from subclass_core._internals import dispatch_modes, enable_python_dispatcher, pytree
 
 
 @dataclass(frozen=True)
@@ -131,7 +125,7 @@ def make_fx(
 def _trace(
     fn: Callable[..., Any], options: _Options, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> TracedModule:
-    if any(isinstance(mode, Recorder) for mode in active_modes()):
+    if any(isinstance(mode, Recorder) for mode in dispatch_modes()):
         raise refusal(
             "make_fx was called inside another trace.",
             "Use get_isolated_graphmodule, whose graph can be called inside the outer trace.",

@@ -11,7 +11,7 @@ import torch
 from proxy_trace._checks import same_value
 from proxy_trace._errors import TraceError
 from proxy_trace._specs import mismatch
-from proxy_trace._torch import pytree
+from subclass_core._internals import pytree
 
 _ANY_CALL = inspect.Signature(
     [Parameter("args", Parameter.VAR_POSITIONAL), Parameter("kwargs", Parameter.VAR_KEYWORD)]

@@ -1,4 +1,4 @@
-"""Every private PyTorch name that the package uses, with the reason.
+"""The private PyTorch names that only this package uses, with the reason.
 
 Written against torch 2.13. None of these imports loads Dynamo or SymPy.
 """
@@ -13,38 +13,15 @@ from typing import Any
 
 import torch
 
-# Lets composite operators take symbolic sizes, through their Python kernels (2.0+).
-from torch._dispatch.python import enable_python_dispatcher
-
-# The type of `torch.ops.aten.add.Tensor` has no public name (2.0+).
-from torch._ops import OpOverload as Operator
-
-# What PyTorch's passes expect in `meta["val"]` (2.0+).
-from torch._subclasses.fake_tensor import (
-    DataDependentOutputException,
-    DynamicOutputShapeException,
+from subclass_core._internals import (
     FakeTensor,
-    FakeTensorMode,
-    UnsupportedOperatorException,
+    accumulation_hooks,
+    gradient_hooks,
+    has_storage,
+    unobserved,
+    view_base,
+    without_modes,
 )
-
-# The container registry that libraries add their types to (2.2+).
-from torch.utils import _pytree as pytree
-
-# The hook below autograd, where every call is an ATen operator (2.0+).
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
-from torch.utils._python_dispatch import _get_current_dispatch_mode_stack as active_modes
-
-# Type checkers let other modules use an imported name only if it is listed.
-__all__ = [
-    "FakeTensor",
-    "FakeTensorMode",
-    "Operator",
-    "TorchDispatchMode",
-    "active_modes",
-    "enable_python_dispatcher",
-    "pytree",
-]
 
 # Undoes `enable_python_dispatcher` for a while (2.0+).
 without_python_kernels: Callable[[], Any] = torch._C._DisablePythonDispatcher
@@ -52,9 +29,6 @@ without_python_kernels: Callable[[], Any] = torch._C._DisablePythonDispatcher
 # What `torch.nn.utils.rnn.pad_packed_sequence` calls, and so what a function mode sees (2.0+).
 pad_packed_sequence: Callable[..., Any] = torch._pad_packed_sequence
 
-# Guards that keep the tracer's own bookkeeping from being seen by any mode (2.0+).
-hidden_from_dispatch: Callable[[], Any] = torch._C._DisableTorchDispatch
-hidden_from_function_modes: Callable[[], Any] = torch._C.DisableTorchFunction
 
 # Calls a function without offering it to the active function mode once more, so that the mode
 # can stay on inside it. None where PyTorch lacks it.
@@ -63,14 +37,11 @@ call_past_function_mode: Callable[..., Any] | None = getattr(
 )
 
 # How a fake operator says that it cannot run (2.0+).
-NEEDS_DATA = (DataDependentOutputException, DynamicOutputShapeException)
-NO_FAKE_KERNEL = UnsupportedOperatorException
+NO_FAKE_KERNEL = torch._subclasses.fake_tensor.UnsupportedOperatorException
 
 # Assumes a symbolic condition, which is then checked at run time (2.1+).
 expect: Callable[[Any], None] = torch._check
 
-# The code of the frame that runs a module's hooks and `forward` (2.0+).
-MODULE_CALL = torch.nn.Module._call_impl.__code__
 
 # Where a module keeps its registered attributes, and the hooks that a call runs (2.0+).
 MODULE_REGISTRIES = ("_parameters", "_buffers", "_modules")
@@ -80,37 +51,9 @@ MODULE_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "
 past_autograd: Callable[[], Any] = torch._C._AutoDispatchBelowADInplaceOrView
 with_dispatch_keys: Callable[..., Any] = torch._C._ForceDispatchKeyGuard
 
-# Whether a `torch.func` transform is running (2.0+).
-in_transform: Callable[[], bool] = torch._C._are_functorch_transforms_active
 
-# The number of active dispatch modes, PyTorch's own included (2.0+).
-count_modes: Callable[[], int] = torch._C._len_torch_dispatch_stack
-
-_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 _NO_DISPATCH = torch.Tensor.__torch_dispatch__
 _SERIAL = itertools.count()
-
-
-def schema_of(op: Operator) -> torch.FunctionSchema:
-    """The operator's signature, the only source of its alias annotations (2.0+)."""
-    return op._schema
-
-
-def is_composite(op: Operator, *, on_cuda: bool) -> bool:
-    """Whether autograd, when it is on, replaces `op` by other operators (2.0+)."""
-    name, device = op.name(), torch._C.DispatchKey.CUDA if on_cuda else torch._C.DispatchKey.CPU
-    has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
-    return (
-        torch._C._dispatch_has_kernel(name)
-        and has_kernel(name, _COMPOSITE)
-        and not has_kernel(name, device)
-        and not has_kernel(name, torch._C.DispatchKey.CompositeExplicitAutograd)
-    )
-
-
-def run_composite(op: Operator, /, *args: Any, **kwargs: Any) -> Any:
-    """Run the kernel that autograd would have run; `op.decompose` prefers Python's (2.1+)."""
-    return op._op_dk(_COMPOSITE, *args, **kwargs)
 
 
 def redispatches(cls: type) -> bool:
@@ -121,40 +64,22 @@ def redispatches(cls: type) -> bool:
 
 def storage_of(tensor: torch.Tensor) -> torch.UntypedStorage | None:
     """The tensor's storage. Sparse tensors and those of `torch.func` have none (2.0+)."""
-    return tensor.untyped_storage() if torch._C._has_storage(tensor) else None
-
-
-def version_of(tensor: torch.Tensor) -> int:
-    """A count of the writes to the tensor and its views (2.0+)."""
-    return tensor._version
+    return tensor.untyped_storage() if has_storage(tensor) else None
 
 
 def hooks_of(tensor: torch.Tensor) -> list[dict[int, Any]]:
     """The tables of a tensor's hooks, which have no getter (2.1+)."""
-    return list(filter(None, (tensor._backward_hooks, tensor._post_accumulate_grad_hooks)))
+    return list(filter(None, (gradient_hooks(tensor), accumulation_hooks(tensor))))
 
 
 def cut_history(tensor: torch.Tensor) -> None:
     """Make a tensor a leaf in place. A view's history is that of its base (2.0+)."""
-    (tensor if tensor._base is None else tensor._base).detach_()
+    (tensor if (base := view_base(tensor)) is None else base).detach_()
 
 
 def generator_key(generator: torch.Generator) -> int:
     """Equal for all the Python objects that stand for one generator (2.0+)."""
     return int(generator._cdata)  # type: ignore[attr-defined]
-
-
-def in_backward() -> bool:
-    """Whether the autograd engine is running on this thread (2.0+)."""
-    return torch._C._current_graph_task_id() != -1
-
-
-def in_custom_function() -> bool:
-    """Whether an `autograd.Function`'s forward is running.
-
-    Unlike `no_grad`, it turns forward-mode differentiation off too (2.0+).
-    """
-    return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
 
 
 def _checkpoint_frames() -> Iterator[FrameType]:
@@ -177,11 +102,6 @@ def in_rewound_recomputation() -> bool:
     return False
 
 
-def active_fake_mode() -> Any:
-    """The fake mode that the caller has entered, or None (2.1+)."""
-    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE)
-
-
 def copy_bits(tensor: torch.Tensor, conjugate: bool, negative: bool) -> None:
     """Set the lazy conjugation and negation of a tensor without making a view (2.0+)."""
     torch._C._set_conj(tensor, conjugate)
@@ -193,7 +113,7 @@ def fake_alias(tensor: FakeTensor) -> FakeTensor:
     mode = tensor.fake_mode
     before, mode.in_kernel_invocation = mode.in_kernel_invocation, True
     try:
-        with hidden_from_dispatch(), without_python_kernels():
+        with unobserved(), without_python_kernels():
             with past_autograd():
                 meta = torch.ops.aten.detach.default(tensor)
             return FakeTensor(mode, meta, tensor.fake_device)
@@ -204,11 +124,6 @@ def fake_alias(tensor: FakeTensor) -> FakeTensor:
 def has_symbolic_sizes(tensor: torch.Tensor) -> bool:
     """Whether a size, a stride or the offset is symbolic (2.1+)."""
     return bool(tensor._has_symbolic_sizes_strides)
-
-
-def expression_of(number: Any, *, simplified: bool) -> Any:
-    """The SymPy expression of a symbolic number, with or without what guards imply (2.1+)."""
-    return number.node.expr if simplified else number.node._expr
 
 
 def new_shape_env() -> Any:
@@ -251,19 +166,12 @@ def dispatch_keys() -> tuple[Any, Any]:
 
 
 @contextmanager
-def unseen() -> Iterator[None]:
-    """Hide the tracer's own bookkeeping from every mode and subclass."""
-    with hidden_from_function_modes(), hidden_from_dispatch():
-        yield
-
-
-@contextmanager
-def without_modes() -> Iterator[None]:
+def without_any_mode() -> Iterator[None]:
     """Set aside every function mode and dispatch mode (2.1+)."""
     count = torch._C._len_torch_function_stack()
     popped = [torch._C._pop_torch_function_stack() for _ in range(count)]
     try:
-        with _disable_current_modes():
+        with without_modes():
             yield
     finally:
         for mode in reversed(popped):

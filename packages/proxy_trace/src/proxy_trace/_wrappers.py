@@ -9,8 +9,8 @@ import torch
 from proxy_trace._errors import TraceError
 from proxy_trace._formulas import SYMBOLIC
 from proxy_trace._objects import attributes_of, tensors_within
-from proxy_trace._torch import pytree
 from subclass_core import make_shell
+from subclass_core._internals import pytree
 
 _PARAMETER_MARK = "_is_param"
 

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 
 from subclass_core._fieldwise import shell_like
-from subclass_core._torch import Operator, schema_of, share_storage, with_version_of
+from subclass_core._internals import Operator, schema_of, share_storage
+from subclass_core._torch import with_version_of
 
 
 @dataclass(frozen=True)

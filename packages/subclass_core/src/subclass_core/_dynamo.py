@@ -3,7 +3,7 @@
 from typing import Any, TypeVar
 
 from subclass_core._errors import SubclassError
-from subclass_core._torch import skip_code
+from subclass_core._internals import skip_code
 
 _Function = TypeVar("_Function")
 

@@ -10,7 +10,8 @@ import torch
 from subclass_core._aliasing import aliasing_of, tensors_in
 from subclass_core._errors import SubclassError
 from subclass_core._fieldwise import copy_fields, shell_like
-from subclass_core._torch import Operator, set_geometry
+from subclass_core._internals import Operator
+from subclass_core._torch import set_geometry
 
 if TYPE_CHECKING:
     from subclass_core._wrapper import WrapperTensor

@@ -15,7 +15,7 @@ from typing import Any, final
 
 import torch
 
-from subclass_core._torch import CustomOperator, Operator, OperatorPacket
+from subclass_core._internals import CustomOpDef, Operator, OperatorPacket
 
 # The code of these, and of the standard library, is known by its name: a cache key holds releases.
 _PACKAGES = frozenset({"torch", "subclass_core", "funcol", "dtensor"})
@@ -32,7 +32,7 @@ _READING_ANY_ATTRIBUTE = frozenset({"getattr", "vars", "__dict__", "attrgetter"}
 _SPELLED = {
     *(type(None), type(...), type(NotImplemented), bool, int, float, complex, str, bytes, range),
     *(slice, torch.Size, torch.dtype, torch.device, torch.layout, torch.memory_format, torch.Tag),
-    *(CustomOperator, types.GenericAlias, types.UnionType, types.GetSetDescriptorType),
+    *(CustomOpDef, types.GenericAlias, types.UnionType, types.GetSetDescriptorType),
     *(types.MemberDescriptorType, types.MethodDescriptorType, types.WrapperDescriptorType),
 }
 _OWNERS = (types.ModuleType, type, type(None))

@@ -13,13 +13,8 @@ from subclass_core._errors import SubclassError
 from subclass_core._fallback import become_view, how_to_register, run_unwrapped
 from subclass_core._fieldwise import FIELDWISE, can_cast_fields, can_copy_fields, copy_fields
 from subclass_core._fingerprints import Fingerprint
-from subclass_core._torch import (
-    Operator,
-    OperatorPacket,
-    core_decompositions,
-    is_composite,
-    run_composite,
-)
+from subclass_core._internals import Operator, OperatorPacket, is_composite, run_composite
+from subclass_core._torch import core_decompositions
 
 if TYPE_CHECKING:
     from subclass_core._wrapper import WrapperTensor
@@ -121,7 +116,7 @@ def overloads_of(target: object) -> list[Operator]:
 
 
 def _is_always_composite(op: Operator) -> bool:
-    return is_composite(op, on_cuda=False) and is_composite(op, on_cuda=True)
+    return is_composite(op)
 
 
 def _by_device(fallback: Handler, op: Operator, /, *args: Any, **kwargs: Any) -> Any:

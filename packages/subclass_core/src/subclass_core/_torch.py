@@ -1,4 +1,4 @@
-"""Every private PyTorch name that the package uses, with the reason.
+"""The private PyTorch names that only this package uses, with the reason.
 
 Written against torch 2.13. None of these imports loads Dynamo or SymPy.
 """
@@ -12,27 +12,25 @@ from typing import Any, Protocol, TypeVar, cast
 
 import torch
 
-# Frame strategies live in the C extension, so setting one does not import Dynamo (2.7+).
-from torch._C._dynamo.eval_frame import _FrameAction, _FrameExecStrategy, set_code_exec_strategy
-
-# What `torch.library.custom_op` returns; `torch.library` does not export the name (2.4+).
-from torch._library.custom_ops import CustomOpDef as _CustomOpDef
-
-# The types of `torch.ops.aten.add.Tensor` and `torch.ops.aten.add` have no public name (2.0+).
-from torch._ops import OpOverload as _OpOverload
-from torch._ops import OpOverloadPacket as _OpOverloadPacket
-
 # The two functions that PyTorch's file format names for a wrapper subclass. They honour
 # `map_location`, and `weights_only=True` allows them (2.4+).
 from torch._tensor import _rebuild_from_type_v2 as rebuild_with_state
 from torch._utils import _rebuild_wrapper_subclass as rebuild_shell
 
+from subclass_core._internals import (
+    SUBCLASS_ENTRY,
+    Operator,
+    count_dispatch_modes,
+    dynamo_tracer,
+    skip_code,
+    transforms_active,
+    unobserved,
+    unrecorded,
+)
+
 # Type checkers let other modules use an imported name only if it is listed.
 __all__ = ["rebuild_shell", "rebuild_with_state"]
 
-CustomOperator = _CustomOpDef
-Operator = _OpOverload
-OperatorPacket = _OpOverloadPacket
 Size = Sequence[int | torch.SymInt]
 
 _TensorT = TypeVar("_TensorT", bound=torch.Tensor)
@@ -73,12 +71,7 @@ Args:
 # PyTorch recognises this very object, and then skips `__torch_function__` in C++ (2.0+).
 DISABLED_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
 
-# Makes one shell a storage alias of another and leaves its geometry alone. The compiler reads
-# aliasing from storages (2.2+).
-share_storage: Callable[[torch.Tensor, torch.Tensor], None] = torch._functionalize_unsafe_set
 
-_SKIP_WITH_CALLEES = _FrameExecStrategy(_FrameAction.SKIP, _FrameAction.SKIP)
-_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 _CONJUGATE, _NEGATIVE = torch._C.DispatchKey.Conjugate, torch._C.DispatchKey.Negative
 _VERSIONS = torch._C.DispatchKey.ADInplaceOrView
 _is_excluded = torch._C._dispatch_tls_is_dispatch_key_excluded
@@ -86,11 +79,6 @@ _set_excluded = torch._C._dispatch_tls_set_dispatch_key_excluded
 PIN_MEMORY = torch.ops.aten._pin_memory.default  # What `pin_memory()` calls (2.0+).
 _META_ONLY = torch._C.DispatchKeySet(torch._C.DispatchKey.Meta)
 _SET_STORAGE = torch.ops.aten.set_.source_Storage_storage_offset
-
-
-def skip_code(code: CodeType) -> None:
-    """Tell Dynamo never to start compiling at `code`, or at anything that it calls."""
-    set_code_exec_strategy(code, _SKIP_WITH_CALLEES)
 
 
 def copy_lazy_signs(shell: torch.Tensor, source: torch.Tensor) -> None:
@@ -126,36 +114,14 @@ def run_with_lazy_signs(
 
 def with_version_of(base: torch.Tensor, view: torch.Tensor) -> torch.Tensor:
     """`view` with the version counter of `base`. Below autograd a view gets its own (2.0+)."""
-    if torch._C._len_torch_dispatch_stack() or torch._C._are_functorch_transforms_active():
+    if count_dispatch_modes() or transforms_active():
         return view  # A tracer knows it by its identity.
     if base.is_inference() or torch._C._dispatch_keys(base) != torch._C._dispatch_keys(view):
         return view
-    with torch._C._DisableTorchDispatch(), torch._C._SetExcludeDispatchKeyGuard(_VERSIONS, False):
+    with unobserved(), torch._C._SetExcludeDispatchKeyGuard(_VERSIONS, False):
         alias = base.detach()
         alias.data = view
     return alias
-
-
-def schema_of(op: Operator) -> torch.FunctionSchema:
-    """The operator's signature, the only source of its alias annotations (2.0+)."""
-    return op._schema
-
-
-def is_composite(op: Operator, *, on_cuda: bool) -> bool:
-    """Whether autograd replaces `op` by other operators before a subclass sees it (2.0+)."""
-    name, device = op.name(), torch._C.DispatchKey.CUDA if on_cuda else torch._C.DispatchKey.CPU
-    has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
-    return (
-        torch._C._dispatch_has_kernel(name)
-        and has_kernel(name, _COMPOSITE)
-        and not has_kernel(name, device)
-        and not has_kernel(name, torch._C.DispatchKey.CompositeExplicitAutograd)
-    )
-
-
-def run_composite(op: Operator, /, *args: Any, **kwargs: Any) -> Any:
-    """Run the kernel that autograd would have run; `op.decompose` prefers Python's (2.1+)."""
-    return op._op_dk(_COMPOSITE, *args, **kwargs)
 
 
 @functools.cache
@@ -167,7 +133,7 @@ def core_decompositions() -> Mapping[Any, Callable[..., Any]]:
 def assign_shell(wrapper: torch.Tensor, source: torch.Tensor) -> None:
     """PyTorch's own `.data =`, which copies the outer metadata and no Python attribute."""
     # Its type check is an operator, which would otherwise be sent to the subclass (2.0+).
-    with torch._C._DisableTorchDispatch():
+    with unobserved():
         cast(Any, torch._C.TensorBase).data.__set__(wrapper, source)
 
 
@@ -183,14 +149,13 @@ def see_before_autograd(op: Operator, kernel: Callable[..., Any]) -> None:
     Autograd takes such an operator apart before `__torch_dispatch__` could see it. Only tensors
     with that method, and modes, have this earlier key, so plain calls do not come here (2.9+).
     """
-    key = "PythonTLSSnapshot"
-    ordinary = torch.library.get_kernel(op, key)
+    ordinary = torch.library.get_kernel(op, SUBCLASS_ENTRY)
 
     def run(keys: Any, *args: Any) -> Any:
         return kernel(functools.partial(ordinary.call_boxed, keys), *args)
 
     skip_code(run.__code__)
-    _ATEN.impl(op, run, key, with_keyset=True)
+    _ATEN.impl(op, run, SUBCLASS_ENTRY, with_keyset=True)
 
 
 def asks_before_assigning() -> bool:
@@ -214,7 +179,7 @@ def set_geometry(
         storage_offset: Its new offset, in elements.
     """
     # The meta kernel of `set_` is the one that grows a storage without touching its memory.
-    with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
+    with unrecorded():
         storage = wrapper.untyped_storage()
         _SET_STORAGE.redispatch(_META_ONLY, wrapper, storage, storage_offset, size, stride)
 
@@ -228,11 +193,6 @@ def record_construction(wrapper: torch.Tensor, /, *args: Any, **kwargs: Any) -> 
         """PyTorch marks only a function of this name."""
 
     mark(__init__)(wrapper, *args, **kwargs)
-
-
-def fake_mode() -> Any:
-    """A new mode whose tensors have no data; its class has no public name (2.0+)."""
-    return torch._subclasses.FakeTensorMode()
 
 
 def frames_offered_to_dynamo(fn: Callable[[], object]) -> set[CodeType]:
@@ -273,8 +233,7 @@ def note_on_dynamo_graph(text: str) -> None:
 
 
 def _dynamo_output() -> Any:
-    dynamo = sys.modules.get("torch._dynamo.symbolic_convert")
-    return getattr(getattr(getattr(dynamo, "tls", None), "current_tx", None), "output", None)
+    return getattr(dynamo_tracer(), "output", None)
 
 
 _UNFLATTENING_FRAMES = 12
@@ -299,10 +258,6 @@ def joint_trace_counts() -> tuple[Any, int] | None:
             written = module.compute_inner_mutated_inp_indices_from_subclass_meta
             return record, len(written(names["meta"], record))
     return None
-
-
-# `torch.autograd.graph.increment_version` for a sequence, without its Python frame (2.6+).
-increment_versions: Callable[[Any], None] = torch._C._increment_version
 
 
 def wrap_back_end(wrap: Callable[[Any, Callable[..., Any]], Callable[..., Any]]) -> None:

@@ -28,7 +28,7 @@ from dtensor._planning.samples import samples_of
 from dtensor._planning.table import is_checked
 from dtensor._rng.calls import draws
 from dtensor._runtime.kernel import bind_kernel
-from dtensor._torch import Operator, TorchDispatchMode, run_device_kernel
+from dtensor._torch import DispatchMode, Operator, run_device_kernel
 
 
 class _Values(NamedTuple):
@@ -220,7 +220,7 @@ def _wide(tensor: Tensor) -> Tensor:
 
 
 @final
-class _Contained(TorchDispatchMode):
+class _Contained(DispatchMode):
     """Stops a kernel before it draws a random number, or calls ranks that make no such trial."""
 
     only_counts = True  # It records nothing, so a plan's kernel goes the way that it does eagerly.
@@ -228,10 +228,6 @@ class _Contained(TorchDispatchMode):
     def __init__(self, device: torch.device, may_communicate: bool) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._device, self._may_communicate = device, may_communicate
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # Otherwise the first operator under the mode imports Dynamo.
 
     def __torch_dispatch__(
         self,

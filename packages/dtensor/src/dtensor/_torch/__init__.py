@@ -1,4 +1,4 @@
-"""Every private PyTorch name that the package uses, with the reason.
+"""Every private PyTorch name that the package uses, with the reason unless subclass_core has it.
 
 Written against torch 2.13. None of these imports loads Dynamo or SymPy. Those for symbolic sizes
 are in `symbols.py`, those for Dynamo in `dynamo.py`, and what has no name at all in `frames.py`.
@@ -13,51 +13,37 @@ from typing import Any, Literal
 
 import torch
 
-# What `torch.library.custom_op` returns; `torch.library` does not export the name (2.4+).
-from torch._library.custom_ops import CustomOpDef
-
-# The types of `torch.ops.aten.add.Tensor` and `torch.ops.aten.add` have no public name (2.0+).
-from torch._ops import OpOverload, OpOverloadPacket
-
-# Fake tensors are documented, but have no public module (2.0+).
-from torch._subclasses.fake_tensor import FakeTensor
-
 # What stands for a plain tensor while AOTAutograd traces a backward pass (2.2+).
-from torch._subclasses.functional_tensor import FunctionalTensor
-from torch.autograd import forward_ad
+from torch._subclasses.functional_tensor import FunctionalTensor as FunctionalTensor
+from torch.autograd import forward_ad as forward_ad
 
-# The base class of dispatch modes is documented, but only this module has it (2.0+).
-from torch.utils._python_dispatch import TorchDispatchMode
+from subclass_core import _internals, skip_dynamo
+from subclass_core._internals import MODULE_CALL as MODULE_CALL
+from subclass_core._internals import SUBCLASS_ENTRY as SUBCLASS_ENTRY
+from subclass_core._internals import CustomOpDef as CustomOpDef
+from subclass_core._internals import DispatchMode as DispatchMode
+from subclass_core._internals import FakeTensor as FakeTensor
+from subclass_core._internals import Operator as Operator
+from subclass_core._internals import OperatorPacket as OperatorPacket
+from subclass_core._internals import accumulation_hooks as accumulation_hooks
+from subclass_core._internals import default_store as default_store
+from subclass_core._internals import gradient_hooks as gradient_hooks
+from subclass_core._internals import in_backward_pass as in_backward_pass
+from subclass_core._internals import increment_versions as increment_versions
+from subclass_core._internals import is_composite as is_composite
+from subclass_core._internals import schema_of as schema_of
+from subclass_core._internals import share_storage as share_storage
+from subclass_core._internals import unobserved as unobserved
+from subclass_core._internals import unrecorded as unrecorded
+from subclass_core._internals import version_of as version_of
+from subclass_core._internals import view_base as view_base
+from subclass_core._internals import without_autocast as without_autocast
+from subclass_core._internals import without_modes as without_modes
 
-# Nested arguments, flattened as PyTorch's own `local_map` does; there is no public form (2.0+).
-from torch.utils._pytree import tree_flatten, tree_unflatten
-
-from subclass_core import skip_dynamo
-
-__all__ = [
-    "CustomOpDef",
-    "FakeTensor",
-    "FunctionalTensor",
-    "Operator",
-    "OperatorPacket",
-    "TorchDispatchMode",
-    "forward_ad",
-    "tree_flatten",
-    "tree_unflatten",
-]
+tree_flatten, tree_unflatten = _internals.pytree.tree_flatten, _internals.pytree.tree_unflatten
 
 
 # Operators
-
-Operator = OpOverload
-OperatorPacket = OpOverloadPacket
-
-_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
-
-
-def schema_of(op: Operator) -> torch.FunctionSchema:
-    """The operator's signature, the only source of its names and alias annotations (2.0+)."""
-    return op._schema
 
 
 def kernel_of(op: Operator) -> Callable[..., Any]:
@@ -71,22 +57,10 @@ def custom_overload(definition: CustomOpDef) -> Operator:
     return definition._opoverload
 
 
-def is_composite(op: Operator) -> bool:
-    """Whether PyTorch defines `op` only by other operators (2.0+)."""
-    name, keys = op.name(), torch._C.DispatchKey
-    own = (keys.CPU, keys.CUDA, keys.CompositeExplicitAutograd)
-    has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
-    return (
-        torch._C._dispatch_has_kernel(name)
-        and has_kernel(name, _COMPOSITE)
-        and not any(has_kernel(name, key) for key in own)
-    )
-
-
 def run_composite(op: Operator, /, *args: Any, **kwargs: Any) -> Any:
-    """Run the kernel that autograd would have run; `op.decompose` prefers Python's (2.1+)."""
-    with torch._C.DisableTorchFunction():  # A function mode would call `op` itself again.
-        return op._op_dk(_COMPOSITE, *args, **kwargs)
+    """Run the kernel that autograd would have run."""
+    with _internals.without_torch_function():  # A function mode would call `op` itself again.
+        return _internals.run_composite(op, *args, **kwargs)
 
 
 def run_device_kernel(op: Operator, device: torch.device, /, *args: Any, **kwargs: Any) -> Any:
@@ -102,7 +76,7 @@ def decomposition_of(op: Operator) -> Callable[..., Any] | None:
 
 def decomposed_operators() -> list[Operator]:
     """The operators that have a `decomposition_of`."""
-    return [op for op in torch._decomp.decomposition_table if isinstance(op, OpOverload)]
+    return [op for op in torch._decomp.decomposition_table if isinstance(op, Operator)]
 
 
 @contextlib.contextmanager
@@ -111,11 +85,6 @@ def honouring_conjugates() -> Iterator[None]:
     keys, excluding = torch._C.DispatchKey, torch._C._SetExcludeDispatchKeyGuard
     with excluding(keys.Conjugate, False), excluding(keys.Negative, False):
         yield
-
-
-# The dispatch key that a call meets before autograd's, and only if it has a tensor subclass or a
-# dispatch mode. PyTorch gives no operator a kernel of its own there (2.0+).
-SUBCLASS_ENTRY = "PythonTLSSnapshot"
 
 
 @contextlib.contextmanager
@@ -128,45 +97,28 @@ def asking_subclasses() -> Iterator[None]:
 
 # Modes, and whatever else listens to the dispatcher
 
-# Lifts the active dispatch modes for a while, but leaves subclasses their operators (2.0+).
-without_modes: Callable[[], Any] = torch.utils._python_dispatch._disable_current_modes
 
-# Hides operators from dispatch modes, which would count, trace or fake them (2.0+).
-unobserved: Callable[[], Any] = torch._C._DisableTorchDispatch
-
-# No public function tells whether anything listens to the dispatcher. Forward-mode autograd does
-# while `forward_ad._current_level` is not negative (2.0+).
+# Forward-mode autograd listens too, while `forward_ad._current_level` is not negative (2.0+).
 LISTENERS = (
-    torch._C._are_functorch_transforms_active,
-    torch._C._len_torch_dispatch_stack,
-    torch._C._is_torch_function_mode_enabled,
+    _internals.transforms_active,
+    _internals.count_dispatch_modes,
+    _internals.function_mode_enabled,
 )
 autocast_enabled = torch._C._is_any_autocast_enabled
-
-# `torch.autocast(enabled=False)` for every device at once, in a tenth of its time (2.0+).
-without_autocast: Callable[[], Any] = torch._C._DisableAutocast
-
-
-@contextlib.contextmanager
-def unrecorded() -> Iterator[None]:
-    """`unobserved`, for function modes too: a tracer's would refuse to read a value (2.0+)."""
-    with unobserved(), torch._C.DisableTorchFunction():
-        yield
 
 
 def is_traced() -> bool:
     """Whether a dispatch mode may be recording operators, and so would miss a branch (2.0+)."""
-    if not torch._C._len_torch_dispatch_stack():
+    if not _internals.count_dispatch_modes():
         return False
-    modes = torch.utils._python_dispatch._get_current_dispatch_mode_stack()
-    return not all(getattr(mode, "only_counts", False) for mode in modes)
+    return not all(getattr(mode, "only_counts", False) for mode in _internals.dispatch_modes())
 
 
 def is_transformed(tensor: torch.Tensor) -> bool:
     """Whether a mode, `torch.func` or forward-mode autograd needs to see each operator (2.0+)."""
     return (
         torch.overrides.has_torch_function_unary(tensor)
-        or torch._C._are_functorch_transforms_active()
+        or _internals.transforms_active()
         or forward_ad._current_level >= 0
         or is_traced()
     )
@@ -174,31 +126,28 @@ def is_transformed(tensor: torch.Tensor) -> bool:
 
 # Wrappers and stand-ins
 
-# Makes one wrapper a storage alias of another. The compiler reads aliasing from storages (2.2+).
-share_storage: Callable[[torch.Tensor, torch.Tensor], None] = torch._functionalize_unsafe_set
 
-# Whether a plain tensor is dense, and not a stand-in made by `vmap` or its kin (2.0+).
-is_ordinary = torch._C._has_storage
+# Whether a plain tensor is dense, and not a stand-in made by `vmap` or its kin.
+is_ordinary = _internals.has_storage
 
 # Whether a tensor, or what it wraps, is one of the compiler's, which have no values (2.1+).
 is_fake: Callable[[torch.Tensor], bool] = torch._subclasses.fake_tensor.is_fake
 
 
 def count_aliases(tensor: torch.Tensor) -> int:
-    """How many things hold the memory of `tensor`, also those that are not its views (2.1+)."""
-    storage = tensor.untyped_storage()
-    return torch._C._storage_Use_Count(storage._cdata)
+    """How many things hold the memory of `tensor`, also those that are not its views."""
+    return _internals.count_storage_users(tensor.untyped_storage())
 
 
 def is_faking() -> bool:
-    """Whether new tensors are fake, even those made from real ones (2.1+)."""
-    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
+    """Whether new tensors are fake, even those made from real ones."""
+    return _internals.active_fake_mode() is not None
 
 
 @contextlib.contextmanager
 def fake_tensors() -> Iterator[None]:
     """Make new tensors fake, out of sight of all other modes. Its first use loads Dynamo (2.0+)."""
-    with without_modes(), torch._subclasses.FakeTensorMode():
+    with without_modes(), _internals.FakeTensorMode():
         yield
 
 
@@ -206,12 +155,12 @@ def new_fake_mode() -> Any:
     """A mode whose tensors may get sizes that depend on values. It loads SymPy (2.1+)."""
     from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
-    return torch._subclasses.FakeTensorMode(shape_env=ShapeEnv(), static_shapes=True)
+    return _internals.FakeTensorMode(shape_env=ShapeEnv(), static_shapes=True)
 
 
 def fake_tensor(mode: Any, meta: torch.Tensor) -> torch.Tensor:
     """The fake CPU tensor with the metadata of `meta` (2.0+)."""
-    return torch._subclasses.FakeTensor(mode, meta, torch.device("cpu"))
+    return FakeTensor(mode, meta, torch.device("cpu"))
 
 
 def usable(tensor: torch.Tensor) -> torch.Tensor:
@@ -224,8 +173,7 @@ def usable(tensor: torch.Tensor) -> torch.Tensor:
 
 # Autograd's engine
 
-# The frames of a module's call, its hooks included, and of a call of autograd's engine (2.3+).
-MODULE_CALL = torch.nn.Module._call_impl.__code__
+# The frame of a call of autograd's engine (2.3+).
 BACKWARD_CALL = torch.autograd.graph._engine_run_backward.__code__
 
 # The methods through which autograd's engine enters a node written in Python; the second is 2.12+.
@@ -239,17 +187,9 @@ next_node_number: Callable[[], int] = torch._C._autograd._get_sequence_nr
 backward_pass_id: Callable[[], int] = torch._C._current_graph_task_id
 
 
-def in_backward_pass() -> bool:
-    """Whether autograd's engine is running on this thread, as it is for a recomputation (2.0+)."""
-    return torch._C._current_graph_task_id() != -1
-
-
 def in_autograd_function() -> bool:
-    """Whether the `forward` or the `backward` of an `autograd.Function` is running (2.1+).
-
-    Besides inference mode, only such a `forward` turns forward-mode autograd off.
-    """
-    if not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled()):
+    """Whether the `forward` or the `backward` of an `autograd.Function` is running (2.1+)."""
+    if _internals.in_custom_forward():
         return True
     return isinstance(running_node(), torch.autograd.function.BackwardCFunction)
 
@@ -307,24 +247,6 @@ def set_thread_state(key: str, value: Any) -> None:
 
 # Autograd's records in a tensor
 
-# `torch.autograd.graph.increment_version` for a sequence, without its Python frame (2.6+).
-increment_versions: Callable[[Any], None] = torch._C._increment_version
-
-
-def version_of(tensor: torch.Tensor) -> int:
-    """Autograd's count of the writes to `tensor`. Inference tensors have none (2.0+)."""
-    return 0 if tensor.is_inference() else tensor._version
-
-
-def view_base(tensor: torch.Tensor) -> torch.Tensor | None:
-    """The tensor that autograd takes `tensor` to be a view of (2.0+)."""
-    return tensor._base
-
-
-def gradient_hooks(tensor: torch.Tensor) -> Any:
-    """The hooks that `register_hook` has put on `tensor`, by id, or None (2.0+)."""
-    return tensor._backward_hooks
-
 
 def attach_gradient_hooks(leaf: torch.Tensor, more: dict[Any, Any]) -> None:
     """Have autograd run the hooks of `leaf` and `more`, even if it needs no gradient yet (2.0+)."""
@@ -337,11 +259,6 @@ def gradient_of(tensor: torch.Tensor) -> torch.Tensor | None:
     """`tensor.grad`, with no warning for a tensor that is no leaf."""
     with warnings.catch_warnings(action="ignore"):
         return tensor.grad
-
-
-def accumulation_hooks(leaf: torch.Tensor) -> Any:
-    """The hooks of `register_post_accumulate_grad_hook`, by id, or None (2.1+)."""
-    return leaf._post_accumulate_grad_hooks
 
 
 def set_hook_tables(leaf: torch.Tensor, gradient: Any, accumulation: Any) -> None:
@@ -376,11 +293,6 @@ def children_of(module: torch.nn.Module) -> dict[str, Any]:
 def forward_pre_hooks(module: torch.nn.Module) -> list[Any]:
     """What `register_forward_pre_hook` has been given (2.0+)."""
     return list(module._forward_pre_hooks.values())
-
-
-def default_store() -> Any:
-    """The store of the default process group (2.0+)."""
-    return torch.distributed.distributed_c10d._get_default_store()
 
 
 def root_of_torch_mesh(mesh: Any) -> Any:

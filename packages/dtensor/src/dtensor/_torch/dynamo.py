@@ -1,7 +1,6 @@
 """Dynamo's constants, guards and graph breaks. Importing this module does not load Dynamo."""
 
 import operator
-import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -11,6 +10,8 @@ import torch
 from torch._library import opaque_object
 
 from dtensor._torch import Operator, OperatorPacket, tree_flatten
+from subclass_core._internals import dynamo_tracer
+from subclass_core._internals import in_compiler as in_compiler
 
 # Before 2.13 a constant's class needs this base, whose metaclass slows `isinstance` down.
 if TYPE_CHECKING or torch.__version__ >= (2, 13):
@@ -36,7 +37,7 @@ class ConstantBase(_OpaqueBase):
 
         :meta private:
         """
-        return "real" if is_dynamo_active() and _tracer().output.should_exit else "fake"
+        return "real" if is_dynamo_active() and dynamo_tracer().output.should_exit else "fake"
 
 
 def real_object(value: Any) -> Any:
@@ -55,24 +56,14 @@ def register_constant(cls: type, members: tuple[str, ...], traced: tuple[str, ..
         opaque_object.register_opaque_type(cls, typ="value", members=real)
 
 
-def _tracer() -> Any:
-    return torch._dynamo.symbolic_convert.InstructionTranslator.current_tx()
-
-
 def is_dynamo_active() -> bool:
     """Whether Dynamo is tracing on this thread. Unlike the public test, for code that it runs."""
-    tracer = sys.modules.get("torch._dynamo.symbolic_convert")
-    return getattr(getattr(tracer, "tls", None), "current_tx", None) is not None
+    return dynamo_tracer() is not None
 
 
 def is_dynamo_tracing() -> bool:
     """`is_dynamo_active`, but not while the back end compiles what it has traced (2.9+)."""
-    return is_dynamo_active() and not _tracer().output.should_exit
-
-
-def in_compiler() -> bool:
-    """Whether `torch.compile` is at work on this thread, in Dynamo or in a back end (2.2+)."""
-    return torch._guards.CompileContext.try_get() is not None
+    return is_dynamo_active() and not dynamo_tracer().output.should_exit
 
 
 def leave_graph() -> None:
@@ -85,15 +76,15 @@ def may_break_graph() -> bool:
     """Whether Dynamo is tracing on this thread, and may leave a call to eager code (2.9+)."""
     if not is_dynamo_active():
         return False
-    tracer = _tracer()
+    tracer = dynamo_tracer()
     return not (tracer.one_graph or tracer.error_on_graph_break or tracer.output.should_exit)
 
 
 def guard_on_result(function: Callable[[], object]) -> None:
     """Reuse the graph that Dynamo is making only while a module's `function` gives the same."""
-    from torch._dynamo import guards, source, symbolic_convert
+    from torch._dynamo import guards, source
 
-    tracer = symbolic_convert.InstructionTranslator.current_tx()
+    tracer = dynamo_tracer()
     if tracer.output.should_exit:  # The back end is running, and the trace has its guards.
         return
     named = source.AttrSource(tracer.import_source(function.__module__), function.__name__)
@@ -107,9 +98,9 @@ def guard_on_function_state(cls: type, attribute: str, update: Callable[..., Non
     When the graph is complete, and before the guard is built, `update` gets that instance, the
     stand-ins of the inputs by name, and those of all nodes.
     """
-    from torch._dynamo import guards, source, symbolic_convert
+    from torch._dynamo import guards, source
 
-    output = symbolic_convert.InstructionTranslator.current_tx().output
+    output = dynamo_tracer().output
     if output.should_exit or output.frame_state is None or output.export:
         return
     if cls.__qualname__ in vars(output):
@@ -130,7 +121,7 @@ def guard_on_function_state(cls: type, attribute: str, update: Callable[..., Non
 
 def note_on_graph(describe: Callable[[torch.fx.GraphModule], object]) -> None:
     """Make `describe(module)` of the finished graph a part of the disk cache's key (2.11+)."""
-    output, name = _tracer().output, describe.__name__
+    output, name = dynamo_tracer().output, describe.__name__
     if not output.should_exit and name not in vars(output):
         vars(output)[name] = True
         output.add_graph_finalizer(lambda module: setattr(module, name, repr(describe(module))))
@@ -147,7 +138,7 @@ def operators_and_values(module: torch.fx.GraphModule) -> tuple[list[Any], list[
 
 def keep_as_graph_input(size: Any) -> None:
     """Make a symbol an input of the graph that Dynamo is making, read or not (2.11 to 2.14)."""
-    output = _tracer().output
+    output = dynamo_tracer().output
     symbol, tracer = size.node.expr, output.root_tracer
     sources = size.node.shape_env.var_to_sources.get(symbol)
     if output.should_exit or output.export or not sources or symbol in tracer.bound_symbols:

@@ -6,10 +6,8 @@ from typing import Any
 
 import torch
 
-# Lets meta kernels that are written in Python take the place of those in C++ (2.0+).
-from torch._dispatch.python import enable_python_dispatcher
-
 from dtensor._torch import without_modes
+from subclass_core._internals import FakeTensorMode, active_proxy_mode, enable_python_dispatcher
 
 
 def size_hint(size: Any) -> int:
@@ -52,7 +50,7 @@ def symbolic_tensors(symbol: Any) -> Iterator[None]:
     with (
         without_modes(),
         enable_python_dispatcher(),
-        torch._subclasses.FakeTensorMode(shape_env=shape_env),
+        FakeTensorMode(shape_env=shape_env),
     ):
         try:
             yield
@@ -69,7 +67,7 @@ def size_tracker(given: Sequence[Any]) -> Callable[[Any], Any]:
     PyTorch's tracer looks an unseen size up by its symbols. Arithmetic on it can then replace a
     symbol's entry by one that depends on itself, which ends in a `RecursionError` (2.10+).
     """
-    mode = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY)
+    mode = active_proxy_mode()
     if mode is None or not given:
         return lambda size: size
     from torch.utils._sympy.interp import sympy_interp

@@ -15,7 +15,7 @@ import funcol
 from dtensor._layout.placement import Placement
 from dtensor._moves.events import CommEvent, listening
 from dtensor._tensor import DTensor
-from dtensor._torch import Operator, TorchDispatchMode, is_traced, without_modes
+from dtensor._torch import DispatchMode, Operator, is_traced, without_modes
 from dtensor.debug._counting.activity import Activity, as_data, as_table
 from dtensor.debug._counting.scopes import ModuleTracker, Position, Scope
 from subclass_core import skip_dynamo
@@ -66,7 +66,7 @@ class Counts(Counter[str]):
 
 
 @final
-class CommDebugMode(TorchDispatchMode):
+class CommDebugMode(DispatchMode):
     """A context that counts this rank's collectives, in all and by module, forward and backward.
 
     Entering it again starts from zero. It counts those of `funcol` and of `torch.distributed`.
@@ -229,11 +229,6 @@ class CommDebugMode(TorchDispatchMode):
         """
         self._count(name, self._tracker.locate())
 
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # Otherwise the first operator under the mode imports Dynamo.
-
-    @skip_dynamo
     def __torch_dispatch__(
         self,
         func: Operator,

@@ -14,10 +14,10 @@ from dtensor._layout.meshes import common_mesh
 from dtensor._planning.call import flattened
 from dtensor._planning.schema import describe
 from dtensor._tensor import DTensor
-from dtensor._torch import Operator, TorchDispatchMode, unobserved
+from dtensor._torch import DispatchMode, Operator, unobserved
 
 
-def check_replicas() -> TorchDispatchMode:
+def check_replicas() -> DispatchMode:
     """A context in which each plain tensor that meets a DTensor is compared across the ranks.
 
     So are the copies of a DTensor along the mesh dimensions where it is replicated. The values must
@@ -45,11 +45,7 @@ def check_replicas() -> TorchDispatchMode:
 
 
 @final
-class _ReplicaCheck(TorchDispatchMode):
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # Otherwise the first operator under the mode imports Dynamo.
-
+class _ReplicaCheck(DispatchMode):
     def __torch_dispatch__(
         self,
         func: Operator,

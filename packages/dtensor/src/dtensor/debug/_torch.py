@@ -7,14 +7,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-# What fake tensors raise where a value, or a size that depends on values, is needed (2.0+).
-from torch._subclasses.fake_tensor import (
-    DataDependentOutputException,
-    DynamicOutputShapeException,
-    FakeTensorMode,
-)
-
-__all__ = ["DataDependentOutputException", "DynamicOutputShapeException"]
+from subclass_core._internals import FakeTensorMode, accumulation_hooks
 
 # What `item()` dispatches, and `device` of a fake tensor (2.0+).
 READ_VALUE, READ_DEVICE = torch.ops.aten._local_scalar_dense.default, torch.ops.prim.device.default
@@ -30,8 +23,8 @@ def faking() -> Iterator[Any]:
 
 
 def copy_accumulation_hooks(source: torch.Tensor, target: torch.Tensor) -> None:
-    """`register_post_accumulate_grad_hook` has no getter (2.1+)."""
-    for hook in (source._post_accumulate_grad_hooks or {}).values():
+    """Give `target` what `register_post_accumulate_grad_hook` has put on `source`."""
+    for hook in (accumulation_hooks(source) or {}).values():
         target.register_post_accumulate_grad_hook(hook)
 
 

@@ -9,10 +9,11 @@ from typing import Any
 import torch
 from torch.export import ExportedProgram
 
-# Some higher-order operators take the structure of their arguments as an attribute (2.7+).
-from torch.utils._pytree import TreeSpec
+from subclass_core._internals import FakeTensorMode, Operator, pytree, schema_of
+from subclass_core._internals import expression_of as expression_of
 
-__all__ = ["TreeSpec"]
+# Some higher-order operators take the structure of their arguments as an attribute (2.7+).
+TreeSpec = pytree.TreeSpec
 
 
 def forked_fake_mode(values: list[Any]) -> Any:
@@ -31,12 +32,7 @@ def forked_fake_mode(values: list[Any]) -> Any:
     env.fake_tensor_cache, env.deferred_runtime_asserts, env.frozen = {}, {}, False
     # Loading adds the ranges of derived dimensions, which follow from those of their symbols.
     env.var_to_range = {key: limits for key, limits in env.var_to_range.items() if key.is_Symbol}
-    return torch._subclasses.FakeTensorMode(shape_env=env, allow_non_fake_inputs=True)
-
-
-def expression_of(number: Any) -> Any:
-    """The SymPy expression of a symbolic number, after all equalities found so far (2.0+)."""
-    return number.node.expr
+    return FakeTensorMode(shape_env=env, allow_non_fake_inputs=True)
 
 
 def number_for(mode: Any, expression: Any, like: Any = None) -> Any:
@@ -74,7 +70,7 @@ def depends_on_data(value: Any) -> bool:
 
 def is_mutating(target: Any) -> bool:
     """Whether a node's target is an operator that declares a write (2.0+)."""
-    return isinstance(target, torch._ops.OpOverload) and target._schema.is_mutable
+    return isinstance(target, Operator) and schema_of(target).is_mutable
 
 
 def keep_input_checks(source: ExportedProgram, target: ExportedProgram) -> None:

@@ -18,6 +18,7 @@ from funcol._errors import CollectiveError
 from funcol._world.context import find_group, leave_world
 from funcol._world.groups import Group
 from funcol._world.rendezvous import fresh_part
+from subclass_core import _internals
 
 NAME = "funcol"
 
@@ -38,10 +39,10 @@ def _collective(name: str, steps: Callable[..., None], operands: int) -> Any:
             values = (*arguments, *named.values())
             outputs = _tensors(values[0]) if operands else []
             inputs = _tensors(values[1]) if operands > 1 else outputs
-            if all(map(_is_served, outputs + inputs)) and not _torch.make_fx_active():
+            if all(map(_is_served, outputs + inputs)) and _internals.active_proxy_mode() is None:
                 # Split sizes follow the tensors. They are copied, as the caller may change them.
                 sizes = [list(sizes) for sizes in values[2:operands]]
-                if _torch.count_dispatch_modes():
+                if _internals.count_dispatch_modes():
                     _tell_modes(operator)
                 if _torch.profiler_state._is_profiler_enabled:
                     # The job itself may run in a thread that the profiler does not follow.
@@ -153,7 +154,7 @@ class FuncolGroup(dist.ProcessGroup):
 
 def _tell_modes(operator: str) -> None:
     """Name the operator that another back end would have called, to modes that count them."""
-    for mode in _torch.dispatch_modes():
+    for mode in _internals.dispatch_modes():
         if hasattr(mode, "on_undispatched_collective"):
             mode.on_undispatched_collective(operator)
 
@@ -170,4 +171,4 @@ def _tensors(operand: Any) -> list[Tensor]:
 
 def _is_served(tensor: Tensor) -> bool:
     plain = type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
-    return plain and tensor.is_cpu and _torch.has_storage(tensor) and not tensor.is_quantized
+    return plain and tensor.is_cpu and _internals.has_storage(tensor) and not tensor.is_quantized

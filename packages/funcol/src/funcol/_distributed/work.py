@@ -14,6 +14,7 @@ from torch import Tensor
 from funcol import _torch
 from funcol._check import origin, user_line
 from funcol._errors import CollectiveError, CollectiveTimeoutError
+from subclass_core import _internals
 
 Job = Callable[[], None]
 
@@ -45,7 +46,7 @@ class Work(_torch.Work):
         origin.line = self._line
         try:
             # Outputs may be leaves that need a gradient, or tensors made in inference mode.
-            with _torch.unobserved(), torch.inference_mode():
+            with _internals.unrecorded(), torch.inference_mode():
                 job()
         except Exception as error:
             self._error = error

@@ -23,10 +23,11 @@ import torch
 import torch.distributed as dist
 
 from funcol._backend import Backend, switch
-from funcol._torch import FileStore, default_store
+from funcol._torch import FileStore
 from funcol._transports.gpu.watch import raise_faults
 from funcol._world.context import leave_world
 from funcol._world.rendezvous import departure_key
+from subclass_core._internals import default_store
 
 # Set while a rank imports the user's modules, where another `spawn` would recurse for ever.
 LOADING = "FUNCOL_SPAWN_LOADING"

@@ -5,15 +5,13 @@ from torch.compiler import is_dynamo_compiling
 from torch.nn import Parameter
 
 from funcol._torch import (
-    count_dispatch_modes,
     forward_ad_active,
     forward_ad_state,
-    function_mode_enabled,
     is_functional_tensor,
     is_zero_tensor,
     jit_tracing,
-    transforms_active,
 )
+from subclass_core._internals import count_dispatch_modes, function_mode_enabled, transforms_active
 
 
 def is_observed(tensor: Tensor) -> bool:

@@ -21,6 +21,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from funcol import _torch
+from subclass_core import _internals
 
 AFTER = "Tensor? after=None"
 TAGS = (torch.Tag.pt2_compliant_tag, torch.Tag.nondeterministic_seeded, torch.Tag.cudagraph_unsafe)
@@ -37,7 +38,7 @@ def keep_in_order(op: Any, *, lib: torch.library.Library | None = None) -> None:
     Raises:
         ValueError: The operator is not of that form.
     """
-    schema = _torch.schema_of(op)
+    schema = _internals.schema_of(op) if isinstance(op, _internals.Operator) else None
     if schema is None or not str(schema).endswith(f"{AFTER}) -> Tensor") or schema.is_mutable:
         raise ValueError(
             f"{schema or op!s} cannot be kept in order. Pass an overload that writes to no "

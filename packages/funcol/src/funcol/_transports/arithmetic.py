@@ -8,7 +8,7 @@ from torch import Tensor
 
 from funcol._arguments import SIGNED, UNSIGNED
 from funcol._calls import Call, Kind
-from funcol._torch import without_autocast
+from subclass_core._internals import without_autocast
 
 _COMBINE: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "sum": torch.add,

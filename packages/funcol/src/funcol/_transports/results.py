@@ -17,7 +17,8 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from funcol._extension import engine
-from funcol._torch import count_storage_users, empty_on_cpu
+from funcol._torch import empty_on_cpu
+from subclass_core._internals import count_storage_users
 
 # Below this, the C library's allocator keeps freed memory itself.
 SMALLEST_KEPT_BYTES = 128 * 1024

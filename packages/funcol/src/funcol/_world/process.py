@@ -23,6 +23,7 @@ from funcol._world.open_files import require_files
 from funcol._world.patience import Patience
 from funcol._world.rendezvous import Rendezvous, meet
 from funcol._world.switching import Switching
+from subclass_core import _internals
 
 
 @final
@@ -105,7 +106,7 @@ class ProcessWorld(World):
         if switching is not None:
             patience.look_around = switching.watch
         name = f"{purpose}/{group.name}"
-        return meet(_torch.default_store(), name, group.ranks, group.rank, patience)
+        return meet(_internals.default_store(), name, group.ranks, group.rank, patience)
 
     def _timeout(self, group: Group) -> float:
         if text := os.environ.get("FUNCOL_TIMEOUT"):

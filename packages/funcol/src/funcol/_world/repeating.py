@@ -15,6 +15,7 @@ from torch.nn import Parameter
 from funcol import _torch
 from funcol._backend import switch
 from funcol._transports.gpu import watch
+from subclass_core import _internals
 
 # From a request and a tensor to the collective's result; or to None, with nothing done.
 Repeater = Callable[[Any, Tensor], Tensor | None]
@@ -28,9 +29,9 @@ _SETTINGS: tuple[tuple[dict[str, Any], str, object], ...] = (
 )
 # Functions that must return nothing true: of no argument, and of the tensor.
 _LISTENERS = (
-    _torch.count_dispatch_modes,
-    _torch.function_mode_enabled,
-    _torch.transforms_active,
+    _internals.count_dispatch_modes,
+    _internals.function_mode_enabled,
+    _internals.transforms_active,
     _torch.jit_tracing,
 )
 # The engine declines all complex tensors, so it need not ask `is_conj`.

@@ -13,14 +13,8 @@ from proxy_trace._formulas import SYMBOLIC
 from proxy_trace._graph.fakes import Fakes
 from proxy_trace._graph.module_stack import ModuleStack
 from proxy_trace._graph.sizes import Sizes
-from proxy_trace._torch import (
-    FakeTensor,
-    FakeTensorMode,
-    fake_alias,
-    hidden_from_dispatch,
-    storage_of,
-    version_of,
-)
+from proxy_trace._torch import fake_alias, storage_of
+from subclass_core._internals import FakeTensor, FakeTensorMode, unobserved, version_of
 
 aten = torch.ops.aten
 
@@ -160,7 +154,7 @@ class GraphBuilder:
         memory = self._memory_of(tensor)
         if memory is None or memory.external:
             return False
-        return memory.varies or (not tensor.is_inference() and version_of(tensor) > 0)
+        return memory.varies or version_of(tensor) > 0
 
     def mark_varying(self, tensor: torch.Tensor) -> None:
         if (memory := self._memory_of(tensor)) is not None:
@@ -177,7 +171,7 @@ class GraphBuilder:
         if tensor.layout != torch.strided:
             return mode.from_tensor(tensor, static_shapes=True)
         size, stride, offset = tensor.size(), tensor.stride(), tensor.storage_offset()
-        with hidden_from_dispatch():
+        with unobserved():
             meta = torch.empty_strided(size, stride, dtype=tensor.dtype, device="meta")
             if offset:
                 meta.set_(meta.untyped_storage(), offset, size, stride)

@@ -7,18 +7,15 @@ import torch
 
 from proxy_trace._errors import refusal
 from proxy_trace._graph.operators import Traits
-from proxy_trace._torch import (
+from proxy_trace._torch import NO_FAKE_KERNEL, copy_bits, new_shape_env, new_size
+from subclass_core._internals import (
     NEEDS_DATA,
-    NO_FAKE_KERNEL,
     FakeTensor,
     FakeTensorMode,
     Operator,
     active_fake_mode,
-    copy_bits,
-    count_modes,
-    hidden_from_dispatch,
-    new_shape_env,
-    new_size,
+    count_dispatch_modes,
+    unobserved,
 )
 
 Symbols = dict[Any, torch.SymInt]
@@ -58,7 +55,7 @@ class Fakes:
         if symbols is not None and all(type(n) is int for n in (*size, *stride)):
             size, stride = self.symbolic_geometry(size, stride, symbols, by_value)
         dtype, bits = tensor.dtype, (tensor.is_conj(), tensor.is_neg())
-        with hidden_from_dispatch():
+        with unobserved():
             meta = torch.empty_strided(size, stride, dtype=dtype, device="meta")
             if not isinstance(offset, int) or offset:
                 reach = offset + meta.untyped_storage().nbytes() // dtype.itemsize
@@ -95,7 +92,7 @@ class Fakes:
             for length in args[1].shape[2:]:
                 int(length)
         try:
-            if count_modes():
+            if count_dispatch_modes():
                 with self.mode:
                     result = op(*args, **kwargs)
             else:  # Saves a trip through the dispatcher.

@@ -7,7 +7,7 @@ from typing import Any
 from torch import nn
 
 from proxy_trace._errors import TRACING_MODULE
-from proxy_trace._torch import MODULE_CALL
+from subclass_core._internals import MODULE_CALL
 
 
 def running_modules() -> list[nn.Module]:

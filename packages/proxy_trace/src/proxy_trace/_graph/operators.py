@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from proxy_trace._torch import Operator, is_composite, schema_of
+from subclass_core._internals import Operator, is_composite, schema_of
 
 aten = torch.ops.aten
 

@@ -18,7 +18,8 @@ from proxy_trace._formulas import (
     translate,
 )
 from proxy_trace._sizes import Guard
-from proxy_trace._torch import expression_of, has_symbolic_sizes
+from proxy_trace._torch import has_symbolic_sizes
+from subclass_core._internals import expression_of
 
 aten = torch.ops.aten
 

@@ -17,14 +17,8 @@ from proxy_trace._formulas import SYMBOLIC
 from proxy_trace._graph.builder import GraphBuilder
 from proxy_trace._graph.operators import made_blocking, tensors_in, traits_of
 from proxy_trace._recording.gradients import GradientLog
-from proxy_trace._torch import (
-    Operator,
-    dispatch_keys,
-    hidden_from_function_modes,
-    past_autograd,
-    redispatches,
-    with_dispatch_keys,
-)
+from proxy_trace._torch import dispatch_keys, past_autograd, redispatches, with_dispatch_keys
+from subclass_core._internals import Operator, without_torch_function
 
 
 @dataclass
@@ -106,7 +100,7 @@ class Composites:
         builder = self._builder
         if any(redispatches(type(t)) for t in tensors_in([args, list(kwargs.values())])):
             return op(*args, **kwargs)
-        with hidden_from_function_modes():
+        with without_torch_function():
             if (position := traits_of(op).non_blocking) is not None:
                 args, kwargs = made_blocking(position, args, kwargs)
             node_args = tuple(map(builder.argument, args))
@@ -122,7 +116,7 @@ class Composites:
         several = isinstance(result, list | tuple)
         tensors = list(result) if several else [result]
         if parts and tensors and all(isinstance(tensor, torch.Tensor) for tensor in tensors):
-            with hidden_from_function_modes():
+            with without_torch_function():
                 results = list(map(builder.node_of, tensors))
             if set(results) <= set(parts) and len(set(results)) == len(results):
                 container = (list if isinstance(result, list) else tuple) if several else None

@@ -8,7 +8,8 @@ import torch
 
 from proxy_trace._errors import user_line
 from proxy_trace._graph.operators import draws_numbers
-from proxy_trace._torch import Operator, generator_key, unseen
+from proxy_trace._torch import generator_key
+from subclass_core._internals import Operator, unrecorded
 
 _WAY_OUT = (
     "That takes no operator, so a replay would draw other numbers. Make and seed the generator "
@@ -38,7 +39,7 @@ class Draws:
             self._refuse(f"sets a generator's state before the draw at {user_line()}")
         yield
         if self._fake:  # Or a state that is saved before the draw and set after it would not show.
-            with unseen():
+            with unrecorded():
                 for each in drawing:
                     torch.rand(1, generator=each, device=each.device)
         self._states |= {key: state for key, state in self._read().items() if key not in moved}
@@ -53,16 +54,16 @@ class Draws:
         self._refusal = self._refusal or f"The function {what}.\n{_WAY_OUT}"
 
     def _read(self) -> dict[int, torch.Tensor]:
-        with unseen():
+        with unrecorded():
             return {key: each.get_state() for key, each in self._generators.items()}
 
     def _moved(self) -> set[int]:
-        with unseen():
+        with unrecorded():
             return {key for key, now in self._read().items() if not now.equal(self._states[key])}
 
 
 def _is_just_seeded(generator: torch.Generator) -> bool:
     """Seeding leaves no mark on a generator that was given the same seed just before the trace."""
-    with unseen():
+    with unrecorded():
         seeded = torch.Generator(generator.device).manual_seed(generator.initial_seed())
         return torch.equal(seeded.get_state(), generator.get_state())

@@ -8,12 +8,8 @@ from torch.fx import Graph, Node
 
 from proxy_trace._errors import user_line
 from proxy_trace._graph.operators import traits_of
-from proxy_trace._torch import (
-    Operator,
-    in_backward,
-    in_checkpoint_marker,
-    in_custom_function,
-)
+from proxy_trace._torch import in_checkpoint_marker
+from subclass_core._internals import Operator, in_backward_pass, in_custom_forward
 
 aten = torch.ops.aten
 
@@ -39,9 +35,9 @@ class GradientLog:
     def note(self, node: Node) -> None:
         if not torch.is_grad_enabled():
             self.untracked.add(node)
-            if self.lost is None and in_custom_function() and not in_checkpoint_marker():
+            if self.lost is None and in_custom_forward() and not in_checkpoint_marker():
                 self.lose("a custom autograd.Function")
-        elif in_backward():
+        elif in_backward_pass():
             # Autograd reattaches saved results to its graph without an operator.
             self.lose("a backward pass that is itself differentiable")
 

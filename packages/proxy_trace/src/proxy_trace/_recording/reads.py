@@ -14,17 +14,19 @@ from proxy_trace._recording.composites import Composites
 from proxy_trace._recording.gradients import GradientLog
 from proxy_trace._recording.surroundings import Surroundings
 from proxy_trace._torch import (
-    FakeTensor,
-    active_modes,
     call_past_function_mode,
-    hidden_from_function_modes,
-    in_backward,
-    in_transform,
     pad_packed_sequence,
     redispatches,
     without_python_kernels,
 )
 from subclass_core import skip_dynamo
+from subclass_core._internals import (
+    FakeTensor,
+    dispatch_modes,
+    in_backward_pass,
+    transforms_active,
+    without_torch_function,
+)
 
 _Tensor: Any = torch.Tensor
 
@@ -96,7 +98,7 @@ class ReadWatcher(TorchFunctionMode):
         kwargs = kwargs or {}
         self.surroundings.note(func, args)
         if func in _SIZED_BY_DATA and not self.printing:
-            with hidden_from_function_modes():
+            with without_torch_function():
                 self._read_sizes([*args, *kwargs.values()][1:])
         if self.composites is not None and func not in _WATCHED and self._may_intercept():
             return self.composites.intercept(func, args, kwargs)
@@ -115,7 +117,7 @@ class ReadWatcher(TorchFunctionMode):
                 return func(*args, **kwargs)
             finally:
                 self.printing = False
-        with hidden_from_function_modes():
+        with without_torch_function():
             self._inspect(func, args, kwargs)
         return func(*args, **kwargs)
 
@@ -126,9 +128,11 @@ class ReadWatcher(TorchFunctionMode):
 
     def _may_intercept(self) -> bool:
         """Transforms, other modes and subclasses must get operators where they usually do."""
-        modes: list[Any] = active_modes()
+        modes: list[Any] = dispatch_modes()
         on_top = bool(modes) and getattr(modes[-1], "watcher", None) is self
-        return on_top and not (self.printing or in_transform() or in_backward() or modes[-1].nested)
+        return on_top and not (
+            self.printing or transforms_active() or in_backward_pass() or modes[-1].nested
+        )
 
     def _inspect(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
         if func in _INDEXING:

@@ -22,20 +22,17 @@ from proxy_trace._graph.operators import (
 )
 from proxy_trace._recording.gradients import GradientLog
 from proxy_trace._recording.reads import ReadWatcher, data_read
-from proxy_trace._torch import (
+from proxy_trace._torch import follows_data, in_rewound_recomputation, redispatches
+from proxy_trace._wrappers import take_apart
+from subclass_core._internals import (
+    DispatchMode,
     FakeTensor,
     Operator,
-    TorchDispatchMode,
-    follows_data,
-    hidden_from_dispatch,
-    hidden_from_function_modes,
-    in_backward,
-    in_rewound_recomputation,
-    redispatches,
+    in_backward_pass,
     run_composite,
+    unobserved,
+    without_torch_function,
 )
-from proxy_trace._wrappers import take_apart
-from subclass_core import skip_dynamo
 
 aten = torch.ops.aten
 
@@ -44,7 +41,7 @@ _DEVICE = torch.ops.prim.device.default
 Decompositions = Mapping[Any, Callable[..., Any]]
 
 
-class Recorder(TorchDispatchMode):
+class Recorder(DispatchMode):
     """Records operators on plain tensors, after subclasses and decompositions have had them."""
 
     # So that they arrive here, and get our error.
@@ -67,12 +64,6 @@ class Recorder(TorchDispatchMode):
         self.nested = 0
         """How many operators are being taken apart."""
 
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        # PyTorch's way of skipping wraps every call; `skip_dynamo` costs nothing.
-        return False
-
-    @skip_dynamo
     def __torch_dispatch__(
         self,
         func: Any,
@@ -106,7 +97,7 @@ class Recorder(TorchDispatchMode):
             # These arrive where autograd is off: inside a subclass, or in inference mode.
             with self:
                 return run_composite(func, *args, **kwargs)
-        with hidden_from_function_modes():
+        with without_torch_function():
             if traits.query:
                 plain = func.namespace == "profiler"
                 return func(*args, **kwargs) if plain else self._run(func, traits, args, kwargs)
@@ -127,7 +118,7 @@ class Recorder(TorchDispatchMode):
     ) -> Any:
         """Give the operator to the subclasses, with both modes on again for what they run."""
         tensors = tensors_in([args, list(kwargs.values())])
-        with hidden_from_function_modes():
+        with without_torch_function():
             self._log.meet(tensors)
         for cls in types:
             self._log.lose(f"the subclass {cls.__name__}")
@@ -158,7 +149,7 @@ class Recorder(TorchDispatchMode):
 
     def _record_literal(self, tensor: torch.Tensor) -> torch.Tensor:
         """`torch.tensor(...)`: each replay gets a new copy, which it is free to write to."""
-        with hidden_from_dispatch():
+        with unobserved():
             snapshot = tensor.clone()
         source = self._builder.attribute("tensor", snapshot)
         node = self._builder.call(aten.lift_fresh_copy.default, (source,))
@@ -173,7 +164,7 @@ class Recorder(TorchDispatchMode):
         builder = self._builder
         if traits.non_blocking is not None:
             args, kwargs = made_blocking(traits.non_blocking, args, kwargs)
-        if not traits.repeatable and in_backward() and draws_numbers(op, args, kwargs):
+        if not traits.repeatable and in_backward_pass() and draws_numbers(op, args, kwargs):
             _refuse_repeated_draw(op)
         node_args = tuple(map(builder.argument, args))
         node_kwargs = {name: builder.argument(value) for name, value in kwargs.items()}

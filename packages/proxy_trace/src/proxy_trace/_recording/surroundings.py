@@ -22,7 +22,7 @@ from proxy_trace._state.names import Author, author_of
 from proxy_trace._state.reach import Reach, python_generator_kinds, python_generators
 from proxy_trace._state.selection import Usage
 from proxy_trace._state.snapshot import PythonState
-from proxy_trace._torch import FakeTensor, unseen
+from subclass_core._internals import FakeTensor, unrecorded
 
 _Tensor: Any = Tensor
 
@@ -80,7 +80,7 @@ class Surroundings:
 
     def collect_assignments(self) -> list[Any]:
         """The leaves of what the function has stored. Call it when the function has returned."""
-        with unseen():
+        with unrecorded():
             for state, roots in self._states:
                 self.assignments.collect(state._reach, [root for _, root in roots])
         return self.assignments.leaves
@@ -93,7 +93,7 @@ class Surroundings:
     def conditions(self, requires_grad: tuple[bool, ...]) -> Conditions:
         """Call it once the graph is complete."""
         builder = self._builder
-        with unseen():
+        with unrecorded():
             tensors = (x for x in builder.attributes.values() if isinstance(x, Tensor))
             constants = {id(tensor): tensor for tensor in tensors if builder.is_external(tensor)}
             follows_autograd = self._differentiates or self._reads_requires_grad

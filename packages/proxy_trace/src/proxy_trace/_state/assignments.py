@@ -15,7 +15,7 @@ from proxy_trace._formulas import SYMBOLIC
 from proxy_trace._state.guard import changed
 from proxy_trace._state.holders import ABSENT, Autograd, Elements, Holder, Randomness
 from proxy_trace._state.reach import Reach, Way
-from proxy_trace._torch import pytree
+from subclass_core._internals import pytree
 
 _NOT_ASSIGNED = (Autograd, Randomness)
 

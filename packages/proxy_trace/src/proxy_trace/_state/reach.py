@@ -29,7 +29,7 @@ from proxy_trace._state.holders import (
     Variable,
 )
 from proxy_trace._state.names import Author, author_of, names_in
-from proxy_trace._torch import FakeTensor
+from subclass_core._internals import FakeTensor
 
 Way = tuple[tuple[Holder, Any], ...]
 """The entries through which an object was reached."""

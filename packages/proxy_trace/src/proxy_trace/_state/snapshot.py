@@ -15,7 +15,7 @@ from proxy_trace._state.reach import (
     python_generators,
     torch_generators,
 )
-from proxy_trace._torch import FakeTensor, unseen
+from subclass_core._internals import FakeTensor, unrecorded
 
 _STATEFUL = (nn.Module, torch.optim.Optimizer, torch.optim.lr_scheduler.LRScheduler, Tensor)
 
@@ -48,7 +48,7 @@ class PythonState:
         self._fn, self._arguments = fn, [*args, *kwargs.values()]
         self._replaced: set[Holder] = set()
         unnamed = (fn, *args, *torch_generators(), *python_generators())
-        with unseen():
+        with unrecorded():
             self._reach = Reach().search([*(("", value) for value in unnamed), *kwargs.items()])
         self._misses = {f: f.cache_info().misses for _, f in self.find(CACHED_FUNCTION)}
 
@@ -81,7 +81,7 @@ class PythonState:
         return self
 
     def __exit__(self, *error: object) -> None:
-        with unseen():
+        with unrecorded():
             for holder in self._to_restore():
                 holder.write(holder.before)
             for function, misses in self._misses.items():

@@ -9,7 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from subclass_core._torch import fake_mode, frames_offered_to_dynamo
+from subclass_core._internals import FakeTensorMode
+from subclass_core._torch import frames_offered_to_dynamo
 from subclass_core.testing._subject import Layer, Subject, program, require, trying
 
 
@@ -30,7 +31,7 @@ def flatten(subject: Subject) -> None:
 
 def fake_tensors(subject: Subject) -> None:
     x, plain = subject.pair()
-    mode = fake_mode()
+    mode = FakeTensorMode()
     fake = mode.from_tensor(x)
     require(type(fake) is subject.cls, "the fake lost its class; define __tensor_flatten__")
     with mode:

@@ -21,17 +21,15 @@ from dtensor._planning.call import flattened, map_nested
 from dtensor._planning.route import Hop
 from dtensor._planning.schema import describe
 from dtensor._tensor import DTensor
-from dtensor._torch import FakeTensor, Operator, TorchDispatchMode, is_faking, running_node
+from dtensor._torch import DispatchMode, FakeTensor, Operator, is_faking, running_node
 from dtensor.debug._explaining.origins import Origin, Origins
 from dtensor.debug._explaining.stand_ins import StandIns
 from dtensor.debug._torch import (
     READ_DEVICE,
     READ_VALUE,
-    DataDependentOutputException,
-    DynamicOutputShapeException,
     ranks_of_boxed_group,
 )
-from subclass_core import skip_dynamo
+from subclass_core._internals import NEEDS_DATA
 
 _FUNCOL = ("funcol_native", "funcol_legacy")
 _FROM_DATA = (torch.ops.aten.lift_fresh.default, torch.ops.aten.lift_fresh_copy.default)
@@ -53,7 +51,7 @@ class Event(NamedTuple):
 
 
 @final
-class Recorder(TorchDispatchMode):
+class Recorder(DispatchMode):
     """With `stand_ins` it predicts, and keeps every operator away from the caller's tensors."""
 
     only_counts = True
@@ -82,11 +80,6 @@ class Recorder(TorchDispatchMode):
     def note_hook(self, tensor: Tensor) -> None:
         self.origins.note_hook(tensor, self._operator)
 
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # Otherwise the first operator under the mode imports Dynamo.
-
-    @skip_dynamo
     def __torch_dispatch__(
         self,
         func: Operator,
@@ -111,7 +104,7 @@ class Recorder(TorchDispatchMode):
             )
         try:
             return func(*args, **kwargs)
-        except (DataDependentOutputException, DynamicOutputShapeException):
+        except NEEDS_DATA:
             return self._without_values(func, args)
 
     def _fake(self, value: Any) -> Any:
