@@ -18,3 +18,10 @@ class GatherWarning(UserWarning):
 
 class EagerOnlyError(ShardingError, NotImplementedError):
     """A graph cannot hold this call. Dynamo answers the second base class with a graph break."""
+
+
+class CheckpointError(RuntimeError):
+    """A checkpoint cannot be written, is missing or damaged, or does not fit. All ranks raise.
+
+    Where a file or a folder is missing, the error is also a `FileNotFoundError`.
+    """

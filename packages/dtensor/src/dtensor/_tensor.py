@@ -12,6 +12,7 @@ from torch.compiler import is_dynamo_compiling
 
 from dtensor._compile.hooks import CompilerHooks
 from dtensor._conversion import boundary, gradients, pickling
+from dtensor._conversion.checkpoint_hooks import CheckpointHooks
 from dtensor._conversion.intake import checked_local, fitted, target_of
 from dtensor._conversion.optimizer_state import cut_like
 from dtensor._conversion.replicas import agree_on_shape, broadcast_replicas
@@ -28,9 +29,9 @@ from dtensor._layout.placement import Placement
 from dtensor._runtime import replay
 from dtensor._runtime.sharded import replicated_layout
 from dtensor._torch import Operator
-from dtensor._torch.dynamo import may_break_graph
-from dtensor._torch.frames import apparent_class, caller_stages_checkpoint
-from subclass_core import Transient, skip_dynamo
+from dtensor._torch.dynamo import graph_node, may_break_graph
+from dtensor._torch.frames import apparent_class
+from subclass_core import skip_dynamo
 
 torch.serialization.add_safe_globals([rebuild_layout, rebuild_mesh])
 
@@ -38,7 +39,7 @@ _UNSAFE_VIEW = torch.ops.aten._unsafe_view.default
 
 
 @final
-class DTensor(CompilerHooks, DirectAccess):
+class DTensor(CompilerHooks, CheckpointHooks, DirectAccess):
     """A tensor that behaves as if it were on one device, while each rank holds a part of it.
 
     Its shape, strides and values are those of the whole tensor, and PyTorch's operators work on
@@ -138,23 +139,10 @@ class DTensor(CompilerHooks, DirectAccess):
             >>> funcol.simulate(main, 2)
             [tensor([0, 0, 1, 1]), tensor([0, 0, 1, 1])]
         """
-        if is_dynamo_compiling():
-            from dtensor._compile import nodes
-
-            options = {"run_check": run_check, "shape": shape, "stride": stride, "order": order}
-            mesh = as_mesh(device_mesh)
-            return nodes.from_local(  # type: ignore[no-any-return]
-                local_tensor, mesh, placements, grad_placements=grad_placements, **options
-            )
-        local, mesh = checked_local(local_tensor), as_mesh(device_mesh)
-        if run_check:
-            shape = agree_on_shape(local, mesh, placements, shape, order)
-        local, layout = fitted(local, mesh, placements, shape, stride, order)
-        grad_placements = checked_local_gradient(grad_placements, layout)
-        if run_check:
-            local = broadcast_replicas(local, layout)
-        result: DTensor = boundary.from_local(DTensor, local, layout, grad_placements)
-        return result
+        mesh = as_mesh(device_mesh)
+        return _from_local(
+            local_tensor, mesh, placements, run_check, shape, stride, grad_placements, order
+        )
 
     def to_local(self, *, grad_placements: Sequence[Placement] | None = None) -> Tensor:
         """This rank's part, which shares the DTensor's memory and passes gradients back to it.
@@ -282,32 +270,6 @@ class DTensor(CompilerHooks, DirectAccess):
                 hook = gradients.UnlessNone(hook)
         return Tensor.register_hook(self, hook)  # type: ignore[no-untyped-call]
 
-    _reduced: Transient[tuple[int, Tensor] | None] = None
-    """For saving a `Partial` tensor: the `id` of the one that was reduced, and the local result."""
-
-    def data_ptr(self) -> int:
-        """Always 0. The memory is that of the local tensor: see `to_local`."""
-        if not is_dynamo_compiling() and caller_stages_checkpoint():
-            from dtensor.checkpoint import _hooks
-
-            _hooks.settle(self)
-        return 0
-
-    def __create_write_items__(self, fqn: str, tensor: Any) -> list[Any]:
-        from dtensor.checkpoint import _hooks
-
-        return _hooks.begin_saving(self, fqn)
-
-    def __create_chunk_list__(self) -> list[Any]:
-        from dtensor.checkpoint import _hooks
-
-        return _hooks.begin_loading(self)
-
-    def __get_tensor_shard__(self, index: Any) -> Tensor:
-        from dtensor.checkpoint import _hooks
-
-        return _hooks.shard(self, index)
-
     def assign_data(self, source: Tensor) -> None:
         """Carry out `self.data = source`. A plain tensor counts as replicated.
 
@@ -355,11 +317,33 @@ class DTensor(CompilerHooks, DirectAccess):
         )
 
 
+@graph_node
+def _from_local(
+    local: Tensor,
+    mesh: Any,
+    placements: Any,
+    run_check: bool,
+    shape: Any,
+    stride: Any,
+    grad_placements: Any,
+    order: Any,
+) -> DTensor:
+    local, mesh = checked_local(local), as_mesh(mesh)
+    if run_check:
+        shape = agree_on_shape(local, mesh, placements, shape, order)
+    local, layout = fitted(local, mesh, placements, shape, stride, order)
+    grad_placements = checked_local_gradient(grad_placements, layout)
+    if run_check:
+        local = broadcast_replicas(local, layout)
+    result: DTensor = boundary.from_local(DTensor, local, layout, grad_placements)
+    return result
+
+
 replay.configure(DTensor)
 install_shortcuts()
 
 # After a graph break Dynamo would compile each of these methods as a frame of its own.
-for _base in (DTensor, CompilerHooks, DirectAccess):
+for _base in (DTensor, CompilerHooks, CheckpointHooks, DirectAccess):
     for _member in vars(_base).values():
         if isinstance(_function := getattr(_member, "fget", _member), FunctionType | staticmethod):
             skip_dynamo(_function)

@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.compiler import is_dynamo_compiling
 
 from dtensor._conversion import boundary
 from dtensor._conversion.replicas import broadcast_values
@@ -14,6 +13,7 @@ from dtensor._layout.checks import checked_layout
 from dtensor._layout.mesh_sources import as_mesh
 from dtensor._layout.placement import Placement
 from dtensor._tensor import DTensor
+from dtensor._torch.dynamo import graph_node
 from subclass_core import skip_dynamo
 
 
@@ -54,12 +54,14 @@ def distribute_tensor(
     """
     if isinstance(tensor, DTensor):
         return tensor.redistribute(device_mesh, placements, order=order)
-    mesh = as_mesh(device_mesh)
-    if is_dynamo_compiling():
-        from dtensor._compile import nodes
+    return _distributed(tensor, as_mesh(device_mesh), placements, src_data_rank, order)
 
-        options = {"src_data_rank": src_data_rank, "order": order}
-        return nodes.distribute_tensor(tensor, mesh, placements, **options)  # type: ignore[no-any-return]
+
+@graph_node
+def _distributed(
+    tensor: Tensor, mesh: Any, placements: Any, src_data_rank: int | None, order: Any
+) -> DTensor:
+    mesh = as_mesh(mesh)
     if src_data_rank is not None and src_data_rank not in range(mesh.size()):
         raise ShardingError(
             f"src_data_rank is {src_data_rank!r}, but {mesh} has {mesh.size()} ranks. Give a "

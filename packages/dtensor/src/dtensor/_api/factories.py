@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch.compiler import is_dynamo_compiling
 
 from dtensor._errors import ShardingError
 from dtensor._layout.checks import check_fit, check_shape, checked_placements
@@ -15,6 +14,7 @@ from dtensor._layout.placement import Placement
 from dtensor._moves.moves import move
 from dtensor._runtime import replay
 from dtensor._tensor import DTensor
+from dtensor._torch.dynamo import graph_node
 
 
 def empty(
@@ -39,11 +39,11 @@ def empty(
         ShardingError: The size is malformed, the layout is sparse, or the placements do not fit
             the mesh or the shape.
     """
-    if is_dynamo_compiling():
-        from dtensor._compile import nodes
+    return _finished(_empty(size, dtype, layout, as_mesh(device_mesh), placements), requires_grad)
 
-        options = {"device_mesh": as_mesh(device_mesh), "placements": placements}
-        return _finished(nodes.empty(*size, dtype=dtype, layout=layout, **options), requires_grad)
+
+@graph_node
+def _empty(size: Any, dtype: Any, layout: Any, device_mesh: Any, placements: Any) -> DTensor:
     if layout != torch.strided:
         raise ShardingError(f"A DTensor cannot have the layout {layout}. Use torch.strided.")
     shape, mesh = _shape_of(size), as_mesh(device_mesh)
@@ -57,7 +57,7 @@ def empty(
         dtype=dtype,
         device="meta" if torch.get_default_device().type == "meta" else mesh.device_type,
     )
-    return _finished(DTensor._wrap(local, target), requires_grad)
+    return DTensor._wrap(local, target)
 
 
 def full(
@@ -76,17 +76,16 @@ def full(
         size: The global shape.
         fill_value: The value of each global element. It also gives the default dtype.
     """
-    if is_dynamo_compiling():
-        from dtensor._compile import nodes
+    filled = _full(size, fill_value, dtype, layout, as_mesh(device_mesh), placements)
+    return _finished(filled, requires_grad)
 
-        options = {"device_mesh": as_mesh(device_mesh), "placements": placements}
-        filled = nodes.full(size, fill_value, dtype=dtype, layout=layout, **options)
-        return _finished(filled, requires_grad)
-    dtype = torch.full((), fill_value, dtype=dtype, device="cpu").dtype
-    blank = empty(size, dtype=dtype, layout=layout, device_mesh=device_mesh, placements=placements)
+
+@graph_node
+def _full(size: Any, fill_value: Any, dtype: Any, *where: Any) -> DTensor:
+    blank = _empty([size], torch.full((), fill_value, dtype=dtype, device="cpu").dtype, *where)
     target = blank._layout
     local = move(blank._local_tensor.fill_(fill_value), target.reduced(), target)
-    return _finished(DTensor._wrap(local, target), requires_grad)
+    return DTensor._wrap(local, target)
 
 
 def zeros(

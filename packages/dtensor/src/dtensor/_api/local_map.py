@@ -5,7 +5,6 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch import Tensor
-from torch.compiler import is_dynamo_compiling
 
 from dtensor._conversion.replicas import agree_on_shape
 from dtensor._errors import ShardingError
@@ -16,6 +15,7 @@ from dtensor._layout.mesh_sources import as_mesh
 from dtensor._layout.placement import Placement, Shard
 from dtensor._tensor import DTensor
 from dtensor._torch import tree_flatten, tree_unflatten
+from dtensor._torch.dynamo import graph_node
 
 _Placements = Sequence[Placement] | None
 
@@ -77,7 +77,8 @@ def local_map(
         inputs = []
         for index, item in enumerate(items):
             if isinstance(item, DTensor):
-                item = placed_input(item, wanted[index], redistribute_inputs)
+                if (placements := wanted[index]) is not None:
+                    item = _placed_input(item, placements, redistribute_inputs)
                 inputs.append(item)
                 items[index] = item.to_local(grad_placements=grads[index])
         result = func(*tree_unflatten(items, structure), **kwargs)
@@ -106,14 +107,8 @@ def _one_each(name: str, given: Sequence[_Placements] | None, count: int) -> Seq
     return [None] * count if given is None else given
 
 
-def placed_input(tensor: DTensor, placements: _Placements, may_move: bool) -> DTensor:
-    """`tensor` as `placements` say. Like `wrapped_output`, it is one call in Dynamo's graphs."""
-    if placements is None:
-        return tensor
-    if is_dynamo_compiling():
-        from dtensor._compile import nodes
-
-        return nodes.placed_input(tensor, placements, may_move)  # type: ignore[no-any-return]
+@graph_node
+def _placed_input(tensor: DTensor, placements: Sequence[Placement], may_move: bool) -> DTensor:
     if may_move or checked_layout(tensor._layout, tensor.device_mesh, placements) is tensor._layout:
         return tensor.redistribute(placements=placements)
     raise ShardingError(
@@ -127,14 +122,11 @@ def _output(item: Any, placements: _Placements, mesh: Any, inputs: list[DTensor]
         if placements is not None:
             raise ShardingError(f"local_map's result {item!r} is no tensor. Give None for it.")
         return item
-    return wrapped_output(item, placements, mesh, inputs)
+    return _wrapped_output(item, placements, mesh, inputs)
 
 
-def wrapped_output(item: Tensor, placements: _Placements, mesh: Any, inputs: list[DTensor]) -> Any:
-    if is_dynamo_compiling():
-        from dtensor._compile import nodes
-
-        return nodes.wrapped_output(item, placements, mesh, inputs)
+@graph_node
+def _wrapped_output(item: Tensor, placements: _Placements, mesh: Any, inputs: list[DTensor]) -> Any:
     even = all(_is_even(tensor._layout) for tensor in inputs)
     sharded = any(isinstance(placement, Shard) for placement in placements or ())
     shape = agree_on_shape(item, mesh, placements, None, None) if sharded and not even else None

@@ -6,7 +6,7 @@ from typing import Any, Self, final
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling, is_exporting
 
-from dtensor._compile import fakes, symbolic, tangents, ties, trails
+from dtensor._compile import alias_markers, fakes, symbolic, tangents, view_chains
 from dtensor._conversion.recorded import forward_only
 from dtensor._layout import guards
 from dtensor._layout.layout import Layout
@@ -41,7 +41,7 @@ class CompilerHooks(Sharded):
     """A base of `DTensor`. The public methods are here because the compiler calls them too."""
 
     _numbers = property(symbolic.carrier)
-    _view_numbers = property(trails.carrier)
+    _view_numbers = property(view_chains.carrier)
 
     @_HiddenFromConversion
     def __tensor_flatten__(self) -> tuple[list[str], Any]:
@@ -49,14 +49,21 @@ class CompilerHooks(Sharded):
         self._lend()
         if type(self._local_tensor) is FakeTensor and caller_unwraps_outputs():
             self._local_tensor = forward_only(self._local_tensor)
-        layout, trail = self._layout, trails.stored(self)
+        layout, chain = self._layout, view_chains.stored(self)
         names, placements = ["_local_tensor"], layout.placements
         if symbolic.is_open(layout):
             names, placements = [*names, "_numbers"], symbolic.opened(placements)  # type: ignore[assignment]
-        if trail is not None and trails.symbols(self):
+        if chain is not None and view_chains.symbols(self):
             names.append("_view_numbers")
         data = () if self._data_mesh is None else (self._data_mesh,)
-        return names, (layout.mesh, placements, layout.order, ties.tie_of(self), trail, *data)
+        return names, (
+            layout.mesh,
+            placements,
+            layout.order,
+            alias_markers.marker_of(self),
+            chain,
+            *data,
+        )
 
     @classmethod
     def __tensor_unflatten__(
@@ -67,7 +74,7 @@ class CompilerHooks(Sharded):
         outer_stride: Sequence[int],
     ) -> Self:
         local = inner_tensors["_local_tensor"]
-        mesh, placements, order, tie, trail, *data = metadata
+        mesh, placements, order, marker, chain, *data = metadata
         if "_numbers" in inner_tensors:
             placements = symbolic.closed(placements, inner_tensors["_numbers"])
         if type(local) is not Tensor:
@@ -88,9 +95,9 @@ class CompilerHooks(Sharded):
         if (storage := storage_being_faked()) is not None:
             fakes.alias_earlier_copies(tensor, storage)
         tensor._lend()
-        trails.restore(tensor, trail, inner_tensors.get("_view_numbers"))
-        if tie is not None:
-            ties.restore(tensor, tie)
+        view_chains.restore(tensor, chain, inner_tensors.get("_view_numbers"))
+        if marker is not None:
+            alias_markers.restore(tensor, marker)
         return tensor
 
     def as_strided(self, *args: Any, **kwargs: Any) -> Tensor:
@@ -104,7 +111,7 @@ class CompilerHooks(Sharded):
             RuntimeError: The view reaches past the end of the whole tensor's memory.
         """
         if not is_dynamo_compiling() and (remaking := view_being_remade()) is not None:
-            return trails.follow(*remaking)
+            return view_chains.follow(*remaking)
         return Tensor.as_strided(self, *args, **kwargs)
 
     def _view_func_unsafe(self, base: Tensor, *visitors: Any) -> Tensor:

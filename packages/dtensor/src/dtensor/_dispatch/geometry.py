@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dtensor._compile.trails import recording
 from dtensor._dispatch.planned import Handler, call_of, direct_step_of, plan_of, run_planned
 from dtensor._dispatch.view_families import is_confirmed
 from dtensor._errors import ShardingError
@@ -17,6 +16,7 @@ from dtensor._planning.metadata import Unknown, infer
 from dtensor._planning.route import route
 from dtensor._planning.schema import functional_variant
 from dtensor._runtime.sharded import Sharded, replicated_layout
+from dtensor._runtime.view_chains import recording
 from dtensor._runtime.views import mirror_of, restrided
 from dtensor._torch import Operator
 

@@ -33,8 +33,8 @@ class Memory:
     """The record that all aliases share: the tensor that they descend from, and a write count."""
 
     __slots__ = (
-        *("__weakref__", "exposed_mirrors", "family", "is_exposed", "is_parameter", "layout"),
-        *("lent", "local", "loose", "mirrors", "tie", "writes"),
+        *("__weakref__", "alias_group", "exposed_mirrors", "is_exposed", "is_parameter"),
+        *("layout", "lent", "local", "loose", "marker", "mirrors", "writes"),
     )
 
     def __init__(self, local: Tensor, layout: Layout, is_exposed: bool) -> None:
@@ -45,9 +45,9 @@ class Memory:
         self.exposed_mirrors: tuple[Mirror, ...] = ()  # Those that it may still write to.
         self.is_parameter = False  # Whether it is known to be a fully sharded parameter's.
         self.lent = False  # Whether a compiled graph has seen a local tensor.
-        # For `_compile/ties.py`. Only a compiler's stand-in has a tie, which forbids writes.
-        self.family: Any = None
-        self.tie: Any = None
+        # For `_compile/alias_markers.py`. Only a stand-in has a marker, which forbids writes.
+        self.alias_group: Any = None
+        self.marker: Any = None
 
     def collect_writes(self, reader: "Mirror | None") -> None:
         """Publish what has been written to plain aliases of the mirrors other than `reader`."""

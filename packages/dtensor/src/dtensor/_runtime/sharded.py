@@ -27,8 +27,8 @@ class Sharded(WrapperTensor):
     _mirror: Transient[Mirror | None] = None
     _is_exposed: Transient[bool] = False
     """Whether the program has had a plain alias of the local tensor. `_memory` takes this over."""
-    _trail: Transient[Any] = None
-    """How a traced view was made; see `_compile/trails.py`."""
+    _view_chain: Transient[Any] = None
+    """How a traced view was made; see `view_chains.py`."""
     _gathered: Transient[dict[Any, Any] | None] = None
     """Copies that the layers which read this tensor share; see `parallel/_tensor/inputs.py`."""
     _data_mesh = cast("DeviceMesh | None", None)
@@ -121,7 +121,7 @@ class Sharded(WrapperTensor):
                 # A compiled backward pass checks the versions of the local tensors that it saved,
                 # which kernels below autograd leave alone.
                 increment_versions((self._local_tensor, self._memory.local))
-            if self._memory.tie is not None:
+            if self._memory.marker is not None:
                 raise EagerOnlyError(
                     "A graph cannot write to an input that is a view which took communication, or "
                     "that has such a view. Take the view inside the compiled function, clone() "
@@ -146,7 +146,7 @@ class Sharded(WrapperTensor):
         set_geometry(self, layout.shape, layout.stride, layout.offset)
         self._local_tensor, self._layout = other._local_tensor, layout
         self._memory, self._mirror = other._shared_memory(), other._mirror
-        self._trail = other._trail
+        self._view_chain = other._view_chain
 
 
 def replicated_layout(tensor: Tensor, mesh: DeviceMesh) -> Layout:

@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dtensor._compile import trails
 from dtensor._layout.launch import get_rank
 from dtensor._layout.layout import Layout
 from dtensor._layout.strides import may_overlap, span
@@ -22,6 +21,7 @@ from dtensor._runtime.aliases import Flips, Link, Mirror
 from dtensor._runtime.kernel import Kernel
 from dtensor._runtime.replay import Recipe, learn, view_as_shape
 from dtensor._runtime.sharded import Sharded
+from dtensor._runtime.view_chains import record
 from dtensor._torch import FunctionalTensor
 
 Step = Callable[[Sequence[Any], dict[str, Any], list[Any], dict[str, Any]], Any]
@@ -65,14 +65,14 @@ def bind_view(plan: Plan, kernel: Kernel) -> Step:
         if not isinstance(base, Sharded):
             return kernel(*local_args, **local_kwargs)
         if moves or results is Unknown:
-            return trails.record(op, args, kwargs, mirrored(args, kwargs, local_args[1:]))
+            return record(op, args, kwargs, mirrored(args, kwargs, local_args[1:]))
         try:
             views = kernel(*local_args, **local_kwargs)
         except RuntimeError:
             # The global strides allow this view, but the local tensor lies differently in memory.
-            return trails.record(op, args, kwargs, mirrored(args, kwargs, local_args[1:]))
+            return record(op, args, kwargs, mirrored(args, kwargs, local_args[1:]))
         if type(local_args[0]) is FunctionalTensor:
-            return trails.record(op, args, kwargs, wrap(base, views, base._mirror))
+            return record(op, args, kwargs, wrap(base, views, base._mirror))
         if type(local_args[0]) is Tensor:
             learn((id(op), False, tuple(args), kwargs), lambda: recipe(views))
         return wrap(base, views, base._mirror)

@@ -1,17 +1,25 @@
 """Dynamo's constants, guards and graph breaks. Importing this module does not load Dynamo."""
 
+import functools
 import operator
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
 
 import torch
 
 # The only way to make Dynamo treat an object of ours as a constant (2.11+).
 from torch._library import opaque_object
+from torch.compiler import is_dynamo_compiling
 
 from dtensor._torch import Operator, OperatorPacket, tree_flatten
+from subclass_core import skip_dynamo
 from subclass_core._internals import dynamo_tracer
 from subclass_core._internals import in_compiler as in_compiler
+
+_P = ParamSpec("_P")
+_R = TypeVar("_R")
+
+graph_nodes: dict[str, Callable[..., Any]] = {}
 
 # Before 2.13 a constant's class needs this base, whose metaclass slows `isinstance` down.
 if TYPE_CHECKING or torch.__version__ >= (2, 13):
@@ -56,6 +64,29 @@ def register_constant(cls: type, members: tuple[str, ...], traced: tuple[str, ..
         opaque_object.register_opaque_type(cls, typ="value", members=real)
 
 
+def graph_node(fn: Callable[_P, _R]) -> Callable[_P, _R]:
+    """Make `fn` a single node of Dynamo's graphs, through which only AOTAutograd traces.
+
+    Dynamo would trace the backward pass of an `autograd.Function` for a gradient that lies like the
+    result, and so miss the communication that any other needs. AOTAutograd traces it with the
+    gradient as it really lies. Dynamo is also spared all work on layouts.
+    """
+    name = f"{fn.__module__}.{fn.__qualname__}"
+    graph_nodes[name] = fn
+
+    @functools.wraps(fn)
+    @skip_dynamo
+    def call(*args: _P.args, **kwargs: _P.kwargs) -> _R:
+        if is_dynamo_compiling():
+            # Registering a function loads Dynamo, so it waits until Dynamo runs this import.
+            from dtensor._torch.graph_call import graph_call
+
+            return graph_call(name, *args, **kwargs)  # type: ignore[no-any-return]
+        return fn(*args, **kwargs)
+
+    return call
+
+
 def is_dynamo_active() -> bool:
     """Whether Dynamo is tracing on this thread. Unlike the public test, for code that it runs."""
     return dynamo_tracer() is not None
@@ -68,7 +99,7 @@ def is_dynamo_tracing() -> bool:
 
 def leave_graph() -> None:
     """Make Dynamo, if it is tracing the caller, leave that call to eager code (2.0+)."""
-    if torch.compiler.is_dynamo_compiling():
+    if is_dynamo_compiling():
         torch._dynamo.graph_break()
 
 

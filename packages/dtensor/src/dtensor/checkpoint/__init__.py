@@ -1,6 +1,6 @@
 """Saving and loading sharded tensors, in PyTorch's checkpoint format and as safetensors."""
 
-from dtensor.checkpoint._errors import CheckpointError
+from dtensor._errors import CheckpointError
 from dtensor.checkpoint._model_loading import load_safetensors
 from dtensor.checkpoint._model_saving import save_safetensors
 from dtensor.checkpoint._state import load, save

@@ -6,7 +6,7 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from dtensor.checkpoint._errors import CheckpointError
+from dtensor._errors import CheckpointError
 
 
 @cache

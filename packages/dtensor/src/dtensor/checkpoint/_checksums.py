@@ -16,7 +16,7 @@ from typing import NamedTuple, Self, TypeVar, final
 
 import xxhash
 
-from dtensor.checkpoint._errors import CheckpointError
+from dtensor._errors import CheckpointError
 from dtensor.checkpoint._team import Team
 
 T = TypeVar("T")

@@ -1,6 +1,8 @@
-"""The error of a save or a load."""
+"""The wording of the errors of a save or a load."""
 
 from collections.abc import Sequence
+
+from dtensor._errors import CheckpointError
 
 _SHOWN = 8
 _MOST_DIMENSIONS = 64
@@ -8,13 +10,6 @@ _MOST_DIMENSIONS = 64
 # How the error of a load ends.
 UNCHANGED = " Nothing was changed."
 HALF_LOADED = " Some values are already overwritten: load again before using any."
-
-
-class CheckpointError(RuntimeError):
-    """A checkpoint cannot be written, is missing or damaged, or does not fit. All ranks raise.
-
-    Where a file or a folder is missing, the error is also a `FileNotFoundError`.
-    """
 
 
 class MissingFileError(CheckpointError, FileNotFoundError):

@@ -9,10 +9,11 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from dtensor.checkpoint._boxes import boxes, cut, local_part
+from dtensor._conversion.boxes import boxes, cut, local_part
+from dtensor._errors import CheckpointError
 from dtensor.checkpoint._casts import may_lose, require_room
 from dtensor.checkpoint._checksums import Blocks, Span, own_share
-from dtensor.checkpoint._errors import HALF_LOADED, UNCHANGED, CheckpointError
+from dtensor.checkpoint._errors import HALF_LOADED, UNCHANGED
 from dtensor.checkpoint._lazy import Lazy, Region, halves, leaves, region_at, volume
 from dtensor.checkpoint._safetensors import Stored
 from dtensor.checkpoint._team import Team

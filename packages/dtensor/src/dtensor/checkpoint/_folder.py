@@ -15,7 +15,7 @@ from itertools import count
 from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import Any
 
-from dtensor.checkpoint._errors import CheckpointError
+from dtensor._errors import CheckpointError
 from dtensor.checkpoint._team import Team
 
 _STAGING = ".dtensor-partial"

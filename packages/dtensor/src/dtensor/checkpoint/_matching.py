@@ -11,8 +11,9 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from dtensor._errors import CheckpointError
 from dtensor.checkpoint import _meta
-from dtensor.checkpoint._errors import CheckpointError, listed
+from dtensor.checkpoint._errors import listed
 from dtensor.checkpoint._quantized import require_scales_kept
 from dtensor.checkpoint._tensors import allocated
 from dtensor.checkpoint._torch import EXTRA_STATE_KEY, uncompiled

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from dtensor._conversion.boxes import boxes, cut, local_part
+from dtensor._errors import CheckpointError
 from dtensor._tensor import DTensor
-from dtensor.checkpoint._boxes import boxes, cut, local_part
-from dtensor.checkpoint._errors import CheckpointError
 from dtensor.checkpoint._tensors import allocated
 from dtensor.checkpoint._torch import meta_double, unsaved_buffers
 
@@ -26,7 +26,7 @@ def materialize(model: nn.Module, values: list[tuple[Tensor, Tensor]]) -> None:
     for old, new in values:
         if isinstance(old, nn.Parameter):
             new = nn.Parameter(new, old.requires_grad)
-        own = {"_memory", "_mirror", "_owner", "_trail", "_reduced", *vars(new)}
+        own = {"_memory", "_mirror", "_owner", "_view_chain", "_reduced", *vars(new)}
         vars(new).update({key: value for key, value in vars(old).items() if key not in own})
         try:
             torch.utils.swap_tensors(old, new)

@@ -9,8 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from dtensor._api.module_names import numberless
+from dtensor._errors import CheckpointError
 from dtensor.checkpoint import _meta, _quantized, _sources, _transformers
-from dtensor.checkpoint._errors import UNCHANGED, CheckpointError, listed
+from dtensor.checkpoint._errors import UNCHANGED, listed
 from dtensor.checkpoint._filling import Load, fill, stored_in
 from dtensor.checkpoint._lazy import Lazy
 from dtensor.checkpoint._safetensors import Stored

@@ -9,11 +9,11 @@ from typing import Any, final
 from torch import Tensor, nn
 
 import funcol
+from dtensor._conversion.boxes import cut, local_part
+from dtensor._errors import CheckpointError
 from dtensor._layout.mesh import DeviceMesh
 from dtensor._tensor import DTensor
 from dtensor.checkpoint import _folder, _meta, _transformers
-from dtensor.checkpoint._boxes import cut, local_part
-from dtensor.checkpoint._errors import CheckpointError
 from dtensor.checkpoint._lazy import Lazy, Region, leaves, values_of
 from dtensor.checkpoint._safetensors_writer import Writer, size_of
 from dtensor.checkpoint._sources import INDEX, SINGLE

@@ -8,7 +8,8 @@ from typing import Any, final
 import torch
 from torch import Tensor
 
-from dtensor.checkpoint._errors import CheckpointError, listed
+from dtensor._errors import CheckpointError
+from dtensor.checkpoint._errors import listed
 from dtensor.checkpoint._lazy import Lazy, Region
 from dtensor.checkpoint._safetensors import Stored
 

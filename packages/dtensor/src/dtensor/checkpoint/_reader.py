@@ -18,11 +18,12 @@ from torch.distributed.checkpoint.metadata import MetadataIndex, TensorStorageMe
 from torch.distributed.checkpoint.planner import LoadPlan, ReadItem
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 
+from dtensor._conversion import checkpoint_hooks
+from dtensor._errors import CheckpointError
 from dtensor._tensor import DTensor
-from dtensor.checkpoint import _hooks
 from dtensor.checkpoint._casts import may_lose, require_room
 from dtensor.checkpoint._checksums import File, Span, read_at
-from dtensor.checkpoint._errors import CheckpointError, MissingFileError, require_few_dimensions
+from dtensor.checkpoint._errors import MissingFileError, require_few_dimensions
 from dtensor.checkpoint._folder import inside
 from dtensor.checkpoint._seal import KeyPath, Seal
 
@@ -35,7 +36,11 @@ class _Planner(DefaultLoadPlanner):
 
     def lookup_tensor(self, index: Any) -> Tensor:
         tensor = self.state_dict[index.fqn]
-        return super().lookup_tensor(index) if _is_foreign(tensor) else _hooks.shard(tensor, index)
+        return (
+            super().lookup_tensor(index)
+            if _is_foreign(tensor)
+            else checkpoint_hooks.shard(tensor, index)
+        )
 
     def load_bytes(self, read_item: ReadItem, value: io.BytesIO) -> None:
         # PyTorch's own planner unpickles such values in the same way.
@@ -115,7 +120,7 @@ class Checkpoint:
 
     def check(self, name: str) -> None:
         """Raise unless all the bytes of the entry are there."""
-        if not _hooks.is_whole(self.entries[name]):
+        if not is_whole(self.entries[name]):
             raise CheckpointError(
                 f"{self.listing} lists only a part of {name!r}: not all ranks took part in saving."
             )
@@ -178,7 +183,7 @@ class Checkpoint:
     def _items(self, name: str, tensor: Tensor) -> list[ReadItem]:
         if _is_foreign(tensor):
             return create_default_local_load_plan({name: tensor}, self._metadata).items
-        chunks = _hooks.chunks(tensor) if tensor.numel() else []
+        chunks = checkpoint_hooks.chunks(tensor) if tensor.numel() else []
         return create_read_items_for_chunk_list(name, self._entry(name), chunks)
 
     def _spans(self, items: list[ReadItem]) -> dict[Span, MetadataIndex]:
@@ -222,3 +227,10 @@ def _dotted(path: KeyPath) -> str:
 def _is_foreign(tensor: Tensor) -> bool:
     """Whether this is another library's sharded tensor, which describes its own chunks."""
     return hasattr(tensor, "__create_chunk_list__") and not isinstance(tensor, DTensor)
+
+
+def is_whole(entry: object) -> bool:
+    """Whether the chunks of a checkpoint's entry, which never overlap, leave no element out."""
+    if not isinstance(entry, TensorStorageMetadata):
+        return True
+    return sum(chunk.sizes.numel() for chunk in entry.chunks) >= entry.size.numel()

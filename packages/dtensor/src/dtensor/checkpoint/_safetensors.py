@@ -19,6 +19,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from dtensor._errors import CheckpointError
 from dtensor._layout.strides import contiguous_strides
 from dtensor.checkpoint._checksums import (
     Blocks,
@@ -28,7 +29,7 @@ from dtensor.checkpoint._checksums import (
     read_at,
     spelled,
 )
-from dtensor.checkpoint._errors import CheckpointError, listed, require_few_dimensions
+from dtensor.checkpoint._errors import listed, require_few_dimensions
 from dtensor.checkpoint._lazy import Lazy, Region, volume
 from dtensor.checkpoint._tensors import as_bytes
 

@@ -8,8 +8,8 @@ from typing import Any, final
 
 from torch import Tensor
 
+from dtensor._errors import CheckpointError
 from dtensor.checkpoint._checksums import BLOCK_BYTES, block_checksums, checksum_of, spelled
-from dtensor.checkpoint._errors import CheckpointError
 from dtensor.checkpoint._lazy import Lazy
 from dtensor.checkpoint._safetensors import (
     CHECKSUMS,

@@ -5,8 +5,8 @@ import struct
 from pathlib import Path
 from typing import NamedTuple, Self
 
+from dtensor._errors import CheckpointError
 from dtensor.checkpoint._checksums import File, Span, read_at
-from dtensor.checkpoint._errors import CheckpointError
 
 KeyPath = tuple[str | int, ...]
 """The way to a value, as the format has it: keys as text, and the indices of lists."""

@@ -7,7 +7,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from dtensor.checkpoint._errors import CheckpointError, MissingFileError, listed
+from dtensor._errors import CheckpointError
+from dtensor.checkpoint._errors import MissingFileError, listed
 from dtensor.checkpoint._folder import as_path, inside
 from dtensor.checkpoint._quantized import scale_names
 from dtensor.checkpoint._safetensors import Header, Stored, read_header

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 import funcol
-from dtensor.checkpoint._errors import CheckpointError
+from dtensor._errors import CheckpointError
 from dtensor.checkpoint._tensors import as_bytes
 
 T = TypeVar("T")

@@ -8,24 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from dtensor._conversion.checkpoint_hooks import is_partial
 from dtensor._moves.pieces import blank
 from dtensor._tensor import DTensor
-
-
-def settled(tensor: Tensor) -> Tensor:
-    """`tensor`, up to date; or its value, if a reduction is pending. All ranks must call."""
-    if not isinstance(tensor, DTensor):
-        return tensor
-    tensor._current()
-    if not _is_partial(tensor):
-        return tensor
-    placements = tensor._layout.reduced().placements
-    with torch.no_grad():
-        return tensor.redistribute(placements=placements, order=tensor.split_order)
-
-
-def communicates_to_settle(tensor: DTensor) -> bool:
-    return _is_partial(tensor) or (tensor._mirror is not None and tensor._mirror.is_stale)
 
 
 def split_state(model: nn.Module) -> tuple[dict[str, Tensor], dict[str, Any]]:
@@ -54,7 +39,7 @@ def allocated(like: Tensor, dtype: torch.dtype | None = None, device: str = "cpu
 @contextmanager
 def overwriting(tensor: Tensor) -> Iterator[Tensor]:
     """A tensor whose local part the block fills, to give `tensor` its value. All ranks call."""
-    if isinstance(tensor, DTensor) and (tensor._mirror is not None or _is_partial(tensor)):
+    if isinstance(tensor, DTensor) and (tensor._mirror is not None or is_partial(tensor)):
         yield (values := allocated(tensor))
         with torch.no_grad():
             tensor.copy_(values)
@@ -68,7 +53,3 @@ def overwriting(tensor: Tensor) -> Iterator[Tensor]:
 def as_bytes(tensor: Tensor) -> memoryview:
     """The memory of a contiguous CPU tensor, which must outlive the result. It needs no NumPy."""
     return memoryview((ctypes.c_ubyte * tensor.nbytes).from_address(tensor.data_ptr())).cast("B")
-
-
-def _is_partial(tensor: DTensor) -> bool:
-    return any(placement.is_partial() for placement in tensor.placements)

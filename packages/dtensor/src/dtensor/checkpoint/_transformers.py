@@ -11,7 +11,8 @@ import torch
 from torch import Tensor, nn
 
 from dtensor._api.module_names import numberless
-from dtensor.checkpoint._errors import CheckpointError, listed
+from dtensor._errors import CheckpointError
+from dtensor.checkpoint._errors import listed
 from dtensor.checkpoint._lazy import Lazy, Region
 from dtensor.checkpoint._recording import Recording
 from dtensor.checkpoint._sources import CONFIG

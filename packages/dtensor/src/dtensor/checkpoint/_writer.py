@@ -16,14 +16,15 @@ from torch.distributed.checkpoint.filesystem import FileSystemWriter
 from torch.distributed.checkpoint.metadata import Metadata
 from torch.distributed.checkpoint.planner import SavePlan, WriteItem
 
+from dtensor._conversion.checkpoint_hooks import settled, write_items
 from dtensor._conversion.pickling import saving_parts
+from dtensor._errors import CheckpointError
 from dtensor._tensor import DTensor
-from dtensor.checkpoint import _folder, _hooks
+from dtensor.checkpoint import _folder
 from dtensor.checkpoint._checksums import File, Span
-from dtensor.checkpoint._errors import CheckpointError
+from dtensor.checkpoint._reader import is_whole
 from dtensor.checkpoint._seal import KeyPath, Seal
 from dtensor.checkpoint._team import Team
-from dtensor.checkpoint._tensors import settled
 
 _PICKLED_DTENSOR = f"c{DTensor.__module__}\n{DTensor.__name__}\n".encode()
 _DATA_FILES = r"__\d+_(v\d+_)?\d+\.distcp"
@@ -38,7 +39,7 @@ class _Planner(DefaultSavePlanner):
                 raise CheckpointError(f"{name!r} is on the meta device, and has no values to save.")
             if isinstance(value, DTensor):
                 value._reduced = None
-                items += _hooks.write_items(name, value)
+                items += write_items(name, value)
             else:
                 items += create_default_local_save_plan({name: value}, self.is_coordinator).items
         return SavePlan(items, planner_data=self.mappings)
@@ -137,7 +138,7 @@ def _free_tag(folder: Path, ranks: int) -> str:
 
 def _require_whole(metadata: Metadata) -> None:
     for name, entry in metadata.state_dict_metadata.items():
-        if not _hooks.is_whole(entry):
+        if not is_whole(entry):
             raise CheckpointError(
                 f"The ranks that are saving hold only a part of {name!r}. Call save on every "
                 "rank of its mesh."

@@ -17,6 +17,7 @@ from dtensor._runtime.plain import is_plain, keep_gradient_plain
 from dtensor._runtime.watch import Watch, confirm_on_all_ranks
 from dtensor._tensor import DTensor
 from dtensor._torch import unrecorded
+from dtensor._torch.dynamo import graph_node
 from dtensor.parallel._tensor.style import output_layout
 
 
@@ -40,40 +41,31 @@ def as_dtensor(tensor: Tensor, mesh: DeviceMesh, placement: Placement) -> DTenso
     return DTensor.from_local(tensor, mesh, [placement], shape=shape)
 
 
+@graph_node
 def before_autocast(tensor: Tensor, mesh: DeviceMesh) -> Tensor:
     """A plain input, in a form whose casts leave its gradient `Partial`.
 
     Autocast makes a copy for each layer, and each plain copy's gradient would take an all-reduce.
     """
-    if is_dynamo_compiling():
-        from dtensor._compile import nodes
-
-        return nodes.before_autocast(tensor, mesh)  # type: ignore[no-any-return]
     if is_exporting() or not is_plain(tensor):
         return tensor
     keep_gradient_plain(tensor)
     return boundary.with_history_of(tensor, DTensor.from_local(tensor.detach(), mesh))
 
 
+@graph_node
 def sharing_its_gather(tensor: DTensor) -> DTensor:
     """Let the layers that read `tensor`, such as those of queries, keys and values, gather it once.
 
     The copy lives as long as `tensor`, so this is for short-lived results only.
     """
-    if is_dynamo_compiling():
-        from dtensor._compile import nodes
-
-        return nodes.sharing_its_gather(tensor)  # type: ignore[no-any-return]
     tensor._gathered = {}
     return tensor
 
 
+@graph_node
 def whole_along(tensor: DTensor, mesh: DeviceMesh) -> DTensor:
     """`tensor`, replicated along the 1-D `mesh` for a layer that makes its gradient `Partial`."""
-    if is_dynamo_compiling():
-        from dtensor._compile import nodes
-
-        return nodes.whole_along(tensor, mesh)  # type: ignore[no-any-return]
     target = output_layout(tensor._layout, mesh, REPLICATE)
     is_tracked = tensor.requires_grad and torch.is_grad_enabled()
     if not route(tensor._layout, target):

@@ -9,7 +9,7 @@ from typing import Any, ClassVar, final
 
 import torch
 from torch import Tensor, nn
-from torch.compiler import is_dynamo_compiling, is_exporting
+from torch.compiler import is_exporting
 from torch.overrides import TorchFunctionMode
 
 from dtensor._conversion.recorded import LIBRARY
@@ -19,6 +19,7 @@ from dtensor._planning.signature import Signature
 from dtensor._planning.table import rule
 from dtensor._rules.dims import numbered
 from dtensor._tensor import DTensor
+from dtensor._torch.dynamo import graph_node
 from subclass_core import skip_dynamo
 
 aten = torch.ops.aten
@@ -79,11 +80,8 @@ class _Lookup(torch.autograd.Function):
         return backward(grad, *ctx.saved_tensors, ctx.table, *ctx.options), None, None, None
 
 
+@graph_node
 def look_up(weight: DTensor, index: Tensor, padding: int, scaled: bool) -> Any:
-    if is_dynamo_compiling():
-        from dtensor._compile import nodes
-
-        return nodes.look_up(weight, index, padding, scaled)
     if is_exporting() or not any(p.is_shard(0) for p in weight.placements):
         return torch.embedding(weight, index, padding, scaled)
     return _Lookup.apply(weight, index, padding, scaled)

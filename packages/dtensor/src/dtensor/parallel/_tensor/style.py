@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor, nn
-from torch.compiler import is_dynamo_compiling
 
 from dtensor._api.distribute import distribute_tensor
 from dtensor._caches import cached
@@ -17,6 +16,7 @@ from dtensor._layout.mesh import DeviceMesh
 from dtensor._layout.meshes import lifted, root_of
 from dtensor._layout.placement import Placement
 from dtensor._tensor import DTensor
+from dtensor._torch.dynamo import graph_node
 
 
 class ParallelStyle(abc.ABC):
@@ -60,22 +60,16 @@ def as_placements(layouts: Any, argument: str) -> tuple[Placement, ...]:
     return placements
 
 
+@graph_node
 def placed_along(tensor: DTensor, mesh: DeviceMesh, placement: Placement) -> DTensor:
     """`tensor` as `placement` along the 1-D `mesh`."""
-    if is_dynamo_compiling():
-        from dtensor._compile import nodes
-
-        return nodes.placed_along(tensor, mesh, placement)  # type: ignore[no-any-return]
     result: DTensor = boundary.redistribute(tensor, output_layout(tensor._layout, mesh, placement))
     return result
 
 
+@graph_node
 def placed_output(output: DTensor, mesh: DeviceMesh, placement: Placement, local: bool) -> Tensor:
     """`output` as `placement` along the 1-D `mesh`, and then perhaps as its local tensor."""
-    if is_dynamo_compiling():
-        from dtensor._compile import nodes
-
-        return nodes.placed_output(output, mesh, placement, local)  # type: ignore[no-any-return]
     target = output_layout(output._layout, mesh, placement)
     if not (local and can_be_local(target, mesh)):
         result: Tensor = boundary.redistribute(output, target)

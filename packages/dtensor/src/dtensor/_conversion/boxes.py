@@ -9,7 +9,7 @@ from torch import Tensor
 
 from dtensor._layout.layout import Layout
 from dtensor._layout.mesh import Coordinate
-from dtensor._tensor import DTensor
+from dtensor._runtime.sharded import Sharded
 
 Offsets = tuple[int, ...]
 
@@ -23,16 +23,16 @@ class Box(NamedTuple):
 
 def boxes(tensor: Tensor) -> dict[Offsets, Box]:
     """The boxes that this rank holds, by their offsets in the global tensor."""
-    if not isinstance(tensor, DTensor):
+    if not isinstance(tensor, Sharded):
         origin = (0,) * tensor.ndim
         return {origin: Box(tuple(tensor.shape), origin)}
-    coordinate = tensor.device_mesh.get_coordinate()
+    coordinate = tensor._layout.mesh.get_coordinate()
     return {} if coordinate is None else _boxes(tensor._layout, tuple(coordinate))
 
 
 def local_part(tensor: Tensor) -> Tensor:
     """The memory that the boxes of `tensor` lie in."""
-    return (tensor._local_tensor if isinstance(tensor, DTensor) else tensor).detach()
+    return (tensor._local_tensor if isinstance(tensor, Sharded) else tensor).detach()
 
 
 def cut(tensor: Tensor, offsets: Sequence[int], sizes: Sequence[int]) -> Tensor:

@@ -1,9 +1,9 @@
 """Views that took communication, at the edge of a graph.
 
 A graph takes and returns local tensors alone, so it cannot keep a mirror equal to a base on the
-other side. A tensor whose aliases include a mirror therefore has a `Tie` in its flattened form.
-As a graph's input it may be read, and a write is left to eager code. As outputs, a base and its
-mirror part ways, and reading one after a write to the other raises.
+other side. A tensor whose aliases include a mirror therefore has an `AliasMarker` in its
+flattened form. As a graph's input it may be read, and a write is left to eager code. As outputs, a
+base and its mirror part ways, and reading one after a write to the other raises.
 """
 
 import weakref
@@ -17,60 +17,60 @@ from dtensor._torch import is_fake
 
 
 @final
-class Family:
-    """What the ties of one memory share: the tensors that the latest call has made from them."""
+class AliasGroup:
+    """What the markers of one memory share: the tensors that the latest call has made from them."""
 
     def __init__(self) -> None:
         self.calls = 0
         self.members: list[tuple[int, weakref.ref[Sharded]]] = []
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Family, ()
+        return AliasGroup, ()
 
 
 @final
-class Tie:
-    """All ties are equal, so a guard asks only whether there is one."""
+class AliasMarker:
+    """All markers are equal, so a guard asks only whether there is one."""
 
-    def __init__(self, family: Family, side: int) -> None:
-        self.family, self.side = family, side
+    def __init__(self, group: AliasGroup, side: int) -> None:
+        self.group, self.side = group, side
         self.last_call = -1
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Tie)
+        return isinstance(other, AliasMarker)
 
     def __hash__(self) -> int:
         return 0
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Tie, (self.family, self.side)
+        return AliasMarker, (self.group, self.side)
 
     def __repr__(self) -> str:
-        return "Tie()"
+        return "AliasMarker()"
 
 
-def tie_of(tensor: Sharded) -> Tie | None:
+def marker_of(tensor: Sharded) -> AliasMarker | None:
     memory, mirror = tensor._memory, tensor._mirror
-    if memory is None or (mirror is None and not memory.mirrors and memory.tie is None):
+    if memory is None or (mirror is None and not memory.mirrors and memory.marker is None):
         return None
-    if memory.tie is not None and mirror is None:
-        return Tie(memory.tie.family, memory.tie.side)
-    memory.family = memory.family or Family()
-    return Tie(memory.family, 0 if mirror is None else id(mirror))
+    if memory.marker is not None and mirror is None:
+        return AliasMarker(memory.marker.group, memory.marker.side)
+    memory.alias_group = memory.alias_group or AliasGroup()
+    return AliasMarker(memory.alias_group, 0 if mirror is None else id(mirror))
 
 
-def restore(tensor: Sharded, tie: Tie) -> None:
-    """Give `tensor`, which was just unflattened, the limits that its `tie` stands for."""
+def restore(tensor: Sharded, marker: AliasMarker) -> None:
+    """Give `tensor`, which was just unflattened, the limits that its `marker` stands for."""
     if is_fake(tensor._local_tensor):
-        tensor._shared_memory().tie = tie
+        tensor._shared_memory().marker = marker
         return
-    family = tie.family
-    if tie.last_call == family.calls:  # A call uses each tie once, so this is the next call.
-        family.calls, family.members = family.calls + 1, []
-    tie.last_call = family.calls
-    members = [(side, alias) for side, each in family.members if (alias := each()) is not None]
-    members.append((tie.side, tensor))
-    family.members = [(side, weakref.ref(alias)) for side, alias in members]
+    group = marker.group
+    if marker.last_call == group.calls:  # A call uses each marker once, so this is the next call.
+        group.calls, group.members = group.calls + 1, []
+    marker.last_call = group.calls
+    members = [(side, alias) for side, each in group.members if (alias := each()) is not None]
+    members.append((marker.side, tensor))
+    group.members = [(side, weakref.ref(alias)) for side, alias in members]
     if len(sides := {side for side, _ in members}) > 1:
         writes = [0]
         watches = [(side, Watch(alias._local_tensor)) for side, alias in members]

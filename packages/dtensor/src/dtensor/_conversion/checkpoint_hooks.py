@@ -1,0 +1,132 @@
+"""What `torch.distributed.checkpoint` asks of a tensor. That package is slow to import."""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+
+from dtensor._conversion import boundary
+from dtensor._conversion.boxes import boxes, cut, local_part
+from dtensor._errors import CheckpointError
+from dtensor._layout.placement import Partial
+from dtensor._moves.pieces import fill_with_identity
+from dtensor._runtime.sharded import Sharded
+from dtensor._torch.frames import caller_stages_checkpoint, stager_has_own_thread
+from subclass_core import Transient
+
+
+class CheckpointHooks(Sharded):
+    """A base of `DTensor`."""
+
+    _reduced: Transient[tuple[int, Tensor] | None] = None
+    """For saving a `Partial` tensor: the `id` of the one that was reduced, and the local result."""
+
+    def data_ptr(self) -> int:
+        """Always 0. The memory is that of the local tensor: see `to_local`."""
+        if not is_dynamo_compiling() and caller_stages_checkpoint():
+            self._settle()
+        return 0
+
+    def _settle(self) -> None:
+        """Do all the communication that saving takes. Later only a chunk's writer asks for it."""
+        is_stale = self._mirror is not None and self._mirror.is_stale
+        if (is_partial(self) or is_stale) and stager_has_own_thread():
+            raise CheckpointError(
+                "A stager with use_async_staging=True would have to communicate in its own thread, "
+                "to save a Partial tensor or a view that took communication. Pass "
+                "use_async_staging=False, or save its redistribute() or clone()."
+            )
+        values = settled(self)
+        self._reduced = None if values is self else (id(self), local_part(values))
+
+    def __create_write_items__(self, fqn: str, tensor: Any) -> list[Any]:
+        if self._layout.mesh.size() > 1 and not dist.is_initialized():
+            raise CheckpointError(
+                "torch.distributed.checkpoint.save sees no process group, and would take this "
+                "rank's part for the whole. Under funcol.simulate, use dtensor.checkpoint.save."
+            )
+        if self.is_meta:
+            raise CheckpointError(f"{fqn!r} is on the meta device, and has no values to save.")
+        # A copy that `async_save` staged is in another thread, and has the original's reduced part.
+        if self._reduced is None or self._reduced[0] == id(self):
+            self._settle()
+        return write_items(fqn, self)
+
+    def __create_chunk_list__(self) -> list[Any]:
+        """There is no hook after the reads, so the write is recorded before them."""
+        if self.is_meta:
+            raise CheckpointError(
+                "torch.distributed.checkpoint.load cannot fill a DTensor on the meta device. Use "
+                "dtensor.checkpoint.load, or call to_empty() first."
+            )
+        if self._mirror is not None:
+            raise CheckpointError(
+                "torch.distributed.checkpoint.load cannot write through a view that took "
+                "communication. Use dtensor.checkpoint.load, or load into a clone() and copy_() it."
+            )
+        self._reduced = None
+        self._note_write()
+        torch.autograd.graph.increment_version(self)
+        coordinate = self._layout.mesh.get_coordinate()
+        # One term holds the value and the others leave it as it is. An average takes copies.
+        for index, placement in zip(coordinate or (), self._layout.placements, strict=False):
+            if index and isinstance(placement, Partial) and placement.reduce_op != "avg":
+                fill_with_identity(local_part(self), placement.reduce_op)
+                return []
+        return chunks(self)
+
+    def __get_tensor_shard__(self, index: Any) -> Tensor:
+        return shard(self, index)
+
+
+def is_partial(tensor: Sharded) -> bool:
+    return any(placement.is_partial() for placement in tensor._layout.placements)
+
+
+def settled(tensor: Tensor) -> Tensor:
+    """`tensor`, up to date; or its value, if a reduction is pending. All ranks must call."""
+    if not isinstance(tensor, Sharded):
+        return tensor
+    tensor._current()
+    if not is_partial(tensor):
+        return tensor
+    with torch.no_grad():
+        return boundary.redistribute(tensor, tensor._layout.reduced())  # type: ignore[no-any-return]
+
+
+def chunks(tensor: Tensor) -> list[Any]:
+    from torch.distributed.checkpoint.metadata import ChunkStorageMetadata
+
+    return [
+        ChunkStorageMetadata(torch.Size(offsets), torch.Size(box.sizes))
+        for offsets, box in boxes(tensor).items()
+    ]
+
+
+def write_items(name: str, tensor: Sharded) -> list[Any]:
+    from torch.distributed.checkpoint.metadata import MetadataIndex, TensorProperties
+    from torch.distributed.checkpoint.planner import TensorWriteData, WriteItem, WriteItemType
+
+    # On torch 2.11 a staged copy has the right fields, but itself no dimensions.
+    shape = torch.Size(tensor._layout.shape)
+    properties = TensorProperties(dtype=tensor.dtype, requires_grad=tensor.requires_grad)
+    return [
+        WriteItem(
+            index=MetadataIndex(name, chunk.offsets),
+            type=WriteItemType.SHARD,
+            tensor_data=TensorWriteData(chunk, properties, shape),
+        )
+        for chunk in chunks(tensor)
+    ]
+
+
+def shard(tensor: Tensor, index: Any) -> Tensor:
+    """The memory of the chunk at the `MetadataIndex`, to be read or written."""
+    reduced = tensor._reduced if isinstance(tensor, CheckpointHooks) else None
+    local = local_part(tensor) if reduced is None else reduced[1]
+    box = boxes(tensor)[tuple(index.offset or ())]
+    return (
+        local.new_empty(box.sizes) if 0 in box.sizes else cut(local, box.local_offsets, box.sizes)
+    )
