@@ -23,10 +23,10 @@ def quieten():
 def sweep(names, columns, options):
     """The verdicts by mode and tracer, and the operators that the time limit left unfinished."""
     batches = [[(name, *column) for column in columns] for name in names]
-    patience = 120 * (options.samples or 30)
+    timeout = 120 * (options.samples or 30)
     verdicts, left = {column: {} for column in columns}, dict.fromkeys(names, len(columns))
     start = functools.partial(_start, options)
-    for task, answer in run_all(start, batches, options.jobs, patience, options.time_limit):
+    for task, answer in run_all(start, batches, options.jobs, timeout, options.time_limit):
         name, mode, tracer = task
         left[name] -= 1
         if isinstance(answer, Lost):

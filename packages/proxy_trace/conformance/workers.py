@@ -21,7 +21,7 @@ class Spent(NamedTuple):
     """It is also the answer to the batch's other tasks."""
 
 
-def run_all(make_work, batches, jobs, patience, time_limit=None):
+def run_all(make_work, batches, jobs, timeout, time_limit=None):
     """Yield each task with `work(*task)`, or with `Lost` if its process did not answer.
 
     Each process gets its `work` from `make_work()`. The tasks of a batch go to one process in
@@ -33,7 +33,7 @@ def run_all(make_work, batches, jobs, patience, time_limit=None):
     def start(batch):
         near, far = _CONTEXT.Pipe()
         inherited = [near, *busy] if _CONTEXT.get_start_method() == "fork" else []
-        arguments = (make_work, far, inherited, patience)
+        arguments = (make_work, far, inherited, timeout)
         process = _CONTEXT.Process(target=_serve, args=arguments, daemon=True)
         process.start()
         far.close()
@@ -83,7 +83,7 @@ class Lost:
         self.reason = "hung" if code == -signal.SIGALRM else f"died with code {code}"
 
 
-def _serve(make_work, pipe, parents_ends, patience):
+def _serve(make_work, pipe, parents_ends, timeout):
     # With these closed, the pipe ends when the parent does, and so does this process.
     for end in parents_ends:
         end.close()
@@ -94,7 +94,7 @@ def _serve(make_work, pipe, parents_ends, patience):
             task = pipe.recv()
         except EOFError:
             return
-        signal.alarm(patience)
+        signal.alarm(timeout)
         answer = work(*task)
         signal.alarm(0)
         pipe.send(answer)

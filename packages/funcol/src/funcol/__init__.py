@@ -1,5 +1,6 @@
 """Functional collectives for PyTorch, on a native shared-memory engine."""
 
+from funcol import _replicas  # noqa: F401 (defines operators that saved graphs hold)
 from funcol._async_tensor import AsyncCollectiveTensor, wait_tensor
 from funcol._backend import native_funcol_enabled, use_backend
 from funcol._collectives import (
@@ -9,6 +10,7 @@ from funcol._collectives import (
     broadcast,
     reduce_scatter_tensor,
 )
+from funcol._coordination.rendezvous import fresh_store
 from funcol._distributed.process_group import register as _register_with_torch
 from funcol._errors import (
     BackendError,
@@ -23,7 +25,6 @@ from funcol._errors import (
 from funcol._launch.pretend import is_pretending, pretend
 from funcol._launch.simulate import is_simulating, simulate
 from funcol._launch.spawn import spawn
-from funcol._operators import replicas  # noqa: F401 (defines operators that saved graphs hold)
 from funcol._operators.ordering import keep_in_order
 from funcol._variants import (
     all_gather_into_tensor_coalesced,
@@ -48,7 +49,6 @@ from funcol._world.context import (
     process_group,
 )
 from funcol._world.groups import GroupLike
-from funcol._world.rendezvous import fresh_store
 
 _register_with_torch()
 

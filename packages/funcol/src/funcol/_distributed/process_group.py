@@ -11,13 +11,13 @@ from torch import Tensor
 from funcol import _torch
 from funcol._async_tensor import wait_tensor
 from funcol._backend import current_backend
+from funcol._coordination.rendezvous import fresh_part
 from funcol._distributed.in_place import InPlace
 from funcol._distributed.options import read_options
 from funcol._distributed.work import WorkQueue
 from funcol._errors import CollectiveError
 from funcol._world.context import find_group, leave_world
 from funcol._world.groups import Group
-from funcol._world.rendezvous import fresh_part
 from subclass_core import _internals
 
 NAME = "funcol"

@@ -23,10 +23,10 @@ import torch
 import torch.distributed as dist
 
 from funcol._backend import Backend, switch
+from funcol._coordination.rendezvous import departure_key
 from funcol._torch import FileStore
 from funcol._transports.gpu.watch import raise_faults
 from funcol._world.context import leave_world
-from funcol._world.rendezvous import departure_key
 from subclass_core._internals import default_store
 
 # Set while a rank imports the user's modules, where another `spawn` would recurse for ever.
@@ -60,14 +60,14 @@ class Failure(NamedTuple):
 def main(name: str) -> NoReturn:
     folder = Path(name)
     job: Job = pickle.loads((folder / "job").read_bytes())
-    lifeline, held_end = os.pipe()
+    read_end, held_end = os.pipe()
     running: dict[int, int] = {}
     for rank in range(job.world_size):
         if pid := os.fork():
             running[pid] = rank
         else:
             os.close(held_end)
-            _rank_main(folder, job, rank, lifeline)
+            _rank_main(folder, job, rank, read_end)
     abandoned = threading.Event()
 
     def stop_ranks() -> None:
@@ -99,9 +99,9 @@ def main(name: str) -> NoReturn:
     _end_session()
 
 
-def _rank_main(folder: Path, job: Job, rank: int, lifeline: int) -> NoReturn:
+def _rank_main(folder: Path, job: Job, rank: int, read_end: int) -> NoReturn:
     def watch_launcher() -> None:
-        os.read(lifeline, 1)
+        os.read(read_end, 1)
         _end_session()
 
     code = 1

@@ -19,6 +19,7 @@ from funcol._arguments import check_world_size
 from funcol._backend import Backend, switch
 from funcol._calls import Call
 from funcol._check import calls_agree, mismatch_error, report
+from funcol._coordination.deadline import name_collective, name_ranks, peer_lost_error
 from funcol._errors import BackendError, CollectiveError, CollectiveMismatchError
 from funcol._launch.stalls import LOOK_EVERY_SECONDS, StallWatch
 from funcol._launch.thread_world import ThreadWorld
@@ -27,7 +28,6 @@ from funcol._transports.arithmetic import evaluate
 from funcol._transports.interface import Transport
 from funcol._world import context
 from funcol._world.groups import Group
-from funcol._world.patience import name_collective, name_ranks, peer_lost_error
 
 T = TypeVar("T")
 

@@ -9,21 +9,23 @@ from typing import final
 from torch import Tensor
 
 from funcol import _torch
+from funcol._coordination.rendezvous import Rendezvous
 from funcol._errors import CollectiveError
 from funcol._transports.arithmetic import as_bytes, concatenate
-from funcol._transports.lookout import Lookout
-from funcol._world.rendezvous import Rendezvous
+from funcol._transports.failure_detector import FailureDetector
 
 _WATCH_EVERY = timedelta(milliseconds=50)
 
 
 @final
 class Bridge:
-    def __init__(self, meeting: Rendezvous, leaders: Sequence[int], lookout: Lookout) -> None:
+    def __init__(
+        self, meeting: Rendezvous, leaders: Sequence[int], detector: FailureDetector
+    ) -> None:
         self._others = [peer for peer in leaders if peer != meeting.rank]
-        self._lookout = lookout
-        # Longer than the lookout's, whose error names the rank.
-        timeout = timedelta(seconds=2 * meeting.patience.timeout + 30)
+        self._detector = detector
+        # Longer than the failure detector's, whose error names the rank.
+        timeout = timedelta(seconds=2 * meeting.deadline.timeout + 30)
         self._group = _torch.new_gloo(
             f"{meeting.key}/leaders", leaders.index(meeting.rank), len(leaders), timeout
         )
@@ -54,11 +56,11 @@ class Bridge:
                 work.wait(_WATCH_EVERY)
             except RuntimeError:
                 waited = time.monotonic() - start
-                self._lookout.watch(waited, lambda: [] if work.is_completed() else self._others)
+                self._detector.watch(waited, lambda: [] if work.is_completed() else self._others)
         try:
             work.wait()
         except RuntimeError as error:
-            self._lookout.explain()
+            self._detector.explain()
             raise CollectiveError(
-                f"{self._lookout.activity}, failed between hosts: {error}\nCheck the network."
+                f"{self._detector.activity}, failed between hosts: {error}\nCheck the network."
             ) from error

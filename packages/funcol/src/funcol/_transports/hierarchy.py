@@ -17,18 +17,18 @@ from funcol import _calls
 from funcol._arguments import with_length
 from funcol._calls import Call, Kind, Operand
 from funcol._check import REPORT_BYTES, calls_agree, decode_reports, encode_report, mismatch_error
+from funcol._coordination.deadline import out_of_step_error
+from funcol._coordination.open_files import require_files
+from funcol._coordination.rendezvous import Rendezvous
 from funcol._transports.arithmetic import ACCUMULATORS, as_bytes, concatenate, divide, reduce
 from funcol._transports.bridge import Bridge
+from funcol._transports.failure_detector import FailureDetector
+from funcol._transports.heartbeats import HeartbeatError
 from funcol._transports.hosts import Hosts
 from funcol._transports.interface import Transport
-from funcol._transports.lifelines import LifelineError
-from funcol._transports.lookout import Lookout
 from funcol._transports.segment import SegmentError
 from funcol._transports.shared_memory import SharedMemoryTransport
 from funcol._transports.solo import SoloTransport
-from funcol._world.open_files import require_files
-from funcol._world.patience import out_of_step_error
-from funcol._world.rendezvous import Rendezvous
 
 # Up to here a second trip between hosts costs more than sending every host the whole message.
 _ONE_SHOT_BYTES = 64 * 1024
@@ -42,8 +42,8 @@ class HierarchicalTransport(Transport):
         self._near = hosts[self._host]
         self._by_host = [member for host in hosts for member in host]
         leaders = [host[0] for host in hosts]
-        require_files(meeting, len(self._ranks) + len(leaders), LifelineError)
-        self._lookout = Lookout(meeting, leaders)
+        require_files(meeting, len(self._ranks) + len(leaders), HeartbeatError)
+        self._detector = FailureDetector(meeting, leaders)
         self._local: Transport = SoloTransport()
         self._bridge: Bridge | None = None
         self._turn = threading.RLock()
@@ -52,13 +52,13 @@ class HierarchicalTransport(Transport):
             problem = ""
             try:
                 if len(self._near) > 1:
-                    watch = functools.partial(_watch_host, self._lookout, self._near)
+                    watch = functools.partial(_watch_host, self._detector, self._near)
                     self._local = SharedMemoryTransport(meeting.among(self._near, "host"), watch)
             except SegmentError as error:
                 problem = f"on its host, {error}"
             meeting.raise_any(meeting.exchange(problem), SegmentError)
             if self._rank in leaders:
-                self._bridge = Bridge(meeting, leaders, self._lookout)
+                self._bridge = Bridge(meeting, leaders, self._detector)
         except BaseException:
             self.close()
             raise
@@ -69,27 +69,27 @@ class HierarchicalTransport(Transport):
                 raise out_of_step_error(self._ranks, call)
             self._in_step = False
             try:
-                self._lookout.begin(call)
+                self._detector.begin(call)
                 agreed, layouts = self._compare(call)
-                self._lookout.compared = True
+                self._detector.compared = True
                 if agreed:
                     result = self._carry_out(call, tensor.detach(), layouts)
                 else:
                     reports = self._gather(encode_report(call), [REPORT_BYTES] * len(self._ranks))
-                self._lookout.finish()
+                self._detector.finish()
             except BaseException as error:
-                self._lookout.give_up(error)
+                self._detector.give_up(error)
                 raise
             self._in_step = True
             if agreed:
                 return result
             texts = decode_reports(torch.cat(reports))
-            raise mismatch_error(self._lookout.number, self._ranks, texts)
+            raise mismatch_error(self._detector.number, self._ranks, texts)
 
     def close(self) -> None:
         self._in_step = False
         self._local.close()
-        self._lookout.close()
+        self._detector.close()
         self._bridge = None
 
     def _compare(self, call: Call) -> tuple[bool, Tensor]:
@@ -213,13 +213,13 @@ def _described(describe: Callable[..., Call], *arguments: Any) -> Call:
 
 
 def _watch_host(
-    lookout: Lookout,
+    detector: FailureDetector,
     near: Sequence[int],
     waited: float,
     late: Callable[[], Sequence[int]],
     absent: Sequence[int],
 ) -> None:
-    lookout.watch(waited, lambda: [near[i] for i in late()], [near[i] for i in absent])
+    detector.watch(waited, lambda: [near[i] for i in late()], [near[i] for i in absent])
 
 
 def _undivided(reduction: str) -> str:

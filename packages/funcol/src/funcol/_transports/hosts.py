@@ -4,9 +4,9 @@ import contextlib
 import os
 import socket
 
+from funcol._coordination.rendezvous import Rendezvous
 from funcol._transports.presence import new_address
 from funcol._transports.segment import SegmentError, same_user
-from funcol._world.rendezvous import Rendezvous
 
 # Positions in the group, by host. Both levels rise, so a host's first member is its leader.
 Hosts = list[list[int]]

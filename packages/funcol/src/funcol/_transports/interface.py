@@ -11,6 +11,9 @@ from funcol._calls import Call
 # Waits for a collective that has been started, and returns its result.
 Finish = Callable[[], Tensor]
 
+# From a request and a tensor to the collective's result; or to None, with nothing done.
+Repeater = Callable[[Any, Tensor], Tensor | None]
+
 
 class Transport(abc.ABC):
     """One rank's connection to one group.
@@ -28,8 +31,10 @@ class Transport(abc.ABC):
         result = self.run(call, tensor)
         return lambda: result
 
-    def repeater(self, group: object, calls: dict[Hashable, Call]) -> Callable[..., Any] | None:
-        """Return a quicker way to run the group's known calls, if there is one."""
+    def repeater(
+        self, group: object, calls: dict[Hashable, Call], conditions: tuple[object, ...]
+    ) -> Repeater | None:
+        """Return a quicker way to run the group's known calls while `conditions` hold, if any."""
         return None
 
     def close(self) -> None:  # noqa: B027 (most transports own nothing)

@@ -18,10 +18,10 @@ from funcol import _torch
 from funcol._arguments import with_length
 from funcol._calls import Call, Kind
 from funcol._check import calls_agree, decode_reports, encode_report, mismatch_error, refuse_fault
+from funcol._coordination.deadline import LONG_WAIT_SECONDS, Deadline, name_collective
 from funcol._errors import CollectiveError
 from funcol._transports.arithmetic import ACCUMULATORS, as_bytes, concatenate, reduce
 from funcol._transports.interface import Finish, Transport
-from funcol._world.patience import LONG_WAIT_SECONDS, Patience, name_collective
 
 # The work in flight, and what turns its buffers into the result once it is done.
 _Started = tuple[Any, Finish]
@@ -33,12 +33,12 @@ _SUMMED_BY_BACKEND = (torch.float32, torch.float64, torch.int32, torch.int64)
 @final
 class ProcessGroupTransport(Transport):
     def __init__(
-        self, name: str, ranks: tuple[int, ...], patience: Patience, *, check_calls: bool
+        self, name: str, ranks: tuple[int, ...], deadline: Deadline, *, check_calls: bool
     ) -> None:
         # Holding the process group itself would keep it alive after `destroy_process_group`.
         self._name = name
         self._ranks = ranks
-        self._patience = patience
+        self._deadline = deadline
         self._check_calls = check_calls
         self._count = 0
 
@@ -89,7 +89,7 @@ class ProcessGroupTransport(Transport):
             with contextlib.suppress(RuntimeError):  # A failure is raised again below.
                 work.wait(_SLICE)
                 break
-            self._patience.look_around()
+            self._deadline.detect_failure()
         try:
             work.wait()
         except RuntimeError as error:

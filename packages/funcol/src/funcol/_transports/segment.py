@@ -15,8 +15,8 @@ import weakref
 from collections.abc import Sequence
 from typing import final
 
+from funcol._coordination.rendezvous import Rendezvous
 from funcol._transports.presence import has_ended, new_address, own_address
-from funcol._world.rendezvous import Rendezvous
 
 _CREDENTIALS = struct.Struct("iII")  # struct ucred: process, user, group
 
@@ -54,7 +54,7 @@ def share_segment(meeting: Rendezvous, size: int) -> Segment:
         try:
             sign = own_address()
             link = stack.enter_context(socket.socket(socket.AF_UNIX, socket.SOCK_STREAM))
-            link.settimeout(meeting.patience.timeout)
+            link.settimeout(meeting.deadline.timeout)
             if first:
                 link.bind(address)
                 link.listen(len(meeting.ranks))

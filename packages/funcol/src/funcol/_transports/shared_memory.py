@@ -10,16 +10,15 @@ from torch import Tensor
 from funcol import _calls
 from funcol._calls import Call, Operand
 from funcol._check import REPORT_BYTES, decode_reports, encode_report, mismatch_error
+from funcol._coordination.deadline import name_collective, out_of_step_error
+from funcol._coordination.rendezvous import Rendezvous
 from funcol._errors import CollectiveError
 from funcol._extension import engine, instruction_set
 from funcol._transports.cores import cpu_quota, judge_cores
-from funcol._transports.interface import Transport
+from funcol._transports.interface import Repeater, Transport
 from funcol._transports.plan import encode
 from funcol._transports.results import allocator
 from funcol._transports.segment import share_segment
-from funcol._world.patience import name_collective, out_of_step_error
-from funcol._world.rendezvous import Rendezvous
-from funcol._world.repeating import Repeater, conditions_for
 
 # Judges waits for a larger group. It gets the seconds waited, a way to ask which peers are late,
 # and the peers that have left.
@@ -32,7 +31,7 @@ class SharedMemoryTransport(Transport):
         self._overseer = overseer
         size, instructions = len(meeting.ranks), instruction_set()
         self._ranks = meeting.ranks
-        self._patience = meeting.patience
+        self._deadline = meeting.deadline
         self._segment = share_segment(meeting, engine.segment_bytes(size))
         allowed = set().union(*meeting.exchange(sorted(os.sched_getaffinity(0))))
         cores = judge_cores(size, len(allowed), cpu_quota())
@@ -59,8 +58,9 @@ class SharedMemoryTransport(Transport):
             self._fail(call, None)
         return result
 
-    def repeater(self, group: object, calls: dict[Hashable, Call]) -> Repeater | None:
-        conditions = conditions_for(group)
+    def repeater(
+        self, group: object, calls: dict[Hashable, Call], conditions: tuple[object, ...]
+    ) -> Repeater | None:
         return self._channel.repeater(vars(group), calls, self._watch, self._fail, *conditions)
 
     def close(self) -> None:
@@ -76,7 +76,7 @@ class SharedMemoryTransport(Transport):
             self._overseer(waited, self._channel.late, absent)
             return
         activity = name_collective(self._number(), self._ranks, call)
-        self._patience.check_peers(waited, self._ranks, self._channel.late(), absent, activity)
+        self._deadline.check_peers(waited, self._ranks, self._channel.late(), absent, activity)
 
     def _fail(self, call: Call, error: BaseException | None) -> NoReturn:
         """Raise for a run that `error` ended, or else in which the ranks' calls differed."""

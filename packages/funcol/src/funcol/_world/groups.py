@@ -19,9 +19,9 @@ from funcol._calls import Call, Operand
 from funcol._profiling import profiled, profiled_wait
 from funcol._torch import profiler_state
 from funcol._transports.gpu.watch import raise_faults, watches
-from funcol._transports.interface import Finish, Transport
+from funcol._transports.interface import Finish, Repeater, Transport
 from funcol._transports.solo import SoloTransport
-from funcol._world.repeating import Repeater, never_repeat
+from funcol._world.repeating import conditions_for, never_repeat
 
 
 class Mesh(Protocol):
@@ -113,7 +113,8 @@ class Group:
             if route not in self._transports:
                 transport = SoloTransport() if solo else self.world.connect(self, *route)
                 self._transports[route] = transport
-                self.repeat = transport.repeater(self, self._calls) or self.repeat
+                repeater = transport.repeater(self, self._calls, conditions_for(self))
+                self.repeat = repeater or self.repeat
             return self._transports[route]
 
     def close(self) -> None:

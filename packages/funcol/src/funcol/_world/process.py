@@ -9,19 +9,19 @@ import torch.distributed as dist
 
 from funcol import _torch
 from funcol._backend import Backend, environment_flag
+from funcol._coordination.deadline import Deadline
+from funcol._coordination.open_files import require_files
+from funcol._coordination.rendezvous import Rendezvous, meet
 from funcol._errors import BackendError, CollectiveWarning
 from funcol._transports.gpu.routes import DeviceTransport
+from funcol._transports.heartbeats import HeartbeatError
 from funcol._transports.hierarchy import HierarchicalTransport
 from funcol._transports.hosts import find_hosts
 from funcol._transports.interface import Transport
-from funcol._transports.lifelines import LifelineError
 from funcol._transports.process_group import ProcessGroupTransport
 from funcol._transports.segment import SegmentError
 from funcol._transports.shared_memory import SharedMemoryTransport
 from funcol._world.groups import Group, World
-from funcol._world.open_files import require_files
-from funcol._world.patience import Patience
-from funcol._world.rendezvous import Rendezvous, meet
 from funcol._world.switching import Switching
 from subclass_core import _internals
 
@@ -47,7 +47,7 @@ class ProcessWorld(World):
         if group.name not in self._process_groups:
             meeting = self._meet(group, "process-group")
             require_files(meeting, group.size if _torch.eager_gloo() else 0)
-            timeout = timedelta(seconds=meeting.patience.timeout)
+            timeout = timedelta(seconds=meeting.deadline.timeout)
             # Compiled graphs hold the name, so it is the same in every run.
             name = f"funcol/{group.name}"
             _torch.new_process_group(group.ranks, group.rank, name, meeting.key, timeout)
@@ -60,7 +60,7 @@ class ProcessWorld(World):
         meeting = self._meet(group, "transport", switching)
         if switching is None:
             self._switching[group] = switching = Switching(group, meeting)
-            meeting.patience.look_around = switching.watch
+            meeting.deadline.detect_failure = switching.watch
         check_calls = backend == "native" or environment_flag("FUNCOL_CHECK_CALLS")
         choice = f"{backend} for {'CPU' if on_cpu else 'device'} tensors"
         choices = meeting.exchange(f"{choice}, {'with' if check_calls else 'without'} call checks")
@@ -80,7 +80,7 @@ class ProcessWorld(World):
                 if len(hosts) == 1:
                     return SharedMemoryTransport(meeting)
                 return HierarchicalTransport(meeting, hosts)
-            except LifelineError as error:
+            except HeartbeatError as error:
                 warnings.warn(
                     f"The ranks of group {list(group.ranks)} cannot all connect to each other "
                     f"({error}), so it uses the slower process group, whose errors name no rank. "
@@ -96,17 +96,17 @@ class ProcessWorld(World):
                     stacklevel=2,
                 )
         name = self.process_group(group).group_name
-        return ProcessGroupTransport(name, group.ranks, meeting.patience, check_calls=check_calls)
+        return ProcessGroupTransport(name, group.ranks, meeting.deadline, check_calls=check_calls)
 
     def agree_on_backend(self, group: Group, backend: Backend) -> None:
         self._switching[group].agree(backend, self._timeout(group))
 
     def _meet(self, group: Group, purpose: str, switching: Switching | None = None) -> Rendezvous:
-        patience = Patience(self._timeout(group))
+        deadline = Deadline(self._timeout(group))
         if switching is not None:
-            patience.look_around = switching.watch
+            deadline.detect_failure = switching.watch
         name = f"{purpose}/{group.name}"
-        return meet(_internals.default_store(), name, group.ranks, group.rank, patience)
+        return meet(_internals.default_store(), name, group.ranks, group.rank, deadline)
 
     def _timeout(self, group: Group) -> float:
         if text := os.environ.get("FUNCOL_TIMEOUT"):

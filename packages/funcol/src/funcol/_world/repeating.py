@@ -5,7 +5,6 @@ as long as the collective. The conditions here are those under which that Python
 find the call and allocate its result. They include all of `can_skip_dispatcher`.
 """
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -16,9 +15,6 @@ from funcol import _torch
 from funcol._backend import switch
 from funcol._transports.gpu import watch
 from subclass_core import _internals
-
-# From a request and a tensor to the collective's result; or to None, with nothing done.
-Repeater = Callable[[Any, Tensor], Tensor | None]
 
 # Namespaces, a variable in each, and the value that it must have.
 _SETTINGS: tuple[tuple[dict[str, Any], str, object], ...] = (

@@ -8,10 +8,10 @@ left. It looks into the store once that wait has grown long, so the usual call p
 from typing import Any, NoReturn, final
 
 from funcol._backend import Backend
+from funcol._coordination.deadline import Deadline
+from funcol._coordination.rendezvous import Rendezvous
 from funcol._errors import BackendError
 from funcol._world.groups import Group
-from funcol._world.patience import Patience
-from funcol._world.rendezvous import Rendezvous
 
 
 @final
@@ -25,7 +25,7 @@ class Switching:
         """Return once every member has changed to `backend` before the same collective."""
         if self._failure:
             raise BackendError(self._failure)
-        self._next.patience = Patience(timeout)
+        self._next.deadline = Deadline(timeout)
         own = [backend, self._group.begun + 1]
         choices = self._next.exchange(own)
         if any(choice != own for choice in choices):

@@ -12,14 +12,14 @@ from torch import Tensor
 
 from funcol._calls import Call
 from funcol._check import refuse_fault
+from funcol._coordination.deadline import name_collective
+from funcol._coordination.rendezvous import Rendezvous
 from funcol._errors import CollectiveError, CollectiveWarning
 from funcol._transports.gpu.device import Gpu, KernelError
 from funcol._transports.gpu.watch import Watch, watches
 from funcol._transports.interface import Transport
 from funcol._transports.plan import encode
 from funcol._transports.segment import Segment, share_segment
-from funcol._world.patience import name_collective
-from funcol._world.rendezvous import Rendezvous
 
 if TYPE_CHECKING:
     from funcol._cuda import Link
@@ -44,7 +44,7 @@ class KernelTransport(Transport):
         """Connect all members, or raise the same error on every member."""
         _free_retired()
         self._gpu, self._ranks, self._process = gpu, meeting.ranks, os.getpid()
-        self.timeout = meeting.patience.timeout
+        self.timeout = meeting.deadline.timeout
         self._count = 0
         self._latest: Call | None = None
         self._closed = False

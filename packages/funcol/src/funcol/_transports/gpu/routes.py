@@ -13,6 +13,7 @@ from torch import Tensor
 from funcol import _calls, _torch
 from funcol._backend import environment_flag
 from funcol._calls import Call, Kind, Operand
+from funcol._coordination.rendezvous import Rendezvous
 from funcol._errors import CollectiveError, CollectiveWarning
 from funcol._transports.gpu import device as devices
 from funcol._transports.gpu.device import Gpu, KernelError
@@ -23,7 +24,6 @@ from funcol._transports.interface import Transport
 from funcol._transports.process_group import ProcessGroupTransport, is_staged
 from funcol._transports.segment import SegmentError
 from funcol._transports.shared_memory import SharedMemoryTransport
-from funcol._world.rendezvous import Rendezvous
 
 DISABLE = "FUNCOL_DISABLE_CUDA_KERNEL"
 
@@ -121,8 +121,8 @@ class DeviceTransport(Transport):
         return transport
 
     def _over(self, group: dist.ProcessGroup, check_calls: bool = True) -> Transport:
-        ranks, patience = self._meeting.ranks, self._meeting.patience
-        return ProcessGroupTransport(group.group_name, ranks, patience, check_calls=check_calls)
+        ranks, deadline = self._meeting.ranks, self._meeting.deadline
+        return ProcessGroupTransport(group.group_name, ranks, deadline, check_calls=check_calls)
 
 
 @final
@@ -134,7 +134,7 @@ class _BySize(Transport):
 
     def __init__(self, meeting: Rendezvous, kernel: KernelTransport, bulk: Transport) -> None:
         self._kernel, self._bulk = kernel, bulk
-        self._ranks, self._patience = meeting.ranks, meeting.patience
+        self._ranks, self._deadline = meeting.ranks, meeting.deadline
         self._between_cpus = SharedMemoryTransport(meeting, self._oversee)
         operand = Operand(torch.int64, (1,), meeting.rank, len(meeting.ranks))
         self._gather_digests = _calls.all_gather(operand, 0, None)
@@ -159,4 +159,4 @@ class _BySize(Transport):
     ) -> None:
         # The comparing kernel waits for the same peers, and is what finds one that came its way.
         self._kernel.watch.raise_fault()
-        self._patience.check_peers(waited, self._ranks, late(), absent, self._kernel.activity)
+        self._deadline.check_peers(waited, self._ranks, late(), absent, self._kernel.activity)

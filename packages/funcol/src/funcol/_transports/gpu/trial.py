@@ -10,11 +10,11 @@ from torch import Tensor
 
 from funcol import _calls
 from funcol._calls import Call, Operand
+from funcol._coordination.rendezvous import Rendezvous
 from funcol._errors import CollectiveError
 from funcol._transports.gpu.device import KernelError
 from funcol._transports.gpu.kernel import KernelTransport
 from funcol._transports.interface import Transport
-from funcol._world.rendezvous import Rendezvous
 
 _SECONDS_TO_WAIT = 20.0
 # Enough float32 elements for two shots and for every block, and not a multiple of a vector.

@@ -10,10 +10,10 @@ import threading
 from typing import TYPE_CHECKING, final
 
 from funcol._check import mismatch_error
+from funcol._coordination.deadline import Deadline, name_collective, peer_lost_error
+from funcol._coordination.rendezvous import Rendezvous
 from funcol._errors import CollectiveError, CollectiveWarning
 from funcol._transports.segment import Segment
-from funcol._world.patience import Patience, name_collective, peer_lost_error
-from funcol._world.rendezvous import Rendezvous
 
 if TYPE_CHECKING:
     from funcol._cuda import Link
@@ -38,10 +38,10 @@ def raise_faults() -> None:
 class Watch:
     def __init__(self, link: "Link", meeting: Rendezvous, presence: Segment) -> None:
         self._link = link
-        self._ranks, self._rank, self._patience = meeting.ranks, meeting.rank, meeting.patience
+        self._ranks, self._rank, self._deadline = meeting.ranks, meeting.rank, meeting.deadline
         self._presence = presence
         self._notes = meeting.aside("notes")
-        self._notes.patience = Patience(_SECONDS_TO_COMPARE_NOTES)
+        self._notes.deadline = Deadline(_SECONDS_TO_COMPARE_NOTES)
         self._reports: list[str] | None = None
         self.peers = [peer for peer in range(len(self._ranks)) if peer != self._rank]
         self._done = threading.Event()
@@ -67,7 +67,7 @@ class Watch:
         elif kind == _PEER_LOST:
             error = peer_lost_error(blamed, activity)
         elif kind == _TIMEOUT:
-            error = self._patience.timeout_error(blamed, f"{activity},")
+            error = self._deadline.timeout_error(blamed, f"{activity},")
         else:
             error = CollectiveError(
                 f"{activity}, ran beside another collective of its group. Order the streams on "
@@ -113,7 +113,7 @@ class Watch:
             activity = f"collective {number} of group {list(self._ranks)} on the GPU"
             # The kernel keeps the deadline. A warning that is an error has no caller to reach.
             with contextlib.suppress(CollectiveWarning):
-                self._patience.warn(seconds, [self._ranks[peer] for peer in late], activity)
+                self._deadline.warn(seconds, [self._ranks[peer] for peer in late], activity)
 
 
 if hasattr(os, "register_at_fork"):

@@ -13,8 +13,8 @@ from typing import Any, cast, final
 from torch.distributed import DistNetworkError
 
 from funcol._arguments import check_rank
+from funcol._coordination.deadline import Deadline, peer_lost_error
 from funcol._torch import PrefixStore, Store, has_hung_up
-from funcol._world.patience import Patience, peer_lost_error
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.0002, 0.02
 _PROBE_EVERY_SECONDS = 0.25
@@ -54,15 +54,15 @@ def fresh_store(store: Store, rank: int, world_size: int) -> Store:
 
 def fresh_part(store: Store, ranks: tuple[int, ...], rank: int, timeout: timedelta) -> Store:
     """Do that for a group, where `rank` is a position."""
-    patience = Patience(timeout.total_seconds())
-    return PrefixStore(meet(store, "store", ranks, rank, patience).key, store)
+    deadline = Deadline(timeout.total_seconds())
+    return PrefixStore(meet(store, "store", ranks, rank, deadline).key, store)
 
 
 def meet(
-    store: Store, name: str, ranks: tuple[int, ...], rank: int, patience: Patience
+    store: Store, name: str, ranks: tuple[int, ...], rank: int, deadline: Deadline
 ) -> "Rendezvous":
     """Wait for a group's members, and return a meeting whose keys nothing has used before."""
-    meeting = Rendezvous(store, f"funcol/{name}", ranks, rank, patience)
+    meeting = Rendezvous(store, f"funcol/{name}", ranks, rank, deadline)
     meeting._renew_key()
     return meeting
 
@@ -72,12 +72,12 @@ class Rendezvous:
     """One meeting of a group's members. No other rank takes part, and no other group matters."""
 
     def __init__(
-        self, store: Store, key: str, ranks: tuple[int, ...], rank: int, patience: Patience
+        self, store: Store, key: str, ranks: tuple[int, ...], rank: int, deadline: Deadline
     ) -> None:
         self.key = key
         self.ranks = ranks
         self.rank = rank
-        self.patience = patience
+        self.deadline = deadline
         self._store = store
         self._round = 0
         self._peeker: threading.Thread | None = None
@@ -87,7 +87,7 @@ class Rendezvous:
         """Return the one meeting for `purpose` of the members at these positions, with this one."""
         ranks = tuple(self.ranks[member] for member in members)
         key, rank = f"{self.key}/{purpose}/{members[0]}", members.index(self.rank)
-        return Rendezvous(self._store, key, ranks, rank, self.patience)
+        return Rendezvous(self._store, key, ranks, rank, self.deadline)
 
     def aside(self, purpose: str) -> "Rendezvous":
         """Return the one meeting of all members for `purpose`, with exchanges of its own."""
@@ -201,6 +201,6 @@ class Rendezvous:
                 return
             if lost := [rank for rank in departed if rank in missing]:
                 raise peer_lost_error(lost, self._activity)
-            self.patience.check(time.monotonic() - start, missing, self._activity)
+            self.deadline.check(time.monotonic() - start, missing, self._activity)
             time.sleep(pause)
             pause = min(1.5 * pause, _LONGEST_PAUSE)

@@ -7,7 +7,7 @@ from datetime import timedelta
 import pytest
 import torch
 import torch.distributed as dist
-from test_starting_ranks import run_script
+from scripts import run_script
 from unsupervised_ranks import start
 
 import funcol

@@ -89,5 +89,7 @@ def test_an_operator_that_needs_fixed_sizes(mode, device):
     if mode != "symbolic":
         assert_replays(function, torch.ones(6, device=device), tracing_mode=mode)
         return
-    with pytest.raises(TraceError, match=r"symbolic sizes\.\n  at .*test_known_faults\.py"):
+    with pytest.raises(
+        TraceError, match=r"symbolic sizes\.\n  at .*test_examples_are_not_kept\.py"
+    ):
         make_fx(function, tracing_mode=mode)(torch.ones(6, device=device))

@@ -1,6 +1,6 @@
-"""A TCP connection between every two members of a group that spans hosts.
+"""Heartbeats, over a TCP connection between every two members of a group that spans hosts.
 
-They carry no tensors. The process group cannot say which rank died or stalls, and only leaders
+These carry no tensors. The process group cannot say which rank died or stalls, and only leaders
 are in it. Here the kernel reports a death by closing the connection, and ranks post short notes.
 """
 
@@ -17,7 +17,7 @@ import weakref
 from collections.abc import Iterable, Iterator
 from typing import Any, final
 
-from funcol._world.rendezvous import Rendezvous
+from funcol._coordination.rendezvous import Rendezvous
 
 if sys.platform != "win32":
     import fcntl
@@ -30,12 +30,12 @@ _GREETING = struct.Struct("!16sI")
 _open: "weakref.WeakSet[socket.socket]" = weakref.WeakSet()
 
 
-class LifelineError(Exception):
+class HeartbeatError(Exception):
     """Some members cannot connect to each other."""
 
 
 @final
-class Lifelines:
+class Heartbeats:
     def __init__(self, meeting: Rendezvous) -> None:
         """Connect all members, or raise the same error on every member."""
         self._links: dict[int, socket.socket] = {}
@@ -91,14 +91,14 @@ class Lifelines:
             except OSError as error:
                 problem = str(error)
             places, problems = zip(*meeting.exchange([place, problem]), strict=True)
-            meeting.raise_any(problems, LifelineError)
+            meeting.raise_any(problems, HeartbeatError)
             try:
                 for peer, (host, port, theirs) in enumerate(places[: meeting.rank]):
                     self._links[peer] = socket.create_connection((host, port), _SECONDS_TO_CONNECT)
                     self._links[peer].sendall(_GREETING.pack(bytes.fromhex(theirs), meeting.rank))
             except OSError as error:
                 problem = f"no connection to {host}, port {port}: {error}"
-            meeting.raise_any(meeting.exchange(problem), LifelineError)
+            meeting.raise_any(meeting.exchange(problem), HeartbeatError)
             try:
                 self._accept(listener, secret, size - 1)
             except OSError as error:
@@ -107,7 +107,7 @@ class Lifelines:
             link.setblocking(False)
             link.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             _open.add(link)
-        meeting.raise_any(meeting.exchange(problem), LifelineError)
+        meeting.raise_any(meeting.exchange(problem), HeartbeatError)
 
     def _accept(self, listener: socket.socket, secret: bytes, count: int) -> None:
         """Take the members' connections. One that stays silent or lacks the secret delays none."""

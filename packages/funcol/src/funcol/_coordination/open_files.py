@@ -7,8 +7,8 @@ import contextlib
 import errno
 import os
 
+from funcol._coordination.rendezvous import Rendezvous
 from funcol._errors import CollectiveError
-from funcol._world.rendezvous import Rendezvous
 
 # For the store, for a set-up's own sockets, and for what a gloo group has besides its connections.
 _SPARE = 16

@@ -3,7 +3,7 @@
 import pytest
 import torch
 from replay import assert_replays, operators
-from test_subclasses import Cosine
+from subclasses import Cosine
 from torch import fx, nn
 from torch.fx.passes.dialect.common.cse_pass import CSEPass
 from torch.nn import functional

@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 from resident_ranks import TIME_LIMIT
+from scripts import run_script
 
 import funcol
 
@@ -19,20 +20,6 @@ def is_running(pid):
         return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
     except (FileNotFoundError, ProcessLookupError):
         return False
-
-
-def run_script(command, folder):
-    """Return the output. Both launchers stop their ranks when they are terminated."""
-    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
-    with subprocess.Popen(
-        [sys.executable, *command], cwd=folder, env=environment, stdout=subprocess.PIPE, text=True
-    ) as process:
-        try:
-            output = process.communicate(timeout=TIME_LIMIT)[0]
-        finally:
-            process.terminate()
-    assert process.returncode == 0
-    return output
 
 
 def describe(offset):

@@ -6,10 +6,10 @@ from collections.abc import Callable, Sequence
 from typing import final
 
 from funcol._calls import Call
+from funcol._coordination.deadline import name_collective, peer_lost_error
+from funcol._coordination.rendezvous import Rendezvous
 from funcol._errors import BackendError, CollectiveError, CollectiveTimeoutError, PeerLostError
-from funcol._transports.lifelines import Lifelines
-from funcol._world.patience import name_collective, peer_lost_error
-from funcol._world.rendezvous import Rendezvous
+from funcol._transports.heartbeats import Heartbeats
 
 # A waiting rank says so this often. One that has been silent for longer is what holds the rest up.
 _BEAT_SECONDS, _SILENT_SECONDS = 0.2, 1.0
@@ -19,15 +19,15 @@ _ERRORS = {kind.__name__: kind for kind in (PeerLostError, CollectiveTimeoutErro
 
 
 @final
-class Lookout:
+class FailureDetector:
     """Peers are positions in the group. A note is `[what, the collective's number, details]`."""
 
     def __init__(self, meeting: Rendezvous, leaders: Sequence[int]) -> None:
-        self._ranks, self._rank, self._patience = meeting.ranks, meeting.rank, meeting.patience
+        self._ranks, self._rank, self._deadline = meeting.ranks, meeting.rank, meeting.deadline
         self._others = [peer for peer in range(len(self._ranks)) if peer != self._rank]
         self._leaders = [peer for peer in leaders if peer != self._rank]
         self._leads = self._rank in leaders
-        self._lines = Lifelines(meeting)
+        self._heartbeats = Heartbeats(meeting)
         self.number = 0
         # Whether the calls have been compared. No rank anywhere finishes before that.
         self.compared = False
@@ -50,7 +50,7 @@ class Lookout:
 
     def finish(self) -> None:
         if self._leads:
-            self._lines.post(["finished", self.number, None], self._leaders)
+            self._heartbeats.post(["finished", self.number, None], self._leaders)
 
     def watch(
         self, waited: float, awaited: Callable[[], Sequence[int]], absent: Sequence[int] = ()
@@ -65,14 +65,14 @@ class Lookout:
             now = time.monotonic()
             if now - self._last_beat >= _BEAT_SECONDS:
                 self._last_beat = now
-                self._lines.post(["waiting", self.number, None], self._others, droppable=True)
+                self._heartbeats.post(["waiting", self.number, None], self._others, droppable=True)
             silent = [
                 peer
                 for peer, (number, when) in self._heard.items()
                 if number < self.number or now - when > _SILENT_SECONDS
             ]
             blamed = [self._ranks[peer] for peer in silent or late]
-            self._patience.check(waited, blamed, f"{self.activity},")
+            self._deadline.check(waited, blamed, f"{self.activity},")
         except BaseException as error:
             # Now, before this rank leaves its host's memory and is taken for the cause.
             self.give_up(error)
@@ -94,13 +94,13 @@ class Lookout:
             if type(error) not in _ERRORS.values():
                 error = peer_lost_error([self._ranks[self._rank]], self.activity)
             details = [type(error).__name__, str(error)]
-            self._lines.post(["failed", self.number, details], self._others)
+            self._heartbeats.post(["failed", self.number, details], self._others)
 
     def close(self) -> None:
-        self._lines.close()
+        self._heartbeats.close()
 
     def _read(self) -> None:
-        for peer, (what, number, details) in self._lines.receive():
+        for peer, (what, number, details) in self._heartbeats.receive():
             if what == "waiting":
                 self._heard[peer] = (number, time.monotonic())
             elif what == "finished":
@@ -113,7 +113,7 @@ class Lookout:
         for number, kind, message in self._failures:
             if number <= self.number:
                 raise _ERRORS[kind](message)
-        lost = set(self._lines.ended)
+        lost = set(self._heartbeats.ended)
         if self.compared:
             # Now a rank may have ended because it is done. Its own host can tell, and leaders say.
             lost &= {p for p in self._leaders if self._leads and self._finished[p] < self.number}

@@ -11,7 +11,7 @@ import funcol
 from funcol._extension import engine
 from funcol._world.context import find_group
 
-ENGINE = Path(__file__).parent.parent / "engine"
+ENGINE = Path(__file__).parents[2] / "engine"
 CALLS = 2000
 
 

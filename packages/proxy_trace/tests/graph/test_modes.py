@@ -6,7 +6,7 @@ import pickle
 import pytest
 import torch
 from replay import assert_replays, operators
-from test_subclasses import Cosine, Scaled, Tagged
+from subclasses import Cosine, Scaled, Tagged
 from torch import nn
 from torch._subclasses import FakeTensor, FakeTensorMode
 

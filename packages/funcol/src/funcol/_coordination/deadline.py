@@ -34,19 +34,19 @@ def peer_lost_error(lost: Sequence[int], activity: str) -> PeerLostError:
 
 
 @final
-class Patience:
-    """The deadline of one group's waits."""
+class Deadline:
+    """How long each of one group's waits may take."""
 
     def __init__(self, timeout: float) -> None:
         self.timeout = timeout
         # Raises if it finds that a wait cannot end. It may be slow, so short waits go without.
-        self.look_around: Callable[[], None] = lambda: None
+        self.detect_failure: Callable[[], None] = lambda: None
         self._warned_about = ""
 
     def check(self, waited: float, late: Sequence[int], activity: str) -> None:
         """Raise if the wait is past the timeout. Warn, once for each activity, if it is long."""
         if waited >= LONG_WAIT_SECONDS:
-            self.look_around()
+            self.detect_failure()
         if waited >= self.timeout:
             raise self.timeout_error(late, activity)
         self.warn(waited, late, activity)
