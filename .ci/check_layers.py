@@ -1,4 +1,4 @@
-"""Fails when source imports a package above its own, or a PyTorch module that we replace.
+"""Fails when source imports a later package or layer, or a PyTorch module that we replace.
 
 Usage: python .ci/check_layers.py [PACKAGES_FOLDER]
 """
@@ -16,6 +16,29 @@ MAY_IMPORT = {
     "dtensor": {"subclass_core", "proxy_trace", "funcol"},
 }
 
+# The one private module that other packages may import.
+SHARED = "subclass_core._internals"
+
+# The modules and folders of a package or folder. Each may import only those before it.
+LAYERS = {
+    "proxy_trace": """
+        _errors _torch _checks _formulas _sizes _objects _wrappers _specs _signature _grad_fields
+        _state _conditions _convention _module _graph _recording _make_fx _interpreter _isolated
+        __init__
+    """,
+    "funcol": """
+        _engine _cuda _errors _torch _extension _backend _arguments _calls _check _coordination
+        _transports _profiling _world _in_flight _async_tensor _operators _collectives _variants
+        _replicas _launch _distributed __init__ _command __main__
+    """,
+    "dtensor": """
+        _replay _interpreter _products _errors _caches _torch _layout _planning _moves _rules
+        _runtime _conversion _rng _dispatch _handlers _compile _tensor _api __init__
+        parallel checkpoint export debug
+    """,
+    "dtensor.parallel": "_tensor _fsdp _infer _stored_names __init__",
+}
+
 REPLACED_BY = {
     "torch.distributed.tensor": "dtensor",
     "torch.distributed._tensor": "dtensor",  # Its former name, which still works.
@@ -28,11 +51,11 @@ REPLACED_BY = {
 class Names:
     """The dotted names that one file imports, or reaches from what it imports."""
 
-    def __init__(self, tree: ast.Module) -> None:
-        self._nodes = list(ast.walk(tree))
+    def __init__(self, tree: ast.Module, folder: str) -> None:
+        self._nodes, self._folder = list(ast.walk(tree)), folder
         self._bound: dict[str, set[str]] = {"__import__": {"importlib.__import__"}}
         for node in self._nodes:
-            for local, name in _bindings(node):
+            for local, name in _bindings(node, folder):
                 self._bound.setdefault(local, set()).add(name)
         for node in self._nodes:
             match node:
@@ -45,7 +68,7 @@ class Names:
                 case ast.Import(names=aliases):
                     yield from ((node.lineno, alias.name) for alias in aliases)
                 case ast.ImportFrom():
-                    yield from ((node.lineno, name) for _, name in _bindings(node))
+                    yield from ((node.lineno, name) for _, name in _bindings(node, self._folder))
                 case ast.Attribute() | ast.Call():
                     yield from ((node.lineno, name) for name in self._resolve(node))
 
@@ -63,14 +86,15 @@ class Names:
         return set()
 
 
-def _bindings(node: ast.AST) -> Iterator[tuple[str, str]]:
-    """The local names that an import statement binds. A relative one stays in its package."""
+def _bindings(node: ast.AST, folder: str) -> Iterator[tuple[str, str]]:
+    """The local names that an import statement binds. A relative one starts at `folder`."""
     match node:
         case ast.Import(names=aliases):
             for alias in aliases:
                 top = alias.name.partition(".")[0]
                 yield (alias.asname, alias.name) if alias.asname else (top, top)
-        case ast.ImportFrom(module=module, names=aliases, level=0):
+        case ast.ImportFrom(module=module, names=aliases, level=level):
+            module = importlib.util.resolve_name("." * level + (module or ""), folder)
             for alias in aliases:
                 yield alias.asname or alias.name, f"{module}.{alias.name}"
 
@@ -96,16 +120,52 @@ def _literal(call: ast.Call, position: int, keyword: str) -> object:
         return None
 
 
-def complaint(package: str, name: str) -> str | None:
-    """Why the source of `package` may not use `name`, if it may not."""
+def _is_within(name: str, module: str) -> bool:
+    return f"{name}.".startswith(f"{module}.")
+
+
+def _member(name: str, folder: str) -> str:
+    """The part of `name` that follows `folder`, which may be none."""
+    return name.removeprefix(folder).lstrip(".").partition(".")[0]
+
+
+def complaint(source: str, name: str) -> str | None:
+    """Why the module `source` may not use `name`, if it may not."""
+    package, top = source.partition(".")[0], name.partition(".")[0]
     for module, ours in REPLACED_BY.items():
-        if f"{name}.".startswith(f"{module}."):
+        if _is_within(name, module):
             return f"{package} uses {module}, which {ours} replaces. Only tests and benchmarks may."
-    top = name.partition(".")[0]
-    if top in MAY_IMPORT and top != package and top not in MAY_IMPORT[package]:
+    if top == package or top not in MAY_IMPORT:
+        return upward_import(source, name)
+    if top not in MAY_IMPORT[package]:
         allowed = ", ".join(sorted(MAY_IMPORT[package])) or "no other package"
         return f"{package} imports {top}, but may import {allowed}. Move the code or pass it in."
+    member = _member(name, top)
+    if member.startswith("_") and not member.endswith("__") and not _is_within(name, SHARED):
+        return f"{package} imports {top}.{member}, which is private. Use a public name."
     return None
+
+
+def upward_import(source: str, name: str) -> str | None:
+    """Why `name` is in a later layer than the module `source`, if it is."""
+    for folder, layers in LAYERS.items():
+        order, own, used = layers.split(), _member(source, folder), _member(name, folder)
+        if _is_within(source, folder) and _is_within(name, folder) and own in order and used:
+            # Any name but a layer's is one that `__init__.py` defines.
+            used = used if used in order else "__init__"
+            if order.index(used) > order.index(own):
+                return (
+                    f"{folder}.{own} imports {folder}.{used}, which is a later layer. "
+                    "Move the code or pass it in."
+                )
+    return None
+
+
+def unlisted(source: str) -> Iterator[str]:
+    """A complaint for each folder whose layers do not say where the module `source` belongs."""
+    for folder, layers in LAYERS.items():
+        if _is_within(source, folder) and (own := _member(source, folder)) not in layers.split():
+            yield f"{folder}.{own} has no layer. List it in LAYERS[{folder!r}] in {__file__}."
 
 
 def violations(packages: Path) -> list[str]:
@@ -119,8 +179,11 @@ def violations(packages: Path) -> list[str]:
             found.append(f"{source.parent} has no layer. Add it to MAY_IMPORT in {__file__}.")
             continue
         for path in sorted([*source.rglob("*.py"), *source.rglob("*.pyi")]):
-            for line, name in sorted(Names(ast.parse(path.read_bytes(), path))):
-                if reason := complaint(package, name):
+            module = ".".join(path.relative_to(source).with_suffix("").parts)
+            found += unlisted(module)
+            names = Names(ast.parse(path.read_bytes(), path), module.rpartition(".")[0])
+            for line, name in sorted(names):
+                if reason := complaint(module, name):
                     found.append(f"{path}:{line}: {reason}")
     return list(dict.fromkeys(found))
 

@@ -17,7 +17,7 @@ DOWNWARD = {
 }
 
 
-def check(folder, package, code, name="inner/module.py"):
+def check(folder, package, code, name="__init__.py"):
     path = folder / package / "src" / package / name
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text(code)
@@ -25,7 +25,7 @@ def check(folder, package, code, name="inner/module.py"):
 
 
 @pytest.mark.parametrize(("package", "imported"), list(itertools.product(PACKAGES, repeat=2)))
-@pytest.mark.parametrize("form", ["import {}", "def f():\n    from {}._inner import name"])
+@pytest.mark.parametrize("form", ["import {}", "def f():\n    from {}.inner import name"])
 def test_imports_go_one_way(tmp_path, package, imported, form):
     allowed = package == imported or (package, imported) in DOWNWARD
     assert len(check(tmp_path, package, form.format(imported))) == (0 if allowed else 1)
@@ -82,6 +82,81 @@ def test_lookalikes_pass(tmp_path, code):
     assert check(tmp_path, "subclass_core", code) == []
 
 
+@pytest.mark.parametrize(
+    ("folder", "earlier", "later"),
+    [
+        ("dtensor", "_products", "_errors"),
+        ("dtensor", "_planning", "_runtime"),
+        ("dtensor", "_api", "checkpoint"),
+        ("dtensor.parallel", "_tensor", "_fsdp"),
+        ("dtensor.parallel", "_fsdp", "_infer"),
+        ("funcol", "_transports", "_world"),
+        ("funcol", "_operators", "_collectives"),
+        ("proxy_trace", "_graph", "_recording"),
+    ],
+)
+@pytest.mark.parametrize(
+    "form",
+    [
+        "import {folder}.{layer}",
+        "from {folder} import {layer}",
+        "def f():\n    from {folder}.{layer}.inner import name",
+        "if TYPE_CHECKING:\n    from {folder}.{layer} import name",
+        "from ..{layer} import name",
+        "import {folder}\n{folder}.{layer}.name",
+        "import importlib\nimportlib.import_module('{folder}.{layer}')",
+    ],
+)
+def test_layers_import_only_those_before_them(tmp_path, folder, earlier, later, form):
+    def importing(own, layer):
+        package, *inner = folder.split(".")
+        code = form.format(folder=folder, layer=layer)
+        return check(tmp_path, package, code, "/".join([*inner, own, "module.py"]))
+
+    assert importing(earlier, earlier) == importing(later, earlier) == []
+    (found,) = importing(earlier, later)
+    assert f"{folder}.{earlier} imports {folder}.{later}, which is a later layer" in found
+
+
+@pytest.mark.parametrize(
+    ("name", "code", "count"),
+    [
+        ("_layout/mesh.py", "from dtensor import DTensor", 1),
+        ("_layout/mesh.py", "import dtensor\ndtensor.DTensor", 1),
+        ("_errors.py", "from ._layout import mesh", 1),
+        ("parallel/_fsdp/unit.py", "from dtensor.parallel import fully_shard", 1),
+        ("parallel/_fsdp/unit.py", "from dtensor import DTensor, _tensor", 0),
+        ("debug/_counts.py", "from dtensor.parallel import fully_shard", 0),
+    ],
+)
+def test_public_names_are_in_the_layer_of_their_init_file(tmp_path, name, code, count):
+    assert len(check(tmp_path, "dtensor", code, name)) == count
+
+
+@pytest.mark.parametrize(
+    ("name", "folder"),
+    [("_new.py", "dtensor"), ("_new/a.py", "dtensor"), ("parallel/_new.py", "dtensor.parallel")],
+)
+def test_an_unlisted_module_is_told_where_to_be_listed(tmp_path, name, folder):
+    (found,) = check(tmp_path, "dtensor", "import dtensor._errors", name)
+    assert found.startswith(f"{folder}._new has no layer. List it in LAYERS['{folder}'] in ")
+    assert found.endswith("check_layers.py.")
+
+
+@pytest.mark.parametrize(
+    ("code", "count"),
+    [
+        ("from subclass_core._internals import Operator", 0),
+        ("from subclass_core import _internals", 0),
+        ("import funcol\nfuncol.__file__", 0),
+        ("from subclass_core._torch import make_shell", 1),
+        ("import funcol\nfuncol._world.context", 1),
+    ],
+)
+def test_one_private_module_is_open_to_other_packages(tmp_path, code, count):
+    assert len(check(tmp_path, "dtensor", code)) == count
+
+
 def test_stubs_are_checked_and_tests_are_not(tmp_path):
     (tmp_path / "funcol" / "tests").mkdir(parents=True)
     (tmp_path / "funcol" / "tests" / "test_peer.py").write_text("import torch.distributed.tensor")
@@ -100,4 +175,4 @@ def test_the_command_sets_its_status(tmp_path, code, status):
     command = [sys.executable, check_layers.__file__, tmp_path]
     result = subprocess.run(command, capture_output=True, text=True, check=False)
     assert result.returncode == status
-    assert ("module.py:2: funcol imports dtensor" in result.stderr) == bool(status)
+    assert ("__init__.py:2: funcol imports dtensor" in result.stderr) == bool(status)
