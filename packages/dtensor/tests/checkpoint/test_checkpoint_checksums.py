@@ -133,6 +133,18 @@ def test_a_shard_from_another_save(tmp_path):
         assert re.search(rf"{name}.*(another|not from the same) save", message)
 
 
+@pytest.mark.parametrize("damaged", range(4))
+def test_a_flipped_bit_is_found_when_a_load_goes_back_and_forth_between_files(tmp_path, damaged):
+    tensors = {name: WHOLE + 100 * number for number, name in enumerate("abcd")}
+    save_safetensors(holding(tensors), tmp_path, max_shard_size=2 * WHOLE.nbytes)
+    assert len(list(tmp_path.glob("*.safetensors"))) == 2
+    mixed = {name: tensors[name] for name in "acbd"}
+    load_safetensors(found := holding({n: torch.zeros_like(t) for n, t in mixed.items()}), tmp_path)
+    torch.testing.assert_close(found.state_dict(), mixed, rtol=0, atol=0)
+    file = flip_value(tmp_path, 100 * damaged + 7.0)
+    assert f"{file.name} is damaged" in refusal(load_safetensors, tmp_path, mixed)
+
+
 def test_equal_weights_give_equal_files(tmp_path):
     save_safetensors(holding({"x": WHOLE}), tmp_path / "alone")
     funcol.simulate(lambda: save_safetensors(holding({"x": split(WHOLE)}), tmp_path / "split"), 2)

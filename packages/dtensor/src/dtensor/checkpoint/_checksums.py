@@ -6,11 +6,12 @@ A checksum is the 64 bits of XXH3. With the standard library's CRC-32, a load ta
 import os
 import socket
 import threading
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import cached_property
 from io import FileIO
+from itertools import compress, groupby
 from pathlib import Path
 from typing import NamedTuple, Self, TypeVar, final
 
@@ -62,8 +63,8 @@ class Span(NamedTuple):
     start: int
     length: int
 
-    def checksum(self, seed: int = 0) -> int:
-        state = xxhash.xxh3_64(seed=seed)
+    def checksum(self) -> int:
+        state = xxhash.xxh3_64()
         with self.file.opened() as stream:
             for done in range(0, self.length, BLOCK_BYTES):
                 part = _scratch.buffer[: self.length - done]
@@ -119,13 +120,24 @@ class Blocks:
             if at // BLOCK_BYTES not in self._done:
                 yield Span(file, start + at, min(BLOCK_BYTES, length - at))
 
-    def verify(self, block: Span) -> None:
-        self._compare((block.start - self._span.start) // BLOCK_BYTES, block.checksum(self._seed))
+    def verify(self, block: Span, data: memoryview) -> None:
+        number = (block.start - self._span.start) // BLOCK_BYTES
+        self._compare(number, checksum_of(data, self._seed))
 
     def _compare(self, number: int, found: int) -> None:
         if spelled(found) != self._digits[number * _DIGITS : (number + 1) * _DIGITS]:
             raise self._error()
         self._done.add(number)
+
+
+def verify_blocks(pending: Iterable[tuple[Span, Blocks]]) -> None:
+    """A file stays open for a run of its blocks, since opening it for each adds about a fifth."""
+    buffer = _scratch.buffer
+    for file, run in groupby(pending, lambda pair: pair[0].file):
+        with file.opened() as stream:
+            for block, blocks in run:
+                read_at(stream, block.start, data := buffer[: block.length])
+                blocks.verify(block, data)
 
 
 def read_at(stream: FileIO, position: int, memory: memoryview) -> None:
@@ -144,24 +156,16 @@ def own_share(needed: dict[Span, T], team: Team) -> dict[Span, T]:
     if team.size == 1:
         return needed
     host = socket.gethostname()
+    own = [(file.identity, start, length) for file, start, length in needed]
     readers = defaultdict(list)
-    for rank, (other, spans) in enumerate(team.gather((host, _by_file(needed)))):
-        for identity, places in spans.items() if other == host else ():
-            for place in places:
-                readers[identity, *place].append(rank)
-    work: Counter[int] = Counter()
-    chosen = {}
-    for key, ranks in sorted(readers.items(), key=lambda item: len(item[1])):
-        chosen[key] = min(ranks, key=work.__getitem__)
-        work[chosen[key]] += key[-1]
-    return {s: v for s, v in needed.items() if chosen[s.file.identity, *s[1:]] == team.rank}
-
-
-def _by_file(spans: Iterable[Span]) -> dict[tuple[int, int, int], list[tuple[int, int]]]:
-    found = defaultdict(list)
-    for span in spans:
-        found[span.file.identity].append((span.start, span.length))
-    return found
+    for rank, (other, places) in enumerate(team.gather((host, own))):
+        for place in places if other == host else ():
+            readers[place].append(rank)
+    work, chosen = [0] * team.size, {}
+    for place, ranks in sorted(readers.items(), key=lambda item: len(item[1])):
+        chosen[place] = rank = min(ranks, key=work.__getitem__)
+        work[rank] += place[-1]
+    return dict(compress(needed.items(), (chosen[place] == team.rank for place in own)))
 
 
 def _identity(status: os.stat_result) -> tuple[int, int, int]:

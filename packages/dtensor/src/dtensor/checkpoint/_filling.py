@@ -12,7 +12,7 @@ from torch import Tensor
 from dtensor._conversion.boxes import boxes, cut, local_part
 from dtensor._errors import CheckpointError
 from dtensor.checkpoint._casts import may_lose, require_room
-from dtensor.checkpoint._checksums import Blocks, Span, own_share
+from dtensor.checkpoint._checksums import Blocks, Span, own_share, verify_blocks
 from dtensor.checkpoint._errors import HALF_LOADED, UNCHANGED
 from dtensor.checkpoint._lazy import Lazy, Region, halves, leaves, region_at, volume
 from dtensor.checkpoint._safetensors import Stored
@@ -46,14 +46,12 @@ def fill(
             try:
                 _check_values(*pair)
             except CheckpointError:
-                for span, blocks in _pending(*pair):  # Damage may be why a value is at fault.
-                    blocks.verify(span)
+                verify_blocks(_pending(*pair))  # Damage may be why a value is at fault.
                 raise
         needed = {span: blocks for pair in pairs if verify for span, blocks in _pending(*pair)}
     share = own_share(needed, team)
     with team.together(activity, UNCHANGED):
-        for span, blocks in share.items():
-            blocks.verify(span)
+        verify_blocks(share.items())
     for leaf in stored:
         leaf.blocks = None
     with ExitStack() as writes:

@@ -10,7 +10,7 @@ import re
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 from itertools import product
 from pathlib import Path
 from typing import Any, final
@@ -158,13 +158,14 @@ class Stored(Lazy):
     def _runs(self, region: Region) -> tuple[int, Iterator[int]]:
         """A region is contiguous from its last narrowed dimension on: the bytes and the offsets."""
         outer = max((d for d, size in enumerate(self.shape) if len(region[d]) != size), default=0)
-        first, steps = self._offset([side.start for side in region]), self._steps()
+        first, steps = self._offset([side.start for side in region]), self._steps
         jumps = product(*(range(0, len(region[d]) * steps[d], steps[d]) for d in range(outer)))
         return volume(region[outer:]) * self.dtype.itemsize, (first + sum(j) for j in jumps)
 
     def _offset(self, index: list[int]) -> int:
-        return sum(at * step for at, step in zip(index, self._steps(), strict=True))
+        return sum(at * step for at, step in zip(index, self._steps, strict=True))
 
+    @cached_property
     def _steps(self) -> list[int]:
         return [stride * self.dtype.itemsize for stride in contiguous_strides(self.shape)]
 
