@@ -102,12 +102,6 @@ def in_rewound_recomputation() -> bool:
     return False
 
 
-def copy_bits(tensor: torch.Tensor, conjugate: bool, negative: bool) -> None:
-    """Set the lazy conjugation and negation of a tensor without making a view (2.0+)."""
-    torch._C._set_conj(tensor, conjugate)
-    torch._C._set_neg(tensor, negative)
-
-
 def fake_alias(tensor: FakeTensor) -> FakeTensor:
     """A fake that keeps the present metadata of `tensor`, made without a fake operator (2.1+)."""
     mode = tensor.fake_mode

@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import torch
 
 from subclass_core._errors import SubclassError
-from subclass_core._internals import Operator
-from subclass_core._torch import PIN_MEMORY, copy_lazy_signs, make_shell
+from subclass_core._internals import Operator, copy_lazy_signs
+from subclass_core._torch import PIN_MEMORY, make_shell
 
 if TYPE_CHECKING:
     from subclass_core._wrapper import WrapperTensor

@@ -79,6 +79,52 @@ def run_composite(op: Operator, /, *args: Any, **kwargs: Any) -> Any:
     return op._op_dk(_COMPOSITE, *args, **kwargs)
 
 
+# Lazy conjugates and negations
+
+_CONJUGATE, _NEGATIVE = torch._C.DispatchKey.Conjugate, torch._C.DispatchKey.Negative
+_is_excluded = torch._C._dispatch_tls_is_dispatch_key_excluded
+_set_excluded = torch._C._dispatch_tls_set_dispatch_key_excluded
+
+
+def copy_lazy_signs(target: torch.Tensor, source: torch.Tensor) -> None:
+    """Mark `target` as a conjugate or negative view if `source` is one (2.0+).
+
+    PyTorch reads these marks from a wrapper, in `is_conj()` and `resolve_conj()` for instance,
+    so a mark on its inner tensor alone would be missed.
+    """
+    if source.is_conj():
+        torch._C._set_conj(target, True)
+    if source.is_neg():
+        torch._C._set_neg(target, True)
+
+
+def run_with_lazy_signs(
+    handler: Callable[..., Any], op: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Any:
+    """Call `handler` with lazy conjugates and negations in force (2.0+).
+
+    PyTorch turns both off around `__torch_dispatch__`. A kernel that conjugates on its way, as
+    that of `linalg.pinv` does, would then compute with the unconjugated values.
+    """
+    if not _is_excluded(_CONJUGATE):
+        return handler(op, *args, **kwargs)
+    _set_excluded(_CONJUGATE, False)
+    _set_excluded(_NEGATIVE, False)
+    try:
+        return handler(op, *args, **kwargs)
+    finally:
+        _set_excluded(_CONJUGATE, True)
+        _set_excluded(_NEGATIVE, True)
+
+
+@contextlib.contextmanager
+def honouring_conjugates() -> Iterator[None]:
+    """`run_with_lazy_signs` for a block, which is too slow to enter at every operator."""
+    excluding = torch._C._SetExcludeDispatchKeyGuard
+    with excluding(_CONJUGATE, False), excluding(_NEGATIVE, False):
+        yield
+
+
 # Dynamo
 
 _SKIP_WITH_CALLEES = _FrameExecStrategy(_FrameAction.SKIP, _FrameAction.SKIP)

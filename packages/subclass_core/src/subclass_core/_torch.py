@@ -72,44 +72,10 @@ Args:
 DISABLED_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
 
 
-_CONJUGATE, _NEGATIVE = torch._C.DispatchKey.Conjugate, torch._C.DispatchKey.Negative
 _VERSIONS = torch._C.DispatchKey.ADInplaceOrView
-_is_excluded = torch._C._dispatch_tls_is_dispatch_key_excluded
-_set_excluded = torch._C._dispatch_tls_set_dispatch_key_excluded
 PIN_MEMORY = torch.ops.aten._pin_memory.default  # What `pin_memory()` calls (2.0+).
 _META_ONLY = torch._C.DispatchKeySet(torch._C.DispatchKey.Meta)
 _SET_STORAGE = torch.ops.aten.set_.source_Storage_storage_offset
-
-
-def copy_lazy_signs(shell: torch.Tensor, source: torch.Tensor) -> None:
-    """Mark `shell` as a conjugate or negative view if `source` is one (2.0+).
-
-    PyTorch reads these marks from the wrapper, in `is_conj()` and `resolve_conj()` for instance,
-    so a mark on the inner tensor alone would be missed.
-    """
-    if source.is_conj():
-        torch._C._set_conj(shell, True)
-    if source.is_neg():
-        torch._C._set_neg(shell, True)
-
-
-def run_with_lazy_signs(
-    handler: Callable[..., Any], op: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> Any:
-    """Call `handler` with lazy conjugates and negations in force (2.0+).
-
-    PyTorch turns both off around `__torch_dispatch__`. A kernel that conjugates on its way, as
-    that of `linalg.pinv` does, would then compute with the unconjugated values.
-    """
-    if not _is_excluded(_CONJUGATE):
-        return handler(op, *args, **kwargs)
-    _set_excluded(_CONJUGATE, False)
-    _set_excluded(_NEGATIVE, False)
-    try:
-        return handler(op, *args, **kwargs)
-    finally:
-        _set_excluded(_CONJUGATE, True)
-        _set_excluded(_NEGATIVE, True)
 
 
 def with_version_of(base: torch.Tensor, view: torch.Tensor) -> torch.Tensor:

@@ -14,14 +14,17 @@ from subclass_core._dynamo import skip_entry_points
 from subclass_core._errors import SubclassError
 from subclass_core._fields import Fields
 from subclass_core._fieldwise import shell_like
-from subclass_core._internals import Operator, increment_versions
+from subclass_core._internals import (
+    Operator,
+    copy_lazy_signs,
+    increment_versions,
+    run_with_lazy_signs,
+)
 from subclass_core._operators import Fallback, Handler, OperatorTable, overloads_of
 from subclass_core._torch import (
     DISABLED_TORCH_FUNCTION,
-    copy_lazy_signs,
     make_shell,
     record_construction,
-    run_with_lazy_signs,
 )
 from subclass_core._written_inputs import count_written_inputs
 

@@ -28,6 +28,7 @@ from subclass_core._internals import OperatorPacket as OperatorPacket
 from subclass_core._internals import accumulation_hooks as accumulation_hooks
 from subclass_core._internals import default_store as default_store
 from subclass_core._internals import gradient_hooks as gradient_hooks
+from subclass_core._internals import honouring_conjugates as honouring_conjugates
 from subclass_core._internals import in_backward_pass as in_backward_pass
 from subclass_core._internals import increment_versions as increment_versions
 from subclass_core._internals import is_composite as is_composite
@@ -77,14 +78,6 @@ def decomposition_of(op: Operator) -> Callable[..., Any] | None:
 def decomposed_operators() -> list[Operator]:
     """The operators that have a `decomposition_of`."""
     return [op for op in torch._decomp.decomposition_table if isinstance(op, Operator)]
-
-
-@contextlib.contextmanager
-def honouring_conjugates() -> Iterator[None]:
-    """Inside `__torch_dispatch__`, kernels ignore the lazy conjugates that they make (2.0+)."""
-    keys, excluding = torch._C.DispatchKey, torch._C._SetExcludeDispatchKeyGuard
-    with excluding(keys.Conjugate, False), excluding(keys.Negative, False):
-        yield
 
 
 @contextlib.contextmanager

@@ -7,13 +7,14 @@ import torch
 
 from proxy_trace._errors import refusal
 from proxy_trace._graph.operators import Traits
-from proxy_trace._torch import NO_FAKE_KERNEL, copy_bits, new_shape_env, new_size
+from proxy_trace._torch import NO_FAKE_KERNEL, new_shape_env, new_size
 from subclass_core._internals import (
     NEEDS_DATA,
     FakeTensor,
     FakeTensorMode,
     Operator,
     active_fake_mode,
+    copy_lazy_signs,
     count_dispatch_modes,
     unobserved,
 )
@@ -51,17 +52,16 @@ class Fakes:
             return self.mode.from_tensor(tensor.detach(), static_shapes=True)
         size: Sequence[Any] = tensor.size()
         stride: Sequence[Any] = tensor.stride()
-        offset, device = tensor.storage_offset(), tensor.device
+        offset, dtype, device = tensor.storage_offset(), tensor.dtype, tensor.device
         if symbols is not None and all(type(n) is int for n in (*size, *stride)):
             size, stride = self.symbolic_geometry(size, stride, symbols, by_value)
-        dtype, bits = tensor.dtype, (tensor.is_conj(), tensor.is_neg())
         with unobserved():
             meta = torch.empty_strided(size, stride, dtype=dtype, device="meta")
             if not isinstance(offset, int) or offset:
                 reach = offset + meta.untyped_storage().nbytes() // dtype.itemsize
                 meta.set_(meta.new_empty(reach).untyped_storage(), offset, size, stride)
             fake = FakeTensor(self.mode, meta, device)
-        copy_bits(fake, *bits)
+        copy_lazy_signs(fake, tensor)
         return fake
 
     def number_like(self, number: Any) -> Any:
