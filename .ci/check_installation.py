@@ -24,7 +24,7 @@ PACKAGES = ("subclass_core", "proxy_trace", "funcol", "dtensor")
 MAIN_JOB = ("--model", "distilbert/distilgpt2", "--tokens", "8")
 SECONDS = 900
 # A failed compilation gives a wheel without these, and no error.
-COMPILED = {"funcol": "funcol/_engine.", "dtensor": "dtensor/_replay."}
+COMPILED = {"funcol": "funcol/_engine.", "dtensor": "dtensor/_interpreter."}
 
 
 def require(condition: object, complaint: str) -> None:

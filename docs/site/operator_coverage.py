@@ -13,9 +13,9 @@ import torch
 from docutils import nodes
 from sphinx.util.docutils import SphinxDirective
 
-from dtensor._dispatch import entry, foreach, geometry, outs, values
+from dtensor._handlers import entry, foreach, geometry, outs, values
 from dtensor._planning.schema import describe, functional_variant
-from dtensor._planning.table import rule_for
+from dtensor._planning.declaring import rule_for
 from dtensor._planning.trial import usable_decomposition
 from dtensor._rng.derived import DERIVED
 from dtensor._torch import is_composite

@@ -20,7 +20,7 @@ def variables(*patterns):
 
 
 def test_each_variable_of_the_product_is_described():
-    found = variables("src/**/*.py", "engine/**/*.*", "replay/*.cpp", "products/*.*")
+    found = variables("src/**/*.py", "engine/**/*.*", "interpreter/*.cpp", "products/*.*")
     found = set(filter(str.isupper, found))
     assert "FUNCOL_TIMEOUT" in found
     assert not found - DESCRIBED

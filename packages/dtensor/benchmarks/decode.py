@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 
 import funcol
-from dtensor._dispatch import products
+from dtensor._rules import products
 
 PROMPT = 32
 

@@ -15,7 +15,7 @@ import torch
 import torch.distributed as dist
 
 import funcol
-from dtensor._dispatch import products
+from dtensor._rules import products
 
 BY_HAND = "sharding by hand"
 

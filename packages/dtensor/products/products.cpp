@@ -1,4 +1,4 @@
-// The products of a linear layer, for AMD processors. See _dispatch/products.py, which checks the
+// The products of a linear layer, for AMD processors. See _rules/products.py, which checks the
 // operands: these functions take bare addresses.
 
 #include <Python.h>

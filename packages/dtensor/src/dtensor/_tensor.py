@@ -16,26 +16,22 @@ from dtensor._conversion.checkpoint_hooks import CheckpointHooks
 from dtensor._conversion.intake import checked_local, fitted, target_of
 from dtensor._conversion.optimizer_state import cut_like
 from dtensor._conversion.replicas import agree_on_shape, broadcast_replicas
-from dtensor._dispatch.direct_access import DirectAccess
-from dtensor._dispatch.entry import find_handler, handlers
-from dtensor._dispatch.own_batches import data_mesh_of, run_beside_batches
-from dtensor._dispatch.shortcuts import install_shortcuts
 from dtensor._errors import EagerOnlyError, ShardingError
+from dtensor._handlers.direct_access import DirectAccess
+from dtensor._handlers.entry import dispatch
 from dtensor._layout.checks import checked_local_gradient, checked_placements
 from dtensor._layout.layout import rebuild_layout
 from dtensor._layout.mesh import DeviceMesh, rebuild_mesh
 from dtensor._layout.mesh_sources import as_mesh
 from dtensor._layout.placement import Placement
-from dtensor._runtime import replay
-from dtensor._runtime.sharded import replicated_layout
+from dtensor._runtime import compiled
+from dtensor._runtime.sharded import Sharded, replicated_layout
 from dtensor._torch import Operator
 from dtensor._torch.dynamo import graph_node, may_break_graph
 from dtensor._torch.frames import apparent_class
 from subclass_core import skip_dynamo
 
 torch.serialization.add_safe_globals([rebuild_layout, rebuild_mesh])
-
-_UNSAFE_VIEW = torch.ops.aten._unsafe_view.default
 
 
 @final
@@ -245,16 +241,8 @@ class DTensor(CompilerHooks, CheckpointHooks, DirectAccess):
         args: tuple[Any, ...] = (),
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
-        handler, any_float, _ = handlers.get(id(func)) or find_handler(func)
-        # `_unsafe_view` must alias a tensor that has aliases. A recipe cannot tell, and would not.
-        is_aliased = func is _UNSAFE_VIEW and args[0]._memory is not None
-        result = None if is_aliased else replay.run(id(func), any_float, tuple(args), kwargs)
-        if result is None or result is False:
-            data = data_mesh_of(cls, (*args, *kwargs.values()) if kwargs else args)
-            if data is not None:
-                return run_beside_batches(handler, data, cls, func, args, kwargs or {})
-            return handler(cls, func, args, kwargs or {})
-        return result
+        result = compiled.enter(func, args, kwargs)
+        return dispatch(func, args, kwargs or {}) if result is NotImplemented else result
 
     _is_param = property(gradients.is_parameter, gradients.mark_as_parameter)
 
@@ -339,8 +327,8 @@ def _from_local(
     return result
 
 
-replay.configure(DTensor)
-install_shortcuts()
+Sharded._public = DTensor
+compiled.configure()
 
 # After a graph break Dynamo would compile each of these methods as a frame of its own.
 for _base in (DTensor, CompilerHooks, CheckpointHooks, DirectAccess):

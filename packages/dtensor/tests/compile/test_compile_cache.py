@@ -15,9 +15,9 @@ import dtensor
 import funcol
 import subclass_core
 from dtensor import DTensor, Partial, Replicate, Shard, distribute_tensor, init_device_mesh
-from dtensor import _caches as cache
 from dtensor._layout import guards
-from dtensor._planning import table
+from dtensor._planning import record
+from dtensor._planning.declaring import declare
 
 pytestmark = [
     pytest.mark.filterwarnings("ignore::DeprecationWarning:torch"),
@@ -203,8 +203,8 @@ def test_so_does_a_change_to_what_its_function_reads():
 
 def test_a_graph_is_keyed_only_by_the_rules_that_it_can_reach(folder):
     with contextlib.ExitStack() as stack:
-        stack.callback(cache.forget_all)
-        for entries in (guards.users_rules, table.rules, table._checked):
+        stack.callback(declare, [])
+        for entries in (guards.users_rules, record.declared):
             stack.enter_context(mock.patch.dict(entries))
         by_text(0)
         assert hits(job(folder)) == 2

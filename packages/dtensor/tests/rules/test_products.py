@@ -12,7 +12,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import funcol
 from dtensor import init_device_mesh
-from dtensor._dispatch import products
+from dtensor._rules import products
 from dtensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 pytestmark = on_every_device
@@ -69,10 +69,10 @@ def test_products_are_exact_at_every_edge_of_a_tile(first, second, calls):
         left = STRIDES[first](whole_numbers(rows, depth))
         right = STRIDES[second](whole_numbers(depth, columns))
         left[-1, 0] = torch.inf if rows % 2 else 1
-        mm = products._mm if products.is_available else torch.mm
+        mm = products.mm if products.is_available else torch.mm
         expected = (left[:, :, None] * right).sum(1)
         assert_close(mm(left, right), expected, rtol=0, atol=0, equal_nan=True)
-    assert len(calls) == len(sizes) * has_kernels()
+    assert calls.count("times_matrix") == (len(sizes) - 1) * has_kernels()  # But for one row.
 
 
 @pytest.mark.parametrize("bias", [False, True])
@@ -105,7 +105,7 @@ def test_a_long_sum_keeps_its_accuracy():
     torch.manual_seed(0)
     left, right = here(torch.randn(5, 25_000)), here(torch.randn(25_000, 40))
     exact = left.double() @ right.double()
-    mm = products._mm if products.is_available else torch.mm
+    mm = products.mm if products.is_available else torch.mm
     assert_close(mm(left, right).double(), exact, rtol=0, atol=2e-6 * exact.abs().max().item())
 
 

@@ -4,9 +4,9 @@ import pytest
 import torch
 from oracle import S0, S1, assert_same, check, check_all, on_every_device, on_mesh, place, sample
 
-from dtensor import _caches as cache
 from dtensor import _torch
-from dtensor._planning import table
+from dtensor._planning import record
+from dtensor._planning.declaring import declare
 from dtensor.debug import CommDebugMode
 
 pytestmark = on_every_device
@@ -19,13 +19,14 @@ def without_rules(monkeypatch):
     """Takes some rules away, so that these tests do not depend on which operators have one."""
 
     def remove(*packets):
-        for key in list(table.rules):
+        for key in list(record.declared):
             if getattr(key, "overloadpacket", key) in packets:
-                monkeypatch.delitem(table.rules, key)
-        cache.forget_all()
+                monkeypatch.setitem(record.declared, key, {})
+        declare([])
 
     yield remove
-    cache.forget_all()
+    monkeypatch.undo()
+    declare([])  # It drops all that was worked out meanwhile.
 
 
 def test_a_decomposition_saves_the_gather(without_rules):

@@ -9,8 +9,8 @@ from oracle import S0, S1, P, assert_same, on_mesh, place, sample
 
 from dtensor import DTensor, Replicate, Shard, Signature, distribute_tensor, rule
 from dtensor import _caches as cache
-from dtensor._dispatch import families, planned, view_families
 from dtensor._layout import layout
+from dtensor._runtime import calls as runtime
 from dtensor.debug import pretended_mesh
 
 R, S2 = Replicate(), Shard(2)
@@ -41,8 +41,8 @@ SHAPES = [(4, 4, 4), (6, 4, 2), (2, 3, 4), (3, 6, 6), (6, 5, 8), (1, 4, 6), (8, 
 @pytest.fixture
 def plans(monkeypatch):
     """The calls that are planned."""
-    calls, make_plan = [], planned.make_plan
-    monkeypatch.setattr(planned, "make_plan", lambda call: calls.append(call) or make_plan(call))
+    calls, make_plan = [], runtime.make_plan
+    monkeypatch.setattr(runtime, "make_plan", lambda call: calls.append(call) or make_plan(call))
     cache.forget_all()
     return calls
 
@@ -65,8 +65,7 @@ def compare_with_planning(monkeypatch, mesh_shape, rank, placements, shapes):
         cache.forget_all()
         reused = outcomes(mesh, placements, shapes)
         cache.forget_all()
-        monkeypatch.setattr(families, "family_of", lambda key: None)
-        monkeypatch.setattr(view_families, "guess", lambda op, args: None)
+        monkeypatch.setattr(runtime, "family_of", lambda *call: None)
         assert reused == outcomes(mesh, placements, shapes)
     assert sum(len(outcome) == 3 for outcome in reused.values()) > len(shapes)
 

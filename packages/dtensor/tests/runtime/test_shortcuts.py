@@ -21,7 +21,7 @@ from dtensor import (
     distribute_tensor,
     init_device_mesh,
 )
-from dtensor._dispatch import planned
+from dtensor._runtime import calls as runtime
 from dtensor.debug import CommDebugMode
 from dtensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
@@ -101,7 +101,7 @@ def test_autograd_sees_writes_across_a_view_made_without_it(written):
 
 @pytest.mark.parametrize("dim", [0, 1])
 @pytest.mark.parametrize("name", CALLS | MORE_CALLS)
-def test_a_recipe_learnt_without_gradients_loses_none_later(name, dim):
+def test_a_shortcut_learnt_without_gradients_loses_none_later(name, dim):
     call = (CALLS | MORE_CALLS)[name]
 
     def run():
@@ -180,8 +180,8 @@ def test_remembered_checks_pass_nothing_else():
 @pytest.mark.parametrize("ranks", [2, 4])
 def test_a_growing_cache_is_not_planned_for_again(ranks, monkeypatch):
     made = []
-    make_plan = planned.make_plan
-    monkeypatch.setattr(planned, "make_plan", lambda call: made.append(call) or make_plan(call))
+    make_plan = runtime.make_plan
+    monkeypatch.setattr(runtime, "make_plan", lambda call: made.append(call) or make_plan(call))
 
     def run():
         mesh = init_device_mesh(device_type(), (ranks,))
@@ -242,7 +242,7 @@ def test_repeated_calls_do_not_come_back_to_python(monkeypatch):
             expected = calls()
             calls()
             with monkeypatch.context() as patch:
-                patch.setattr(planned, "_localized", None)
+                patch.setattr(runtime, "key_of", None)
                 result = calls()
         assert_close(result.full_tensor(), expected.full_tensor())
 
@@ -253,9 +253,9 @@ def test_results_are_the_same_without_the_compiled_module():
     only_on_cpu("The script names its device.")
     script = """
 import sys
-sys.modules["dtensor._replay"] = None
+sys.modules["dtensor._interpreter"] = None
 import torch, dtensor, funcol
-from dtensor._runtime import replay
+from dtensor._runtime import compiled
 
 @torch.no_grad()
 def run():
@@ -263,7 +263,7 @@ def run():
     x = dtensor.distribute_tensor(plain, dtensor.init_device_mesh("cpu", (2,)), [dtensor.Shard(0)])
     return all(torch.equal((x[:, 1:] * 2).sin(), (plain[:, 1:] * 2).sin()) for _ in range(3))
 
-print(replay.is_compiled, funcol.simulate(run, 2))
+print(compiled.is_available, funcol.simulate(run, 2))
 """
     ran = subprocess.run(
         [sys.executable, "-c", script], capture_output=True, text=True, timeout=120

@@ -11,7 +11,6 @@ from dtensor._conversion import boundary, recorded
 from dtensor._errors import ShardingError
 from dtensor._layout.layout import Layout
 from dtensor._layout.strides import may_overlap
-from dtensor._runtime import replay
 from dtensor._tensor import DTensor
 from dtensor._torch import FunctionalTensor
 
@@ -31,7 +30,6 @@ def _kernel(fn: Callable[..., Any]) -> Callable[..., Any]:
 def from_local(
     local: Tensor, where: str, shape: Sequence[int], stride: Sequence[int], grad: str | None = None
 ) -> Any:
-    replay.check_rank()
     mesh, placements, order = _read_where(where)
     layout = Layout.of(mesh, placements, shape, local.dtype, stride=stride, order=order)
     return boundary.from_local(DTensor, local, layout, recorded.read_placements(grad))

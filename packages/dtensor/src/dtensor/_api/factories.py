@@ -12,7 +12,6 @@ from dtensor._layout.layout import Layout
 from dtensor._layout.mesh_sources import as_mesh
 from dtensor._layout.placement import Placement
 from dtensor._moves.moves import move
-from dtensor._runtime import replay
 from dtensor._tensor import DTensor
 from dtensor._torch.dynamo import graph_node
 
@@ -50,7 +49,6 @@ def _empty(size: Any, dtype: Any, layout: Any, device_mesh: Any, placements: Any
     dtype = torch.empty(0, dtype=dtype, device="meta").dtype
     placements = checked_placements(placements, mesh, len(shape))
     check_fit(placements, None, shape, dtype)
-    replay.check_rank()
     target, coordinate = Layout.of(mesh, placements, shape, dtype), mesh.get_coordinate()
     local = torch.empty(
         (0,) if coordinate is None else target.local_shape(coordinate),

@@ -9,7 +9,6 @@ from dtensor._errors import ShardingError
 from dtensor._layout import grids
 from dtensor._layout.mesh import DeviceMesh
 from dtensor._layout.mesh_sources import init_device_mesh
-from dtensor._runtime import replay
 
 
 @contextlib.contextmanager
@@ -45,5 +44,5 @@ def pretended_mesh(
             f"rank {rank!r} is out of range for a world_size of {count}. Give a rank from 0 to "
             f"{count - 1}."
         )
-    with funcol.pretend(rank, count), replay.set_aside():
+    with funcol.pretend(rank, count):
         yield init_device_mesh(device_type, shape, mesh_dim_names=mesh_dim_names)

@@ -1,13 +1,15 @@
 """How users give an operator a rule: as a signature, or as PyTorch's list of placements."""
 
-import functools
 from collections.abc import Callable
 from typing import Any, TypeVar, overload
 
+from dtensor._layout.guards import users_rules
 from dtensor._planning.call import Call
+from dtensor._planning.declaring import Rule, declare, fixed_rule, keys_of
 from dtensor._planning.options import Options
-from dtensor._planning.table import Key, Rule, enter_users_rule, registering
+from dtensor._planning.record import declared
 from dtensor._rng.calls import may_draw
+from subclass_core import Fingerprint
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _Rule = TypeVar("_Rule", bound=Rule)
@@ -54,18 +56,28 @@ def rule(ops: Any, signature: str | None = None, /, *, check: bool = True, **opt
         >>> funcol.simulate(main, 2)[1]
         ((Partial(reduce_op='sum'),), 13, 14)
     """
-    return registering(ops, signature, options, functools.partial(_enter, check=check))
+    named = keys_of(ops)
 
+    def register(function: _Rule) -> _Rule:
+        def unless_it_draws(call: Call) -> Any:
+            """A kernel numbers its draws by its local tensors, so only whole ones will do."""
+            is_off = 0 in (call.get("dropout_p"), call.get("dropout"))
+            draws = call.op.namespace != "aten" and may_draw(call.op) and not is_off
+            return None if draws else function(call)
 
-def _enter(key: Key, function: Rule, *, check: bool) -> None:
-    # It is not `size_blind`, so each new length of a split dimension is checked too.
-    def unless_it_draws(call: Call) -> Any:
-        """A kernel numbers its draws by its local tensors, so only whole ones give one device's."""
-        is_off = 0 in (call.get("dropout_p"), call.get("dropout"))
-        draws = call.op.namespace != "aten" and may_draw(call.op) and not is_off
-        return None if draws else function(call)
+        # Each new length of a split dimension is checked too, and a function may read any size.
+        blind_to = "no size" if signature is None else "unsplit sizes"
+        entered = unless_it_draws if check else function
+        # A rule for all overloads replaces those that single ones have.
+        keys = [*named, *(op for op in declared if getattr(op, "overloadpacket", None) in named)]
+        declare(keys, rule=entered, is_checked=check, blind_to=blind_to)
+        users_rules.update({key: Fingerprint(key, entered, check) for key in keys})
+        return function
 
-    enter_users_rule(key, unless_it_draws if check else function, check=check)
+    if signature is None and not options:
+        return register
+    register(fixed_rule(ops, signature, options))
+    return None
 
 
 def register_sharding(op: Any, *, check: bool = True) -> Callable[[_Function], _Function]:

@@ -46,7 +46,6 @@ class CompilerHooks(Sharded):
     @_HiddenFromConversion
     def __tensor_flatten__(self) -> tuple[list[str], Any]:
         self._current()
-        self._lend()
         if type(self._local_tensor) is FakeTensor and caller_unwraps_outputs():
             self._local_tensor = forward_only(self._local_tensor)
         layout, chain = self._layout, view_chains.stored(self)
@@ -94,7 +93,6 @@ class CompilerHooks(Sharded):
             (tensor._data_mesh,) = data
         if (storage := storage_being_faked()) is not None:
             fakes.alias_earlier_copies(tensor, storage)
-        tensor._lend()
         view_chains.restore(tensor, chain, inner_tensors.get("_view_numbers"))
         if marker is not None:
             alias_markers.restore(tensor, marker)

@@ -6,16 +6,14 @@ import torch
 from torch import Tensor
 
 import funcol
-from dtensor._caches import new_table, recall, remember
+from dtensor._caches import cached
 from dtensor._errors import ShardingError
 from dtensor._layout.checks import checked_layout, layout_from_local
 from dtensor._layout.layout import Layout
 from dtensor._layout.mesh import DeviceMesh
-from dtensor._runtime import replay
 from dtensor._runtime.sharded import Sharded
 
-_fitting: dict[Any, Layout] = new_table()
-_targets: dict[Any, Layout] = new_table()
+_fitting, _target = cached(layout_from_local), cached(checked_layout)
 
 
 def checked_local(local: Any) -> Tensor:
@@ -38,19 +36,16 @@ def fitted(
     local: Tensor, mesh: DeviceMesh, placements: Any, shape: Any, stride: Any, order: Any
 ) -> tuple[Tensor, Layout]:
     """The layout of which `local` is the caller's part, and that part on the mesh's device."""
-    rank, key = replay.check_rank(), None
+    part = (local.shape, None if local.is_contiguous() else local.stride(), local.dtype)
+    coordinate = mesh.get_coordinate()
     if type(local) is Tensor and _are_plain(placements, order, shape, stride):
-        asked = (mesh, tuple(placements), shape, stride)
-        key = (rank, local.shape, local.stride(), local.dtype, local.device, asked)
-        if (layout := recall(_fitting, key)) is not None:
-            return local, layout
-    given, layout = local, layout_from_local(local, mesh, placements, shape, stride, order)
-    if mesh.get_coordinate() is None:
+        layout = _fitting(part, coordinate, mesh, tuple(placements), shape, stride, None)
+    else:
+        layout = layout_from_local(part, coordinate, mesh, placements, shape, stride, order)
+    if coordinate is None:
         local = local.reshape(-1)[:0]
-    if local.device.type not in (mesh.device_type, "meta"):
-        local = local.to(mesh.device_type)
-    if key is not None and local is given:
-        remember(_fitting, key, layout)
+    if not (local.is_cpu and mesh.device_type == "cpu") and not local.is_meta:
+        local = local if local.device.type == mesh.device_type else local.to(mesh.device_type)
     return local, layout
 
 
@@ -58,8 +53,7 @@ def target_of(like: Layout, mesh: DeviceMesh, placements: Any, order: Any) -> La
     """`checked_layout`, which is found once."""
     if not _are_plain(placements, order):
         return checked_layout(like, mesh, placements, order)
-    key = (like, mesh, *placements)
-    return recall(_targets, key) or remember(_targets, key, checked_layout(like, mesh, placements))
+    return _target(like, mesh, tuple(placements))
 
 
 def _are_plain(placements: Any, order: Any, *sizes: Any) -> bool:

@@ -8,7 +8,7 @@ import torch
 
 from dtensor._errors import ShardingError
 from dtensor._layout.layout import Layout
-from dtensor._layout.mesh import DeviceMesh
+from dtensor._layout.mesh import Coordinate, DeviceMesh
 from dtensor._layout.placement import REPLICATE, Partial, Placement, Shard, reductions_commute
 from dtensor._layout.strides import dense_strides
 
@@ -23,27 +23,36 @@ def checked_layout(like: Layout, mesh: DeviceMesh, placements: Any, order: Any =
 
 
 def layout_from_local(
-    local: torch.Tensor, mesh: DeviceMesh, placements: Any, shape: Any, stride: Any, order: Any
+    part: tuple[Sequence[int], Sequence[int] | None, torch.dtype],
+    coordinate: Coordinate | None,
+    mesh: DeviceMesh,
+    placements: Any,
+    shape: Any,
+    stride: Any,
+    order: Any,
 ) -> Layout:
-    """The layout of which `local` is the caller's part. With no `shape`, all parts are equal."""
+    """The layout in which a rank has `part`: a shape, strides unless contiguous, and a dtype.
+
+    With no `shape`, all parts are equal.
+    """
+    own_shape, own_stride, dtype = part
     check_shape(shape)
-    ndim = local.ndim if shape is None else len(shape)
+    ndim = len(own_shape) if shape is None else len(shape)
     placements, order = checked_placements(placements, mesh, ndim), checked_order(order, mesh)
     if shape is None:
-        shape = list(local.shape)
+        shape = list(own_shape)
         for ways, placement in zip(mesh.shape, placements, strict=True):
             if isinstance(placement, Shard):
                 shape[placement.dim] *= ways
-        if stride is None and not local.is_contiguous():
-            stride = dense_strides(shape, local.stride())
+        if stride is None and own_stride is not None:
+            stride = dense_strides(shape, own_stride)
     if stride is not None and len(stride) != ndim:
         raise ShardingError(f"stride={stride} does not fit the shape {list(shape)}. Leave it out.")
-    check_fit(placements, order, shape, local.dtype)
-    layout = Layout.of(mesh, placements, shape, local.dtype, stride=stride, order=order)
-    coordinate = mesh.get_coordinate()
-    if coordinate is not None and layout.local_shape(coordinate) != local.shape:
+    check_fit(placements, order, shape, dtype)
+    layout = Layout.of(mesh, placements, shape, dtype, stride=stride, order=order)
+    if coordinate is not None and layout.local_shape(coordinate) != own_shape:
         raise ShardingError(
-            f"The local tensor has shape {list(local.shape)}, but this rank's part of {layout} has "
+            f"The local tensor has shape {list(own_shape)}, but this rank's part of {layout} has "
             f"shape {list(layout.local_shape(coordinate))}. Pass the global shape as shape=, and "
             "cut the parts as torch.chunk does."
         )

@@ -5,7 +5,7 @@ is no part of the program's communication: modes do not see it, and strict mode 
 """
 
 from collections.abc import Callable, Collection, Sequence
-from typing import Any, NamedTuple, final
+from typing import Any, final
 
 import torch
 from torch import Tensor
@@ -17,9 +17,9 @@ from dtensor._moves.runs import Run, run_of
 from dtensor._moves.share import Share
 from dtensor._planning.call import Call
 from dtensor._planning.plan import Plan
+from dtensor._planning.record import ValueCheck
 from dtensor._planning.signature import Factor
-from dtensor._planning.terms import entry_for
-from dtensor._torch import OperatorPacket, is_faking, unrecorded
+from dtensor._torch import is_faking, unrecorded
 from dtensor._torch.symbols import size_hint
 
 # A class comes before those that it derives from.
@@ -29,34 +29,9 @@ _CLASSES = (
 )
 
 
-class _Refusal(NamedTuple):
-    arguments: list[str]
-    when: Callable[[Call], bool]
-    on_any_device: bool
-
-
-_refusals: dict[OperatorPacket, _Refusal] = {}
-
-
-def may_refuse(
-    ops: Any,
-    arguments: str,
-    *,
-    when: Callable[[Call], bool] = lambda call: True,
-    on_any_device: bool = False,
-) -> None:
-    """Declare that `ops`, and their in-place variants, raise for some values of `arguments`.
-
-    A rule's local function must make that check before its first collective. An accelerator's
-    kernel usually asserts later instead, so only the CPU's ranks agree, unless `on_any_device`.
-    """
-    for op in ops if isinstance(ops, list) else [ops]:
-        _refusals[op] = _Refusal(arguments.split(), when, on_any_device)
-
-
-def refusal_of(call: Call) -> _Refusal | None:
-    refusal: _Refusal | None = entry_for(_refusals, call)
-    return refusal if refusal is not None and refusal.when(call) else None
+def value_check_of(call: Call) -> ValueCheck | None:
+    check = call.record.value_check
+    return check if check is not None and check.when(call) else None
 
 
 def is_real_tensor(tensor: Tensor) -> bool:
@@ -72,14 +47,14 @@ def is_readable(tensor: Tensor) -> bool:
 def doubtful_dims(plan: Plan) -> list[int]:
     """The mesh dimensions along which one rank may raise while another does not."""
     call = plan.call
-    if plan.signature is None or (refusal := refusal_of(call)) is None:
+    if plan.signature is None or (check := value_check_of(call)) is None:
         return []
-    if call.mesh.device_type != "cpu" and not refusal.on_any_device:
+    if call.mesh.device_type != "cpu" and not check.on_any_device:
         return []
     dims = {
         mesh_dim
         for slot, target in zip(call.slots, plan.targets, strict=True)
-        if slot.name in refusal.arguments
+        if slot.name in check.arguments.split()
         for mesh_dim, placement in enumerate(target.placements)
         if not placement.is_replicate()
     }

@@ -8,7 +8,7 @@ from dtensor._layout.layout import Layout, SymbolicLayout
 from dtensor._layout.mesh import DeviceMesh
 from dtensor._layout.meshes import common_mesh
 from dtensor._layout.sizes import SYMBOLS
-from dtensor._planning.schema import describe
+from dtensor._planning.record import record_of
 from dtensor._torch import Operator
 
 
@@ -51,11 +51,12 @@ class Call:
     """
 
     def __init__(self, op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
-        self.op, self.schema = op, describe(op)
+        self.op, self.record = op, record_of(op)
+        self.schema = self.record.schema
         self.args, self.kwargs = args, kwargs
         given = dict(zip(self.schema.names, args, strict=False)) | kwargs
         self._values = self.schema.defaults | given
-        if self.get("training") is False and "running_mean" in self.schema.written:
+        if self.record.updates and self.get("training") is False:
             self.schema = replace(self.schema, written=())  # Evaluation only reads the statistics.
         self.slots: list[Slot] = []
         for position, (name, value) in enumerate(given.items()):

@@ -1,7 +1,6 @@
 """The shapes, strides and dtypes that an operator gives on whole tensors, without running it."""
 
 import warnings
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -15,21 +14,6 @@ from dtensor._torch import fake_tensors, unobserved
 from dtensor._torch.symbols import size_tracker, symbolic_tensors
 
 _META = torch.device("meta")
-
-# These refuse operands of different dtypes, but their meta kernels may not.
-_OF_ONE_DTYPE = tuple(
-    getattr(torch.ops.aten, name)
-    for name in ("mm", "mv", "bmm", "addmm", "addmv", "addbmm", "baddbmm", "linear")
-)
-
-DEVICE_DEPENDENT: set[Any] = set()
-"""Operators whose results' shapes or dtypes depend on the device, which a meta kernel ignores."""
-
-CORRECTED: dict[Any, Callable[[Call, Any], Any]] = {}
-"""Where fake tensors are wrong too: from a call and its meta results to those of the device."""
-
-STAND_INS: dict[Any, Callable[..., Any]] = {}
-"""Meta kernels for operators that PyTorch gives none."""
 
 
 def like_second(grad: Any, tensor: torch.Tensor, *_: Any, **__: Any) -> torch.Tensor:
@@ -47,9 +31,10 @@ def infer(call: Call) -> Any:
     A call that PyTorch refuses is `Unknown` too. It then runs on whole tensors, so every rank
     raises the very error that one device would.
     """
-    if call.op.overloadpacket in _OF_ONE_DTYPE and len({x.dtype for x in call.operands}) > 1:
+    record = call.record
+    if record.needs_one_dtype and len({x.dtype for x in call.operands}) > 1:
         return Unknown
-    faked = call.op.overloadpacket in DEVICE_DEPENDENT
+    faked = record.depends_on_device
     device = torch.device(call.mesh.device_type) if faked else _META
     if symbols := call.symbols():
         context = symbolic_tensors(symbols[0])
@@ -60,9 +45,9 @@ def infer(call: Call) -> Any:
             args, kwargs = map_nested(lambda arg: _stand_in(arg, device), (call.args, call.kwargs))
             if kwargs.get("pin_memory"):
                 kwargs["pin_memory"] = False
-            result = STAND_INS.get(call.op.overloadpacket, call.op)(*args, **kwargs)
-            if (correct := CORRECTED.get(call.op.overloadpacket)) is not None:
-                result = correct(call, result)
+            result = (record.meta or call.op)(*args, **kwargs)
+            if record.corrected is not None:
+                result = record.corrected(call, result)
     except Exception:
         return Unknown
     tracked = size_tracker(symbols)

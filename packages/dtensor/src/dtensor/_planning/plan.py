@@ -6,13 +6,13 @@ from typing import Any, final
 from dtensor._layout.layout import Layout
 from dtensor._layout.strides import expanded_dims
 from dtensor._planning.call import Call, flattened, map_nested
+from dtensor._planning.declaring import Rule
 from dtensor._planning.factors import fit
 from dtensor._planning.metadata import Unknown, infer
 from dtensor._planning.options import Options, choose
 from dtensor._planning.projection import FactorSplits
 from dtensor._planning.search import Search
 from dtensor._planning.signature import Factor, Signature
-from dtensor._planning.table import Rule, rule_for
 from dtensor._planning.terms import in_float32, rounds_terms
 
 
@@ -40,7 +40,7 @@ class Plan:
 
 def make_plan(call: Call) -> Plan:
     """The plan that the operator's rule gives, or else the one that runs it on whole tensors."""
-    rule = rule_for(call.op)
+    rule = call.record.rule
     whole = Plan(call, [operand.replicated(call.mesh) for operand in call.operands])
     # A view's strides and offset follow from its global base, whatever the local tensor's are.
     if not call.schema.is_view and (

@@ -8,12 +8,6 @@ import torch
 
 from dtensor._torch import Operator, schema_of
 
-# These update their running statistics, though their schemas do not say so.
-_UNDECLARED_WRITES = dict.fromkeys(
-    ("aten::native_batch_norm", "aten::cudnn_batch_norm", "aten::miopen_batch_norm"),
-    ("running_mean", "running_var"),
-) | {"aten::batch_norm_update_stats": ("running_mean", "running_var")}
-
 
 @dataclass(frozen=True)
 class Schema:
@@ -50,7 +44,7 @@ def describe(op: Operator) -> Schema:
         tensors=tuple(
             a.name for a in schema.arguments if "Tensor" in str(a.type) and a.name not in outs
         ),
-        written=tuple(a.name for a in written) + _UNDECLARED_WRITES.get(schema.name, ()),
+        written=tuple(a.name for a in written),
         outs=outs,
         returned=returned,
         is_view=not written and any(result.alias_info is not None for result in schema.returns),

@@ -17,8 +17,8 @@ from dtensor._planning.call import Call, flattened, map_nested
 from dtensor._planning.costs import LATENCY
 from dtensor._planning.metadata import Unknown, infer
 from dtensor._planning.plan import Plan, make_plan
+from dtensor._planning.record import record_of
 from dtensor._planning.route import route
-from dtensor._planning.table import rule_for
 from dtensor._torch import (
     Operator,
     decomposition_of,
@@ -89,9 +89,9 @@ def _layout_of(arg: Any, mesh: DeviceMesh) -> Any:
 
 
 def usable_decomposition(op: Operator) -> Callable[..., Any] | None:
-    # A rule declines what may be bad input, and a decomposition checks less than the kernel does.
     """PyTorch's decomposition of `op`, unless it has none or could give another answer."""
-    if rule_for(op) is not None:
+    # A rule declines what may be bad input, and a decomposition checks less than the kernel does.
+    if record_of(op).rule is not None:
         return None
     # Another way of drawing random numbers would draw other ones.
     return None if torch.Tag.nondeterministic_seeded in op.tags else decomposition_of(op)

@@ -1,21 +1,21 @@
 """Which way each random operator goes."""
 
 import contextlib
+import functools
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Generator, Tensor
 
-from dtensor._dispatch.planned import Handler, call_of
 from dtensor._layout.layout import Layout
 from dtensor._layout.meshes import common_mesh
 from dtensor._moves.moves import move
 from dtensor._moves.runs import Run, run_of
 from dtensor._planning.call import flattened
 from dtensor._planning.plan import make_plan
+from dtensor._planning.record import Handler, record_of
 from dtensor._planning.schema import describe
-from dtensor._planning.table import is_checked, rule_for
 from dtensor._rng import multinomial
 from dtensor._rng.calls import draws, switch_of
 from dtensor._rng.derived import DERIVED, Arguments
@@ -27,6 +27,7 @@ from dtensor._rng.generators import (
     reseeded,
 )
 from dtensor._rng.operators import in_step
+from dtensor._runtime.calls import call_of
 from dtensor._runtime.sharded import Sharded
 from dtensor._torch import Operator, schema_of
 
@@ -39,15 +40,16 @@ _SEQUENTIAL = (
 )
 
 
+@functools.cache
 def handler_for(op: Operator, ordinary: Handler) -> Handler:
     """The handler of the random operator `op`. `ordinary` is the one it would otherwise have."""
     schema, switch = describe(op), switch_of(op)
     is_rrelu = op.name().startswith("aten::rrelu_with_noise")
 
-    def run(cls: type[Sharded], op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    def run(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         is_off = switch is not None and not draws(op, args, kwargs)
         if is_off and not is_rrelu:
-            return ordinary(cls, op, args, kwargs)
+            return ordinary(op, args, kwargs)
         given = schema.defaults | dict(zip(schema.names, args, strict=False)) | kwargs
         if is_off:
             return _rrelu_in_evaluation(op, given)
@@ -68,7 +70,7 @@ def handler_for(op: Operator, ordinary: Handler) -> Handler:
                 copy, results = stack.enter_context(in_step(first, mesh, shard, generator))
                 if position is not None:
                     args = list(args)
-                    args[position] = cls._wrap(copy, args[position]._layout)
+                    args[position] = Sharded._wrap(copy, args[position]._layout)
             elif how.has_values:
                 generator = generator or default_generator(local.device)
                 adopt(mesh, generator, local.device)
@@ -76,9 +78,11 @@ def handler_for(op: Operator, ordinary: Handler) -> Handler:
                     stack.enter_context(reseeded(generator, fresh_seed(generator) + shard))
             elif how is Run.PREDICTED:
                 foresee_adoption(mesh)
-            result = ordinary(cls, op, args, kwargs)
+            result = ordinary(op, args, kwargs)
             results += [r._local_tensor for r in flattened(result) if isinstance(r, Sharded)]
-        ran_whole = op.overloadpacket in _SEQUENTIAL or (is_checked(op) and not schema.written)
+        ran_whole = op.overloadpacket in _SEQUENTIAL or (
+            record_of(op).is_checked and not schema.written
+        )
         if ran_whole and isinstance(result, Sharded) and not schema.outs:
             return _split_like(result, tensors[0])
         return result
@@ -102,7 +106,7 @@ def _shard_index(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> i
     Such a kernel draws for its local tensors. So shares need different seeds, and replicas one.
     Attention's rule widens its share to the whole call instead.
     """
-    if rule_for(op) is None or op.name().startswith("aten::_scaled_dot_product"):
+    if record_of(op).rule is None or op.name().startswith("aten::_scaled_dot_product"):
         return None
     plan = make_plan(call_of(op, args, kwargs))
     mesh = plan.call.mesh

@@ -6,9 +6,8 @@ import torch
 from torch import Tensor
 
 from dtensor._planning.call import Call
-from dtensor._planning.metadata import CORRECTED
+from dtensor._planning.declaring import declare, rule
 from dtensor._planning.signature import Dims, Signature
-from dtensor._planning.table import rule
 from dtensor._rules.dims import numbered, replaced
 
 aten = torch.ops.aten
@@ -32,7 +31,7 @@ def _with_buffer(call: Call, results: Sequence[Tensor]) -> tuple[Tensor, Tensor]
     return output, output.new_empty(0) if call.mesh.device_type in ("cuda", "xpu") else output
 
 
-CORRECTED[aten.log_sigmoid_forward] = _with_buffer
+declare(aten.log_sigmoid_forward, corrected=_with_buffer)
 
 
 @rule([aten.log_sigmoid_forward, aten.log_sigmoid_backward])

@@ -9,9 +9,8 @@ import torch
 from dtensor._layout.layout import Layout
 from dtensor._moves.share import Share
 from dtensor._planning.call import Call
-from dtensor._planning.metadata import CORRECTED
+from dtensor._planning.declaring import declare, rule
 from dtensor._planning.signature import Dims, Signature, Term
-from dtensor._planning.table import rule, size_blind
 from dtensor._rules.attention_dropout import widened
 from dtensor._rules.reductions import summation_dtype
 
@@ -30,8 +29,7 @@ def _signature(call: Call, *outputs: Dims) -> Signature:
     return Signature(inputs, outputs, whole="l" if call["is_causal"] else ())
 
 
-@rule(aten._scaled_dot_product_flash_attention_for_cpu)
-@size_blind
+@rule(aten._scaled_dot_product_flash_attention_for_cpu, blind_to="all sizes")
 def _forward(call: Call) -> Signature:
     return _signature(call, _QUERY, _STATISTIC)
 
@@ -42,11 +40,10 @@ def _with_statistic(call: Call, results: Any) -> tuple[torch.Tensor, torch.Tenso
     return output, statistic.to(summation_dtype(output.dtype))
 
 
-CORRECTED[aten._scaled_dot_product_flash_attention_for_cpu] = _with_statistic
+declare(aten._scaled_dot_product_flash_attention_for_cpu, corrected=_with_statistic)
 
 
-@rule(aten._scaled_dot_product_flash_attention_for_cpu_backward)
-@size_blind
+@rule(aten._scaled_dot_product_flash_attention_for_cpu_backward, blind_to="all sizes")
 def _backward(call: Call) -> Signature:
     return _signature(call, _QUERY, _KEY, _KEY)
 
@@ -92,17 +89,16 @@ def _run(call: Call, share: Share, /, *args: Any, **kwargs: Any) -> Any:
     return call.op(**given)
 
 
-@rule([aten._scaled_dot_product_flash_attention.default, aten._scaled_dot_product_cudnn_attention])
-@rule(aten._scaled_dot_product_efficient_attention)
-@size_blind
+@rule(aten._scaled_dot_product_flash_attention.default, blind_to="all sizes")
+@rule(aten._scaled_dot_product_cudnn_attention, blind_to="all sizes")
+@rule(aten._scaled_dot_product_efficient_attention, blind_to="all sizes")
 def _accelerated(call: Call) -> Signature | None:
     # The generator's state, which the backward pass needs, is the same on all ranks.
     return _on_accelerator(call, [], reduce=None)
 
 
-@rule(aten._scaled_dot_product_flash_attention_backward)
-@rule(aten._scaled_dot_product_efficient_attention_backward)
-@rule(aten._scaled_dot_product_cudnn_attention_backward)
-@size_blind
+@rule(aten._scaled_dot_product_flash_attention_backward, blind_to="all sizes")
+@rule(aten._scaled_dot_product_efficient_attention_backward, blind_to="all sizes")
+@rule(aten._scaled_dot_product_cudnn_attention_backward, blind_to="all sizes")
 def _accelerated_backward(call: Call) -> Signature | None:
     return _on_accelerator(call, ["query", "key", "value", "attn_bias"])

@@ -14,9 +14,8 @@ from torch import Tensor
 
 from dtensor._moves.share import Share
 from dtensor._planning.call import Call
-from dtensor._planning.metadata import CORRECTED
+from dtensor._planning.declaring import declare, rule
 from dtensor._planning.signature import Dims, Signature
-from dtensor._planning.table import rule
 from dtensor._rules.dims import numbered
 from dtensor._rules.normalization import statistics_dtype, with_parameter_gradients
 from dtensor._rules.reductions import summation_dtype
@@ -29,6 +28,10 @@ _FUNCTIONAL = [aten._native_batch_norm_legit_functional, aten._batch_norm_with_u
 _FORWARD = [
     *(aten.native_batch_norm, aten._native_batch_norm_legit, aten._batch_norm_with_update),
     *(aten.cudnn_batch_norm, aten.miopen_batch_norm, *_EVALUATING, *_FUNCTIONAL),
+]
+_UPDATING = [
+    *(aten.native_batch_norm, aten.cudnn_batch_norm, aten.miopen_batch_norm),
+    *(aten.batch_norm_update_stats, aten._native_batch_norm_legit),
 ]
 _BACKWARD = [
     *(aten.native_batch_norm_backward, aten.batch_norm_backward),
@@ -60,8 +63,9 @@ def _with_statistics(call: Call, results: Sequence[Tensor]) -> tuple[Tensor, ...
     return results[0], saved, saved, *results[3:]
 
 
-CORRECTED.update(dict.fromkeys(_FORWARD, _with_statistics))
-CORRECTED.update(dict.fromkeys(_BACKWARD, with_parameter_gradients))
+declare(_FORWARD, corrected=_with_statistics)
+declare(_UPDATING, updates=("running_mean", "running_var"))
+declare(_BACKWARD, corrected=with_parameter_gradients)
 
 
 def _signature(call: Call, local: Any, *, is_forward: bool) -> Signature | None:

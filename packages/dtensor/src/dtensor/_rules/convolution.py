@@ -10,8 +10,8 @@ from torch import Tensor
 
 from dtensor._moves.share import Share
 from dtensor._planning.call import Call
+from dtensor._planning.declaring import rule
 from dtensor._planning.signature import SEPARATE, Dims, Factor, Signature
-from dtensor._planning.table import rule
 
 aten = torch.ops.aten
 

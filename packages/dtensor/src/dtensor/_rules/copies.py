@@ -8,8 +8,9 @@ from torch import Tensor
 
 from dtensor._moves.share import Share
 from dtensor._planning.call import Call, map_nested
+from dtensor._planning.declaring import Rule, rule
+from dtensor._planning.record import record_of
 from dtensor._planning.signature import Signature, Window
-from dtensor._planning.table import Rule, rule, rule_for
 from dtensor._rules import reshapes  # noqa: F401  # Its rules are read below.
 from dtensor._rules.dims import numbered, reduced, replaced
 from dtensor._rules.joins import local_bounds, window_of_slice
@@ -40,7 +41,7 @@ for _view in (
     *(aten.split_with_sizes.default, aten.squeeze.default, aten.unsqueeze.default),
     *(aten.view_as_real.default, aten.view_as_complex.default),
 ):
-    if (_rule := rule_for(_view)) is not None:
+    if (_rule := record_of(_view).rule) is not None:
         rule(getattr(aten, f"{_view.overloadpacket.__name__}_copy"))(_copying(_rule))
 
 

@@ -7,10 +7,10 @@ from torch import Tensor
 
 from dtensor._moves.share import Share
 from dtensor._planning.call import Call
-from dtensor._planning.metadata import DEVICE_DEPENDENT
+from dtensor._planning.declaring import declare, rule
 from dtensor._planning.signature import Dims, Signature
-from dtensor._planning.table import rule
 from dtensor._rules.dims import numbered
+from dtensor._rules.library import define
 from dtensor._rules.lookups import localized
 
 aten = torch.ops.aten
@@ -39,16 +39,48 @@ def _look_up(share: Share, weight: Tensor, index: Tensor, padding: int = -1, *_:
 rule(aten.embedding, "v d, ... -> ... d", linear="weight", local=_look_up, when="v d")
 
 
+def _batch_of(ndim: int, is_scaled: bool) -> list[Dims]:
+    """Those of the gradient and the indices. A token's frequency counts the whole batch."""
+    batch = numbered(ndim, whole=range(ndim) if is_scaled else ())
+    return [[*batch, "d"], batch]
+
+
 @rule(aten.embedding_dense_backward)
 def _backward(call: Call) -> Signature:
-    ndim = call["indices"].ndim
-    # A token's frequency counts the whole batch.
-    batch = numbered(ndim, whole=range(ndim) if call["scale_grad_by_freq"] else ())
-    return Signature([[*batch, "d"], batch], ["_ d"], linear="grad_output")
+    inputs = _batch_of(call["indices"].ndim, call["scale_grad_by_freq"])
+    return Signature(inputs, ["_ d"], linear="grad_output")
+
+
+def all_rows(grad: Tensor, index: Tensor, weight: Tensor, padding: int, scaled: bool) -> Any:
+    return aten.embedding_dense_backward(grad, index, weight.size(0), padding, scaled)
+
+
+TABLE_GRADIENT = define(
+    "embedding_backward(Tensor grad, Tensor index, Tensor weight, int padding, bool scaled)",
+    all_rows,
+)
+
+
+def _rows_here(
+    share: Share, grad: Tensor, index: Tensor, weight: Tensor, padding: int, scaled: bool
+) -> Any:
+    count = share.length("v")
+    rows, held = share.locate("v", index)
+    # Other ranks' tokens go to one more row, which the kernel skips as padding.
+    rows = rows.masked_fill(~held | (index == padding), count)
+    return aten.embedding_dense_backward(grad, rows, count + 1, count, scaled)[:count]
+
+
+@rule(TABLE_GRADIENT)
+def _backward_by_rows(call: Call) -> Signature:
+    inputs = [*_batch_of(call["index"].ndim, call["scaled"]), "v d"]
+    return Signature(
+        inputs, ["v d"], linear="grad", unread="weight", local=_rows_here, when="v", always=True
+    )
 
 
 _MAX = 2
-DEVICE_DEPENDENT.update((aten._embedding_bag, aten._embedding_bag_forward_only))
+declare([aten._embedding_bag, aten._embedding_bag_forward_only], depends_on_device=True)
 
 
 def _own_rows(

@@ -7,8 +7,8 @@ import torch
 from dtensor._layout.placement import REDUCTIONS
 from dtensor._layout.strides import dense_strides
 from dtensor._planning.call import Call
+from dtensor._planning.declaring import rule
 from dtensor._planning.signature import Signature
-from dtensor._planning.table import rule
 from dtensor._rules.dims import numbered
 
 aten = torch.ops.aten

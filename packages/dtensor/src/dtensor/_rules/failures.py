@@ -1,12 +1,19 @@
 """The operators that refuse some values, and the arguments that hold those values."""
 
+from typing import Any
+
 import torch
 
-from dtensor._moves.agreement import may_refuse
 from dtensor._planning.call import Call
+from dtensor._planning.declaring import declare
+from dtensor._planning.record import ValueCheck
 from dtensor._rules.linalg import CHOLESKY
 
 aten = torch.ops.aten
+
+
+def may_refuse(ops: Any, arguments: str, **options: Any) -> None:
+    declare(ops, value_check=ValueCheck(arguments, **options))
 
 
 def _of_integers(call: Call) -> bool:

@@ -10,8 +10,8 @@ from dtensor._layout.layout import Layout
 from dtensor._layout.placement import REDUCTIONS
 from dtensor._moves.share import Share
 from dtensor._planning.call import Call
+from dtensor._planning.declaring import rule
 from dtensor._planning.signature import Signature, Term
-from dtensor._planning.table import rule
 from dtensor._rules import lookups
 from dtensor._rules.dims import numbered
 

@@ -14,8 +14,8 @@ from torch import Tensor
 from dtensor._layout.sizes import larger, smaller
 from dtensor._moves.share import Share
 from dtensor._planning.call import Call
+from dtensor._planning.declaring import rule
 from dtensor._planning.signature import Signature, Term, Window
-from dtensor._planning.table import rule, size_blind
 from dtensor._rules.dims import numbered, reduced, replaced
 from dtensor._rules.views import moving
 
@@ -45,7 +45,7 @@ def _windows(ndim: int, dim: int, lengths: Sequence[int]) -> list[list[Term]]:
     return [replaced(ndim, dim, Window(dim, start, stop)) for start, stop in bounds]
 
 
-@rule(aten.slice)
+@rule(aten.slice, blind_to="all sizes")
 def _slice(call: Call) -> Signature:
     tensor, dim = call["self"], call.dim()
     window = window_of_slice(call, dim, tensor.shape[dim], call.results[0].shape[dim])
@@ -67,7 +67,8 @@ def _slice_backward(call: Call) -> Signature:
     )
 
 
-@rule([aten.select, aten.unbind])
+@rule(aten.select, blind_to="all sizes")
+@rule(aten.unbind)
 def _select(call: Call) -> Signature:
     ndim, dim = call["self"].ndim, call.dim()
     return moving([numbered(ndim, whole=[dim])], [reduced(ndim, [dim], False)])
@@ -95,8 +96,7 @@ def _split(call: Call) -> Signature:
     return moving([numbered(ndim)], pieces, local=split)
 
 
-@rule(aten.cat)
-@size_blind
+@rule(aten.cat, blind_to="all sizes")
 def _cat(call: Call) -> Signature:
     ndim = call.results[0].ndim
     dim = call.dim(ndim=ndim)
@@ -106,8 +106,7 @@ def _cat(call: Call) -> Signature:
     return moving([dims if part.ndim == ndim else [None] for part, dims in parts], [numbered(ndim)])
 
 
-@rule(aten.stack)
-@size_blind
+@rule(aten.stack, blind_to="all sizes")
 def _stack(call: Call) -> Signature:
     ndim = call.results[0].ndim
     dim = call.dim(ndim=ndim)

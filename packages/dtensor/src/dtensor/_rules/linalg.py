@@ -9,8 +9,8 @@ from dtensor._layout.layout import Layout
 from dtensor._moves.pieces import put
 from dtensor._moves.share import Share
 from dtensor._planning.call import Call
+from dtensor._planning.declaring import rule
 from dtensor._planning.signature import SEPARATE, Signature, Term, parse
-from dtensor._planning.table import rule
 from dtensor._rules.dims import numbered
 
 aten = torch.ops.aten

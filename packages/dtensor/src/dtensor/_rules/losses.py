@@ -9,9 +9,9 @@ from torch import Tensor
 from dtensor._layout.meshes import root_of
 from dtensor._moves.share import Share
 from dtensor._planning.call import Call
-from dtensor._planning.metadata import STAND_INS, like_second
+from dtensor._planning.declaring import declare, rule
+from dtensor._planning.metadata import like_second
 from dtensor._planning.signature import Dims, Signature, Term
-from dtensor._planning.table import rule
 from dtensor._rules.dims import leading, numbered
 from dtensor._rules.reductions import summation_dtype
 
@@ -20,8 +20,8 @@ aten = torch.ops.aten
 _NONE, _MEAN = 0, 1
 _SKIPPED = -100
 
-STAND_INS[aten.multi_margin_loss_backward] = like_second
-STAND_INS[aten.multilabel_margin_loss_backward] = like_second
+declare(aten.multi_margin_loss_backward, meta=like_second)
+declare(aten.multilabel_margin_loss_backward, meta=like_second)
 
 
 def _weighted_by_share(share: Share, *args: Any, **kwargs: Any) -> Any:
@@ -183,8 +183,8 @@ def _alignment_results(
     return scores.new_empty(batch), scores.new_empty(batch, steps, 2 * longest + 1)
 
 
-STAND_INS[aten._ctc_loss] = _alignment_results
-STAND_INS[aten._ctc_loss_backward] = like_second
+declare(aten._ctc_loss, meta=_alignment_results)
+declare(aten._ctc_loss_backward, meta=like_second)
 
 
 @rule([aten._ctc_loss, aten._ctc_loss_backward])

@@ -1,4 +1,4 @@
-"""Products of matrices and vectors. `matmul`, `linear` and `einsum` come down to these."""
+"""Products of matrices and vectors. `matmul` and `einsum` come down to these."""
 
 from typing import Any
 
@@ -7,17 +7,38 @@ from torch import Tensor
 
 from dtensor._moves.share import Share
 from dtensor._planning.call import Call
+from dtensor._planning.declaring import declare, rule
 from dtensor._planning.schema import describe
 from dtensor._planning.signature import SEPARATE, Signature
-from dtensor._planning.table import rule, size_blind
+from dtensor._rules import products
 
 aten = torch.ops.aten
 
+declare(
+    [
+        *(aten.mm, aten.bmm, aten.mv, aten.dot, aten.matmul),
+        *(aten.addmm, aten.addmv, aten.addbmm, aten.baddbmm),
+        *(aten.convolution, aten.convolution_backward),
+    ],
+    needs_one_dtype=True,
+)
+
+
+def _of_matrices(left: Tensor, right: Tensor) -> Any:
+    return products.mm if products.suit(left, left.shape[0], *right.shape) else torch.mm
+
+
+def _of_matrices_and_bias(bias: Tensor, left: Tensor, right: Tensor, **factors: Any) -> Any:
+    suits = not factors and products.suit(left, left.shape[0], *right.shape)
+    return products.addmm if suits else torch.addmm
+
+
+declare(aten.addmm.default, kernel=_of_matrices_and_bias)
+declare(aten.mm.default, kernel=_of_matrices)
 rule(aten.mm, "m k, k n -> m n", linear=SEPARATE)
 rule(aten.bmm, "b m k, b k n -> b m n", linear=SEPARATE)
 rule(aten.mv, "m k, k -> m", linear=SEPARATE)
 rule([aten.dot, aten.vdot], "k, k ->", linear=SEPARATE)
-rule(aten.linear.default, "... k, n k, n -> ... n", linear=SEPARATE, added="bias")
 rule(aten._weight_int8pack_mm, "m _, n _, n -> m n")
 rule([aten._cdist_forward, aten._euclidean_dist], "... p _, ... r _ -> ... p r")
 rule(
@@ -30,8 +51,7 @@ rule(
 def _added_to(op: object, first: str, second: str, result: str, local: Any = None) -> None:
     """An operator that adds its first operand, which broadcasts, to a product."""
 
-    @rule(op)
-    @size_blind
+    @rule(op, blind_to="all sizes")
     def signature(call: Call) -> Signature:
         dims = result.split()
         bias = dims[len(dims) - call["self"].ndim :]
@@ -63,21 +83,18 @@ def _in_whole_tiles(share: Share, left: Tensor, right: Tensor) -> Tensor:
     return product[:m, :n].contiguous()
 
 
-@rule(aten._int_mm)
-@size_blind
+@rule(aten._int_mm, blind_to="all sizes")
 def _of_bytes(call: Call) -> Signature:
     local = _in_whole_tiles if call.mesh.device_type == "cuda" else None
     return Signature("m k, k n -> m n", local=local)
 
 
-@rule(aten._addmm_activation)
-@size_blind
+@rule(aten._addmm_activation, blind_to="all sizes")
 def _activated(call: Call) -> Signature:
     return Signature([["m", "n"][2 - call["self"].ndim :], "m _", "_ n"], ["m n"])
 
 
-@rule(aten._trilinear)
-@size_blind
+@rule(aten._trilinear, blind_to="all sizes")
 def _trilinear(call: Call) -> Signature:
     ndim = call["i1"].ndim + len(call["expand1"])
 

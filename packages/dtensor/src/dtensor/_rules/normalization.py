@@ -8,9 +8,8 @@ from torch import Tensor
 
 from dtensor._moves.share import Share
 from dtensor._planning.call import Call
-from dtensor._planning.metadata import CORRECTED
+from dtensor._planning.declaring import declare, rule
 from dtensor._planning.signature import Dims, Signature, Term
-from dtensor._planning.table import rule
 from dtensor._rules.contiguous import on_contiguous
 from dtensor._rules.dims import leading, numbered
 from dtensor._rules.reductions import summation_dtype
@@ -43,9 +42,9 @@ def with_parameter_gradients(call: Call, results: Sequence[Tensor | None]) -> tu
     return tuple(x if x is None else x.to(dtype) for x, dtype in zip(results, dtypes, strict=True))
 
 
-CORRECTED[aten.native_layer_norm] = CORRECTED[aten.native_group_norm] = _with_statistics
-CORRECTED[aten.native_layer_norm_backward] = with_parameter_gradients
-CORRECTED[aten.native_group_norm_backward] = with_parameter_gradients
+declare([aten.native_layer_norm, aten.native_group_norm], corrected=_with_statistics)
+declare(aten.native_layer_norm_backward, corrected=with_parameter_gradients)
+declare(aten.native_group_norm_backward, corrected=with_parameter_gradients)
 
 
 @rule([aten.native_layer_norm, aten.native_layer_norm_backward])

@@ -6,9 +6,8 @@ import torch
 
 from dtensor._layout.placement import REDUCTIONS
 from dtensor._planning.call import Call
+from dtensor._planning.declaring import declare, rule
 from dtensor._planning.signature import SEPARATE, Signature
-from dtensor._planning.table import rule, size_blind
-from dtensor._planning.terms import DIVISORS
 
 aten = torch.ops.aten
 
@@ -18,7 +17,7 @@ def elementwise(call: Call, **options: Any) -> Signature:
 
 
 def pointwise(ops: Any, **options: Any) -> None:
-    rule(ops)(size_blind(lambda call: elementwise(call, **options)))
+    rule(ops, blind_to="all sizes")(lambda call: elementwise(call, **options))
 
 
 pointwise(torch.Tag.pointwise)
@@ -31,12 +30,14 @@ pointwise([aten.neg, aten._conj_physical, aten.deg2rad, aten.rad2deg], linear="s
 pointwise(aten.mul, linear=SEPARATE)
 pointwise(aten.addcmul, linear=SEPARATE, added="self")
 pointwise(aten.addcdiv, linear="self tensor1")
+declare(aten.addcdiv, divisor="tensor2")
 pointwise(aten.lerp, linear="self end")
 pointwise(aten.maximum, linear="self other", commutes="max")
 pointwise(aten.minimum, linear="self other", commutes="min")
 
 pointwise(aten.clone, linear="self", commutes=REDUCTIONS)
 pointwise(aten.copy, linear="self src", commutes=REDUCTIONS)
+declare([aten.copy_, aten.fill_], overwrites=True)
 pointwise(aten.where, linear="self other", commutes=REDUCTIONS)
 pointwise(aten.zero, linear="self", commutes=REDUCTIONS)
 
@@ -56,8 +57,7 @@ pointwise([aten._add_relu, aten._standard_gamma_grad, aten._dirichlet_grad])
 pointwise([aten._conj_copy, aten._neg_view_copy, aten._masked_scale], linear="self")
 
 
-@rule(aten._to_copy)
-@size_blind
+@rule(aten._to_copy, blind_to="all sizes")
 def _converted(call: Call) -> Signature:
     # Autograd brings a CPU scalar's gradient home this way. Its CPU thread runs beside the
     # accelerator's, so a reduction left to it would come in another order on each rank.
@@ -66,18 +66,13 @@ def _converted(call: Call) -> Signature:
     return elementwise(call, linear="self", commutes=REDUCTIONS)
 
 
-@rule(aten.masked_fill)
-@size_blind
+@rule(aten.masked_fill, blind_to="all sizes")
 def _masked_fill(call: Call) -> Signature:
     # One plan serves every float, so only the integer 0 of backward passes is known to be zero.
     is_zero = type(call["value"]) is int and call["value"] == 0
     return elementwise(call, linear="self" if is_zero else "self value")
 
 
-DIVISORS.update({aten.div: "other", aten.addcdiv: "tensor2"})
-
-
-@rule(aten.div)
-@size_blind
+@rule(aten.div, divisor="other", symbol="truediv", blind_to="all sizes")
 def _div(call: Call) -> Signature:
     return elementwise(call, linear=() if call.get("rounding_mode") else "self")

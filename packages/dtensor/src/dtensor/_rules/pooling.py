@@ -6,9 +6,9 @@ from typing import Any
 import torch
 
 from dtensor._planning.call import Call
-from dtensor._planning.metadata import STAND_INS, like_second
+from dtensor._planning.declaring import declare, rule
+from dtensor._planning.metadata import like_second
 from dtensor._planning.signature import Dims, Factor, Signature, Term
-from dtensor._planning.table import rule
 from dtensor._rules.contiguous import on_contiguous
 from dtensor._rules.dims import leading
 
@@ -27,7 +27,7 @@ _SELECTING = [
     *("fractional_max_pool2d", "fractional_max_pool3d"),
 ]
 
-STAND_INS[aten.fractional_max_pool3d_backward] = like_second
+declare(aten.fractional_max_pool3d_backward, meta=like_second)
 
 
 def _by_plane(name: str, linear: str) -> None:
@@ -75,12 +75,16 @@ def _patches(call: Call) -> Signature:
     return Signature([source], [result], linear="self", whole="k", sizes=sizes)
 
 
-STAND_INS[aten.cudnn_grid_sampler] = lambda images, grid: aten.grid_sampler_2d(
-    images, grid, 0, 0, True
+declare(
+    aten.cudnn_grid_sampler,
+    meta=lambda images, grid: aten.grid_sampler_2d(images, grid, 0, 0, True),
 )
-STAND_INS[aten.cudnn_grid_sampler_backward] = lambda images, grid, grad: (
-    like_second(grad, images),
-    like_second(grad, grid),
+declare(
+    aten.cudnn_grid_sampler_backward,
+    meta=lambda images, grid, grad: (
+        like_second(grad, images),
+        like_second(grad, grid),
+    ),
 )
 
 

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from dtensor._moves.share import Share
 from dtensor._planning.call import Call
+from dtensor._planning.declaring import rule
 from dtensor._planning.signature import Signature, Term
-from dtensor._planning.table import rule
 from dtensor._rules.dims import numbered, reduced
 from dtensor._rules.views import moving
 

@@ -8,14 +8,13 @@ from torch import Tensor
 
 from dtensor._moves.share import Share
 from dtensor._planning.call import Call
+from dtensor._planning.declaring import rule
 from dtensor._planning.signature import Signature
-from dtensor._planning.table import rule, size_blind
 from dtensor._rules.dims import numbered, reduced
 
 aten = torch.ops.aten
 
 
-@size_blind
 def reducing(call: Call, dims: tuple[int, ...] | None = None, **options: Any) -> Signature:
     """The signature of a reduction of the first operand over `dims`, by default its `dim`."""
     ndim, dims = call.operands[0].ndim, call.dims() if dims is None else dims
@@ -27,14 +26,12 @@ def summation_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.promote_types(dtype, torch.float32)
 
 
-@rule(aten.sum)
-@size_blind
+@rule(aten.sum, blind_to="all sizes")
 def _sum(call: Call) -> Signature:
     return reducing(call, linear="self")
 
 
-@rule(aten.mean)
-@size_blind
+@rule(aten.mean, blind_to="all sizes")
 def _mean(call: Call) -> Signature:
     dims, dtype = call.dims(), call.results[0].dtype
     count = math.prod(call["self"].shape[dim] for dim in dims)
@@ -47,8 +44,7 @@ def _mean(call: Call) -> Signature:
 
 
 def _by(reduction: str, ops: list[Any]) -> None:
-    @rule(ops)
-    @size_blind
+    @rule(ops, blind_to="all sizes")
     def signature(call: Call) -> Signature:
         return reducing(call, reduce=reduction, linear="self", commutes=reduction)
 
@@ -58,11 +54,10 @@ _by("max", [aten.amax, aten.max.default])
 _by("min", [aten.amin, aten.min.default])
 
 
-rule([aten.nansum, aten.count_nonzero])(reducing)
+rule([aten.nansum, aten.count_nonzero], blind_to="all sizes")(reducing)
 
 
-@rule(aten.aminmax)
-@size_blind
+@rule(aten.aminmax, blind_to="all sizes")
 def _both_extremes(call: Call) -> Signature:
     return reducing(call, reduce=("min", "max"))
 
@@ -75,8 +70,7 @@ def _trace(share: Share, matrix: Tensor) -> Tensor:
 rule(aten.trace, "i j ->", linear="self", local=_trace)
 
 
-@rule([aten.any, aten.all, aten._is_any_true, aten._is_all_true])
-@size_blind
+@rule([aten.any, aten.all, aten._is_any_true, aten._is_all_true], blind_to="all sizes")
 def _truth(call: Call) -> Signature:
     # Here an empty list of dimensions means none of them.
     dims = () if call.get("dim") == [] else call.dims()

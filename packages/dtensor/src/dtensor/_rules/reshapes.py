@@ -8,8 +8,8 @@ import torch
 
 from dtensor._layout.sizes import is_static, known, simplest
 from dtensor._planning.call import Call
+from dtensor._planning.declaring import rule
 from dtensor._planning.signature import Factor, Signature, Term
-from dtensor._planning.table import rule
 from dtensor._rules.dims import numbered
 from dtensor._rules.views import moving
 
@@ -87,7 +87,8 @@ def reshaping(before: Sequence[int], after: Sequence[int], **options: Any) -> Si
     return moving([old.terms], [new.terms], sizes=sizes, whole=whole, **options)
 
 
-@rule([aten.view, aten._reshape_alias, aten.squeeze, aten.unsqueeze])
+@rule([aten.view, aten.squeeze, aten.unsqueeze], blind_to="all sizes", local_view=torch.Tensor.view)
+@rule(aten._reshape_alias)
 def _view(call: Call) -> Signature:
     return reshaping(
         call["self"].shape, call.results[0].shape, local=lambda s, x, *_: x.view(s.shape)

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from dtensor._moves.share import Share
 from dtensor._planning.call import Call
+from dtensor._planning.declaring import rule
 from dtensor._planning.signature import Signature
-from dtensor._planning.table import rule, size_blind
 from dtensor._rules.dims import numbered
 from dtensor._rules.reductions import summation_dtype
 from dtensor._rules.statistics import largest
@@ -27,8 +27,7 @@ def _along_rows(call: Call, local: Any, **options: Any) -> Signature | None:
     return Signature(inputs, [dims], local=local, when=[call.dim()], communicates=True, **options)
 
 
-@rule([aten._softmax, aten._safe_softmax, aten._log_softmax])
-@size_blind
+@rule([aten._softmax, aten._safe_softmax, aten._log_softmax], blind_to="all sizes")
 def _forward(call: Call) -> Signature | None:
     dim, dtype, op = call.dim(), call.results[0].dtype, call.op.overloadpacket
 
@@ -48,8 +47,7 @@ def _forward(call: Call) -> Signature | None:
     return _along_rows(call, softmax)
 
 
-@rule([aten._softmax_backward_data, aten._log_softmax_backward_data])
-@size_blind
+@rule([aten._softmax_backward_data, aten._log_softmax_backward_data], blind_to="all sizes")
 def _backward(call: Call) -> Signature | None:
     dim, dtype = call.dim(), call.results[0].dtype
     of_logarithm = call.op.overloadpacket is aten._log_softmax_backward_data

@@ -13,8 +13,8 @@ from dtensor._moves.pieces import fill_with_identity, put
 from dtensor._moves.runs import Run, run_of
 from dtensor._moves.share import Share
 from dtensor._planning.call import Call
+from dtensor._planning.declaring import rule
 from dtensor._planning.signature import Dims, Signature
-from dtensor._planning.table import rule
 from dtensor._rules import lookups
 from dtensor._rules.contiguous import on_contiguous
 from dtensor._rules.dims import numbered, reduced, replaced

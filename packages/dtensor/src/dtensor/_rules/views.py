@@ -7,8 +7,8 @@ import torch
 
 from dtensor._layout.placement import REDUCTIONS
 from dtensor._planning.call import Call
+from dtensor._planning.declaring import rule
 from dtensor._planning.signature import JOINT, Dims, Signature
-from dtensor._planning.table import rule
 from dtensor._rules.dims import numbered, reduced
 
 aten = torch.ops.aten
@@ -20,30 +20,30 @@ def moving(inputs: Sequence[Dims], outputs: Sequence[Dims], **options: Any) -> S
 
 
 rule([aten.alias, aten.detach, aten.lift_fresh], "... -> ...", linear=JOINT, commutes=REDUCTIONS)
-rule(aten.view_as_real, "... -> ... _", linear=JOINT)
-rule(aten.view_as_complex, "... _ -> ...", linear=JOINT)
+rule(aten.view_as_real, "... -> ... _", linear=JOINT, blind_to="no size")
+rule(aten.view_as_complex, "... _ -> ...", linear=JOINT, blind_to="no size")
 
 
-@rule(aten.permute)
+@rule(aten.permute, blind_to="all sizes")
 def _permute(call: Call) -> Signature:
     ndim = call["self"].ndim
     return moving([numbered(ndim)], [[dim % ndim for dim in call["dims"]]])
 
 
-@rule(aten.t)
+@rule(aten.t, blind_to="all sizes")
 def _t(call: Call) -> Signature:
     dims = numbered(call["self"].ndim)
     return moving([dims], [dims[::-1]])
 
 
-@rule(aten.transpose)
+@rule(aten.transpose, blind_to="all sizes")
 def _transpose(call: Call) -> Signature:
     dims, first, second = numbered(call["self"].ndim), call.dim("dim0"), call.dim("dim1")
     swap = {first: second, second: first}
     return moving([dims], [[swap.get(dim, dim) for dim in range(len(dims))]])
 
 
-@rule(aten.expand)
+@rule(aten.expand, blind_to="all sizes", local_view=torch.Tensor.expand)
 def _expand(call: Call) -> Signature:
     return moving(["..."], ["..."], arguments=lambda share: {"size": share.shape})
 

@@ -12,7 +12,7 @@ It is found at the next read of the other side, and is counted then.
 from collections.abc import Callable
 from contextlib import nullcontext, suppress
 from typing import Any, final
-from weakref import WeakValueDictionary, proxy, ref
+from weakref import WeakValueDictionary, proxy
 
 import torch
 from torch import Tensor
@@ -34,17 +34,15 @@ class Memory:
 
     __slots__ = (
         *("__weakref__", "alias_group", "exposed_mirrors", "is_exposed", "is_parameter"),
-        *("layout", "lent", "local", "loose", "marker", "mirrors", "writes"),
+        *("layout", "local", "marker", "mirrors", "writes"),
     )
 
     def __init__(self, local: Tensor, layout: Layout, is_exposed: bool) -> None:
         self.local, self.layout, self.writes = local, layout, 0
-        self.loose: list[ref[Tensor]] = []
         self.mirrors = 0
         self.is_exposed = is_exposed  # Whether the program has had a plain alias of `local`.
         self.exposed_mirrors: tuple[Mirror, ...] = ()  # Those that it may still write to.
         self.is_parameter = False  # Whether it is known to be a fully sharded parameter's.
-        self.lent = False  # Whether a compiled graph has seen a local tensor.
         # For `_compile/alias_markers.py`. Only a stand-in has a marker, which forbids writes.
         self.alias_group: Any = None
         self.marker: Any = None

@@ -5,8 +5,9 @@ from typing import Any
 
 import torch
 
-from dtensor._moves.agreement import is_real_tensor, refusal_of
+from dtensor._moves.agreement import value_check_of
 from dtensor._moves.pieces import blank
+from dtensor._moves.runs import run_of
 from dtensor._moves.share import Share
 from dtensor._planning.call import map_nested
 from dtensor._planning.plan import Plan
@@ -15,7 +16,7 @@ from dtensor._torch import unobserved
 Kernel = Callable[..., Any]
 
 
-def rehearsed(own: Kernel, plan: Plan, bind: Callable[[Any, Share], Kernel]) -> Kernel:
+def with_dry_run(own: Kernel, plan: Plan, bind: Callable[[Any, Share], Kernel]) -> Kernel:
     """`own`, which on its first call also runs the first rank's kernel, alone and on zeros.
 
     Meta kernels accept some dtypes and arguments that the real ones refuse. On a rank with no
@@ -29,12 +30,12 @@ def rehearsed(own: Kernel, plan: Plan, bind: Callable[[Any, Share], Kernel]) -> 
     ):
         return own
     # Where zeros may be refused as values, only a missing kernel counts.
-    counted = Exception if refusal_of(call) is None else NotImplementedError
+    counted = Exception if value_check_of(call) is None else NotImplementedError
     first, passed = (0,) * call.mesh.ndim, False
 
     def run(*args: Any, **kwargs: Any) -> Any:
         nonlocal passed
-        if not passed and all(is_real_tensor(slot.get(args, kwargs)) for slot in call.slots):
+        if not passed and all(run_of(slot.get(args, kwargs)).has_values for slot in call.slots):
             positional, named = map_nested(lambda arg: arg, (list(args), kwargs))
             with unobserved(), torch.no_grad():
                 for slot, target in zip(call.slots, plan.targets, strict=True):

@@ -17,7 +17,7 @@ from dtensor._moves.share import Share
 from dtensor._planning.call import flattened, map_nested
 from dtensor._planning.metadata import Unknown, infer
 from dtensor._planning.plan import Plan
-from dtensor._runtime.dry_run import rehearsed
+from dtensor._runtime.dry_run import with_dry_run
 from dtensor._runtime.terms import minding_infinities, rounding_once
 from dtensor._torch import honouring_conjugates, kernel_of
 
@@ -50,11 +50,11 @@ def run_complex(kernel: Kernel, /, *args: Any, **kwargs: Any) -> Any:
 def _by_rule(plan: Plan, coordinate: Coordinate) -> Kernel:
     share = Share(plan, coordinate)
     kernel = _local_kernel(plan, coordinate, share)
-    # Ranks that meet inside the kernel must all raise at the same point, so they all rehearse.
+    # Ranks that meet inside the kernel must all raise at the same point, so all make a dry run.
     if dims_with_empty_parts(plan) and (
         kernel_communicates(plan) or any(share.length(factor) == 0 for factor in share.divided)
     ):
-        kernel = rehearsed(kernel, plan, functools.partial(_local_kernel, plan))
+        kernel = with_dry_run(kernel, plan, functools.partial(_local_kernel, plan))
     if mesh_dims := doubtful_dims(plan):
         return Agreeing(kernel, plan, share, plan.call.mesh.ranks_along(coordinate, mesh_dims))
     return kernel
@@ -143,8 +143,17 @@ def _device_of_results(plan: Plan, args: tuple[Any, ...], kwargs: dict[str, Any]
     return next((tensor for tensor in tensors if not tensor.is_cpu), tensors[0])
 
 
-def check_results(plan: Plan, coordinate: Coordinate, result: Any) -> None:
+def checking_results(kernel: Kernel, plan: Plan, coordinate: Coordinate) -> Kernel:
     """Catch a wrong rule at its first use, before its result can spread."""
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        _check_results(plan, coordinate, result := kernel(*args, **kwargs))
+        return result
+
+    return run
+
+
+def _check_results(plan: Plan, coordinate: Coordinate, result: Any) -> None:
     if torch.compiler.is_exporting():
         return  # An export's decomposition of attention gives its unused statistic another shape.
     for layout, local in zip(flattened(plan.results), flattened(result), strict=True):

@@ -25,7 +25,6 @@ from dtensor._moves.pieces import blank
 from dtensor._planning.call import flattened, map_nested
 from dtensor._planning.plan import Plan
 from dtensor._planning.samples import samples_of
-from dtensor._planning.table import is_checked
 from dtensor._rng.calls import draws
 from dtensor._runtime.kernel import bind_kernel
 from dtensor._torch import DispatchMode, Operator, run_device_kernel
@@ -46,7 +45,7 @@ _verdicts: dict[Any, tuple[str | None]] = new_table()
 
 def check_rule(plan: Plan) -> None:
     """Raise if `plan` follows a user's rule to another result than the operator's."""
-    if plan.signature is None or not is_checked(plan.call.op):
+    if plan.signature is None or not plan.call.record.is_checked:
         return
     if all(target.is_replicated for target in plan.targets) and plan.signature.local is None:
         return

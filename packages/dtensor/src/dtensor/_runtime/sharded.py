@@ -1,6 +1,6 @@
 """The state of a DTensor. The class with the public methods derives from this one."""
 
-from typing import Any, Self, cast
+from typing import TYPE_CHECKING, Any, ClassVar, Self, cast
 
 import torch
 from torch import Tensor, strided
@@ -10,9 +10,8 @@ from dtensor._errors import EagerOnlyError
 from dtensor._layout.layout import Layout
 from dtensor._layout.mesh import DeviceMesh
 from dtensor._layout.placement import REPLICATE
-from dtensor._planning.call import flattened
 from dtensor._runtime.aliases import Memory, Mirror
-from dtensor._torch import increment_versions, share_storage, unobserved, view_base
+from dtensor._torch import increment_versions, share_storage, unobserved
 from subclass_core import Transient, WrapperTensor, make_shell, set_geometry
 
 _make_shell: Any = make_shell  # Positional arguments are parsed faster.
@@ -32,20 +31,18 @@ class Sharded(WrapperTensor):
     _gathered: Transient[dict[Any, Any] | None] = None
     """Copies that the layers which read this tensor share; see `parallel/_tensor/inputs.py`."""
     _data_mesh = cast("DeviceMesh | None", None)
-    """Set on a fully sharded parameter and what comes from it; see `_dispatch/own_batches.py`."""
+    """Set on a fully sharded parameter and what comes from it; see `_handlers/own_batches.py`."""
     _compute_dtype = cast("torch.dtype | None", None)
     """With it: the `param_dtype` of the parameter's unit."""
-    _owner: Transient["Sharded | None"] = None
-    """What a loose view, or a view of one, was made from.
 
-    A shortcut makes loose views: autograd does not know of them, and each has a version counter
-    of its own, which `_note_write` keeps in step with those of its aliases.
-    """
+    if TYPE_CHECKING:
+        _public: ClassVar[type["Sharded"]]
+        """`DTensor`, of which every instance is."""
 
     @classmethod
     def _wrap(cls, local: Tensor, layout: Layout) -> Self:
         tensor: Self = _make_shell(
-            cls,
+            cls._public,
             layout.shape,
             layout.stride,
             layout.offset,
@@ -70,8 +67,6 @@ class Sharded(WrapperTensor):
         view._memory = self._memory or self._shared_memory()
         if mirror is not None:
             view._mirror = mirror
-        if self._owner is not None:
-            view._owner = self
         return view
 
     def _shared_memory(self) -> Memory:
@@ -97,46 +92,24 @@ class Sharded(WrapperTensor):
         elif type(plain) is Tensor:
             self._mirror.expose(plain)
 
-    def _lend(self) -> None:
-        """Note that a compiled graph may save the local tensor."""
-        if type(self._local_tensor) is Tensor:
-            self._shared_memory().lent = True
-
-    def _check_recorded_write(self, operands: Any) -> None:
-        """Refuse what autograd would, if it knew that a loose view is a view."""
-        if not torch.is_grad_enabled() or not any(
-            isinstance(operand, Tensor) and operand.requires_grad for operand in flattened(operands)
-        ):
-            return
-        root = self if (base := view_base(self)) is None else base
-        if any(each() is root for each in self._shared_memory().loose):
-            raise RuntimeError(
-                "A view was created in no_grad mode, and a write to it now needs a gradient. Take "
-                "the view with gradients on, or write under torch.no_grad() too."
-            )
-
     def _note_write(self) -> None:
-        if self._memory is not None:
-            if self._memory.lent:
-                # A compiled backward pass checks the versions of the local tensors that it saved,
-                # which kernels below autograd leave alone.
-                increment_versions((self._local_tensor, self._memory.local))
-            if self._memory.marker is not None:
-                raise EagerOnlyError(
-                    "A graph cannot write to an input that is a view which took communication, or "
-                    "that has such a view. Take the view inside the compiled function, clone() "
-                    "it, or allow a graph break."
-                )
-            self._memory.writes += 1
-            if self._mirror is not None:
-                self._mirror.publish()
-            if self._memory.loose:
-                aliases = [alias for each in self._memory.loose if (alias := each()) is not None]
-                owner = self._owner
-                while owner is not None:
-                    aliases.append(owner)
-                    owner = owner._owner
-                torch.autograd.graph.increment_version([a for a in aliases if a is not self])
+        memory, local = self._memory, self._local_tensor
+        if type(local) is Tensor:
+            # A backward pass, compiled or after `to_local`, checks the versions of the local
+            # tensors that it saved, which kernels below autograd leave alone.
+            is_root = memory is None or memory.local is local
+            increment_versions((local,) if is_root else (local, memory.local))  # type: ignore[union-attr]
+        if memory is None:
+            return
+        if memory.marker is not None:
+            raise EagerOnlyError(
+                "A graph cannot write to an input that is a view which took communication, or "
+                "that has such a view. Take the view inside the compiled function, clone() "
+                "it, or allow a graph break."
+            )
+        memory.writes += 1
+        if self._mirror is not None:
+            self._mirror.publish()
 
     def _become(self, other: "Sharded") -> None:
         """Take the geometry and the memory of `other`, and keep this object's autograd state."""

@@ -11,12 +11,11 @@ from torch import Tensor
 
 from dtensor._layout.layout import Layout
 from dtensor._layout.placement import REPLICATE
-from dtensor._moves.agreement import is_readable
-from dtensor._moves.events import is_predicting
 from dtensor._moves.moves import move
+from dtensor._moves.runs import Run, run_of
 from dtensor._planning.call import flattened, map_nested
 from dtensor._planning.plan import Plan
-from dtensor._planning.terms import DIVISORS, HALVES, entry_for, in_float32, is_additive
+from dtensor._planning.terms import HALVES, in_float32, is_additive
 from dtensor._torch import unrecorded
 
 Kernel = Callable[..., Any]
@@ -65,7 +64,7 @@ def minding_infinities(kernel: Kernel, plan: Plan) -> Kernel:
     }
     factors = {i for terms in carriers.values() for i in inexact if i not in terms}
     numbers = any(isinstance(arg, float | complex) for arg in flattened((call.args, call.kwargs)))
-    if carriers and (factors or numbers or entry_for(DIVISORS, call)):
+    if carriers and (factors or numbers or call.record.divisor):
         return Distributing(kernel, plan, carriers, sorted(factors))
     return kernel
 
@@ -89,7 +88,7 @@ class Distributing:
         self.kernel, self.plan, self.mesh_dims = kernel, plan, list(carriers)
         self.terms = sorted({index for terms in carriers.values() for index in terms})
         self.factors = [call.slots[index] for index in factors]
-        divisor = entry_for(DIVISORS, call)
+        divisor = call.record.divisor
         self.divisor = None if divisor is None else call.schema.names.index(divisor)
         # A factor that is a term of another sum does not tell what its total is.
         self.is_blind = bool(set(factors) & set(self.terms))
@@ -138,9 +137,7 @@ def may_be_zero(value: Any) -> bool:
 
 def _may_have(test: Callable[[Tensor], Tensor], tensor: Tensor) -> bool:
     """A graph must hold for any values. A prediction is for ordinary ones."""
-    if tensor.is_meta or is_predicting():
-        return False
-    if not is_readable(tensor):
-        return True
+    if (run := run_of(tensor)) is not Run.REAL:
+        return run.is_recorded
     with unrecorded():
         return bool(test(tensor).any())

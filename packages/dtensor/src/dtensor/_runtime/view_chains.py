@@ -36,7 +36,7 @@ def record(op: Operator, args: Sequence[Any], kwargs: dict[str, Any], result: An
 
 def recording(handler: Callable[..., Any]) -> Callable[..., Any]:
     """`record` for the handler of a view operator that has no plan."""
-    return lambda cls, op, args, kwargs: record(op, args, kwargs, handler(cls, op, args, kwargs))
+    return lambda op, args, kwargs: record(op, args, kwargs, handler(op, args, kwargs))
 
 
 def _with_own_storage(view: Sharded) -> Sharded:

@@ -1,90 +1,18 @@
-"""Making views: of the local tensor where that is enough, else of a mirror."""
+"""Making the mirrors of views that take communication."""
 
 import functools
-from collections.abc import Callable, Sequence
-from typing import Any
 
-import torch
 from torch import Tensor
 
 from dtensor._layout.launch import get_rank
 from dtensor._layout.layout import Layout
-from dtensor._layout.strides import may_overlap, span
+from dtensor._layout.strides import span
 from dtensor._moves.events import CommEvent
 from dtensor._moves.moves import Move, mover
 from dtensor._moves.pieces import copy_into
-from dtensor._planning.call import map_nested
-from dtensor._planning.metadata import Unknown
-from dtensor._planning.plan import Plan
-from dtensor._planning.route import communicates, route
+from dtensor._planning.route import communicates
 from dtensor._runtime.aliases import Flips, Link, Mirror
-from dtensor._runtime.kernel import Kernel
-from dtensor._runtime.replay import Recipe, learn, view_as_shape
 from dtensor._runtime.sharded import Sharded
-from dtensor._runtime.view_chains import record
-from dtensor._torch import FunctionalTensor
-
-Step = Callable[[Sequence[Any], dict[str, Any], list[Any], dict[str, Any]], Any]
-"""From a call's arguments, and the same with local tensors, to its result."""
-
-_RESHAPES = (torch.ops.aten.view.default, torch.ops.aten.unsqueeze.default)
-
-
-def bind_view(plan: Plan, kernel: Kernel) -> Step:
-    """The step of a view operator, whose local views `kernel` makes."""
-    op, source, target = plan.call.op, plan.call.operands[0], plan.targets[0]
-    results, moves = plan.results, source is not target and bool(route(source, target))
-    overlaps = moves and may_overlap(source.shape, source.stride)
-
-    def mirrored(args: Sequence[Any], kwargs: dict[str, Any], rest: list[Any]) -> Any:
-        base = args[0]
-        if results is Unknown or overlaps:
-            # A copy of overlapping elements would let them differ, so the root is copied.
-            base = restrided(base, source, str(op))
-            if results is not Unknown:
-                return op(base, *args[1:], **kwargs)
-            views = kernel(base._local_tensor, *rest, **kwargs)
-            return map_nested(
-                lambda v: base._view(v, Layout.like(v, source.mesh), base._mirror), views
-            )
-        mirror = mirror_of(base, target, str(op), is_last_resort=plan.is_last_resort)
-        return wrap(base, kernel(mirror.local, *rest, **kwargs), mirror)
-
-    def wrap(base: Sharded, views: Any, mirror: Mirror | None) -> Any:
-        if isinstance(results, Layout):
-            return base._view(views, results, mirror)
-        return [base._view(view, r, mirror) for view, r in zip(views, results, strict=True)]
-
-    def step(
-        args: Sequence[Any],
-        kwargs: dict[str, Any],
-        local_args: list[Any],
-        local_kwargs: dict[str, Any],
-    ) -> Any:
-        base = args[0]
-        if not isinstance(base, Sharded):
-            return kernel(*local_args, **local_kwargs)
-        if moves or results is Unknown:
-            return record(op, args, kwargs, mirrored(args, kwargs, local_args[1:]))
-        try:
-            views = kernel(*local_args, **local_kwargs)
-        except RuntimeError:
-            # The global strides allow this view, but the local tensor lies differently in memory.
-            return record(op, args, kwargs, mirrored(args, kwargs, local_args[1:]))
-        if type(local_args[0]) is FunctionalTensor:
-            return record(op, args, kwargs, wrap(base, views, base._mirror))
-        if type(local_args[0]) is Tensor:
-            learn((id(op), False, tuple(args), kwargs), lambda: recipe(views))
-        return wrap(base, views, base._mirror)
-
-    def recipe(views: Any) -> Recipe | None:
-        if not isinstance(results, Layout):
-            return Recipe(kernel, tuple(results), True)
-        if op in _RESHAPES and views.numel() > 0:
-            return view_as_shape(results, views.shape)
-        return Recipe(kernel, results, True)
-
-    return step
 
 
 def mirror_of(

@@ -6,6 +6,7 @@ are in `symbols.py`, those for Dynamo in `dynamo.py`, and what has no name at al
 
 import contextlib
 import ctypes
+import functools
 import warnings
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
@@ -91,13 +92,25 @@ def asking_subclasses() -> Iterator[None]:
 # Modes, and whatever else listens to the dispatcher
 
 
-# Forward-mode autograd listens too, while `forward_ad._current_level` is not negative (2.0+).
+autocast_enabled = torch._C._is_any_autocast_enabled
+
+# Forward-mode autograd listens too, while `forward_ad._current_level` is not negative. The last is
+# set while Dynamo would compile any Python frame that starts (2.6+).
 LISTENERS = (
     _internals.transforms_active,
     _internals.count_dispatch_modes,
     _internals.function_mode_enabled,
+    autocast_enabled,
+    torch._C._dynamo.eval_frame.get_eval_frame_callback,
 )
-autocast_enabled = torch._C._is_any_autocast_enabled
+
+# The dispatch keys that are left to a call that autograd has seen (2.1+).
+BELOW_AUTOGRAD = torch._C._after_ADInplaceOrView_keyset
+
+# Whether writes go uncounted by autograd, as they do inside `__torch_dispatch__` (2.0+).
+skips_versions = functools.partial(
+    torch._C._dispatch_tls_is_dispatch_key_excluded, torch._C.DispatchKey.ADInplaceOrView
+)
 
 
 def is_traced() -> bool:
@@ -107,14 +120,9 @@ def is_traced() -> bool:
     return not all(getattr(mode, "only_counts", False) for mode in _internals.dispatch_modes())
 
 
-def is_transformed(tensor: torch.Tensor) -> bool:
-    """Whether a mode, `torch.func` or forward-mode autograd needs to see each operator (2.0+)."""
-    return (
-        torch.overrides.has_torch_function_unary(tensor)
-        or _internals.transforms_active()
-        or forward_ad._current_level >= 0
-        or is_traced()
-    )
+def is_transformed() -> bool:
+    """Whether `torch.func` or forward-mode autograd needs to see each operator (2.0+)."""
+    return _internals.transforms_active() or forward_ad._current_level >= 0
 
 
 # Wrappers and stand-ins

@@ -26,7 +26,7 @@ def materialize(model: nn.Module, values: list[tuple[Tensor, Tensor]]) -> None:
     for old, new in values:
         if isinstance(old, nn.Parameter):
             new = nn.Parameter(new, old.requires_grad)
-        own = {"_memory", "_mirror", "_owner", "_view_chain", "_reduced", *vars(new)}
+        own = {"_memory", "_mirror", "_view_chain", "_reduced", *vars(new)}
         vars(new).update({key: value for key, value in vars(old).items() if key not in own})
         try:
             torch.utils.swap_tensors(old, new)

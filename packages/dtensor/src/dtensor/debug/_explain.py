@@ -16,7 +16,6 @@ from dtensor._layout.mesh import DeviceMesh
 from dtensor._layout.meshes import root_of
 from dtensor._moves.events import audited_by, listening
 from dtensor._moves.runs import predicting
-from dtensor._runtime import replay
 from dtensor._tensor import DTensor
 from dtensor._torch import is_fake, is_faking
 from dtensor.debug._explaining.holdings import bytes_by_rank, models_in_use, module_paths
@@ -113,7 +112,6 @@ def _predicting(meshes: Sequence[DeviceMesh]) -> Iterator[StandIns]:
         if not funcol.is_initialized():
             size = max((max(mesh.ranks) + 1 for mesh in meshes), default=1)
             stack.enter_context(pretending_a_job(size))
-            stack.enter_context(replay.set_aside())
         device_type = meshes[0].device_type if meshes else "cpu"
         if not is_present(device_type):
             raise ShardingError(

@@ -18,7 +18,6 @@ from dtensor._planning.metadata import Unknown
 from dtensor._planning.plan import make_plan
 from dtensor._planning.route import communicates
 from dtensor._planning.signature import Factor, Signature
-from dtensor._planning.table import rule_for
 from dtensor._torch import Operator
 from dtensor.parallel._infer.dealing import splits_for
 from dtensor.parallel._infer.graph import LayerCall, Trace
@@ -180,13 +179,13 @@ def _draws_elementwise(call: Call) -> bool:
     """Random operators have no rules, since they take a way of their own."""
     shapes = {x.shape for x in (*call.operands, *call.results) if isinstance(x, Layout)}
     is_random = torch.Tag.nondeterministic_seeded in call.op.tags
-    return is_random and rule_for(call.op) is None and len(shapes) == 1
+    return is_random and call.record.rule is None and len(shapes) == 1
 
 
 def _signature(call: Call) -> Signature | None:
     if _draws_elementwise(call):
         return Signature(["..."] * len(call.operands), ["..."])
-    rule = rule_for(call.op)
+    rule = call.record.rule
     signature = None if rule is None else rule(call)
     return signature if isinstance(signature, Signature) else None
 

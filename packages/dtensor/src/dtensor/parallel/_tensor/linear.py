@@ -84,7 +84,7 @@ class _LayerStyle(ParallelStyle):
                 module.forward = earlier.inner
         prepare = functools.partial(self._input, module, device_mesh)
         module.forward = LayerForward(
-            module, device_mesh, prepare, self.output_layouts[0], self.use_local_output, repr(self)
+            module, device_mesh, prepare, self.output_layouts[0], self.use_local_output
         ).forward
         return module
 

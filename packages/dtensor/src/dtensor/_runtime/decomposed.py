@@ -1,6 +1,5 @@
 """Running an operator with no rule as the operators that it is made of."""
 
-from collections.abc import Sequence
 from typing import Any
 
 from dtensor._layout.layout import Layout
@@ -11,12 +10,12 @@ from dtensor._planning.metadata import Unknown
 from dtensor._planning.plan import Plan, make_plan
 from dtensor._planning.schema import functional_variant
 from dtensor._planning.trial import have_form, results_if_cheaper, usable_decomposition
+from dtensor._runtime.program import Effect, Program, execute
 from dtensor._runtime.sharded import Sharded, replicated_layout
-from dtensor._runtime.views import Step
 
 
-def bind_decomposition(cls: type[Sharded], plan: Plan, gather: Step) -> Step | None:
-    """The step that decomposes the call of `plan`, if that is cheaper than `gather`."""
+def decomposing(plan: Plan, gather: Program) -> Program | None:
+    """The program that decomposes the call of `plan`, if that is cheaper than `gather`."""
     call = plan.call
     if call.schema.is_inplace:
         return _in_place(plan)
@@ -24,18 +23,18 @@ def bind_decomposition(cls: type[Sharded], plan: Plan, gather: Step) -> Step | N
     if decomposition is None or expected is Unknown:
         return None
 
-    def step(args: Sequence[Any], kwargs: dict[str, Any], *local: Any) -> Any:
+    def decompose(*args: Any, **kwargs: Any) -> Any:
         results = decomposition(*args, **kwargs)
         if not have_form(results, expected):  # It can depend on the device.
-            return gather(args, kwargs, *local)
+            return execute(gather, call.op, args, kwargs)
         operands = flattened((args, kwargs))
         items = iter(flattened(results))
-        return map_nested(lambda like: _as_result(cls, next(items), like, operands), expected)
+        return map_nested(lambda like: _as_result(next(items), like, operands), expected)
 
-    return step
+    return Program(decompose, effect=Effect.COMPOSES)
 
 
-def _in_place(plan: Plan) -> Step | None:
+def _in_place(plan: Plan) -> Program | None:
     call, variant = plan.call, functional_variant(plan.call.op)
     if variant is None or len(call.schema.written) != 1:
         return None
@@ -45,10 +44,10 @@ def _in_place(plan: Plan) -> Step | None:
     expected = results_if_cheaper(make_plan(Call(variant, call.args, call.kwargs)))
     if not isinstance(expected, Layout) or not have_form(expected, written):
         return None
-    return lambda args, kwargs, *local: args[0].copy_(variant(*args, **kwargs))
+    return Program(lambda *x, **named: x[0].copy_(variant(*x, **named)), effect=Effect.COMPOSES)
 
 
-def _as_result(cls: type[Sharded], tensor: Any, like: Any, operands: list[Any]) -> Any:
+def _as_result(tensor: Any, like: Any, operands: list[Any]) -> Any:
     """`tensor` with the strides that the operator gives, and in memory that no operand shares."""
     if not isinstance(like, Layout):
         return tensor
@@ -63,4 +62,4 @@ def _as_result(cls: type[Sharded], tensor: Any, like: Any, operands: list[Any]) 
         local = (
             blank(local, local.shape, wanted.stride).copy_(local) if inside else local.new_empty(0)
         )
-    return cls._wrap(local, wanted)
+    return Sharded._wrap(local, wanted)

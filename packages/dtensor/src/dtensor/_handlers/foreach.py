@@ -13,7 +13,7 @@ from torch import Tensor
 
 import funcol
 from dtensor._caches import cached
-from dtensor._dispatch.list_norms import list_norms
+from dtensor._handlers.list_norms import list_norms
 from dtensor._layout.launch import get_rank
 from dtensor._layout.layout import Layout
 from dtensor._layout.meshes import common_mesh
@@ -49,9 +49,7 @@ def takes_lists(op: Operator) -> bool:
     return op.namespace == "aten" and listed and not describe(op).outs
 
 
-def run_over_lists(
-    cls: type[Sharded], op: Operator, args: Sequence[Any], kwargs: dict[str, Any]
-) -> Any:
+def run_over_lists(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     counts = {len(arg) for arg in args if isinstance(arg, list) and arg}
     if len(counts) != 1:
         raise RuntimeError(f"{op} needs lists of one length, but got {sorted(counts)}.")
@@ -59,7 +57,7 @@ def run_over_lists(
         return list_norms(*args, **kwargs)
     if single := _ONE_BY_ONE.get(op.overloadpacket.__name__):
         return [single(*_at(args, index, bare=True), **kwargs) for index in range(*counts)]
-    call = _ListCall(cls, op, args, kwargs)
+    call = _ListCall(op, args, kwargs)
     results = call.run_together()
     if results is NotImplemented:
         results = [call.run_index(index) for index in range(*counts)]
@@ -80,10 +78,8 @@ def _at(args: Sequence[Any], index: int, *, bare: bool = False) -> list[Any]:
 
 @final
 class _ListCall:
-    def __init__(
-        self, cls: type[Sharded], op: Operator, args: Sequence[Any], kwargs: dict[str, Any]
-    ) -> None:
-        self.cls, self.op, self.schema = cls, op, describe(op)
+    def __init__(self, op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+        self.op, self.schema = op, describe(op)
         name = op.overloadpacket.__name__
         self.fused = name in _FUSED
         self.args = [self._whole(arg) for arg in args]
@@ -125,7 +121,7 @@ class _ListCall:
 
     def run_together(self) -> Any:
         """The results of one local call; NotImplemented if the tensors do not allow it."""
-        cls, rank, args = self.cls, get_rank(), list(self.args)
+        cls, rank, args = Sharded._public, get_rank(), list(self.args)
         leads = [lead._layout if type(lead) is cls else None for lead in args[self.columns[0]]]
         unready = [x for x in set(leads) if x and not _is_ready(x, rank, False)]
         if not all(_is_ready(layout, rank, self.linear) for layout in unready) or (
@@ -146,7 +142,7 @@ class _ListCall:
         kinds = list(zip(leads, [result.dtype for result in results], strict=True))
         layouts = {kind: kind[0] and _dense(kind[0], kind[1]) for kind in set(kinds)}
         return [
-            result if layout is None else cls._wrap(result, layout)
+            result if layout is None else Sharded._wrap(result, layout)
             for result, layout in zip(results, map(layouts.get, kinds), strict=True)
         ]
 
@@ -193,7 +189,7 @@ class _ListCall:
                 copy_into(home, value)
             if isinstance(tensors[place], Sharded):
                 tensors[place]._note_write()
-        return results and self.cls._wrap(results[0], lead.dense(results[0].dtype))
+        return results and Sharded._wrap(results[0], lead.dense(results[0].dtype))
 
 
 def _local_column(

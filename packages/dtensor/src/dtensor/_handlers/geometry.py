@@ -7,14 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dtensor._dispatch.planned import Handler, call_of, direct_step_of, plan_of, run_planned
-from dtensor._dispatch.view_families import is_confirmed
 from dtensor._errors import ShardingError
 from dtensor._layout.layout import Layout
 from dtensor._layout.strides import may_overlap, span
+from dtensor._moves.runs import is_bare
+from dtensor._planning.declaring import declare
 from dtensor._planning.metadata import Unknown, infer
-from dtensor._planning.route import route
 from dtensor._planning.schema import functional_variant
+from dtensor._runtime.calls import call_of, run
 from dtensor._runtime.sharded import Sharded, replicated_layout
 from dtensor._runtime.view_chains import recording
 from dtensor._runtime.views import mirror_of, restrided
@@ -23,9 +23,7 @@ from dtensor._torch import Operator
 aten = torch.ops.aten
 
 
-def change_view(
-    cls: type[Sharded], op: Operator, args: Sequence[Any], kwargs: dict[str, Any]
-) -> Any:
+def change_view(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """`t_` and its kin: the tensor becomes the view that `t` gives."""
     variant = functional_variant(op)
     if variant is None or not isinstance(args[0], Sharded):
@@ -37,9 +35,7 @@ def change_view(
     return args[0]
 
 
-def _as_strided(
-    cls: type[Sharded], op: Operator, args: Sequence[Any], kwargs: dict[str, Any]
-) -> Any:
+def _as_strided(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     tensor, call = args[0], call_of(op, args, kwargs)
     offset = call["storage_offset"]
     layout = tensor._layout
@@ -73,7 +69,7 @@ def _fits(tensor: Sharded, geometry: Layout) -> bool:
     return reach(geometry) <= reach(tensor._shared_memory().layout)
 
 
-def _resize(cls: type[Sharded], op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+def _resize(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     tensor = args[0]
     shape = args[1].shape if isinstance(args[1], Tensor) else args[1]
     if not isinstance(tensor, Sharded):
@@ -102,7 +98,7 @@ def _grown(tensor: Sharded, length: int) -> Sharded:
     return grown
 
 
-def _set(cls: type[Sharded], op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+def _set(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     tensor, source = args
     if not isinstance(tensor, Sharded):
         raise ShardingError(
@@ -111,14 +107,12 @@ def _set(cls: type[Sharded], op: Operator, args: Sequence[Any], kwargs: dict[str
     if source.dtype != tensor.dtype:
         raise RuntimeError(f"Could not set a tensor of {source.dtype} to one of {tensor.dtype}.")
     if not isinstance(source, Sharded):
-        source = cls._wrap(source.detach(), replicated_layout(source, tensor._layout.mesh))
+        source = Sharded._wrap(source.detach(), replicated_layout(source, tensor._layout.mesh))
     tensor._become(source)
     return tensor
 
 
-def _lazy_view(
-    cls: type[Sharded], op: Operator, args: Sequence[Any], kwargs: dict[str, Any]
-) -> Any:
+def _lazy_view(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """PyTorch marks these views with a bit. Here they hold the values, in a mirror."""
     tensor: Sharded = args[0]
     negates, layout = op is aten._neg_view.default, tensor._layout
@@ -133,39 +127,19 @@ def _lazy_view(
     return tensor._view(mirror.local, layout, mirror)
 
 
-def _unsafe_view(
-    cls: type[Sharded], op: Operator, args: Sequence[Any], kwargs: dict[str, Any]
-) -> Any:
+def _unsafe_view(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """An undeclared view, mostly of a temporary. But `kron` writes its `out=` through one."""
-    tensor = args[0]
-    is_eager = not tensor.requires_grad and type(tensor._local_tensor) is Tensor
-    if is_eager and (tensor._memory is not None or _moves(cls, op, args)):
-        return aten.view.default(*args)
-    return run_planned(cls, op, args, kwargs)
+    return run(aten.view.default if is_bare(args[0]._local_tensor) else op, args, kwargs)
 
 
-def _moves(cls: type[Sharded], op: Operator, args: Sequence[Any]) -> bool:
-    if direct_step_of(op, args) or is_confirmed(op, args):
-        return False
-    return bool(route(args[0]._layout, plan_of(cls, op, args).targets[0]))
-
-
-def _of_local_memory(
-    cls: type[Sharded], op: Operator, args: Sequence[Any], kwargs: dict[str, Any]
-) -> Any:
+def _of_local_memory(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     result = op(args[0]._current(), *args[1:], **kwargs)
-    return cls._wrap(result, args[0]._layout.dense()) if isinstance(result, Tensor) else result
+    return Sharded._wrap(result, args[0]._layout.dense()) if isinstance(result, Tensor) else result
 
 
-HANDLERS: dict[Operator, Handler] = {
-    aten.as_strided.default: recording(_as_strided),
-    aten.resize_.default: _resize,
-    aten.resize_as_.default: _resize,
-    aten.set_.source_Tensor: _set,
-    aten.record_stream.default: _of_local_memory,
-    aten.is_pinned.default: _of_local_memory,
-    aten._pin_memory.default: _of_local_memory,
-    aten._unsafe_view.default: _unsafe_view,
-    aten._conj.default: recording(_lazy_view),
-    aten._neg_view.default: recording(_lazy_view),
-}
+declare(aten.as_strided.default, handler=recording(_as_strided))
+declare([aten._conj.default, aten._neg_view.default], handler=recording(_lazy_view))
+declare([aten.resize_.default, aten.resize_as_.default], handler=_resize)
+declare(aten.set_.source_Tensor, handler=_set)
+declare(aten._unsafe_view.default, handler=_unsafe_view)
+declare([aten.record_stream, aten.is_pinned, aten._pin_memory.default], handler=_of_local_memory)

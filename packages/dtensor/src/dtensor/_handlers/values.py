@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dtensor._dispatch.planned import Handler
 from dtensor._errors import ShardingError
 from dtensor._moves.events import asked_for
 from dtensor._moves.moves import move
+from dtensor._planning.declaring import declare
 from dtensor._runtime.sharded import Sharded
 from dtensor._torch import Operator
 
@@ -29,13 +29,11 @@ def whole_value(tensor: Tensor) -> Tensor:
     return move(tensor._current(), layout, layout.replicated())
 
 
-def _of_values(
-    cls: type[Sharded], op: Operator, args: Sequence[Any], kwargs: dict[str, Any]
-) -> Any:
+def _of_values(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     return op(*(whole_value(arg) if isinstance(arg, Tensor) else arg for arg in args), **kwargs)
 
 
-def _equal(cls: type[Sharded], op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+def _equal(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
     first, second = args
     if first.shape != second.shape:
         return False
@@ -43,32 +41,14 @@ def _equal(cls: type[Sharded], op: Operator, args: Sequence[Any], kwargs: dict[s
         return bool(whole_value(aten.all.default(aten.eq.Tensor(first, second))))
 
 
-def _same_size(
-    cls: type[Sharded], op: Operator, args: Sequence[Any], kwargs: dict[str, Any]
-) -> bool:
-    return bool(args[0].shape == args[1].shape)
-
-
-def _same_extent(
-    cls: type[Sharded], op: Operator, args: Sequence[Any], kwargs: dict[str, Any]
-) -> bool:
+def _same_extent(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
     first, second = (t.untyped_storage().nbytes() // t.element_size() for t in args)
     return bool(first == second)
 
 
-def _declined(
-    cls: type[Sharded], op: Operator, args: Sequence[Any], kwargs: dict[str, Any]
-) -> bool:
-    """PyTorch's own CTC kernel has a rule. Even asking about cuDNN's would gather the scores."""
-    return False
-
-
-HANDLERS: dict[Operator, Handler] = {
-    aten._local_scalar_dense.default: _of_values,
-    aten.allclose.default: _of_values,
-    aten._has_same_storage_numel.default: _same_extent,
-    aten._use_cudnn_ctc_loss.default: _declined,
-    aten._use_cudnn_ctc_loss.Tensor: _declined,
-    aten.equal.default: _equal,
-    aten.is_same_size.default: _same_size,
-}
+declare([aten._local_scalar_dense, aten.allclose], handler=_of_values)
+declare(aten.equal, handler=_equal)
+declare(aten.is_same_size, handler=lambda op, args, kwargs: bool(args[0].shape == args[1].shape))
+declare(aten._has_same_storage_numel, handler=_same_extent)
+# PyTorch's own CTC kernel has a rule. Even asking about cuDNN's would gather the scores.
+declare(aten._use_cudnn_ctc_loss, handler=lambda op, args, kwargs: False)

@@ -5,8 +5,8 @@ from typing import Any, NoReturn, Self
 
 from torch import Tensor
 
-from dtensor._dispatch.values import whole_value
 from dtensor._errors import ShardingError
+from dtensor._handlers.values import whole_value
 from dtensor._runtime.sharded import Sharded
 from dtensor._torch import asking_subclasses
 

@@ -6,22 +6,22 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dtensor._dispatch.planned import Handler, is_pointwise, run_planned
 from dtensor._layout.strides import expanded_dims, span
 from dtensor._moves.events import CommEvent, announce
 from dtensor._moves.moves import move
 from dtensor._moves.pieces import copy_into
 from dtensor._planning.call import flattened, map_nested
+from dtensor._planning.declaring import declare
+from dtensor._planning.record import record_of
 from dtensor._planning.route import communicates
 from dtensor._planning.schema import describe, functional_variant
-from dtensor._runtime.dense import refuse_sparse
+from dtensor._runtime.calls import run
+from dtensor._runtime.program import refuse_sparse
 from dtensor._runtime.sharded import Sharded
 from dtensor._torch import Operator, honouring_conjugates
 
 
-def run_with_outs(
-    cls: type[Sharded], op: Operator, args: Sequence[Any], kwargs: dict[str, Any]
-) -> Any:
+def run_with_outs(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     schema, variant = describe(op), functional_variant(op)
     given = [kwargs[name] for name in schema.outs]
     options = {name: value for name, value in kwargs.items() if name not in schema.outs}
@@ -57,7 +57,9 @@ def _may_clash(op: Operator, inputs: list[Any], outs: list[Tensor]) -> bool:
         if expanded_dims(out.shape, out.stride()):
             return True
         for given in inputs:
-            if _overlap(given, out) and not (is_pointwise(op) and _same_elements(given, out)):
+            if _overlap(given, out) and not (
+                record_of(op).is_pointwise and _same_elements(given, out)
+            ):
                 return True
     return False
 
@@ -79,7 +81,7 @@ def _same_elements(first: Any, second: Any) -> bool:
 
 
 def _run_whole(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:
-    schema = describe(op)
+    schema = record_of(op).schema
     inputs = (args, {name: value for name, value in kwargs.items() if name not in schema.outs})
     layouts = [arg._layout for arg in flattened(inputs) if isinstance(arg, Sharded)]
     if sent := [(x, x.replicated()) for x in layouts if communicates(x, x.replicated())]:
@@ -139,15 +141,13 @@ def _write(out: Tensor, result: Tensor) -> None:
     out.copy_(result)
 
 
-def _add_products(
-    cls: type[Sharded], op: Operator, args: Sequence[Any], kwargs: dict[str, Any]
-) -> Any:
+def _add_products(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """`addbmm_` treats its tensor as an output too: one that broadcasts is resized."""
     tensor, left, right = args
     if tensor.shape == (*left.shape[1:2], *right.shape[2:]):
-        return run_planned(cls, op, args, kwargs)
+        return run(op, args, kwargs)
     _write(tensor, torch.ops.aten.addbmm.default(*args, **kwargs))
     return tensor
 
 
-HANDLERS: dict[Operator, Handler] = {torch.ops.aten.addbmm_.default: _add_products}
+declare(torch.ops.aten.addbmm_.default, handler=_add_products)

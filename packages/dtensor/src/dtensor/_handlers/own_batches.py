@@ -17,34 +17,26 @@ from torch import Tensor, nn
 
 import funcol
 from dtensor._conversion.own import averaged, is_own, own_copy
-from dtensor._dispatch.planned import Handler
 from dtensor._errors import EagerOnlyError, ShardingError
 from dtensor._layout.mesh import DeviceMesh
 from dtensor._moves.events import ControlCollective, declare
 from dtensor._moves.runs import Run, run_of
 from dtensor._planning.call import flattened, map_nested
-from dtensor._planning.schema import describe
+from dtensor._planning.record import Handler, record_of
 from dtensor._runtime.plain import hook_once, is_plain, keep_gradient_plain
 from dtensor._runtime.sharded import Sharded
 from dtensor._torch import PARAMETER_MARK, Operator, in_autograd_function, unrecorded
 from dtensor._torch.dynamo import in_compiler, is_dynamo_tracing
 
-aten = torch.ops.aten
-
 _SAMPLE = 4096
-# They refuse a mix of dtypes. Beside activations in `param_dtype`, a parameter is cast to that.
-_PRODUCTS = {
-    *(aten.mm, aten.addmm, aten.bmm, aten.baddbmm, aten.mv, aten.addmv, aten.dot, aten.linear),
-    *(aten.matmul, aten.convolution, aten.convolution_backward),
-}
 
 
-def data_mesh_of(cls: type[Sharded], args: Any) -> DeviceMesh | None:
+def data_mesh_of(args: Any) -> DeviceMesh | None:
     for arg in args:
-        if type(arg) is cls:
+        if isinstance(arg, Sharded):
             if arg._data_mesh is not None:
                 return arg._data_mesh
-        elif type(arg) is list and (found := data_mesh_of(cls, arg)) is not None:
+        elif type(arg) is list and (found := data_mesh_of(arg)) is not None:
             return found
     return None
 
@@ -52,19 +44,19 @@ def data_mesh_of(cls: type[Sharded], args: Any) -> DeviceMesh | None:
 def run_beside_batches(
     handler: Handler,
     data: DeviceMesh,
-    cls: type[Sharded],
     op: Operator,
     args: Sequence[Any],
     kwargs: dict[str, Any],
 ) -> Any:
-    schema = describe(op)
+    schema = record_of(op).schema
     if schema.is_view and vars(args[0]).get(PARAMETER_MARK):
         args[0]._shared_memory().is_parameter = True
     arguments = flattened((args, kwargs))
     tensors = [arg for arg in arguments if isinstance(arg, Tensor)]
     is_blank = _takes_no_values(op)
     compute = next(filter(None, map(_compute_dtype, tensors)), None)
-    if op.overloadpacket in _PRODUCTS and any(tensor.dtype == compute for tensor in tensors):
+    # Beside activations in `param_dtype`, a parameter is cast to that.
+    if record_of(op).needs_one_dtype and any(tensor.dtype == compute for tensor in tensors):
         args, kwargs = map_nested(_in_compute_dtype, (args, kwargs))
     if data.size() > 1 and data.get_coordinate() is not None:
         own = [tensor for tensor in tensors if is_own(tensor, data)]
@@ -81,12 +73,12 @@ def run_beside_batches(
             copy = functools.partial(own_copy, data=data, cause=str(op))
             args, kwargs = map_nested(copy, (args, kwargs))
             return op(*args, **kwargs)
-    result = handler(cls, op, args, kwargs)
+    result = handler(op, args, kwargs)
     # An optimizer's state meets no batch, and keeps the fast ways.
     if not (is_blank and _is_being_stepped(args[0])):
         given = set(map(id, tensors))
         for made in flattened(result):
-            if type(made) is cls and id(made) not in given:
+            if isinstance(made, Sharded) and id(made) not in given:
                 made._data_mesh, made._compute_dtype = data, compute
     return result
 
@@ -121,7 +113,7 @@ def _numbers(arguments: list[Any]) -> list[Any]:
 
 
 def _written(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:
-    schema = describe(op)
+    schema = record_of(op).schema
     given = dict(zip(schema.positional, args, strict=False)) | kwargs
     return [t for t in flattened([given.get(name) for name in schema.written]) if t is not None]
 

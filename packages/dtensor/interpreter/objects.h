@@ -1,0 +1,84 @@
+// References to Python's objects, and those that the module was configured with.
+
+#pragma once
+
+#include <Python.h>
+
+#include <initializer_list>
+#include <utility>
+
+namespace {
+
+// An owned reference. Null stands for a call that is declined, or for an error if one is set.
+class Ref {
+ public:
+  Ref(PyObject* owned = nullptr) : object_(owned) {}
+  Ref(Ref&& other) noexcept : object_(other.release()) {}
+  Ref& operator=(Ref&& other) noexcept {
+    std::swap(object_, other.object_);
+    return *this;
+  }
+  ~Ref() { Py_XDECREF(object_); }
+  operator PyObject*() const { return object_; }
+  PyObject* get() const { return object_; }
+  PyObject* release() { return std::exchange(object_, nullptr); }
+
+ private:
+  PyObject* object_;
+};
+
+// What `configure` is given, by these names. They live as long as the process.
+#define CONFIGURED(X)                                                                        \
+  X(programs) X(records) X(sharded_class) X(tensor_class) X(parameter_class) X(layout_class) \
+  X(generator_class) X(strided) X(make_shell) X(share_storage) X(increment_versions)         \
+  X(is_ordinary) X(get_rank) X(default_dtype) X(grad_enabled) X(inference_enabled)           \
+  X(skips_versions) X(listeners) X(forward_ad) X(keep_gradient_plain) X(learn)
+
+#define ATTRIBUTES(X)                                                                       \
+  X(_local_tensor) X(_layout) X(_mirror) X(_memory) X(_data_mesh) X(_shared_memory)         \
+  X(_note_write) X(_current_level) X(exposed_mirrors) X(handler) X(is_pointwise) X(shape)   \
+  X(stride) X(offset) X(dtype) X(device) X(requires_grad) X(is_inference) X(hex)
+
+#define DECLARE(identifier) PyObject* identifier;
+CONFIGURED(DECLARE)
+namespace name {
+ATTRIBUTES(DECLARE)
+}
+
+// Each of these gives null if an argument is null, so that a failure passes through a chain.
+
+Ref call(PyObject* function, std::initializer_list<PyObject*> args) {
+  for (PyObject* arg : args) {
+    if (arg == nullptr) return {};
+  }
+  return PyErr_Occurred() ? nullptr : PyObject_Vectorcall(function, args.begin(), args.size(), nullptr);
+}
+
+Ref attribute(PyObject* object, PyObject* key) {
+  return object && !PyErr_Occurred() ? PyObject_GetAttr(object, key) : nullptr;
+}
+
+Ref call_method(PyObject* object, PyObject* key) {
+  return object && !PyErr_Occurred() ? PyObject_CallMethodNoArgs(object, key) : nullptr;
+}
+
+bool is_a(PyObject* object, PyObject* type) {
+  return Py_IS_TYPE(object, reinterpret_cast<PyTypeObject*>(type));
+}
+
+// A field of a DTensor. Null if it has its class's default, which is None.
+Ref field(PyObject* fields, PyObject* key) {
+  PyObject* value = fields ? PyDict_GetItem(fields, key) : nullptr;
+  return value == Py_None ? nullptr : Py_XNewRef(value);
+}
+
+Ref prepended(PyObject* first, PyObject* rest) {
+  const Py_ssize_t count = PyTuple_Size(rest);
+  Ref all = count < 0 ? nullptr : PyTuple_New(count + 1);
+  for (Py_ssize_t i = 0; all && i <= count; ++i) {
+    PyTuple_SET_ITEM(all.get(), i, Py_NewRef(i == 0 ? first : PyTuple_GET_ITEM(rest, i - 1)));
+  }
+  return all;
+}
+
+}  // namespace

@@ -1,0 +1,117 @@
+// Looking a call's program up and running it, as `execute` in _runtime/program.py does.
+
+#pragma once
+
+#include "key.h"
+#include "objects.h"
+#include "wrap.h"
+
+namespace {
+
+enum Effect { kMakes, kViews, kUpdates, kComposes };
+
+// A failure to look a call up is no fault of the call's, which Python then takes.
+PyObject* declined() {
+  if (PyErr_Occurred() && !PyErr_ExceptionMatches(PyExc_Exception)) return nullptr;
+  PyErr_Clear();
+  return Py_NewRef(Py_NotImplemented);
+}
+
+// Owned, because a kernel may empty the table.
+Ref look_up(PyObject* table, PyObject* key) {
+  return key && !PyErr_Occurred() ? Py_XNewRef(PyDict_GetItemWithError(table, key)) : nullptr;
+}
+
+// Tells autograd's counters and the aliases of a write. `is_below` says that the dispatcher counts
+// it for the tensor; otherwise the kernel, which ran above that layer, has for the local tensor.
+bool note_write(PyObject* tensor, PyObject* local, bool is_below) {
+  if (!is_a(tensor, sharded_class)) return true;
+  if (!is_below && !call(increment_versions, {Ref(PyTuple_Pack(1, tensor))})) return false;
+  if (field(Ref(PyObject_GenericGetDict(tensor, nullptr)), name::_memory)) {
+    return call_method(tensor, name::_note_write);
+  }
+  return !is_below || call(increment_versions, {Ref(PyTuple_Pack(1, local))});
+}
+
+// Whether a write ahead of the dispatcher is checked and counted as one through it would be.
+bool may_write(PyObject* tensor, PyObject* local) {
+  return call_method(tensor, name::is_inference) == Py_False &&
+         call_method(local, name::is_inference) == Py_False && call(skips_versions, {}) == Py_False;
+}
+
+PyObject* execute(PyObject* program, const Call& local, PyObject* args, PyObject* kwargs,
+                  bool is_below) {
+  if (!program || !PyTuple_Check(program) || PyTuple_GET_SIZE(program) != 4) return declined();
+  PyObject *kernel = PyTuple_GET_ITEM(program, 0), *results = PyTuple_GET_ITEM(program, 1);
+  PyObject* constants = PyTuple_GET_ITEM(program, 3);
+  const long effect = PyLong_AsLong(PyTuple_GET_ITEM(program, 2));
+  if (effect == kComposes || PyTuple_GET_SIZE(args) == 0) return declined();
+  PyObject *first = PyTuple_GET_ITEM(args, 0), *part = PyTuple_GET_ITEM(local.positional.get(), 0);
+  if (effect == kUpdates && !is_below && !may_write(first, part)) return declined();
+  if (effect == kViews && call(inference_enabled, {}) != Py_False &&
+      call_method(first, name::is_inference) != Py_True) {
+    return declined();
+  }
+
+  Ref given = constants == Py_None ? Ref(Py_NewRef(local.positional.get())) : prepended(part, constants);
+  PyObject* named = constants == Py_None ? local.named.get() : nullptr;
+  Ref made = given ? PyObject_Call(kernel, given, named) : nullptr;
+  // A local tensor that lies differently in memory may not have this view, and needs a mirror.
+  if (!made) return effect == kViews ? declined() : nullptr;
+  if (effect == kUpdates) return note_write(first, part, is_below) ? Py_NewRef(first) : nullptr;
+  if (PyCallable_Check(results)) {
+    Ref all = kwargs && PyDict_Check(kwargs) ? Py_NewRef(kwargs) : PyDict_New();
+    return call(results, {made, args, all}).release();
+  }
+  return wrap(made, results, effect == kViews ? first : nullptr).release();
+}
+
+// What the dispatcher has brought here while a method was running on this thread.
+struct Witness {
+  int calls = 0;
+  Ref arguments, program, result;
+};
+thread_local Witness* witness = nullptr;
+
+// Whether anything but autograd would see a call on its way through the dispatcher.
+bool is_observed() {
+  for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(listeners); ++i) {
+    Ref answer = call(PyTuple_GET_ITEM(listeners, i), {});
+    if (!answer || PyObject_IsTrue(answer)) return true;
+  }
+  Ref level = attribute(forward_ad, name::_current_level);
+  return !level || PyLong_AsLong(level) >= 0;
+}
+
+enum class Entry { kRun, kEnter, kShortcut };
+
+// The three functions of these names in _runtime/compiled.py.
+template <Entry kEntry>
+PyObject* run(PyObject*, PyObject* const* given, Py_ssize_t count) {
+  if (count != 3 || !programs || !PyTuple_Check(given[1])) {
+    return PyErr_Format(PyExc_TypeError, "expected (op, args, kwargs), after configure()");
+  }
+  PyObject *args = given[1], *kwargs = given[2];
+  Witness* const watching = witness;
+  if (watching && kEntry != Entry::kRun) ++watching->calls;
+  if (kEntry == Entry::kShortcut && is_observed()) return declined();
+  Ref record = look_up(records, Ref(PyLong_FromVoidPtr(given[0])));
+  if (!record) return declined();
+  if (kEntry != Entry::kRun && attribute(record, name::handler) != Py_None) {
+    if (watching) ++watching->calls;  // What a handler runs is not all that it does.
+    return declined();
+  }
+  const bool refuses_grad = kEntry == Entry::kShortcut && call(grad_enabled, {}) != Py_False;
+  Call local(record, attribute(record, name::is_pointwise) == Py_True, refuses_grad, args, kwargs);
+  if (kEntry != Entry::kRun && local.has_data_mesh) return declined();
+  Ref program = look_up(programs, local.key());
+  PyObject* result = execute(program, local, args, kwargs, kEntry != Entry::kShortcut);
+  if (watching && watching->calls == 1 && result && result != Py_NotImplemented) {
+    watching->arguments = Py_BuildValue("(ON)", args, PyDict_Check(kwargs) ? Py_NewRef(kwargs) : PyDict_New());
+    watching->program = std::move(program);
+    watching->result = Py_NewRef(result);
+  }
+  return result;
+}
+
+}  // namespace

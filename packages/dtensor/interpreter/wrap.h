@@ -1,0 +1,71 @@
+// Making DTensors of local results, as `wrap` in _runtime/program.py does.
+
+#pragma once
+
+#include "objects.h"
+
+#include <utility>
+
+namespace {
+
+// Makes `view` an alias of `base`, as Sharded._view does.
+bool link_view(PyObject* view, PyObject* view_fields, PyObject* base) {
+  if (!call(share_storage, {view, base})) return false;
+  Ref memory = field(Ref(PyObject_GenericGetDict(base, nullptr)), name::_memory);
+  if (!memory) memory = call_method(base, name::_shared_memory);
+  return memory && PyDict_SetItem(view_fields, name::_memory, memory) == 0;
+}
+
+// Whether these are the strides that PyTorch gives a new tensor of this shape.
+bool is_row_major(PyObject* shape, PyObject* stride) {
+  if (!PyTuple_Check(shape) || !PyTuple_Check(stride) || Py_SIZE(shape) != Py_SIZE(stride)) {
+    return false;
+  }
+  long long expected = 1;
+  for (Py_ssize_t dim = Py_SIZE(shape); dim-- > 0;) {
+    PyObject *size = PyTuple_GET_ITEM(shape, dim), *step = PyTuple_GET_ITEM(stride, dim);
+    if (!PyLong_CheckExact(size) || !PyLong_CheckExact(step)) return false;
+    if (PyLong_AsLongLong(step) != expected) return false;
+    if (__builtin_mul_overflow(expected, PyLong_AsLongLong(size), &expected)) return false;
+    if (expected <= 0) return false;
+  }
+  return true;
+}
+
+Ref shell(PyObject* layout, PyObject* local) {
+  Ref shape = attribute(layout, name::shape), stride = attribute(layout, name::stride);
+  Ref offset = attribute(layout, name::offset), dtype = attribute(layout, name::dtype);
+  if (!dtype) return {};
+  // PyTorch takes a third of its time to read strides and an offset.
+  const bool is_default = PyObject_Not(offset) == 1 && is_row_major(shape, stride);
+  return call(make_shell, {sharded_class, shape, is_default ? Py_None : stride.get(),
+                           is_default ? Py_None : offset.get(), Py_None, dtype, strided,
+                           attribute(local, name::device)});
+}
+
+// With a `base`, the results are its views.
+Ref wrap(PyObject* local, PyObject* layouts, PyObject* base) {
+  if (PyTuple_Check(layouts) || PyList_Check(layouts)) {
+    const Py_ssize_t count = PySequence_Fast_GET_SIZE(layouts);
+    Ref results = PyTuple_Check(layouts) ? PyTuple_New(count) : PyList_New(count);
+    for (Py_ssize_t i = 0; results && i < count; ++i) {
+      Ref item = PySequence_GetItem(local, i);
+      Ref result = item ? wrap(item, PySequence_Fast_GET_ITEM(layouts, i), base) : Ref();
+      if (!result) return {};
+      PySequence_Fast_ITEMS(results.get())[i] = result.release();
+    }
+    return results;
+  }
+  if (!PyObject_TypeCheck(layouts, reinterpret_cast<PyTypeObject*>(layout_class))) {
+    return Py_NewRef(layouts);
+  }
+  if (local == Py_None) return Py_NewRef(local);
+  Ref result = shell(layouts, local);
+  Ref fields = result ? PyObject_GenericGetDict(result, nullptr) : nullptr;
+  const bool done = fields && PyDict_SetItem(fields, name::_local_tensor, local) == 0 &&
+                    PyDict_SetItem(fields, name::_layout, layouts) == 0 &&
+                    (base == nullptr || link_view(result, fields, base));
+  return done ? std::move(result) : Ref();
+}
+
+}  // namespace

@@ -1,0 +1,41 @@
+"""Where a call arrives that the compiled interpreter has not run, and which ones have handlers."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from dtensor._handlers import composites, foreach, geometry, layers, outs, values  # noqa: F401
+from dtensor._handlers.own_batches import data_mesh_of, run_beside_batches
+from dtensor._planning.declaring import declare
+from dtensor._planning.record import declared, record_of
+from dtensor._planning.schema import describe
+from dtensor._rng.calls import may_draw
+from dtensor._rng.dispatch import handler_for
+from dtensor._runtime.calls import run
+from dtensor._torch import Operator, is_composite, run_composite
+
+
+def dispatch(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    way = record_of(op).handler or run
+    data = data_mesh_of((*args, *kwargs.values()) if kwargs else args)
+    return (
+        way(op, args, kwargs) if data is None else run_beside_batches(way, data, op, args, kwargs)
+    )
+
+
+def _is_taken_apart(op: Operator) -> bool:
+    """Autograd would have done that, had `inference_mode` not skipped it."""
+    return is_composite(op) and "rule" not in declared.get(op, ())
+
+
+def _drawing(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    return handler_for(op, outs.run_with_outs if describe(op).outs else run)(op, args, kwargs)
+
+
+# Of these, the first that accepts an operator counts.
+declare(foreach.takes_lists, handler=foreach.run_over_lists)
+declare(_is_taken_apart, handler=lambda op, args, kwargs: run_composite(op, *args, **kwargs))
+declare(lambda op: torch.Tag.inplace_view in op.tags, handler=geometry.change_view)
+declare(lambda op: may_draw(op), handler=_drawing)
+declare(lambda op: bool(describe(op).outs), handler=outs.run_with_outs)

@@ -1,0 +1,113 @@
+"""`linear` and `embedding`, each as one node of autograd's graph.
+
+PyTorch takes `linear` and its backward pass apart into about twelve operators, most of them views.
+Its backward operator of `embedding` is told only the size of the table, so no rule could know how
+the table lies. The operators that stand in for these are in `_rules/linear.py` and `embedding.py`.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.compiler import is_exporting
+
+from dtensor._handlers.composites import Onward, ahead_of_autograd
+from dtensor._moves.runs import is_bare
+from dtensor._rules import embedding, linear
+from dtensor._runtime import compiled
+from dtensor._runtime.sharded import Sharded
+from dtensor._torch import autocast_enabled, bare_apply, is_ordinary, is_traced, is_transformed
+from dtensor._torch.dynamo import in_compiler
+from subclass_core import skip_dynamo
+
+aten = torch.ops.aten
+
+
+def _are_usual(*tensors: Tensor) -> bool:
+    """Whether an `autograd.Function` can stand for the operator. It would hide a rank's batch."""
+    return not (is_transformed() or is_exporting()) and all(
+        tensor._data_mesh is None
+        if isinstance(tensor, Sharded)
+        else (is_bare(tensor) or type(tensor) is torch.nn.Parameter) and is_ordinary(tensor)
+        for tensor in tensors
+    )
+
+
+@ahead_of_autograd(aten.linear.default)
+def _linear(onward: Onward, tensor: Tensor, weight: Tensor, *bias: Tensor) -> Any:
+    # Autocast's kernel calls the operator again, with operands of one dtype.
+    if autocast_enabled() or in_compiler() or not _are_usual(tensor, weight, *bias):
+        return onward(tensor, weight, *bias)
+    fits = tensor.ndim > 0 and weight.ndim == 2 and all(b.shape == weight.shape[:1] for b in bias)
+    if not (fits and weight.is_floating_point()):
+        return onward(tensor, weight, *bias)
+    if torch.is_grad_enabled() and any(x.requires_grad for x in (tensor, weight, *bias)):
+        return _apply_linear(onward, tensor, weight, *bias)
+    return _product(onward, tensor, weight, *bias)
+
+
+def _product(onward: Onward, *operands: Tensor) -> Any:
+    if (result := compiled.shortcut(onward.op, operands, None)) is not NotImplemented:
+        return result
+    # Other people's modes see the operators that they would on one device.
+    return onward(*operands) if is_traced() else onward.below_autograd(*operands)
+
+
+class _Linear(torch.autograd.Function):
+    @staticmethod
+    @skip_dynamo
+    def forward(ctx: Any, onward: Onward, tensor: Tensor, weight: Tensor, *bias: Tensor) -> Any:
+        _, for_input, for_weight, *_ = ctx.needs_input_grad
+        ctx.save_for_backward(tensor if for_weight else None, weight if for_input else None)
+        result = _product(onward, tensor, weight, *bias)
+        return result if result._base is None else result.detach()  # A view would refuse writes.
+
+    @staticmethod
+    @skip_dynamo
+    def backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
+        (tensor, weight), (_, for_input, for_weight, *for_bias) = (
+            ctx.saved_tensors,
+            ctx.needs_input_grad,
+        )
+        of_input, of_weight = linear.INPUT_GRADIENT, linear.WEIGHT_GRADIENT
+        # Second derivatives, autocast, modes and transforms know only PyTorch's operators.
+        if torch.is_grad_enabled() or autocast_enabled() or is_traced() or is_transformed():
+            of_input, of_weight = linear.input_gradient, linear.weight_gradient
+        leading = tuple(range(grad.ndim - 1))
+        return (
+            None,
+            of_input(grad, weight) if for_input else None,
+            of_weight(grad, tensor) if for_weight else None,
+            *[(grad.sum(leading) if leading else grad) if needed else None for needed in for_bias],
+        )
+
+
+_apply_linear = bare_apply(_Linear)
+
+
+@ahead_of_autograd(aten.embedding.default)
+def _embedding(onward: Onward, weight: Tensor, index: Tensor, *options: Any) -> Any:
+    padding, is_scaled, is_sparse = (*options, *(-1, False, False)[len(options) :])
+    has_rows = isinstance(weight, Sharded) and any(p.is_shard(0) for p in weight._layout.placements)
+    is_tracked = weight.requires_grad and torch.is_grad_enabled()
+    if has_rows and is_tracked and not is_sparse and _are_usual(weight):
+        return _Lookup.apply(weight, index, padding, is_scaled)  # type: ignore[no-untyped-call]
+    return onward(weight, index, *options)
+
+
+class _Lookup(torch.autograd.Function):
+    @staticmethod
+    @skip_dynamo
+    def forward(ctx: Any, weight: Sharded, index: Tensor, *options: Any) -> Tensor:
+        ctx.save_for_backward(index)
+        # A stand-in with the table's layout and no data, so that the table need not stay alive.
+        local, ctx.options = weight._local_tensor, options
+        ctx.table = weight._wrap(local.new_empty(()).expand(local.shape), weight._layout)
+        return torch.embedding(weight, index, *options)
+
+    @staticmethod
+    @skip_dynamo
+    def backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
+        # Only PyTorch's operator has a derivative of its own.
+        backward = embedding.all_rows if torch.is_grad_enabled() else embedding.TABLE_GRADIENT
+        return backward(grad, *ctx.saved_tensors, ctx.table, *ctx.options), None, None, None

@@ -1,0 +1,109 @@
+"""One record for each operator: all that is known of it, whichever layer reads it."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from types import FunctionType
+from typing import Any, Literal, NamedTuple, final
+
+import torch
+from torch import Tensor
+
+from dtensor._planning.schema import Schema, describe, functional_variant
+from dtensor._torch import Operator, OperatorPacket
+
+Handler = Callable[[Operator, Sequence[Any], dict[str, Any]], Any]
+"""From an operator and its arguments, which are whole tensors, to its result."""
+
+Key = Operator | OperatorPacket | torch.Tag | Callable[[Operator], bool]
+"""An overload, all overloads, those with a tag, or those that a function accepts."""
+
+
+class ValueCheck(NamedTuple):
+    """Says that an operator raises for some values of `arguments`, so that all ranks must.
+
+    A rule's local function must make that check before its first collective. An accelerator's
+    kernel usually asserts later instead, so only the CPU's ranks agree, unless `on_any_device`.
+    """
+
+    arguments: str
+    when: Callable[[Any], bool] = lambda call: True
+    on_any_device: bool = False
+
+
+@final
+@dataclass(frozen=True, eq=False, slots=True)
+class Record:
+    """`rule` and `declare` take the fields that have a default as keywords."""
+
+    op: Operator
+    schema: Schema
+    is_pointwise: bool
+    """Its plans then hold for any float, as an optimizer's changing step sizes need."""
+
+    handler: Handler | None = None
+    """Takes the calls, where no signature can describe them."""
+
+    rule: Callable[[Any], Any] | None = None
+    is_checked: bool = False
+    """Whether the rule is a user's, and must be tried on values before it is believed."""
+    blind_to: Literal["no size", "unsplit sizes", "all sizes"] = "unsplit sizes"
+    """What the rule's choice never depends on. A plan then serves a family of calls."""
+    local_view: Callable[[Tensor, Sequence[int]], Tensor] | None = None
+    """For a view whose arguments are sizes: what makes the local view, given its shape."""
+    kernel: Callable[..., Callable[..., Any] | None] | None = None
+    """From a call's arguments to a quicker function that does the operator's local work."""
+    symbol: str | None = None
+    """Its name as one of Python's operators, where that is another: "truediv" for `/`."""
+
+    meta: Callable[..., Any] | None = None
+    """A meta kernel, where PyTorch has none."""
+    corrected: Callable[[Any, Any], Any] | None = None
+    """From a call and its meta results to those of the device, where fake tensors are wrong too."""
+    depends_on_device: bool = False
+    """Whether its results' shapes or dtypes do, which a meta kernel ignores."""
+    needs_one_dtype: bool = False
+    """Whether it refuses operands of different dtypes, which its meta kernel may not."""
+
+    accumulates: tuple[torch.dtype, ...] = ()
+    """The dtypes whose values its kernel adds up in float32, to round only the total."""
+    divisor: str | None = None
+    """The argument that it divides by, in which a zero acts as an infinite factor does."""
+    value_check: ValueCheck | None = None
+    overwrites: bool = False
+    """Whether it writes to its first operand without reading it."""
+    updates: tuple[str, ...] = ()
+    """Statistics that it writes to unless `training` is False, whatever its schema says."""
+
+
+OF_THE_RULE = {"rule": None, "is_checked": False, "blind_to": "unsplit sizes", "local_view": None}
+"""The fields that a new rule replaces together."""
+
+_INHERITED = {*OF_THE_RULE, "symbol", "accumulates", "divisor", "value_check"}
+
+declared: dict[Key, dict[str, Any]] = {}
+
+# By identity, because an operator's `__hash__` is written in Python.
+records: dict[int, Record] = {}
+
+
+def record_of(op: Operator) -> Record:
+    """The most specific declaration of each field counts.
+
+    An in-place operator inherits, from its functional variant, what is said of its arithmetic.
+    """
+    if (found := records.get(id(op))) is not None:
+        return found
+    schema = describe(op)
+    variant = functional_variant(op) if schema.is_inplace else None
+    own = [op, op.overloadpacket, *op.tags]
+    named = [] if variant is None else [variant, variant.overloadpacket]
+    tags = [] if variant is None else variant.tags
+    classes = [key for key in declared if isinstance(key, FunctionType) and key(op)]
+    fields: dict[str, Any] = {}
+    for key in reversed([*own[:2], *named, *own[2:], *tags, *classes]):
+        applies = key in own or key in classes
+        fields |= {n: v for n, v in declared.get(key, {}).items() if applies or n in _INHERITED}
+    unsaid = [name for name in fields.get("updates", ()) if name not in schema.written]
+    schema = replace(schema, written=(*schema.written, *unsaid))
+    record = Record(op, schema, torch.Tag.pointwise in op.tags, **fields)
+    return records.setdefault(id(op), record)

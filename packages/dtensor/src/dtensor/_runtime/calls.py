@@ -1,0 +1,64 @@
+"""The path of a call: its key, the program for that key, and running it."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+
+from dtensor._caches import new_table, recall, remember
+from dtensor._planning.call import Call, flattened, map_nested
+from dtensor._planning.plan import Plan, make_plan
+from dtensor._planning.record import record_of
+from dtensor._runtime import compiled
+from dtensor._runtime.decomposed import decomposing
+from dtensor._runtime.families import family_of
+from dtensor._runtime.lowering import lower
+from dtensor._runtime.program import execute, key_of, programs
+from dtensor._runtime.rule_check import check_rule
+from dtensor._runtime.sharded import Sharded, replicated_layout
+from dtensor._torch import Operator
+
+# By a key without its rank, for the ranks that one process simulates.
+_plans: dict[Any, Plan] = new_table()
+
+
+def run(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Run a call by its operator's rule."""
+    if (result := compiled.run(op, tuple(args), kwargs)) is not NotImplemented:
+        return result
+    key = key_of(record_of(op), args, kwargs)
+    if (program := recall(programs, key)) is not None:
+        return execute(program, op, args, kwargs)
+    family = family_of(key, args, kwargs)
+    if family is not None and (answer := family.answer()) is not None:
+        remember(programs, key, answer[0])
+        return execute(answer[1], op, args, kwargs)
+    plan = _plan(key, op, args, kwargs)
+    program, first = lower(plan, key[0], args, kwargs)
+    if plan.is_last_resort and (decomposed := decomposing(plan, program)) is not None:
+        program = first = decomposed
+    result = execute(first, op, args, kwargs)
+    remember(programs, key, program)
+    compiled.add_shortcuts(key[1])
+    if family is not None:
+        family.learn(plan, program)
+    return result
+
+
+def _plan(key: tuple[Any, ...], op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Plan:
+    if (plan := recall(_plans, key[1:])) is None:
+        check_rule(plan := make_plan(call_of(op, args, kwargs)))
+        remember(_plans, key[1:], plan)
+    return plan
+
+
+def call_of(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Call:
+    """A call as rules see it. Plain tensors count as replicated on the first DTensor's mesh."""
+    mesh = next(arg._layout.mesh for arg in flattened((args, kwargs)) if isinstance(arg, Sharded))
+
+    def described(arg: Any) -> Any:
+        if isinstance(arg, Sharded):
+            return arg._layout
+        return replicated_layout(arg, mesh) if isinstance(arg, Tensor) else arg
+
+    return Call(op, *map_nested(described, (args, kwargs)))
