@@ -32,8 +32,8 @@ LAYERS = {
         _replicas _launch _distributed __init__ _command __main__
     """,
     "dtensor": """
-        _replay _interpreter _products _errors _caches _torch _layout _planning _moves _rules
-        _runtime _conversion _rng _dispatch _handlers _compile _tensor _api __init__
+        _interpreter _products _errors _caches _torch _layout _planning _moves _rules
+        _runtime _conversion _rng _handlers _compile _tensor _api __init__
         parallel checkpoint export debug
     """,
     "dtensor.parallel": "_tensor _fsdp _infer _stored_names __init__",
