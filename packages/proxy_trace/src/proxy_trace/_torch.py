@@ -14,6 +14,7 @@ from typing import Any
 import torch
 
 from subclass_core._internals import (
+    Caller,
     FakeTensor,
     accumulation_hooks,
     gradient_hooks,
@@ -82,19 +83,31 @@ def generator_key(generator: torch.Generator) -> int:
     return int(generator._cdata)  # type: ignore[attr-defined]
 
 
+_CHECKPOINT, _DRAWING = "torch.utils.checkpoint", "Tracing random operators under `checkpoint`"
+_RECOMPUTING = Caller(_DRAWING, _CHECKPOINT, "recompute_fn", reads=("preserve_rng_state",))
+_REENTERING = Caller(
+    _DRAWING, _CHECKPOINT, "CheckpointFunction.backward", ("ctx",), "preserve_rng_state"
+)
+
+
 def _checkpoint_frames() -> Iterator[FrameType]:
     frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
-    return (f for f in frames if f.f_globals.get("__name__") == "torch.utils.checkpoint")
+    return (f for f in frames if f.f_globals.get("__name__") == _CHECKPOINT)
 
 
 def in_checkpoint_marker() -> bool:
-    """Whether the `autograd.Function` is the one, with no gradient, in `checkpoint` (2.11)."""
+    """Whether the `autograd.Function` is the one, with no gradient, in `checkpoint` (2.11).
+
+    A wrong "no" only has the graph's gradient refused.
+    """
     return any(f.f_code.co_qualname.startswith("_NoopSaveInputs.") for f in _checkpoint_frames())
 
 
 def in_rewound_recomputation() -> bool:
     """Whether `checkpoint` has put the generators back, to run its function again (2.1+)."""
     for frame in _checkpoint_frames():
+        _RECOMPUTING.verify()
+        _REENTERING.verify()
         if frame.f_code.co_name == "recompute_fn" and frame.f_locals.get("preserve_rng_state"):
             return True
         if frame.f_code.co_name == "backward":

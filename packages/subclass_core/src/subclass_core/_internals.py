@@ -36,8 +36,12 @@ from torch.utils import _python_dispatch
 # The container registry that libraries add their types to (2.2+).
 from torch.utils import _pytree as pytree
 
+from subclass_core._callers import MODULE_CALL, Caller
+
 # Type checkers let other modules use an imported name only if it is listed.
 __all__ = [
+    "MODULE_CALL",
+    "Caller",
     "CustomOpDef",
     "FakeTensor",
     "FakeTensorMode",
@@ -146,6 +150,15 @@ def in_compiler() -> bool:
     return torch._guards.CompileContext.try_get() is not None
 
 
+# Where AOTAutograd unflattens a graph's inputs, traces it and flattens its outputs (2.11 to 2.14).
+TRACING_A_GRAPH = Caller(
+    "Compiling a function of tensor subclasses",
+    "torch._functorch._aot_autograd",
+    "aot_dispatch_subclass.<locals>.inner_fn",
+    reads=("use_trace_joint", "subclass_meta", "meta"),
+)
+
+
 # Modes, and whatever else listens to the dispatcher
 
 
@@ -226,9 +239,6 @@ def count_storage_users(storage: torch.UntypedStorage) -> int:
 
 
 # Autograd
-
-# The code of the frame that runs a module's hooks and `forward` (2.0+).
-MODULE_CALL = torch.nn.Module._call_impl.__code__
 
 # `torch.autograd.graph.increment_version` for a sequence, without its Python frame (2.6+).
 increment_versions: Callable[[Any], None] = torch._C._increment_version

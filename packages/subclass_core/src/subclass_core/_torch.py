@@ -19,6 +19,7 @@ from torch._utils import _rebuild_wrapper_subclass as rebuild_shell
 
 from subclass_core._internals import (
     SUBCLASS_ENTRY,
+    TRACING_A_GRAPH,
     Operator,
     count_dispatch_modes,
     dynamo_tracer,
@@ -125,7 +126,10 @@ def see_before_autograd(op: Operator, kernel: Callable[..., Any]) -> None:
 
 
 def asks_before_assigning() -> bool:
-    """Whether Python code, such as that of `Module.to`, has called `MAY_ASSIGN_DATA` by name."""
+    """Whether Python code, such as that of `Module.to`, has called `MAY_ASSIGN_DATA` by name.
+
+    A wrong "no" only has the assignment refused.
+    """
     frames = traceback.walk_stack(sys._getframe(1))
     return any(MAY_ASSIGN_DATA._opname in frame.f_code.co_names for frame, _ in frames)
 
@@ -202,7 +206,7 @@ def _dynamo_output() -> Any:
     return getattr(dynamo_tracer(), "output", None)
 
 
-_UNFLATTENING_FRAMES = 12
+_UNFLATTENING_FRAMES = 13
 
 
 def joint_trace_counts() -> tuple[Any, int] | None:
@@ -211,19 +215,13 @@ def joint_trace_counts() -> tuple[Any, int] | None:
     None unless it is unflattening an input to trace both passes. It passes a subclass neither, so
     they are read from its `inner_fn`, a few frames up (2.11 to 2.14).
     """
-    frame: Any = sys._getframe(1)
-    for _ in range(_UNFLATTENING_FRAMES):
-        if (frame := frame.f_back) is None:
-            break
-        if frame.f_code.co_qualname == "aot_dispatch_subclass.<locals>.inner_fn":
-            names = frame.f_locals
-            if not names["use_trace_joint"]:
-                break
-            record = names["subclass_meta"].fw_metadata
-            module = sys.modules["torch._functorch._aot_autograd.subclass_utils"]
-            written = module.compute_inner_mutated_inp_indices_from_subclass_meta
-            return record, len(written(names["meta"], record))
-    return None
+    found = TRACING_A_GRAPH.read(_UNFLATTENING_FRAMES)
+    if found is None or not found[0]:
+        return None
+    _, subclasses, meta = found
+    module = sys.modules["torch._functorch._aot_autograd.subclass_utils"]
+    written = module.compute_inner_mutated_inp_indices_from_subclass_meta
+    return subclasses.fw_metadata, len(written(meta, subclasses.fw_metadata))
 
 
 def wrap_back_end(wrap: Callable[[Any, Callable[..., Any]], Callable[..., Any]]) -> None:

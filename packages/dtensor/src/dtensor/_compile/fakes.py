@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from dtensor._runtime.sharded import Sharded
-from dtensor._torch import FakeTensor, share_storage, unobserved
+from dtensor._torch import share_storage, unobserved
 from subclass_core import set_geometry
 
 
@@ -23,12 +23,11 @@ def view_of(base: Tensor, copy: Sharded, offset: int) -> Tensor:
     return view
 
 
-def alias_earlier_copies(fake: Sharded, number: int) -> None:
+def alias_earlier_copies(fake: Sharded, mode: object, number: int) -> None:
     """Show the compiler that two inputs alias, or one would miss a write to the other."""
-    if isinstance(local := fake._local_tensor, FakeTensor):
-        copies = vars(local.fake_mode).setdefault("dtensor_copies", {})
-        if (first := copies.setdefault(number, fake)) is not fake:
-            share_storage(fake, first)
+    copies = vars(mode).setdefault("dtensor_copies", {})
+    if (first := copies.setdefault(number, fake)) is not fake:
+        share_storage(fake, first)
 
 
 def join_storage(

@@ -11,14 +11,13 @@ from dtensor._conversion.recorded import forward_only
 from dtensor._layout import guards
 from dtensor._layout.layout import Layout
 from dtensor._runtime.sharded import Sharded
-from dtensor._torch import FakeTensor
+from dtensor._torch import FakeTensor, is_being_faked
 from dtensor._torch.frames import (
-    caller_makes_fake_copy,
+    FAKING_A_VIEW,
+    REMAKING_A_VIEW,
     caller_unwraps_outputs,
     module_assigns_data,
     storage_being_faked,
-    view_being_faked,
-    view_being_remade,
 )
 from subclass_core import count_written_inputs, skip_dynamo
 
@@ -41,28 +40,16 @@ class CompilerHooks(Sharded):
     """A base of `DTensor`. The public methods are here because the compiler calls them too."""
 
     _numbers = property(symbolic.carrier)
-    _view_numbers = property(view_chains.carrier)
 
     @_HiddenFromConversion
     def __tensor_flatten__(self) -> tuple[list[str], Any]:
         self._current()
-        if type(self._local_tensor) is FakeTensor and caller_unwraps_outputs():
+        if type(self._local_tensor) is FakeTensor and is_exporting() and caller_unwraps_outputs():
             self._local_tensor = forward_only(self._local_tensor)
-        layout, chain = self._layout, view_chains.stored(self)
-        names, placements = ["_local_tensor"], layout.placements
-        if symbolic.is_open(layout):
-            names, placements = [*names, "_numbers"], symbolic.opened(placements)  # type: ignore[assignment]
-        if chain is not None and view_chains.symbols(self):
-            names.append("_view_numbers")
+        layout, (names, placements, chain) = self._layout, symbolic.opened(self)
+        marker = alias_markers.marker_of(self)
         data = () if self._data_mesh is None else (self._data_mesh,)
-        return names, (
-            layout.mesh,
-            placements,
-            layout.order,
-            alias_markers.marker_of(self),
-            chain,
-            *data,
-        )
+        return names, (layout.mesh, placements, layout.order, marker, chain, *data)
 
     @classmethod
     def __tensor_unflatten__(
@@ -75,7 +62,7 @@ class CompilerHooks(Sharded):
         local = inner_tensors["_local_tensor"]
         mesh, placements, order, marker, chain, *data = metadata
         if "_numbers" in inner_tensors:
-            placements = symbolic.closed(placements, inner_tensors["_numbers"])
+            placements, chain = symbolic.closed(placements, chain, inner_tensors["_numbers"])
         if type(local) is not Tensor:
             outer_size, outer_stride = map(symbolic.tracked, (outer_size, outer_stride))
         layout = Layout.of(
@@ -91,9 +78,9 @@ class CompilerHooks(Sharded):
         tensor._is_exposed = is_exporting()  # Whoever runs the program holds its inputs' parts.
         if data:
             (tensor._data_mesh,) = data
-        if (storage := storage_being_faked()) is not None:
-            fakes.alias_earlier_copies(tensor, storage)
-        view_chains.restore(tensor, chain, inner_tensors.get("_view_numbers"))
+        if type(local) is FakeTensor and (storage := storage_being_faked()) is not None:
+            fakes.alias_earlier_copies(tensor, local.fake_mode, storage)
+        view_chains.restore(tensor, chain)
         if marker is not None:
             alias_markers.restore(tensor, marker)
         return tensor
@@ -108,12 +95,12 @@ class CompilerHooks(Sharded):
         Raises:
             RuntimeError: The view reaches past the end of the whole tensor's memory.
         """
-        if not is_dynamo_compiling() and (remaking := view_being_remade()) is not None:
+        if not is_dynamo_compiling() and (remaking := REMAKING_A_VIEW.read(1)):
             return view_chains.follow(*remaking)
         return Tensor.as_strided(self, *args, **kwargs)
 
     def _view_func_unsafe(self, base: Tensor, *visitors: Any) -> Tensor:
-        if (prepared := view_being_faked()) is not None:
+        if prepared := FAKING_A_VIEW.read(2):
             return fakes.view_of(base, *prepared)
         return Tensor._view_func_unsafe(self, base, *visitors)  # type: ignore[no-any-return]
 
@@ -124,7 +111,7 @@ class CompilerHooks(Sharded):
             *args: `source`, a tensor or a storage; then its offset, size and strides, if new.
             **kwargs: The same, by name.
         """
-        if not is_dynamo_compiling() and caller_makes_fake_copy():
+        if not is_dynamo_compiling() and is_being_faked(self._local_tensor):
             return fakes.join_storage(self, *args)
         return Tensor.set_(self, *args, **kwargs)
 

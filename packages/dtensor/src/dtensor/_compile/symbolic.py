@@ -1,74 +1,71 @@
-"""Taking a placement with a symbolic unit or period out of a graph.
+"""Taking symbols out of a graph: a placement's unit or period, and the arguments of a view.
 
 AOTAutograd stores an output's metadata once, for all calls, and computes only its inner tensors.
 So such numbers leave the graph as the sizes of one more inner tensor, which has no elements.
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any
 
+import torch
 from torch import SymInt, Tensor
 
+from dtensor._compile import view_chains
 from dtensor._layout.layout import Layout
-from dtensor._layout.placement import Placement, Shard
-from dtensor._layout.sizes import is_static
+from dtensor._layout.placement import Shard
+from dtensor._layout.sizes import is_static, known
 from dtensor._moves.pieces import blank
+from dtensor._planning.call import flattened, map_nested
 from dtensor._runtime.sharded import Sharded
 from dtensor._torch import usable
 from dtensor._torch.dynamo import is_dynamo_active, keep_as_graph_input
 from dtensor._torch.symbols import size_tracker
 
-
-class OpenShard(NamedTuple):
-    """A `Shard` without its numbers."""
-
-    dim: int
-    periods: int
+_SYMBOL = "<symbol>"
 
 
-def _numbers(placement: Placement) -> list[int]:
-    """The unit, or each period and its unit; nothing unless one of them is symbolic."""
-    if not isinstance(placement, Shard):
-        return []
-    numbers = [number for section in placement.sections(0) for number in section]
-    return [] if is_static(*numbers) else numbers[placement.period is None :]
+def _is_open(placement: Any) -> bool:
+    return isinstance(placement, Shard) and not is_static(*flattened(placement.sections(0)))
 
 
-def is_open(layout: Layout) -> bool:
-    return type(layout) is not Layout and any(map(_numbers, layout.placements))
+def _contents(tensor: Sharded) -> tuple[Any, Any]:
+    """The placements and the view chain, as nested values in which each symbol is an item."""
+    placements: tuple[Any, ...] = tensor._layout.placements
+    if type(tensor._layout) is not Layout:
+        placements = tuple((p.dim, p.unit, p.period) if _is_open(p) else p for p in placements)
+    return placements, view_chains.stored(tensor)
 
 
-def opened(placements: Sequence[Placement]) -> tuple[Placement | OpenShard, ...]:
-    return tuple(
-        OpenShard(p.dim, len(numbers) // 2)
-        if isinstance(p, Shard) and (numbers := _numbers(p))
-        else p
-        for p in placements
-    )
+def opened(tensor: Sharded) -> tuple[list[str], Any, Any]:
+    """The names of the inner tensors; the placements and the view chain, with marks for symbols."""
+    placements, chain = contents = _contents(tensor)
+    may_be_open = chain is not None or type(tensor._layout) is not Layout
+    if may_be_open and any(isinstance(item, SymInt) for item in flattened(contents)):
+        placements, chain = map_nested(lambda n: _SYMBOL if isinstance(n, SymInt) else n, contents)
+        return ["_local_tensor", "_numbers"], placements, chain
+    return ["_local_tensor"], placements, chain
 
 
 def carrier(tensor: Sharded) -> Tensor:
-    """The inner tensor whose sizes are the numbers that `opened` leaves out."""
-    return carrying(tensor, [n for p in tensor._layout.placements for n in _numbers(p)])
-
-
-def carrying(tensor: Sharded, numbers: Sequence[int]) -> Tensor:
-    """An inner tensor for `tensor` with no elements, whose other sizes are `numbers`."""
-    shape = [0, *numbers]
+    """The inner tensor `_numbers`. A symbol may be negative, so it is a difference of two sizes."""
+    shape = [0]
+    for n in flattened(_contents(tensor)):
+        if isinstance(n, SymInt):
+            shape += (n, 0) if known(n >= 0) else (torch.sym_max(n, 0), torch.sym_max(-n, 0))  # type: ignore[arg-type]
     return usable(tensor._local_tensor).new_empty_strided(shape, [0] * len(shape))
 
 
-def closed(placements: Sequence[Placement | OpenShard], numbers: Tensor) -> list[Placement]:
+def closed(placements: Any, chain: Any, numbers: Tensor) -> tuple[Any, Any]:
     """The inverse of `opened`, given the `carrier`."""
     sizes = iter(numbers.shape[1:])
 
-    def close(shard: OpenShard) -> Shard:
-        if not shard.periods:
-            return Shard(shard.dim, unit=next(sizes))
-        sections = tuple((next(sizes), next(sizes)) for _ in range(shard.periods))
-        return Shard.of_sections(shard.dim, sections)
+    def filled(item: Any) -> Any:
+        return next(sizes) - next(sizes) if type(item) is str and item == _SYMBOL else item
 
-    return [close(p) if isinstance(p, OpenShard) else p for p in placements]
+    placements, chain = map_nested(filled, (placements, chain))
+    return [
+        Shard(p[0], unit=p[1], period=p[2]) if type(p) is tuple else p for p in placements
+    ], chain
 
 
 def tracked(sizes: Sequence[int]) -> list[int]:
@@ -100,11 +97,11 @@ def keep_local_sizes(local: Tensor) -> None:
 
 
 def with_plain_shards(tensor: Sharded) -> Sharded:
-    """An uninitialised stand-in whose metadata holds no symbol, as that of an input must not."""
+    """`tensor`, or a blank stand-in if its placements hold symbols, as an input's must not."""
     layout = tensor._layout
-    placements = [
-        Shard(p.dim) if isinstance(p, OpenShard) else p for p in opened(layout.placements)
-    ]
+    if not any(map(_is_open, layout.placements)):
+        return tensor
+    placements = [Shard(p.dim) if _is_open(p) else p for p in layout.placements]  # type: ignore[attr-defined]
     layout = layout.placed(placements, layout.order)
     coordinate = layout.mesh.get_coordinate()
     if coordinate is None:

@@ -23,8 +23,7 @@ def expected(output: Sharded) -> Sharded:
 
     It lies like `output`, except that the terms of a reduction all get the whole gradient.
     """
-    if symbolic.is_open(output._layout):
-        output = symbolic.with_plain_shards(output)
+    output = symbolic.with_plain_shards(output)
     return output._wrap(output._local_tensor, output._layout.reduced())
 
 

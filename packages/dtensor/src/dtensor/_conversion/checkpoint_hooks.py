@@ -13,7 +13,7 @@ from dtensor._errors import CheckpointError
 from dtensor._layout.placement import Partial
 from dtensor._moves.pieces import fill_with_identity
 from dtensor._runtime.sharded import Sharded
-from dtensor._torch.frames import caller_stages_checkpoint, stager_has_own_thread
+from dtensor._torch.frames import STAGING, stager_has_own_thread
 from subclass_core import Transient
 
 
@@ -25,7 +25,7 @@ class CheckpointHooks(Sharded):
 
     def data_ptr(self) -> int:
         """Always 0. The memory is that of the local tensor: see `to_local`."""
-        if not is_dynamo_compiling() and caller_stages_checkpoint():
+        if not is_dynamo_compiling() and STAGING.find(1):
             self._settle()
         return 0
 

@@ -140,6 +140,11 @@ def count_aliases(tensor: torch.Tensor) -> int:
     return _internals.count_storage_users(tensor.untyped_storage())
 
 
+def is_being_faked(tensor: torch.Tensor) -> bool:
+    """Whether `tensor` is fake, and passes for a meta tensor while PyTorch sets it up (2.1+)."""
+    return isinstance(tensor, FakeTensor) and tensor.fake_mode.in_kernel_invocation
+
+
 def is_faking() -> bool:
     """Whether new tensors are fake, even those made from real ones."""
     return _internals.active_fake_mode() is not None

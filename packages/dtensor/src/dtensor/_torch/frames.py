@@ -1,57 +1,84 @@
-"""What PyTorch is doing, read from its frames where it gives a subclass no hook.
+"""What PyTorch is doing, read from its frames where it gives a subclass no hook (2.11 to 2.14).
 
-The names of those frames are private too, and `nox -s compat` tries them on other releases.
+Each function that we look for is a `Caller`, which refuses its feature on a release that lacks it.
 """
 
-import itertools
 import sys
+import threading
 import traceback
 from io import BufferedWriter
-from itertools import islice
 from typing import Any
 
-_WRAPPER_FRAMES = 12
-_PROTOCOL_FRAMES = 3
+from subclass_core._internals import TRACING_A_GRAPH, Caller, in_custom_forward
+
+_AOT, _FAKES = "torch._functorch._aot_autograd", "torch._subclasses"
+_DCP, _STATE_DICTS = "torch.distributed.checkpoint", "torch.distributed._state_dict_utils"
 _PICKLERS = ("dtensor", "pickle")
+
+REMAKING_A_VIEW = Caller(
+    "Returning a view of a DTensor from a compiled function",
+    _AOT,
+    "gen_alias_from_base",
+    reads=("aliased_base_tensor", "target_meta_tensor"),
+    calls="as_strided",
+    is_sole=True,
+)
+# It makes a fake copy of the view, with no base, only for its inner tensors, and passes it nowhere.
+FAKING_A_VIEW = Caller(
+    "Tracing with a view of a DTensor as an input",
+    _FAKES,
+    "view_from_base",
+    reads=("fake_t", "storage_offset"),
+)
+_FAKING = Caller(
+    "Tracing with DTensor inputs", _FAKES, "_empty_create_subclass", ("t",), "__tensor_unflatten__"
+)
+_RUNNING_A_GRAPH = Caller(
+    "Differentiating a compiled function that returns a DTensor",
+    _AOT,
+    "CompiledFunction.forward",
+    reads=("ctx",),
+)
+_UNWRAPPING = Caller(
+    "Making an exported program of DTensors local",
+    _AOT,
+    "unwrap_tensor_subclasses.<locals>.flatten_subclass",
+    calls="__tensor_flatten__",
+)
+# It copies the attributes next, and calls no hook of a subclass before its own thread does.
+STAGING = Caller("`async_save` of DTensors", _DCP, "_offload_tensor", calls="data_ptr")
+_VISITING_A_STATE = Caller(
+    "Gathering or staging a state dict of DTensors",
+    (_STATE_DICTS, f"{_DCP}.staging"),
+    "_iterate_state_dict",
+    reads=("dtensor_func",),
+    calls="DTensor",
+)
+_GATHERING = Caller(
+    _VISITING_A_STATE.feature, _STATE_DICTS, "_gather_state_dict.<locals>.dtensor_func"
+)
+_CONVERTING = Caller(
+    "Converting a module with DTensor parameters",
+    "torch.nn.modules.module",
+    "Module._apply",
+    reads=("p_should_use_set_data",),
+    calls="is_traceable_wrapper_subclass",
+)
+_SAVING = Caller("`torch.save` of a DTensor's part", "torch.serialization", "save", reads=("f",))
 
 
 def compiled_node() -> Any:
     """The autograd node of the compiled graph whose outputs are being wrapped, if there is one.
 
-    The outputs do not point to it yet, and nothing of ours runs once they do. It is the `ctx` of
-    AOTAutograd's `CompiledFunction.forward`, a few frames up (2.11 to 2.14).
+    The outputs do not point to it yet, and nothing of ours runs once they do.
     """
-    frame: Any = sys._getframe(1)
-    for _ in range(_WRAPPER_FRAMES):
-        if (frame := frame.f_back) is None:
-            break
-        if frame.f_code.co_qualname.endswith(".CompiledFunction.forward"):
-            return frame.f_locals.get("ctx")
-    return None
-
-
-def view_being_remade() -> tuple[Any, Any] | None:
-    """The base and the graph's output, if AOTAutograd called our caller to remake a view.
-
-    It gives a subclass no other say in how that is done (2.11 to 2.14).
-    """
-    frame = sys._getframe(1).f_back
-    if frame is None or frame.f_code.co_name != "gen_alias_from_base":
-        return None
-    return frame.f_locals["aliased_base_tensor"], frame.f_locals["target_meta_tensor"]
-
-
-def caller_makes_fake_copy() -> bool:
-    """Whether the function that makes fake copies of tensors called our caller (2.11 to 2.14)."""
-    frame = sys._getframe(1).f_back
-    return frame is not None and frame.f_code.co_name == "meta_tensor"
+    found = _RUNNING_A_GRAPH.read(13) if in_custom_forward() else None
+    return found and found[0]
 
 
 def caller_unwraps_outputs() -> bool:
-    """Whether AOTAutograd called our caller to take a graph's output apart (2.11 to 2.14)."""
-    frames = itertools.islice(traceback.walk_stack(sys._getframe(1)), 1, 4)
-    names = [frame.f_code.co_name for frame, _ in frames]
-    return names == ["flatten_subclass", "unwrap_tensor_subclasses", "inner_fn"]
+    """Whether AOTAutograd called our caller to take a graph's output apart."""
+    return bool(_UNWRAPPING.find(2) and TRACING_A_GRAPH.find(4))
 
 
 def storage_being_faked() -> int | None:
@@ -59,87 +86,67 @@ def storage_being_faked() -> int | None:
 
     From 2.14 on, PyTorch gives the copies of aliases separate storages unless they are views.
     """
-    frame = sys._getframe(1).f_back
-    if frame is None or frame.f_code.co_name != "_empty_create_subclass":
+    (described,) = _FAKING.read(2) or [None]
+    if described is None or described.is_view or described.storage is None:
         return None
-    described = frame.f_locals["t"]
-    return None if described.is_view or described.storage is None else int(described.storage.id)
-
-
-def view_being_faked() -> tuple[Any, Any] | None:
-    """A view's fake copy, with no base, and its offset, if our caller is asked to replay the view.
-
-    PyTorch makes the copy only for its inner tensors, and passes it nowhere (2.11 to 2.14).
-    """
-    frame = sys._getframe(2).f_back
-    if frame is None or frame.f_code.co_name != "view_from_base":
-        return None
-    return frame.f_locals["fake_t"], frame.f_locals["storage_offset"]
-
-
-def caller_stages_checkpoint() -> bool:
-    """Whether `torch.distributed.checkpoint.async_save` called our caller, to copy a tensor.
-
-    It copies the attributes next, and calls no hook of a subclass before its own thread does.
-    """
-    frame = sys._getframe(1).f_back
-    return frame is not None and frame.f_code.co_name == "_offload_tensor"
+    return int(described.storage.id)
 
 
 def stager_has_own_thread() -> bool:
-    """Whether a stager with `use_async_staging=True` is calling: its thread starts at `_stage`."""
-    names = [frame.f_code.co_qualname for frame, _ in traceback.walk_stack(sys._getframe())]
-    return "DefaultStager._stage" in names and "DefaultStager.stage" not in names
+    """Whether a stager with `use_async_staging=True` is calling, in a thread that lacks `stage`."""
+    if threading.current_thread() is threading.main_thread():
+        return False
+    STAGING.verify()  # Else this may be the thread that writes a copy which was never settled.
+    names = (frame.f_code.co_qualname for frame, _ in traceback.walk_stack(sys._getframe()))
+    return STAGING.find() is not None and "DefaultStager.stage" not in names
 
 
 def blocking_stager_copies() -> bool:
     """Whether the stager of a `FileSystemWriter` is copying a tensor, for `async_save`.
 
-    It copies a 0-dimensional tensor of any subclass into a plain one (2.11 to 2.14).
+    It copies a 0-dimensional tensor of any subclass into a plain one.
     """
-    frames = islice(traceback.walk_stack(sys._getframe()), _WRAPPER_FRAMES)
-    return any(frame.f_code.co_name == "_iterate_state_dict" for frame, _ in frames)
+    return _VISITING_A_STATE.find() is not None
 
 
 def module_assigns_data() -> bool:
     """Whether `Module._apply` is asking about a parameter that it could convert by `.data =`.
 
     It prefers to swap any tensor that has `__tensor_flatten__`. That drops the parameter's hooks,
-    and fails while a graph holds it (2.11 to 2.14).
+    and fails while a graph holds it.
     """
-    frame: Any = sys._getframe(1)
-    for _ in range(_PROTOCOL_FRAMES):
-        if (frame := frame.f_back) is None:
-            break
-        if frame.f_code.co_qualname == "Module._apply":
-            return bool(frame.f_locals.get("p_should_use_set_data"))
-    return False
+    return any(_CONVERTING.read(4) or ())
 
 
 def apparent_class(tensor: Any) -> Any:
     """A DTensor's `__class__`. It is PyTorch's own only while `full_state_dict=True` asks.
 
-    That gathers the instances of its class, and passes all others on as they are (2.11 to 2.14).
+    That gathers the instances of its class, and passes all others on as they are. The dispatcher
+    asks once in each call, so the usual answer reads one frame and calls nothing.
     """
-    frame = sys._getframe().f_back
-    if frame is not None and frame.f_code.co_name == "_iterate_state_dict":
-        converts = getattr(frame.f_locals.get("dtensor_func"), "__qualname__", "")
-        if converts.startswith("_gather_state_dict."):
+    try:
+        is_near = sys._getframe(1).f_globals["__name__"].startswith("torch.distributed.")
+    except (ValueError, KeyError):  # Autograd's threads have no frames, and `exec` no module.
+        is_near = False
+    if is_near and (frame := _VISITING_A_STATE.find(1)):
+        _GATHERING.verify()
+        if getattr(frame.f_locals["dtensor_func"], "__qualname__", "") == _GATHERING.name:
             return frame.f_globals["DTensor"]
     return type(tensor)
 
 
 def pickling_caller() -> tuple[str, Any]:
-    """The module that has called a pickler or `torch.save`, and the destination (2.0+).
+    """The module that has called a pickler or `torch.save`, and the destination.
 
     `pickle.dump` has no frame, so a binary file that its caller is writing stands for that.
     """
     destination = None
     for frame, _ in traceback.walk_stack(sys._getframe()):
         module = frame.f_globals.get("__name__", "")
-        if module == "torch.serialization" and frame.f_code.co_name == "save":
-            destination = frame.f_locals.get("f")
-        elif module.partition(".")[0] not in _PICKLERS and module != "torch.serialization":
+        if module == _SAVING.packages:
+            _SAVING.verify()
+            destination = frame.f_locals["f"] if frame.f_code.co_name == "save" else destination
+        elif module.partition(".")[0] not in _PICKLERS:
             files = (x for x in frame.f_locals.values() if type(x) is BufferedWriter)
             return module, destination or next((x for x in files if not x.closed), None)
     return "", destination
