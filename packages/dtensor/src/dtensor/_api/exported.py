@@ -18,11 +18,7 @@ _read_where = functools.lru_cache(recorded.read_where)
 
 
 def _kernel(fn: Callable[..., Any]) -> Callable[..., Any]:
-    def run(*args: Any) -> Any:
-        with recorded.in_kernel():
-            return fn(*args)
-
-    recorded.LIBRARY.impl(fn.__name__, run, "CompositeImplicitAutograd")
+    recorded.LIBRARY.impl(fn.__name__, recorded.in_kernel()(fn), "CompositeImplicitAutograd")
     return fn
 
 

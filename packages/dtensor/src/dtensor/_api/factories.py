@@ -38,24 +38,7 @@ def empty(
         ShardingError: The size is malformed, the layout is sparse, or the placements do not fit
             the mesh or the shape.
     """
-    return _finished(_empty(size, dtype, layout, as_mesh(device_mesh), placements), requires_grad)
-
-
-@graph_node
-def _empty(size: Any, dtype: Any, layout: Any, device_mesh: Any, placements: Any) -> DTensor:
-    if layout != torch.strided:
-        raise ShardingError(f"A DTensor cannot have the layout {layout}. Use torch.strided.")
-    shape, mesh = _shape_of(size), as_mesh(device_mesh)
-    dtype = torch.empty(0, dtype=dtype, device="meta").dtype
-    placements = checked_placements(placements, mesh, len(shape))
-    check_fit(placements, None, shape, dtype)
-    target, coordinate = Layout.of(mesh, placements, shape, dtype), mesh.get_coordinate()
-    local = torch.empty(
-        (0,) if coordinate is None else target.local_shape(coordinate),
-        dtype=dtype,
-        device="meta" if torch.get_default_device().type == "meta" else mesh.device_type,
-    )
-    return DTensor._wrap(local, target)
+    return _new(size, dtype, layout, requires_grad, device_mesh, placements)
 
 
 def full(
@@ -74,16 +57,7 @@ def full(
         size: The global shape.
         fill_value: The value of each global element. It also gives the default dtype.
     """
-    filled = _full(size, fill_value, dtype, layout, as_mesh(device_mesh), placements)
-    return _finished(filled, requires_grad)
-
-
-@graph_node
-def _full(size: Any, fill_value: Any, dtype: Any, *where: Any) -> DTensor:
-    blank = _empty([size], torch.full((), fill_value, dtype=dtype, device="cpu").dtype, *where)
-    target = blank._layout
-    local = move(blank._local_tensor.fill_(fill_value), target.reduced(), target)
-    return DTensor._wrap(local, target)
+    return _new([size], dtype, layout, requires_grad, device_mesh, placements, fill_value)
 
 
 def zeros(
@@ -105,15 +79,7 @@ def zeros(
         >>> funcol.simulate(main, 2)
         [torch.Size([2, 4]), torch.Size([1, 4])]
     """
-    return full(
-        _shape_of(size),
-        0,
-        dtype=dtype or torch.get_default_dtype(),
-        layout=layout,
-        requires_grad=requires_grad,
-        device_mesh=device_mesh,
-        placements=placements,
-    )
+    return _new([_shape_of(size)], dtype, layout, requires_grad, device_mesh, placements, 0.0)
 
 
 def ones(
@@ -125,15 +91,7 @@ def ones(
     placements: Sequence[Placement] | None = None,
 ) -> DTensor:
     """A DTensor of ones. Takes the arguments of `empty`, and raises its errors."""
-    return full(
-        _shape_of(size),
-        1,
-        dtype=dtype or torch.get_default_dtype(),
-        layout=layout,
-        requires_grad=requires_grad,
-        device_mesh=device_mesh,
-        placements=placements,
-    )
+    return _new([_shape_of(size)], dtype, layout, requires_grad, device_mesh, placements, 1.0)
 
 
 def rand(
@@ -148,9 +106,8 @@ def rand(
 
     Takes the arguments of `empty`, and raises its errors.
     """
-    blank = empty(*size, dtype=dtype, layout=layout, device_mesh=device_mesh, placements=placements)
-    blank.uniform_()
-    return _finished(blank, requires_grad)
+    blank = _new(size, dtype, layout, False, device_mesh, placements)
+    return _finished(blank.uniform_(), requires_grad)
 
 
 def randn(
@@ -176,9 +133,35 @@ def randn(
         >>> funcol.simulate(main, 2)
         [True, True]
     """
-    blank = empty(*size, dtype=dtype, layout=layout, device_mesh=device_mesh, placements=placements)
-    blank.normal_()
-    return _finished(blank, requires_grad)
+    blank = _new(size, dtype, layout, False, device_mesh, placements)
+    return _finished(blank.normal_(), requires_grad)
+
+
+def _new(
+    size: Any, dtype: Any, layout: Any, requires_grad: bool, mesh: Any, placements: Any, *fill: Any
+) -> DTensor:
+    return _finished(_made(size, dtype, layout, as_mesh(mesh), placements, *fill), requires_grad)
+
+
+@graph_node
+def _made(size: Any, dtype: Any, layout: Any, mesh: Any, placements: Any, *fill: Any) -> DTensor:
+    if layout != torch.strided:
+        raise ShardingError(f"A DTensor cannot have the layout {layout}. Use torch.strided.")
+    shape, mesh = _shape_of(size), as_mesh(mesh)
+    if fill:
+        dtype = torch.full((), fill[0], dtype=dtype, device="cpu").dtype
+    dtype = torch.empty(0, dtype=dtype, device="meta").dtype
+    placements = checked_placements(placements, mesh, len(shape))
+    check_fit(placements, None, shape, dtype)
+    target, coordinate = Layout.of(mesh, placements, shape, dtype), mesh.get_coordinate()
+    local = torch.empty(
+        (0,) if coordinate is None else target.local_shape(coordinate),
+        dtype=dtype,
+        device="meta" if torch.get_default_device().type == "meta" else mesh.device_type,
+    )
+    if fill:
+        local = move(local.fill_(*fill), target.reduced(), target)
+    return DTensor._wrap(local, target)
 
 
 def _shape_of(size: Sequence[Any]) -> tuple[int, ...]:

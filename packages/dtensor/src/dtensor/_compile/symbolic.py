@@ -18,7 +18,7 @@ from dtensor._moves.pieces import blank
 from dtensor._planning.call import flattened, map_nested
 from dtensor._runtime.sharded import Sharded
 from dtensor._torch import usable
-from dtensor._torch.dynamo import is_dynamo_active, keep_as_graph_input
+from dtensor._torch.dynamo import is_dynamo_tracing, keep_as_graph_input
 from dtensor._torch.symbols import size_tracker
 
 _SYMBOL = "<symbol>"
@@ -90,7 +90,7 @@ def keep_local_sizes(local: Tensor) -> None:
 
     The backward pass may get only a flattened tensor, from whose size Inductor cannot tell them.
     """
-    if is_dynamo_active():
+    if is_dynamo_tracing():
         for size in local.shape:
             if isinstance(size, SymInt):
                 keep_as_graph_input(size)

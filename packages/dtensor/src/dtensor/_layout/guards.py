@@ -14,8 +14,9 @@ from dtensor._layout.expiry import guard_on_generation
 from dtensor._torch.dynamo import (
     guard_on_result,
     is_dynamo_active,
-    note_on_graph,
+    is_dynamo_tracing,
     operators_and_values,
+    when_traced,
 )
 from subclass_core import Fingerprint, add_to_cache_key, release_of
 
@@ -45,19 +46,19 @@ def _digests(keys: Any) -> list[str]:
 
 def cache_key() -> str:
     """What the disk cache must tell apart: the `situation`, and the code that traces the graph."""
-    rules = [] if is_dynamo_active() else _digests(users_rules)  # Else `_rules_within_reach`.
+    rules = [] if is_dynamo_active() else _digests(users_rules)  # Else `_key_by_rules`.
     return repr((_place(), rules, *map(release_of, ("dtensor", "funcol", "subclass_core"))))
 
 
-def _rules_within_reach(module: torch.fx.GraphModule) -> list[str]:
+def _key_by_rules(module: torch.fx.GraphModule) -> None:
     """Only a custom operator or another subclass can lead to a custom operator, in either pass."""
     operators, values = operators_and_values(module)
     packages = {
         type(value).__module__.partition(".")[0] for value in values if torch.is_tensor(value)
     }
-    if all(map(_is_built_in, operators)) and packages <= {"torch", "dtensor"}:
-        return _digests(filter(_is_built_in, list(users_rules)))
-    return _digests(users_rules)
+    is_closed = all(map(_is_built_in, operators)) and packages <= {"torch", "dtensor"}
+    reached = filter(_is_built_in, list(users_rules)) if is_closed else users_rules
+    vars(module)["_rules_within_reach"] = repr(_digests(reached))
 
 
 def _is_built_in(key: Any) -> bool:
@@ -75,7 +76,7 @@ def guard_on_situation() -> None:
     """If Dynamo is making a graph on this thread, tie that graph to the present `situation`."""
     if is_dynamo_active():
         _forget_outdated_plans()
-        guard_on_result(situation)
-        guard_on_generation()
         add_to_cache_key(cache_key())
-        note_on_graph(_rules_within_reach)
+        if is_dynamo_tracing() and when_traced(_key_by_rules):
+            guard_on_result(situation)
+            guard_on_generation()

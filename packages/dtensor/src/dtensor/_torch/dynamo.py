@@ -105,20 +105,27 @@ def leave_graph() -> None:
 
 def may_break_graph() -> bool:
     """Whether Dynamo is tracing on this thread, and may leave a call to eager code (2.9+)."""
-    if not is_dynamo_active():
-        return False
     tracer = dynamo_tracer()
-    return not (tracer.one_graph or tracer.error_on_graph_break or tracer.output.should_exit)
+    return is_dynamo_tracing() and not (tracer.one_graph or tracer.error_on_graph_break)
+
+
+def when_traced(finish: Callable[[torch.fx.GraphModule], None]) -> bool:
+    """Have `finish` see the complete graph, before its guards are built. False if it will already.
+
+    The disk cache's key covers the attributes that it gives the module (2.11+).
+    """
+    output = dynamo_tracer().output
+    if is_new := finish not in (known := vars(output).setdefault("dtensor_finalizers", set())):
+        known.add(finish)
+        output.add_graph_finalizer(finish)
+    return is_new
 
 
 def guard_on_result(function: Callable[[], object]) -> None:
     """Reuse the graph that Dynamo is making only while a module's `function` gives the same."""
     from torch._dynamo import guards, source
 
-    tracer = dynamo_tracer()
-    if tracer.output.should_exit:  # The back end is running, and the trace has its guards.
-        return
-    named = source.AttrSource(tracer.import_source(function.__module__), function.__name__)
+    named = source.AttrSource(dynamo_tracer().import_source(function.__module__), function.__name__)
     result = source.CallFunctionNoArgsSource(named)
     guards.install_guard(result.make_guard(guards.GuardBuilder.EQUALS_MATCH))
 
@@ -132,30 +139,19 @@ def guard_on_function_state(cls: type, attribute: str, update: Callable[..., Non
     from torch._dynamo import guards, source
 
     output = dynamo_tracer().output
-    if output.should_exit or output.frame_state is None or output.export:
+    if output.frame_state is None or output.export:
         return
-    if cls.__qualname__ in vars(output):
-        return
-    shared: Any = output.frame_state
-    state = vars(output)[cls.__qualname__] = shared.setdefault(cls.__qualname__, cls())
+    state = output.frame_state.setdefault(cls.__qualname__, cls())
 
-    def finalize(module: torch.fx.GraphModule) -> None:
+    def finish(module: torch.fx.GraphModule) -> None:
         inputs = {str(each.source): each.fake for each in output.tracked_fakes}
         values = [node.meta.get("example_value") for node in module.graph.nodes]
         update(state, inputs, tree_flatten(values)[0])
 
-    output.add_graph_finalizer(finalize)
+    when_traced(finish)
     named = source.GlobalSource(output.install_global_by_id("__dtensor_state", state))
     guard = source.AttrSource(named, attribute).make_guard(guards.GuardBuilder.EQUALS_MATCH)
     guards.install_guard(guard)
-
-
-def note_on_graph(describe: Callable[[torch.fx.GraphModule], object]) -> None:
-    """Make `describe(module)` of the finished graph a part of the disk cache's key (2.11+)."""
-    output, name = dynamo_tracer().output, describe.__name__
-    if not output.should_exit and name not in vars(output):
-        vars(output)[name] = True
-        output.add_graph_finalizer(lambda module: setattr(module, name, repr(describe(module))))
 
 
 def operators_and_values(module: torch.fx.GraphModule) -> tuple[list[Any], list[Any]]:
@@ -172,7 +168,7 @@ def keep_as_graph_input(size: Any) -> None:
     output = dynamo_tracer().output
     symbol, tracer = size.node.expr, output.root_tracer
     sources = size.node.shape_env.var_to_sources.get(symbol)
-    if output.should_exit or output.export or not sources or symbol in tracer.bound_symbols:
+    if output.export or not sources or symbol in tracer.bound_symbols:
         return
     tracer._lift_basic_symbols(size, sources[0])
     # Dynamo drops an input with no user, but keeps a user whose value it has not worked out.

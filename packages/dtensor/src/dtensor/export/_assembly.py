@@ -7,12 +7,7 @@ from typing import Any
 
 from torch import Tensor, nn
 from torch.export import ExportedProgram, ExportGraphSignature
-from torch.export.graph_signature import (
-    ConstantArgument,
-    InputKind,
-    InputSpec,
-    TensorArgument,
-)
+from torch.export.graph_signature import ConstantArgument, InputKind, InputSpec, TensorArgument
 from torch.fx import GraphModule, Node
 
 from dtensor._tensor import DTensor
@@ -30,9 +25,11 @@ def assembled(
     for node in reversed(graph.nodes):
         if node.op == "call_function" and not node.users and not node.is_impure():
             graph.erase_node(node)
-    own = _Copies()
-    state = {name: own(weights.get(name, value)) for name, value in program.state_dict.items()}
-    constants = {name: own(value) for name, value in program.constants.items()}
+    state = {name: weights.get(name, value) for name, value in program.state_dict.items()}
+    distinct = {id(value): value for value in (*state.values(), *program.constants.values())}
+    own = {key: _copy(value) for key, value in distinct.items()}  # Tied tensors stay tied.
+    state = {name: own[id(value)] for name, value in state.items()}
+    constants = {name: own[id(value)] for name, value in program.constants.items()}
 
     input_specs = list(signature.input_specs)
     placeholders = [n for n in graph.find_nodes(op="placeholder") if n not in builder.constants]
@@ -70,18 +67,9 @@ def assembled(
     return result
 
 
-class _Copies:
-    """Gives a rank tensors of its own, tied as the originals are, with no memory around them."""
-
-    def __init__(self) -> None:
-        self._made: dict[int, Tensor] = {}
-
-    def __call__(self, value: Any) -> Any:
-        if not isinstance(value, Tensor):
-            return value
-        if id(value) not in self._made:
-            tensor = value._local_tensor if isinstance(value, DTensor) else value.detach().clone()
-            if isinstance(value, nn.Parameter):
-                tensor = nn.Parameter(tensor, value.requires_grad)
-            self._made[id(value)] = tensor
-        return self._made[id(value)]
+def _copy(value: Any) -> Any:
+    """A rank's own tensor, with no memory around it."""
+    if not isinstance(value, Tensor):
+        return value
+    tensor = value._local_tensor if isinstance(value, DTensor) else value.detach().clone()
+    return nn.Parameter(tensor, value.requires_grad) if isinstance(value, nn.Parameter) else tensor

@@ -15,12 +15,12 @@ from torch.fx import Graph, GraphModule, Node
 
 from dtensor._layout.layout import Layout
 from dtensor._layout.mesh import DeviceMesh
+from dtensor._layout.sizes import SYMBOLS, known
 from dtensor._planning.call import flattened, map_nested
 from dtensor._tensor import DTensor
 from dtensor.export._dependence import connect, is_inexact
-from dtensor.export._fragments import trace_fragment
-from dtensor.export._sizes import SYMBOLIC, Sizes
-from dtensor.export._torch import known_equal
+from dtensor.export._fragments import add_call, trace_fragment
+from dtensor.export._sizes import Sizes
 
 aten = torch.ops.aten
 
@@ -51,10 +51,8 @@ class Builder:
         self.origin: Node | None = None
         self._entered: dict[Node, Node] = {}
 
-    def call(self, target: Any, *args: Any, value: Any = None) -> Node:
-        node = self.graph.call_function(target, args)
-        node.meta["val"] = value
-        return self._attributed(node)
+    def call(self, target: Any, node: Node, *args: Any) -> Node:
+        return self._attributed(add_call(target, node, *args))
 
     def run(self, fn: Callable[..., Any], *args: Any, differentiable: bool = True) -> Any:
         """Add `fn(*args)`, which gets DTensors for parts and plain tensors for nodes.
@@ -115,10 +113,9 @@ class Builder:
         return self._entered[arg]
 
     def _crossing(self, op: Any, node: Node, argument: Any) -> Node:
-        value = node.meta.get("val")
-        if self.mesh.size() == 1 or not is_inexact(value):
+        if self.mesh.size() == 1 or not is_inexact(node.meta.get("val")):
             return node
-        return self.call(op, node, argument, value=op(value, argument))
+        return self.call(op, node, argument)
 
     def _spliced(self, fragment: GraphModule, inputs: list[Node]) -> list[Any]:
         copies = dict(zip(fragment.graph.find_nodes(op="placeholder"), inputs, strict=True))
@@ -152,7 +149,7 @@ def _node_of(value: Node | Part) -> Node:
 
 
 def _is_computed(item: Any) -> bool:
-    return isinstance(item, (Tensor, *SYMBOLIC))
+    return isinstance(item, (Tensor, *SYMBOLS))
 
 
 def _local(item: Any) -> Any:
@@ -163,6 +160,6 @@ def _is_as_plain(tensor: DTensor) -> bool:
     """Whether the local tensor is the global one, with the strides that later views count on."""
     layout, local = tensor._layout, tensor._local_tensor
     return layout.is_replicated and all(
-        known_equal(size, 1) or known_equal(own, wanted)
+        known(size == 1) or known(own == wanted)
         for size, own, wanted in zip(layout.shape, local.stride(), layout.stride, strict=True)
     )

@@ -10,7 +10,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx import Graph, Node, map_arg
+from torch.fx import Graph, Node
+
+from dtensor.export._fragments import add_call
 
 aten = torch.ops.aten
 
@@ -78,18 +80,16 @@ def _depend(readers: list[Node], value: Node, sources: list[Node]) -> None:
     if not readers:
         return
     graph, total, dtype = value.graph, value, value.meta["val"].dtype
-
-    def call(op: Any, *args: Any, **kwargs: Any) -> Node:
-        node = graph.call_function(op, args, kwargs)
-        node.meta["val"] = op(*map_arg(args, lambda arg: arg.meta["val"]), **kwargs)
-        return node
-
     with graph.inserting_before(min(readers)):
         for source in sources:
-            nothing = call(aten.slice.Tensor, call(aten.unsqueeze.default, source, 0), 0, 0, 0)
-            zero = call(aten.sum.dim_IntList, nothing, [])
+            nothing = add_call(
+                aten.slice.Tensor, add_call(aten.unsqueeze.default, source, 0), 0, 0, 0
+            )
+            zero = add_call(aten.sum.dim_IntList, nothing, [])
             if zero.meta["val"].dtype != dtype:
-                zero = call(aten._to_copy.default, call(aten.abs.default, zero), dtype=dtype)
-            total = call(aten.add.Tensor, total, zero)
+                zero = add_call(
+                    aten._to_copy.default, add_call(aten.abs.default, zero), dtype=dtype
+                )
+            total = add_call(aten.add.Tensor, total, zero)
     for reader in readers:
         reader.replace_input_with(value, total)

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx import GraphModule, map_arg
+from torch.fx import GraphModule, Node, map_arg
 
 from dtensor.export._torch import is_mutating
 from proxy_trace import make_fx
@@ -18,6 +18,17 @@ _ATTENTION = (
     aten._scaled_dot_product_cudnn_attention.default,
 )
 _COMPUTE_LOG_SUMEXP = 4
+
+
+def add_call(target: Any, node: Node, *args: Any, **kwargs: Any) -> Node:
+    """Add `target(node, *args, **kwargs)` to the graph of `node`."""
+    return _evaluated(node.graph.call_function(target, (node, *args), kwargs))
+
+
+def _evaluated(node: Any) -> Node:
+    args, kwargs = map_arg((node.args, node.kwargs), lambda arg: arg.meta["val"])
+    node.meta["val"] = node.target(*args, **kwargs)
+    return node  # type: ignore[no-any-return]
 
 
 def trace_fragment(fn: Callable[..., list[Any]], inputs: Sequence[Any]) -> GraphModule:
@@ -36,11 +47,9 @@ def _prepare_attention_for_gradients(module: GraphModule) -> None:
     for node in module.graph.nodes:
         if node.target in _ATTENTION and not node.args[_COMPUTE_LOG_SUMEXP]:
             node.update_arg(_COMPUTE_LOG_SUMEXP, True)
-            args, kwargs = map_arg((node.args, node.kwargs), lambda arg: arg.meta["val"])
-            node.meta["val"] = node.target(*args, **kwargs)
-            for user in node.users:
+            for user in _evaluated(node).users:
                 if user.target is operator.getitem:
-                    user.meta["val"] = node.meta["val"][user.args[1]]
+                    _evaluated(user)
 
 
 def _copy(target: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:

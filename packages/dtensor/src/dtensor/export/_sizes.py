@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 
+from dtensor._layout.sizes import SYMBOLS
 from dtensor._planning.call import flattened, map_nested
+from dtensor.export._fragments import add_call
 from dtensor.export._torch import expression_of, forked_fake_mode, number_for
-
-SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
 @final
@@ -31,7 +31,7 @@ class Sizes:
         return map_nested(self._copied, value)
 
     def _copied(self, value: Any) -> Any:
-        if isinstance(value, SYMBOLIC):
+        if isinstance(value, SYMBOLS):
             return number_for(self.mode, expression_of(value), value)
         if not isinstance(value, Tensor):
             return value
@@ -49,7 +49,7 @@ class Sizes:
         elif isinstance(value, Tensor):
             for dim, size in enumerate(value.shape):
                 if isinstance(size, torch.SymInt) and self._is_new(size):
-                    self._solve(_call(torch.ops.aten.sym_size.int, node, dim, size))
+                    self._solve(add_call(torch.ops.aten.sym_size.int, node, dim))
 
     def _is_new(self, number: Any) -> bool:
         symbols = expression_of(number).free_symbols
@@ -62,13 +62,7 @@ class Sizes:
         if not (symbol.is_Symbol and scale.is_Integer and shift.is_Integer):
             return
         if shift != 0:
-            node = _call(operator.sub, node, int(shift), number_for(self.mode, term))
+            node = add_call(operator.sub, node, int(shift))
         if scale != 1:
-            node = _call(operator.floordiv, node, int(scale), number_for(self.mode, symbol))
+            node = add_call(operator.floordiv, node, int(scale))
         self.nodes[symbol] = node
-
-
-def _call(target: Any, node: Node, number: int, value: Any) -> Node:
-    result = node.graph.call_function(target, (node, number))
-    result.meta["val"] = value
-    return result

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch.export import ExportedProgram
 
+from dtensor._layout.sizes import SYMBOLS
 from subclass_core._internals import FakeTensorMode, Operator, pytree, schema_of
 from subclass_core._internals import expression_of as expression_of
 
@@ -53,19 +54,11 @@ def assumptions_of(mode: Any) -> list[Any]:
     return [guard.expr for guard in mode.shape_env.guards]
 
 
-def known_equal(first: Any, second: Any) -> bool:
-    """Whether two sizes, or tuples of them, are equal for all inputs. It adds no guard."""
-    from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
-
-    return statically_known_true(sym_eq(first, second))
-
-
 def depends_on_data(value: Any) -> bool:
     """Whether a number, or a tensor's shape, has a symbol that only the values decide (2.3+)."""
     from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
-    symbolic = (torch.Tensor, torch.SymInt, torch.SymFloat, torch.SymBool)
-    return isinstance(value, symbolic) and bool(free_unbacked_symbols(value))
+    return isinstance(value, (torch.Tensor, *SYMBOLS)) and bool(free_unbacked_symbols(value))
 
 
 def is_mutating(target: Any) -> bool:

@@ -5,10 +5,7 @@ from typing import Any
 
 import torch
 from torch.export import ExportedProgram
-from torch.export.graph_signature import (
-    InputKind,
-    OutputKind,
-)
+from torch.export.graph_signature import InputKind, OutputKind
 from torch.fx import GraphModule
 
 from dtensor._api.pretend import pretended_mesh
@@ -166,4 +163,5 @@ def _assert_assumptions(builder: Builder, known: int) -> None:
             message = (
                 f"This sharded program needs {condition}. Transform one exported for such sizes."
             )
-            builder.call(aten._assert_scalar.default, holds, message)
+            check = builder.graph.call_function(aten._assert_scalar.default, (holds, message))
+            check.meta["val"] = None

@@ -119,7 +119,7 @@ class Walk:
         node = value.node if isinstance(value, Part) else value
         if not (isinstance(node, Node) and isinstance(node.meta.get("val"), torch.Tensor)):
             return value
-        node = self.builder.call(aten.detach.default, node, value=node.meta["val"].detach())
+        node = self.builder.call(aten.detach.default, node)
         return Part(node, value.layout) if isinstance(value, Part) else node
 
     def _operand(self, values: dict[Node, Any], reader: Node, node: Node) -> Any:
