@@ -55,8 +55,7 @@ def test_from_the_device_to_a_mesh_of_cpus_and_back(tmp_path, device):
 def test_messages_go_by_a_device_that_the_process_group_serves(monkeypatch, backends, expected):
     monkeypatch.setattr(torch.distributed, "is_initialized", lambda: True)
     monkeypatch.setattr(torch.distributed, "get_backend_config", lambda group: backends)
-    monkeypatch.setattr(Team, "_gathered", lambda team, tensor: tensor)
-    assert funcol.simulate(lambda: Team()._device, 1) == [expected]
+    assert funcol.simulate(lambda: Team()._control.device, 1) == [expected]
 
 
 def test_views_that_took_communication_scalars_and_empty_tensors(tmp_path):

@@ -11,20 +11,19 @@ import stat
 import threading
 import time
 import weakref
-import zlib
 from collections.abc import Iterator
 from typing import Any, final
 
-import torch
 import torch.distributed as dist
 
 import funcol
 from dtensor._errors import ShardingError
 from dtensor._layout.launch import has_job, has_no_peers
 from dtensor._layout.layout import Layout
+from dtensor._moves.control import Control, digest
 from dtensor._moves.runs import run_of
 from dtensor._runtime.sharded import Sharded
-from dtensor._torch import PARAMETER_MARK, default_store, unrecorded
+from dtensor._torch import PARAMETER_MARK, default_store
 from dtensor._torch.frames import pickling_caller
 
 FIRST_MEETING_SECONDS = 20.0
@@ -151,14 +150,11 @@ def _save_together(layout: Layout, group: tuple[int, ...], destination: Any) -> 
         raise _alone(layout, group, f"They did not come within {FIRST_MEETING_SECONDS:g} s.")
     # Another thread's call would pair off with one of the main thread's.
     is_aside = is_real and threading.current_thread() is not threading.main_thread()
-    described = zlib.crc32(repr((tuple(layout.shape), layout.dtype, layout.placements)).encode())
+    tag = "dtensor.pickling" if is_aside else ""
+    control = Control("saving parts", group, layout.mesh.device_type, tag=tag)
+    described = digest((tuple(layout.shape), layout.dtype, layout.placements))
     try:
-        with unrecorded():
-            own = torch.tensor(
-                [[described, *_file_of(destination)]], device=layout.mesh.device_type
-            )
-            tag = "dtensor.pickling" if is_aside else ""
-            rows = funcol.wait_tensor(funcol.all_gather_tensor(own, 0, group, tag)).tolist()
+        rows = control.rows(described, *_file_of(destination))
     except funcol.CollectiveError as error:
         raise _alone(layout, group, "They did not.") from error
     if any(row[0] != described for row in rows):
@@ -188,7 +184,7 @@ def _all_arrive(group: tuple[int, ...]) -> bool:
     met = _met.setdefault(dist.group.WORLD, set())
     if group not in met:
         # Keys that an earlier job has left only make the collective come sooner.
-        store, name = default_store(), f"dtensor/saving/{zlib.crc32(repr(group).encode())}"
+        store, name = default_store(), f"dtensor/saving/{digest(group)}"
         store.set(f"{name}/{funcol.get_rank()}", "")
         deadline = time.monotonic() + FIRST_MEETING_SECONDS
         while not store.check([f"{name}/{rank}" for rank in group]):
@@ -208,4 +204,4 @@ def _file_of(destination: Any) -> tuple[int, int]:
         return 0, 0
     if not stat.S_ISREG(status.st_mode):
         return 0, 0
-    return zlib.crc32(f"{socket.gethostname()} {status.st_dev}".encode()), status.st_ino % 2**63
+    return digest((socket.gethostname(), status.st_dev)), status.st_ino % 2**63

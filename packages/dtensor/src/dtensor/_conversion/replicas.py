@@ -1,6 +1,5 @@
 """Making the ranks agree on what they were each given."""
 
-import contextlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,9 +14,8 @@ from dtensor._layout.launch import has_no_peers
 from dtensor._layout.layout import Layout
 from dtensor._layout.mesh import DeviceMesh
 from dtensor._layout.placement import Shard
-from dtensor._moves.events import ControlCollective, current_auditor, declare
+from dtensor._moves.control import Control
 from dtensor._moves.runs import Run, run_of
-from dtensor._torch import unrecorded
 
 
 def agree_on_shape(
@@ -28,23 +26,16 @@ def agree_on_shape(
     placements, order = checked_placements(placements, mesh, local.ndim), checked_order(order, mesh)
     if mesh.get_coordinate() is None:
         return shape
-    declare(
-        ControlCollective(
-            "comparing shapes", "all_gather_into_tensor", (1, local.ndim), torch.long, mesh.ranks
-        )
-    )
-    if (run := run_of(local)) is Run.PREDICTED:
-        return shape
-    if run is Run.TRACED:
+    if (run := run_of(local)) is Run.TRACED:
         if shape is None and any(placement.is_shard() for placement in placements):
             raise EagerOnlyError(
                 "A graph cannot learn a global shape from the other ranks. Call from_local() with "
                 "shape=, or allow a graph break."
             )
         return shape
-    with unrecorded() if current_auditor() else contextlib.nullcontext():  # It has been declared.
-        own = torch.tensor([local.shape], dtype=torch.long, device=mesh.device_type)
-        shapes = funcol.wait_tensor(funcol.all_gather_tensor(own, 0, mesh.ranks)).tolist()
+    shapes = Control("comparing shapes", mesh.ranks, mesh.device_type, run).rows(*local.shape)
+    if run is Run.PREDICTED:
+        return shape
     if shape is None:
         shape = list(shapes[0])
         for dim in {p.dim for p in placements if isinstance(p, Shard)}:

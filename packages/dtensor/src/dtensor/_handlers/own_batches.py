@@ -6,20 +6,17 @@ Unless the ranks find theirs equal, each gathers the global operands and compute
 own. The gradients that come back from those results are averaged.
 """
 
-import ctypes
 import functools
-import zlib
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-import funcol
 from dtensor._conversion.own import averaged, is_own, own_copy
 from dtensor._errors import EagerOnlyError, ShardingError
 from dtensor._layout.mesh import DeviceMesh
-from dtensor._moves.events import ControlCollective, declare
+from dtensor._moves.control import Control, digest
 from dtensor._moves.runs import Run, run_of
 from dtensor._planning.call import flattened, map_nested
 from dtensor._planning.record import Handler, record_of
@@ -177,22 +174,12 @@ def _prepare_gradient(tensor: Tensor, data: DeviceMesh) -> None:
 def _differ(tensors: Sequence[Tensor], numbers: list[Any], data: DeviceMesh, run: Run) -> bool:
     """Batches that differ nearly always do so in a sample, which spares reading them whole."""
     parts = [t._current() if isinstance(t, Sharded) else t for t in tensors]
-    declare(ControlCollective("comparing batches", "all_reduce", (2,), torch.int64, data.ranks))
-    if run is Run.PREDICTED:
-        return bool(tensors)
+    control = Control("comparing batches", data.ranks, data.device_type, run)
+    if run is Run.PREDICTED:  # Tensors are taken to differ, and numbers not to.
+        return control.differ(0) or bool(tensors)
     with unrecorded():
         flat = [(p.to_dense() if p.is_sparse else p).detach().reshape(-1) for p in parts]
-        shapes = zlib.crc32(repr([*numbers, *(tuple(part.shape) for part in parts)]).encode())
         samples = [values[:: len(values) // _SAMPLE + 1] for values in flat]
-        if _digests_differ(samples, shapes, data):
+        if control.differ(digest([*numbers, *(tuple(part.shape) for part in parts)], samples)):
             return True
-        return any(len(values) >= _SAMPLE for values in flat) and _digests_differ(flat, 0, data)
-
-
-def _digests_differ(tensors: Sequence[Tensor], digest: int, data: DeviceMesh) -> bool:
-    for tensor in tensors:
-        values = tensor.cpu().resolve_conj().resolve_neg().contiguous()
-        digest = zlib.crc32((ctypes.c_char * values.nbytes).from_address(values.data_ptr()), digest)
-    bounds = torch.tensor([digest, -digest], device=data.device_type)
-    most, least = funcol.wait_tensor(funcol.all_reduce(bounds, "max", data.ranks)).tolist()
-    return bool(most != -least)
+        return any(len(values) >= _SAMPLE for values in flat) and control.differ(digest((), flat))

@@ -4,18 +4,16 @@ import contextlib
 import math
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
 
 from dtensor._errors import GatherWarning, ShardingError
 from dtensor._layout.layout import Layout
-from dtensor._torch import FakeTensor, get_thread_state, set_thread_state
+from dtensor._torch import get_thread_state, set_thread_state
 from dtensor._torch.symbols import size_hint
 
 _LISTENERS = "dtensor.listeners"
-_AUDITOR = "dtensor.auditor"
 _LARGE = 2**20
 _warned: set[str] = set()
 
@@ -37,52 +35,14 @@ class ControlCollective(NamedTuple):
     kind: str
     shape: tuple[int, ...]
     dtype: torch.dtype
-    ranks: Sequence[int]
+    group: Any
 
 
-class Auditor(Protocol):
-    """What accounts for every collective, as `debug.explain` does."""
-
-    is_predicting: bool
-    """Whether tensors are fake, and yet each call is to go the way that it goes on real ones."""
-
-    def note_upkeep(self, upkeep: ControlCollective) -> None: ...
-
-    def note_hook(self, tensor: Tensor) -> None:
-        """The current call is the reason for a hook that may move the gradient of `tensor`."""
+Event = CommEvent | ControlCollective
 
 
-@contextlib.contextmanager
-def audited_by(auditor: Auditor) -> Iterator[None]:
-    before = current_auditor()
-    set_thread_state(_AUDITOR, auditor)
-    try:
-        yield
-    finally:
-        set_thread_state(_AUDITOR, before)
-
-
-def current_auditor() -> Auditor | None:
-    auditor: Auditor | None = get_thread_state(_AUDITOR)
-    return auditor
-
-
-def is_predicting() -> bool:
-    return (auditor := current_auditor()) is not None and auditor.is_predicting
-
-
-def counts_as_real(tensor: Any) -> bool:
-    """Whether `tensor` is of no subclass, or is a prediction's stand-in for such a tensor."""
-    return type(tensor) is Tensor or (type(tensor) is FakeTensor and is_predicting())
-
-
-def declare(upkeep: ControlCollective) -> None:
-    if (auditor := current_auditor()) is not None:
-        auditor.note_upkeep(upkeep)
-
-
-def listening(listener: Callable[[CommEvent], None]) -> contextlib.AbstractContextManager[None]:
-    """Call `listener` for this thread's notices, those of its backward passes included."""
+def listening(listener: Callable[[Event], None]) -> contextlib.AbstractContextManager[None]:
+    """Call `listener` for this thread's events, those of its backward passes included."""
     return _listeners(lambda before: (*before, listener))
 
 
@@ -101,16 +61,16 @@ def _listeners(change: Callable[[tuple[Any, ...]], tuple[Any, ...]]) -> Iterator
         set_thread_state(_LISTENERS, before)
 
 
-def announce(notice: CommEvent) -> None:
+def announce(event: Event) -> None:
     """Tell the listeners, of which strict mode's raises, and warn of a large last resort."""
     for listener in get_thread_state(_LISTENERS) or ():
-        listener(notice)
-    if notice.is_last_resort and notice.cause not in _warned:
-        size = sum(math.prod(map(size_hint, t.shape)) * t.dtype.itemsize for _, t in notice.moves)
+        listener(event)
+    if isinstance(event, CommEvent) and event.is_last_resort and event.cause not in _warned:
+        size = sum(math.prod(map(size_hint, t.shape)) * t.dtype.itemsize for _, t in event.moves)
         if size >= _LARGE:
-            _warned.add(notice.cause)
+            _warned.add(event.cause)
             warnings.warn(
-                f"{notice.cause} has no sharding rule for this call, so every rank gathers "
+                f"{event.cause} has no sharding rule for this call, so every rank gathers "
                 f"{size / 2**20:.1f} MiB and runs it whole. Give it one with dtensor.rule.",
                 GatherWarning,
                 stacklevel=2,
@@ -144,12 +104,14 @@ def is_strict() -> bool:
     return _refuse in (get_thread_state(_LISTENERS) or ())
 
 
-def _refuse(notice: CommEvent) -> None:
-    moves = "; ".join(f"{source} must become {target}" for source, target in notice.moves)
+def _refuse(event: Event) -> None:
+    if isinstance(event, ControlCollective):
+        return
+    moves = "; ".join(f"{source} must become {target}" for source, target in event.moves)
     reason = moves or "it combines values across a sharded dimension"
-    if notice.is_last_resort:
+    if event.is_last_resort:
         reason = f"it has no sharding rule for this call, so {reason}"
     raise ShardingError(
-        f"{notice.cause} needs communication, which strict mode refuses: {reason}. Call "
+        f"{event.cause} needs communication, which strict mode refuses: {reason}. Call "
         "redistribute() on its operands first, or move it out of `with strict():`."
     )

@@ -37,7 +37,7 @@ class Share:
     def __init__(self, plan: Plan, coordinate: Coordinate) -> None:
         self.op = plan.call.op
         self.before_collective: Callable[[], None] | None = None
-        self.is_alone = False  # In a rehearsal, the others are taken to have this rank's values.
+        self.is_alone = False  # In a dry run, the others are taken to have this rank's values.
         self.shapes = [
             result.local_shape(coordinate) if isinstance(result, Layout) else None
             for result in flattened(plan.results)

@@ -9,7 +9,8 @@ from torch import Generator, Tensor
 
 import funcol
 from dtensor._layout.mesh import DeviceMesh
-from dtensor._moves.events import ControlCollective, declare
+from dtensor._moves.control import Control
+from dtensor._moves.runs import Run
 from dtensor._torch import unrecorded
 
 _SEED_AND_OFFSET = 16  # The bytes of an accelerator's generator state.
@@ -43,35 +44,34 @@ def adopt(
     if mesh.get_coordinate() is None:
         return
     with unrecorded():
-        failed = condition is not None and not condition.holds.all()
+        failed = None if condition is None else not condition.holds.all()
         if len(mesh.ranks) > 1:
-            state = generator.get_state()
-            _declare(mesh, len(state), condition)
-            if condition is None:
-                message = funcol.broadcast(state.to(device), 0, mesh.ranks)
-            else:
-                if funcol.get_rank() != mesh.ranks[0]:
-                    state.zero_()
-                own = torch.cat([state, state.new_full((1,), failed)])
-                message = funcol.all_reduce(own.to(device), "max", mesh.ranks)
-            message = funcol.wait_tensor(message).cpu()
-            generator.set_state(message[: len(state)].clone())
-            failed = condition is not None and bool(message[-1])
+            state, failed = _first_state(mesh, device, Run.REAL, generator.get_state(), failed)
+            generator.set_state(state.clone())
     if condition is not None and failed:
         raise RuntimeError(condition.message)
 
 
 def foresee_adoption(mesh: DeviceMesh, condition: Condition | None = None) -> None:
-    """For tensors with no values: tell a prediction what `adopt` would send."""
+    """In a prediction, which may lack the mesh's device: announce what `adopt` would send."""
     if len(mesh.ranks) > 1 and mesh.get_coordinate() is not None:
         with unrecorded():
             length = len(torch.get_rng_state()) if mesh.device_type == "cpu" else _SEED_AND_OFFSET
-        _declare(mesh, length, condition)
+            state = torch.zeros(length, dtype=torch.uint8)
+            _first_state(mesh, state.device, Run.PREDICTED, state, False if condition else None)
 
 
-def _declare(mesh: DeviceMesh, length: int, condition: Condition | None) -> None:
-    kind, length = ("broadcast", length) if condition is None else ("all_reduce", length + 1)
-    declare(ControlCollective("generator state", kind, (length,), torch.uint8, mesh.ranks))
+def _first_state(
+    mesh: DeviceMesh, device: torch.device, run: Run, state: Tensor, failed: bool | None
+) -> tuple[Tensor, bool]:
+    """The first rank's `state`, and whether any rank has `failed`, unless that is None."""
+    control = Control("generator state", mesh.ranks, device, run)
+    if failed is None:
+        return control.send("broadcast", state), False
+    if funcol.get_rank() != mesh.ranks[0]:
+        state.zero_()
+    message = control.send("all_reduce", torch.cat([state, state.new_full((1,), failed)]))
+    return message[:-1], bool(message[-1])
 
 
 def fresh_seed(generator: Generator) -> int:

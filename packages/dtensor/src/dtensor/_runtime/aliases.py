@@ -58,12 +58,12 @@ class Memory:
 class Link:
     """One direction of the copying between a base and its mirror."""
 
-    def __init__(self, convert: Callable[[Tensor], Tensor], notice: CommEvent | None) -> None:
-        self._convert, self._notice = convert, notice
+    def __init__(self, convert: Callable[[Tensor], Tensor], event: CommEvent | None) -> None:
+        self._convert, self._event = convert, event
 
     def __call__(self, local: Tensor) -> Tensor:
-        if self._notice is not None:
-            announce(self._notice)
+        if self._event is not None:
+            announce(self._event)
         return self._convert(local)
 
 

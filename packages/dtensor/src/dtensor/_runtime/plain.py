@@ -9,7 +9,6 @@ from torch import Tensor
 from torch.nn import Parameter
 from torch.utils.hooks import unserializable_hook
 
-from dtensor._moves.events import current_auditor
 from dtensor._moves.runs import is_bare
 from dtensor._runtime.sharded import Sharded
 from dtensor._torch import FunctionalTensor, gradient_hooks, view_base
@@ -52,8 +51,6 @@ def summing_point(tensor: Tensor) -> Tensor:
 
 def hook_once(tensor: Tensor, hook: Hook) -> None:
     """Run `hook` on the gradient of `tensor`, unless a hook of the same function already does."""
-    if (auditor := current_auditor()) is not None:
-        auditor.note_hook(tensor)
     node, hooks = tensor.grad_fn, gradient_hooks(tensor)
     if node is None:
         if not hooks or function_of(hook) not in map(function_of, hooks.values()):

@@ -8,14 +8,14 @@ from torch import Tensor
 import funcol
 from dtensor._errors import ShardingError
 from dtensor._layout.mesh import DeviceMesh
-from dtensor._moves.events import ControlCollective, declare
+from dtensor._moves.control import Control
 from dtensor._moves.runs import run_of
 from dtensor._torch import unrecorded, version_of
 
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
-# No other collective has this shape and dtype, so a rank that is elsewhere is told apart.
-_ROLL_CALL = (1, 1, 1, 1, 1, 1, 7), torch.int8
+# No other collective has this shape, so a rank that is elsewhere is told apart.
+_ROLL_CALL = (1, 1, 1, 1, 1, 1, 7)
 
 
 @final
@@ -49,12 +49,10 @@ def confirm_on_all_ranks(mesh: DeviceMesh) -> None:
     """Check that the other ranks have found a write too, before any of them acts on it."""
     if mesh.get_coordinate() is None or mesh.size() == 1:
         return
-    shape, dtype = _ROLL_CALL
-    declare(ControlCollective("agreeing on a local write", "all_reduce", shape, dtype, mesh.ranks))
+    control = Control("agreeing on a local write", mesh.ranks, mesh.device_type)
     with unrecorded():
-        present = torch.zeros(shape, dtype=dtype, device=mesh.device_type)
         try:
-            funcol.wait_tensor(funcol.all_reduce(present, "max", mesh.ranks))
+            control.send("all_reduce", torch.zeros(_ROLL_CALL, dtype=torch.int8))
         except funcol.CollectiveError as error:
             raise ShardingError(
                 "This rank has written to a DTensor's local tensor, and an alias that took "

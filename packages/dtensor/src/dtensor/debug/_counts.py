@@ -13,11 +13,13 @@ from torch import Tensor
 
 import funcol
 from dtensor._layout.placement import Placement
-from dtensor._moves.events import CommEvent, listening
+from dtensor._moves.events import CommEvent, Event, listening
+from dtensor._planning.call import flattened
 from dtensor._tensor import DTensor
 from dtensor._torch import DispatchMode, Operator, is_traced, without_modes
 from dtensor.debug._counting.activity import Activity, as_data, as_table
-from dtensor.debug._counting.scopes import ModuleTracker, Position, Scope
+from dtensor.debug._counting.scopes import Scope, Scopes
+from dtensor.debug._origins import Origin, Origins
 from subclass_core import skip_dynamo
 
 _NAMESPACES = (
@@ -98,7 +100,7 @@ class CommDebugMode(DispatchMode):
     def _reset(self) -> None:
         self.comm_counts = Counts()
         self._last_resorts: Counter[str] = Counter()
-        self._tracker = ModuleTracker()
+        self._origins, self._scopes = Origins(), Scopes()
         self._activities: defaultdict[Scope, Activity] = defaultdict(Activity)
         self._is_open = False
 
@@ -122,7 +124,7 @@ class CommDebugMode(DispatchMode):
     def comm_module_counts(self) -> dict[str, dict[str, Counts]]:
         """By module, the "forward" and "backward" counts, those of what it called included."""
         found: dict[str, dict[str, Counts]] = {}
-        for scope in self._tracker.root.with_children():
+        for scope in self._scopes.root.with_children():
             passes = found.setdefault(scope.name, {"forward": Counts(), "backward": Counts()})
             for name, counts in passes.items():
                 counts.update(self._activities[scope].collectives[name])
@@ -155,7 +157,7 @@ class CommDebugMode(DispatchMode):
         Raises:
             TypeError: `noise_level` is not an integer.
         """
-        return as_table(as_data(self._tracker.root, self._current(), noise_level))
+        return as_table(as_data(self._scopes.root, self._current(), noise_level))
 
     def log_comm_debug_tracing_table_to_file(
         self, file_name: str | os.PathLike[str] = "comm_mode_log.txt", noise_level: int = 3
@@ -184,12 +186,12 @@ class CommDebugMode(DispatchMode):
         Raises:
             TypeError: `noise_level` is not an integer.
         """
-        tree = as_data(self._tracker.root, self._current(), noise_level)
+        tree = as_data(self._scopes.root, self._current(), noise_level)
         Path(file_name).write_text(json.dumps(tree, indent=4), encoding="utf-8")
 
     def _current(self) -> Mapping[Scope, Activity]:
         if self._is_open:
-            for scope in self._tracker.root.with_children():
+            for scope in self._scopes.root.with_children():
                 self._activities[scope].read_parameters(scope.module)
         return self._activities
 
@@ -210,14 +212,14 @@ class CommDebugMode(DispatchMode):
     def __repr__(self) -> str:
         return f"CommDebugMode(get_total_counts()={self.get_total_counts()})"
 
-    def _note(self, notice: CommEvent) -> None:
-        if notice.is_last_resort:
-            self._last_resorts[notice.cause] += 1
+    def _note(self, event: Event) -> None:
+        if isinstance(event, CommEvent) and event.is_last_resort:
+            self._last_resorts[event.cause] += 1
 
-    def _count(self, name: str, position: Position) -> None:
+    def _count(self, name: str, origin: Origin) -> None:
         self.comm_counts[name] += 1
-        which = "forward" if position.phase == "forward" else "backward"
-        for scope in position.scope.with_parents():
+        which = "forward" if origin.phase == "forward" else "backward"
+        for scope in self._scopes.of(origin).with_parents():
             self._activities[scope].collectives[which][name] += 1
 
     @skip_dynamo
@@ -227,7 +229,7 @@ class CommDebugMode(DispatchMode):
         Args:
             name: The collective's name, such as "all_reduce".
         """
-        self._count(name, self._tracker.locate())
+        self._count(name, self._origins.locate(name))
 
     def __torch_dispatch__(
         self,
@@ -236,14 +238,15 @@ class CommDebugMode(DispatchMode):
         args: tuple[Any, ...] = (),
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
-        kwargs, position = kwargs or {}, self._tracker.locate()
-        operands = (*args, *kwargs.values()) if DTensor in types else ()
-        self._activities[position.scope].add_operator(func, operands, position.phase)
+        kwargs = kwargs or {}
+        operands = flattened((args, kwargs))
+        origin = self._origins.note_operator(func, operands)
+        self._activities[self._scopes.of(origin)].add_operator(func, operands, origin.phase)
         if isinstance(func, Operator):
             if any(hasattr(kind, "__tensor_flatten__") for kind in types):
                 return NotImplemented  # A DTensor, or what may wrap one, runs with this mode on.
             if func.namespace in _NAMESPACES and (name := _name_of(func)) not in _SILENT:
-                self._count(name, position)
+                self._count(name, origin)
         elif str(func) in _CONTROL_FLOW and not is_traced():
             args = tuple(functools.partial(self._watch, a) if callable(a) else a for a in args)
         return func(*args, **kwargs)

@@ -14,14 +14,14 @@ from dtensor._errors import ShardingError
 from dtensor._layout.launch import has_no_peers, is_present, pretending_a_job
 from dtensor._layout.mesh import DeviceMesh
 from dtensor._layout.meshes import root_of
-from dtensor._moves.events import audited_by, listening
+from dtensor._moves.events import listening
 from dtensor._moves.runs import predicting
 from dtensor._tensor import DTensor
 from dtensor._torch import is_fake, is_faking
 from dtensor.debug._explaining.holdings import bytes_by_rank, models_in_use, module_paths
-from dtensor.debug._explaining.origins import Origins
-from dtensor.debug._explaining.recorder import Event, Recorder
+from dtensor.debug._explaining.recorder import Recorder, Sent
 from dtensor.debug._explaining.stand_ins import StandIns
+from dtensor.debug._origins import Origins
 from dtensor.debug._report import Collective, Explanation
 from dtensor.debug._torch import faking
 from proxy_trace import PythonState
@@ -86,14 +86,13 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation
             stack.enter_context(state)
             stand_ins = stack.enter_context(_predicting(meshes))
         recorder = Recorder(origins, meshes, stand_ins)
-        stack.enter_context(audited_by(recorder))
         if stand_ins is not None:
             state.replace(stand_ins.of)
             fn, args = stand_ins.of(fn), stand_ins.of(args)
             kwargs = {name: stand_ins.of(value) for name, value in kwargs.items()}
         # Autograd's own threads would have neither this rank nor these frames.
         stack.enter_context(torch.autograd.set_multithreading_enabled(False))
-        with listening(recorder.note_notice), recorder:
+        with listening(recorder.hear), recorder:
             output = fn(*args, **kwargs)
         models = models_in_use(modules, {**origins.called, **dict.fromkeys(given)})
         loose = _loose_parameters(tensors, modules, stand_ins)
@@ -143,34 +142,34 @@ def _report(
         for origin in recorder.unknown_values
     )
     return Explanation(
-        tuple(_collective(event, paths) for event in recorder.events),
+        tuple(_collective(sent, paths) for sent in recorder.sent),
         funcol.get_rank(),
         bytes_by_rank(parameters + loose, range(funcol.get_world_size())),
-        recorder.is_predicting,
+        recorder.stand_ins is not None,
         tuple(dict.fromkeys(notes)),
         output,
     )
 
 
-def _collective(event: Event, paths: Mapping[nn.Module, str]) -> Collective:
-    origin, names = event.origin, event.mesh and event.mesh.mesh_dim_names
-    labels = [str(names[dim] if names else dim) for dim in event.mesh_dims]
+def _collective(sent: Sent, paths: Mapping[nn.Module, str]) -> Collective:
+    origin, names = sent.origin, sent.mesh and sent.mesh.mesh_dim_names
+    labels = [str(names[dim] if names else dim) for dim in sent.mesh_dims]
     known = (paths[module] for module, _ in origin.modules if module in paths)
     unknown = type(origin.modules[0][0]).__name__ if origin.modules else None
     return Collective(
-        kind=event.kind,
-        bytes=math.prod(event.shape) * event.dtype.itemsize,
-        dtype=str(event.dtype).removeprefix("torch."),
-        shape=event.shape,
-        mesh_dim="+".join(labels) or f"({len(event.ranks)} ranks)",
-        mesh_dims=event.mesh_dims,
-        ranks=event.ranks,
-        phase="backward" if event.is_backward else "forward",
+        kind=sent.kind,
+        bytes=math.prod(sent.shape) * sent.dtype.itemsize,
+        dtype=str(sent.dtype).removeprefix("torch."),
+        shape=sent.shape,
+        mesh_dim="+".join(labels) or f"({len(sent.ranks)} ranks)",
+        mesh_dims=sent.mesh_dims,
+        ranks=sent.ranks,
+        phase="forward" if origin.phase == "forward" else "backward",
         operator=origin.operator,
         module=next(known, unknown),
         file=origin.lines[0].file,
         line=origin.lines[0].line,
         stack=origin.lines,
-        is_last_resort=event.is_last_resort,
-        upkeep=event.upkeep,
+        is_last_resort=sent.is_last_resort,
+        upkeep=sent.purpose,
     )

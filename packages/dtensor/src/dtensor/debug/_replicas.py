@@ -1,20 +1,18 @@
 """Verifying that what counts as replicated really is equal on all ranks."""
 
-import ctypes
-import hashlib
 from collections.abc import Sequence
 from typing import Any, final
 
 import torch
 from torch import Tensor
 
-import funcol
 from dtensor._errors import ShardingError
 from dtensor._layout.meshes import common_mesh
+from dtensor._moves.control import Control, digest
 from dtensor._planning.call import flattened
 from dtensor._planning.schema import describe
 from dtensor._tensor import DTensor
-from dtensor._torch import DispatchMode, Operator, unobserved
+from dtensor._torch import DispatchMode, Operator, unrecorded
 
 
 def check_replicas() -> DispatchMode:
@@ -86,10 +84,10 @@ def _compare(tensor: Tensor, mesh: Any, what: str) -> None:
         tensor = tensor._current()
     if not copies or tensor.is_meta or mesh.get_coordinate() is None:
         return
-    with unobserved():
-        own = torch.tensor([_digest(tensor)], device=mesh.device_type)
-        gathered = funcol.wait_tensor(funcol.all_gather_tensor(own, 0, mesh.ranks))
-        digests = dict(zip(mesh.ranks, gathered.tolist(), strict=True))
+    with unrecorded():
+        own = digest((tensor.shape, tensor.dtype), [tensor.clone()])
+    rows = Control("comparing replicas", mesh.ranks, mesh.device_type).rows(own)
+    digests = dict(zip(mesh.ranks, rows, strict=True))
     for rank in mesh.ranks:
         first = mesh.ranks_along(mesh.coordinate_of(rank), copies)[0]
         if digests[rank] != digests[first]:
@@ -97,10 +95,3 @@ def _compare(tensor: Tensor, mesh: Any, what: str) -> None:
                 f"The {kind} that is {what} differs between ranks {first} and {rank}. Give all "
                 "ranks the same seed and data, or say how it lies with DTensor.from_local."
             )
-
-
-def _digest(tensor: Tensor) -> int:
-    flat = tensor.detach().resolve_conj().resolve_neg().cpu().reshape(-1).clone()
-    digest = hashlib.blake2b(repr((tensor.shape, tensor.dtype)).encode(), digest_size=7)
-    digest.update(ctypes.string_at(flat.data_ptr(), flat.nbytes))
-    return int.from_bytes(digest.digest())

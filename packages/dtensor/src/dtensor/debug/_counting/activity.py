@@ -9,7 +9,8 @@ from torch import Tensor, nn
 from dtensor._layout.layout import Layout
 from dtensor._layout.placement import Placement
 from dtensor._tensor import DTensor
-from dtensor.debug._counting.scopes import Phase, Scope
+from dtensor.debug._counting.scopes import Scope
+from dtensor.debug._origins import Phase
 from dtensor.debug._text import printable
 
 # The noise levels from which reports show each kind of operator.
@@ -56,12 +57,7 @@ class Activity:
 
     def add_operator(self, operator: Any, operands: Sequence[Any], phase: Phase) -> None:
         """Keep the layouts of the DTensors among `operands`, and no tensor."""
-        layouts = tuple(
-            tensor._layout
-            for operand in operands
-            for tensor in (operand if isinstance(operand, list | tuple) else (operand,))
-            if isinstance(tensor, DTensor)
-        )
+        layouts = tuple(tensor._layout for tensor in operands if isinstance(tensor, DTensor))
         self.operations.append(_Operation(operator, layouts, phase))
 
     def read_parameters(self, module: nn.Module | None) -> None:

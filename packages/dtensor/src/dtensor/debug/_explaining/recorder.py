@@ -16,14 +16,14 @@ from dtensor._layout.layout import Layout
 from dtensor._layout.mesh import DeviceMesh
 from dtensor._layout.mesh_sources import as_mesh
 from dtensor._layout.meshes import root_of
-from dtensor._moves.events import CommEvent, ControlCollective, announce
+from dtensor._moves.events import ControlCollective, Event, announce
 from dtensor._planning.call import flattened, map_nested
 from dtensor._planning.route import Hop
 from dtensor._planning.schema import describe
 from dtensor._tensor import DTensor
-from dtensor._torch import DispatchMode, FakeTensor, Operator, is_faking, running_node
-from dtensor.debug._explaining.origins import Origin, Origins
+from dtensor._torch import DispatchMode, FakeTensor, Operator, is_faking
 from dtensor.debug._explaining.stand_ins import StandIns
+from dtensor.debug._origins import Origin, Origins
 from dtensor.debug._torch import (
     READ_DEVICE,
     READ_VALUE,
@@ -37,7 +37,7 @@ _FROM_DATA = (torch.ops.aten.lift_fresh.default, torch.ops.aten.lift_fresh_copy.
 _C10D_INPUTS = ("input_tensors", "input_tensor", "input_list", "inputs", "input", "tensors")
 
 
-class Event(NamedTuple):
+class Sent(NamedTuple):
     kind: str
     shape: tuple[int, ...]
     dtype: torch.dtype
@@ -45,9 +45,8 @@ class Event(NamedTuple):
     mesh: DeviceMesh | None
     mesh_dims: tuple[int, ...]
     origin: Origin
-    is_backward: bool
     is_last_resort: bool
-    upkeep: str | None
+    purpose: str | None
 
 
 @final
@@ -60,25 +59,22 @@ class Recorder(DispatchMode):
         self, origins: Origins, meshes: Sequence[DeviceMesh], stand_ins: StandIns | None
     ) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self.origins, self.stand_ins, self.is_predicting = origins, stand_ins, stand_ins is not None
+        self.origins, self.stand_ins = origins, stand_ins
         self.meshes = dict.fromkeys(meshes)
-        self.events: list[Event] = []
+        self.sent: list[Sent] = []
         self.unknown_values: list[Origin] = []
-        self._operator = "backward"
         # The frame that has announced a last resort. What it sends is that gather.
         self._gathering: FrameType | None = None
 
-    def note_notice(self, notice: CommEvent) -> None:
-        frames = itertools.dropwhile(
-            lambda f: f.f_code is not announce.__code__, self.origins.frames()
-        )
-        self._gathering = next(frames).f_back if notice.is_last_resort else None
-
-    def note_upkeep(self, upkeep: ControlCollective) -> None:
-        self._add(upkeep.kind, upkeep.shape, upkeep.dtype, upkeep.ranks, upkeep.purpose)
-
-    def note_hook(self, tensor: Tensor) -> None:
-        self.origins.note_hook(tensor, self._operator)
+    def hear(self, event: Event) -> None:
+        if isinstance(event, ControlCollective):
+            ranks = funcol.get_group_ranks(event.group)
+            self._add(event.kind, event.shape, event.dtype, ranks, event.purpose)
+        else:
+            frames = itertools.dropwhile(
+                lambda f: f.f_code is not announce.__code__, self.origins.frames()
+            )
+            self._gathering = next(frames).f_back if event.is_last_resort else None
 
     def __torch_dispatch__(
         self,
@@ -90,12 +86,12 @@ class Recorder(DispatchMode):
         kwargs = kwargs or {}
         if func is READ_DEVICE and type(args[0]) is FakeTensor:  # Half of all calls.
             return args[0].fake_device
-        self._operator = str(func)
-        self.origins.note_operator(func)
+        operands = flattened((args, kwargs))
+        self.origins.note_operator(func, operands)
         if self.stand_ins is not None and is_faking() and func not in _FROM_DATA:
             args, kwargs = map_nested(self._fake, (args, kwargs))
         if DTensor in types:
-            tensors = (x for x in flattened(args) if isinstance(x, DTensor))
+            tensors = (x for x in operands if isinstance(x, DTensor))
             self.meshes.update((root_of(tensor.device_mesh), None) for tensor in tensors)
             return NotImplemented  # The DTensor then runs with this mode still on.
         if func.namespace in (*_FUNCOL, "c10d"):
@@ -149,19 +145,15 @@ class Recorder(DispatchMode):
         shape: tuple[int, ...],
         dtype: torch.dtype,
         ranks: Sequence[int],
-        upkeep: str | None = None,
+        purpose: str | None = None,
     ) -> None:
         spans = ((mesh, _dims_spanned(mesh, ranks)) for mesh in self._likely_meshes())
         mesh, dims = next((pair for pair in spans if pair[1]), (None, ()))
         if mesh is not None:
             self.meshes[mesh] = None
-        origin, is_backward = self.origins.locate(kind), running_node() is not None
-        gathers = upkeep is None and any(f is self._gathering for f in self.origins.frames())
-        self.events.append(
-            Event(
-                kind, shape, dtype, tuple(ranks), mesh, dims, origin, is_backward, gathers, upkeep
-            )
-        )
+        origin = self.origins.locate(kind)
+        gathers = purpose is None and any(f is self._gathering for f in self.origins.frames())
+        self.sent.append(Sent(kind, shape, dtype, (*ranks,), mesh, dims, origin, gathers, purpose))
 
     def _likely_meshes(self) -> Iterator[DeviceMesh]:
         """A group is only its ranks. Of the meshes that have it, the nearest at hand counts."""

@@ -9,6 +9,7 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from dtensor._api.module_names import numberless
+from dtensor.debug._text import printable
 
 if TYPE_CHECKING:
     from dtensor.debug._report import Collective, Explanation
@@ -98,11 +99,11 @@ def _size(count: int) -> str:
 
 
 def as_text(parts: Sequence[str | Table]) -> str:
-    return "\n\n".join(_visible(x) if isinstance(x, str) else _aligned(x) for x in parts)
+    return "\n\n".join(printable(x) if isinstance(x, str) else _aligned(x) for x in parts)
 
 
 def _aligned(table: Table) -> str:
-    rows = [list(map(_visible, row)) for row in (table.header, *table.rows)]
+    rows = [list(map(printable, row)) for row in (table.header, *table.rows)]
     widths = [max(map(_width, column)) for column in zip(*rows, strict=True)]
     rows.insert(1, ["-" * width for width in widths])
 
@@ -111,11 +112,6 @@ def _aligned(table: Table) -> str:
         return space + cell if name in _NUMERIC else cell + space
 
     return "\n".join("  ".join(map(padded, table.header, widths, row)).rstrip() for row in rows)
-
-
-def _visible(text: str) -> str:
-    """A terminal would obey a control character in a name."""
-    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
 
 
 def _width(text: str) -> int:
@@ -141,4 +137,4 @@ def _html_table(table: Table) -> str:
 
 
 def _escaped(text: str) -> str:
-    return html.escape(_visible(text))
+    return html.escape(printable(text))

@@ -207,6 +207,10 @@ def _call(module: Any, method: Callable[..., Any], /, *args: Any, **kwargs: Any)
         return call.finish(method(*call.args, **call.kwargs))
 
 
+UNIT_CALL = _call.__code__
+"""The frame of a call of a unit's module, which includes its gather. The module comes first."""
+
+
 @final
 class _Call:
     """A call of a unit's module. The compiler is kept out of all but the module's own code."""

@@ -16,7 +16,6 @@ from dtensor._planning.route import route
 from dtensor._runtime.plain import is_plain, keep_gradient_plain
 from dtensor._runtime.watch import Watch, confirm_on_all_ranks
 from dtensor._tensor import DTensor
-from dtensor._torch import unrecorded
 from dtensor._torch.dynamo import graph_node
 from dtensor.parallel._tensor.style import output_layout
 
@@ -36,8 +35,7 @@ def as_dtensor(tensor: Tensor, mesh: DeviceMesh, placement: Placement) -> DTenso
     shape = None
     may_differ = placement.is_shard() and mesh.size() > 1 and not is_dynamo_compiling()
     if may_differ and run_of(tensor).may_branch:
-        with unrecorded():
-            shape = agree_on_shape(tensor, mesh, [placement], None, None)
+        shape = agree_on_shape(tensor, mesh, [placement], None, None)
     return DTensor.from_local(tensor, mesh, [placement], shape=shape)
 
 

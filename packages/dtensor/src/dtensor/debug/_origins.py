@@ -1,6 +1,7 @@
-"""Who caused a collective: read off the Python stack, and in a backward pass off autograd's node.
+"""Who caused an operator: read off the Python stack, and in a backward pass off autograd's node.
 
-The stack needs no hook on any module, and is right for hooks and for calls that skip the
+Hooks on modules would be shared by all simulated ranks, and would end a module before its own
+hooks, which is where styles communicate. The stack is right for those, and for calls that skip the
 dispatcher. Autograd numbers its nodes, so each is matched with the stack that made it.
 """
 
@@ -8,12 +9,14 @@ import functools
 import os
 import sys
 import sysconfig
-from collections.abc import Iterator
+import threading
+from collections.abc import Iterable, Iterator
 from types import FrameType
-from typing import Any, NamedTuple, final
+from typing import Any, Literal, NamedTuple, final
 
 import torch
 from torch import Tensor, nn
+from torch.utils import checkpoint
 
 import dtensor
 import funcol
@@ -24,10 +27,12 @@ from dtensor._tensor import DTensor
 from dtensor._torch import (
     BACKWARD_CALL,
     MODULE_CALL,
-    Operator,
+    gradient_hooks,
+    in_backward_pass,
     next_node_number,
     node_number,
     running_node,
+    view_base,
 )
 from dtensor.debug._report import Line
 from dtensor.parallel._fsdp import module as sharded_module
@@ -40,18 +45,20 @@ def _folder(file: Any) -> str:
     return os.path.join(os.path.dirname(file), "")
 
 
-_DEBUG = _folder(os.path.dirname(__file__))
+_DEBUG = _folder(__file__)
 _FUNCOL, _FULLY_SHARD = _folder(funcol.__file__), _folder(sharded_module.__file__)
 _OURS = (_folder(dtensor.__file__), _FUNCOL, _folder(subclass_core.__file__))
 _STANDARD = os.path.join(sysconfig.get_path("stdlib"), "")
 
 _DISPATCH = DTensor.__torch_dispatch__.__code__
-_MODULE_CALLS = (MODULE_CALL, sharded_module._call.__code__)
-_GRADIENT_HOOKS = (plain.made_plain.__code__, gradients._reduced.__code__)
+# Their hooks move a gradient for the module that took the tensor, not for the one that made it.
+_HOOKS = (plain.__file__, gradients.__file__)
+
+Phase = Literal["forward", "backward", "recomputation"]
 
 
 @functools.cache
-def is_users(file: str | None) -> bool:
+def _is_users(file: str | None) -> bool:
     """Whether `file` is neither Python's, PyTorch's nor ours. A library of models counts."""
     if file is None or file.startswith((*_OURS, _folder(torch.__file__), "<frozen")):
         return False
@@ -64,6 +71,7 @@ class Origin(NamedTuple):
     """Innermost first, each with the number of `lines` that lie inside its call."""
     lines: tuple[Line, ...]
     """The user's, innermost first."""
+    phase: Phase = "forward"
 
     def at_call_of(self, modules: list[nn.Module]) -> "Origin":
         for depth, (module, inside) in enumerate(self.modules):
@@ -75,15 +83,18 @@ class Origin(NamedTuple):
 
 @final
 class Origins:
-    """Follows the calls that are made inside the frame `top`."""
+    """Follows one rank's calls inside the frame `top`, or all. Make it on that rank's thread."""
 
-    def __init__(self, top: FrameType) -> None:
+    def __init__(self, top: FrameType | None = None) -> None:
         self.called: dict[nn.Module, None] = {}
-        self._top, self._next = top, next_node_number()
-        outside = (frame for frame in _outwards(top) if is_users(frame.f_code.co_filename))
-        self._caller = (_line(next(outside, top)),)
-        self._by_node: dict[int, Origin] = {}
-        self._by_hook: dict[int, tuple[Origin, Tensor | None]] = {}
+        outside = (frame for frame in _outwards(top) if _is_users(frame.f_code.co_filename))
+        self._top, self._caller = top, () if top is None else (_line(next(outside, top)),)
+        self._thread = threading.get_ident()
+        # Each thread numbers the nodes that it makes, in order.
+        self._next = {self._thread: next_node_number()}
+        self._makers: dict[tuple[int, int], Origin] = {}
+        # The first use of each tensor that has a hook of ours, and what keeps its key unique.
+        self._takers: dict[int, tuple[Origin, object]] = {}
         self._latest: Origin | None = None
 
     def frames(self) -> Iterator[FrameType]:
@@ -93,46 +104,54 @@ class Origins:
                 return
             yield frame
 
-    def note_operator(self, op: Operator) -> None:
+    def note_operator(self, op: object, operands: Iterable[Any]) -> Origin:
         """Autograd makes a node just before the operator, or the function, that it stands for."""
-        origin = self.locate(str(op))
-        numbers = range(self._next, next_node_number())
-        self._by_node.update(dict.fromkeys(numbers, origin))
-        self._next = numbers.stop
-
-    def note_hook(self, tensor: Tensor, operator: str) -> None:
-        leaf = tensor if tensor.grad_fn is None else None
-        key = node_number(tensor.grad_fn) if leaf is None else -id(leaf)
-        if key not in self._by_hook:
-            self._by_hook[key] = self.locate(operator), leaf
+        origin, thread, now = self.locate(str(op)), threading.get_ident(), next_node_number()
+        self._makers.update(((thread, n), origin) for n in range(self._next.get(thread, now), now))
+        self._next[thread] = now
+        for operand in operands:
+            if isinstance(operand, Tensor) and operand.requires_grad:
+                base = plain.summing_point(operand)
+                # Asking a view for its node may make a new one, which must not happen down here.
+                if view_base(base) is None and (hooks := _our_hooks(base.grad_fn, base)):
+                    self._takers.setdefault(id(hooks), (origin, hooks))
+        return origin
 
     def locate(self, default: str) -> Origin:
         """The origin of the running call, whose operator is `default` unless it runs in ours."""
         modules: list[tuple[nn.Module, int]] = []
         lines: list[Line] = []
         ours: list[FrameType] = []
+        phase: Phase = "backward"
+        is_backward, thread = in_backward_pass(), self._thread
         for frame in self.frames():
             code = frame.f_code
-            if code is BACKWARD_CALL:
-                return self._in_backward(Origin(default, tuple(modules), tuple(lines)), ours)
-            if code is _MODULE_CALLS[0] or code is _MODULE_CALLS[1]:
+            if is_backward and code is BACKWARD_CALL:
+                # A device's own thread has no such frame: it runs the nodes of the rank's thread.
+                thread = threading.get_ident()
+                break
+            if code is MODULE_CALL or code is sharded_module.UNIT_CALL:
                 module = frame.f_locals[code.co_varnames[0]]
                 self.called[module] = None
                 if not modules or modules[-1][0] is not module:
                     modules.append((module, len(lines)))
-            elif is_users(code.co_filename):
+            elif _is_users(code.co_filename):
                 lines.append(_line(frame))
             elif not modules and (not lines or code is _DISPATCH) and _is_ours(code.co_filename):
                 ours.append(frame)
+            elif code.co_filename == checkpoint.__file__:
+                phase = "recomputation"
+        if is_backward:
+            return self._in_backward(Origin(default, (*modules,), (*lines,), phase), ours, thread)
         return Origin(_operator(ours) or default, tuple(modules), (*lines, *self._caller))
 
-    def _in_backward(self, inner: Origin, ours: list[FrameType]) -> Origin:
+    def _in_backward(self, inner: Origin, ours: list[FrameType], thread: int) -> Origin:
         """`inner` has what the backward pass itself has called, as it does to recompute."""
-        forward = self._forward_of(running_node(), any(f.f_code in _GRADIENT_HOOKS for f in ours))
-        operator = _operator(ours)
+        in_hook = any(frame.f_code.co_filename in _HOOKS for frame in ours)
+        forward, operator = self._forward_of(running_node(), thread, in_hook), _operator(ours)
         if inner.modules:
             lines = inner.lines + forward.at_call_of([inner.modules[-1][0]]).lines
-            return Origin(operator or inner.operator, inner.modules, lines)
+            return inner._replace(operator=operator or inner.operator, lines=lines)
         if operator == "fully_shard":
             uses = (x for frame in ours for x in frame.f_locals.values() if type(x) is Pass)
             if (use := next(uses, None)) is not None:
@@ -140,19 +159,28 @@ class Origins:
         elif not (inner.lines or any(frame.f_code is _DISPATCH for frame in ours)):
             operator = forward.operator
         modules = tuple((module, n + len(inner.lines)) for module, n in forward.modules)
-        return Origin(operator or inner.operator, modules, inner.lines + forward.lines)
+        return Origin(operator or inner.operator, modules, inner.lines + forward.lines, inner.phase)
 
-    def _forward_of(self, node: Any, in_hook: bool) -> Origin:
+    def _forward_of(self, node: Any, thread: int, in_hook: bool) -> Origin:
         if node is None:
             return self._latest or Origin("backward", (), self._caller)
         leaf = getattr(node, "variable", None)
-        key = node_number(node) if leaf is None else -id(leaf)
-        if in_hook and key in self._by_hook:
-            return self._by_hook[key][0]
+        if in_hook or leaf is not None:
+            hooks = _our_hooks(node if leaf is None else None, leaf)
+            if id(hooks) in self._takers:
+                return self._takers[id(hooks)][0]
         if leaf is None:
-            self._latest = self._by_node.get(key)
+            self._latest = self._makers.get((thread, node_number(node)))
         # Autograd turns to a leaf as soon as the last of its users is done.
         return self._latest or Origin(node.name(), (), self._caller)
+
+
+def _our_hooks(node: Any, leaf: Any) -> object | None:
+    """The table that notes our hooks on `node`, or else on `leaf`. It holds no tensor."""
+    if node is not None:
+        return node.metadata or None
+    hooks = gradient_hooks(leaf)
+    return hooks if hooks and any(map(gradients.is_ours, hooks.values())) else None
 
 
 def _outwards(frame: FrameType | None) -> Iterator[FrameType]:
