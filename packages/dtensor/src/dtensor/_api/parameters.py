@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 
 import funcol
 from dtensor._conversion.gradients import take_over_hooks
-from dtensor._conversion.optimizer_state import cut_like, cut_state
+from dtensor._conversion.optimizer_state import cut_like, cut_moments
 from dtensor._errors import ShardingError
 from dtensor._tensor import DTensor
 from dtensor._torch import children_of, parameters_of
@@ -71,7 +71,8 @@ class Holders:
     def __init__(self, modules: Iterable[nn.Module]) -> None:
         inside = dict.fromkeys(layer for module in modules for layer in module.modules())
         self._slots = slots_in(inside)
-        self._optimizers: list[Optimizer] = []
+        # Where optimizers list each parameter, by its identity.
+        self._listed: dict[int, list[tuple[Optimizer, list[Tensor], int]]] = {}
         self._strangers: set[nn.Module] = set()
         if any(map(_is_held_elsewhere, self._slots.values())):
             self._search(inside)
@@ -83,7 +84,10 @@ class Holders:
             kind for kind in set(map(type, objects)) if issubclass(kind, nn.Module | Optimizer)
         }
         found = [each for each in objects if type(each) in kinds]
-        self._optimizers = [each for each in found if "param_groups" in vars(each)]
+        for optimizer in found:
+            for group in vars(optimizer).get("param_groups", ()):
+                for place, parameter in enumerate(listed := group["params"]):
+                    self._listed.setdefault(id(parameter), []).append((optimizer, listed, place))
         others = [each for each in found if "_modules" in vars(each) and each not in inside]
         owners = [m for m in others if not self._slots.keys().isdisjoint(slots_in([m]))]
         if not owners:
@@ -117,12 +121,14 @@ class Holders:
         self._slots.setdefault(id(successor), []).extend(slots)
         for owner, name in slots:
             setattr(owner, name, successor)
-        for optimizer in self._optimizers:
-            for group in optimizer.param_groups:
-                group["params"][:] = [successor if p is parameter else p for p in group["params"]]
+        places = self._listed.pop(id(parameter), [])
+        self._listed.setdefault(id(successor), []).extend(places)
+        for optimizer, listed, place in places:
+            if listed[place] is parameter:
+                listed[place] = successor
             if parameter in optimizer.state:
-                optimizer.state[successor] = optimizer.state.pop(parameter)
-                cut_state(optimizer)
+                optimizer.state[successor] = state = optimizer.state.pop(parameter)
+                cut_moments(successor, state)
         return slots
 
 

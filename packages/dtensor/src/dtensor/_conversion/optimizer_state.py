@@ -33,10 +33,14 @@ def _before_step(optimizer: Optimizer, *arguments: Any) -> None:
 
 def cut_state(optimizer: Optimizer) -> None:
     for parameter, state in optimizer.state.items():
-        if isinstance(parameter, Sharded) and parameter.ndim and isinstance(state, dict):
-            for name, value in state.items():
-                if type(value) is Tensor and value.shape == parameter.shape:
-                    state[name] = cut_like(parameter, value)
+        cut_moments(parameter, state)
+
+
+def cut_moments(parameter: Tensor, state: Any) -> None:
+    if isinstance(parameter, Sharded) and parameter.ndim and isinstance(state, dict):
+        for name, value in state.items():
+            if type(value) is Tensor and value.shape == parameter.shape:
+                state[name] = cut_like(parameter, value)
 
 
 def cut_like(held: Sharded, whole: Tensor) -> Any:

@@ -13,8 +13,8 @@ from torch import Tensor
 from dtensor._layout.layout import Layout
 from dtensor._layout.mesh import DeviceMesh
 from dtensor._layout.placement import REPLICATE, Partial
+from dtensor._moves.batch import Batch, dealt
 from dtensor._moves.events import CommEvent, announce
-from dtensor._moves.moves import move
 from dtensor._planning.route import communicates
 from dtensor._runtime.sharded import Sharded
 
@@ -57,16 +57,17 @@ def _norms(
     dtype: torch.dtype | None,
     mesh: DeviceMesh,
     mesh_dims: frozenset[int],
-) -> tuple[Tensor, ...]:
+) -> list[Tensor]:
     terms = [
         torch.linalg.vector_norm(
             tensor._current(), ord, dtype=torch.promote_types(dtype or tensor.dtype, torch.float32)
         )
         for tensor in tensors
     ]
-    powers = torch.stack(terms).pow(ord)
+    batch = Batch([dealt(())] * len(terms), mesh)
+    powers = batch.pack(terms).pow(ord)
     pending = [Partial() if m in mesh_dims else REPLICATE for m in range(mesh.ndim)]
     source = Layout.like(powers, mesh, pending)
     if communicates(source, target := source.replicated()):
         announce(CommEvent("aten._foreach_norm", [(source, target)]))
-    return move(powers, source, target).pow(1 / ord).unbind()
+    return batch.unpack(batch.all_reduce(powers, mesh_dims).pow(1 / ord))

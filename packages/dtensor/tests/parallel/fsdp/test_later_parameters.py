@@ -81,6 +81,29 @@ def test_a_parameter_that_a_forward_pass_makes_gets_the_mean_gradient():
     on_mesh(rank)
 
 
+def test_a_parameter_that_the_enclosing_forward_pass_adds_gets_the_mean_gradient():
+    class Outer(nn.Sequential):
+        def forward(self, x):
+            if self[0].bias is None:
+                self[0].bias = nn.Parameter(torch.ones(4))
+            return super().forward(x)
+
+    model, x = Outer(nn.Linear(4, 4, bias=False), nn.Linear(4, 3)), torch.randn(2, 4)
+    expected = copy.deepcopy(model)
+    for _ in range(2):
+        expected(x).square().mean().backward()
+
+    def rank(mesh):
+        own = copy.deepcopy(model)
+        for module in (own[0], own):
+            fully_shard(module, mesh=mesh)
+        for _ in range(2):
+            own(x[mesh.get_rank()]).square().mean().backward()
+        assert_same(gradients(own), gradients(expected))
+
+    on_mesh(rank)
+
+
 def test_the_copy_of_a_part_of_a_model_leaves_the_rest_behind():
     def rank(mesh):
         own = shard(Model(), mesh)

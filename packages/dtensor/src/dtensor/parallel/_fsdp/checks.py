@@ -9,7 +9,7 @@ from dtensor._errors import ShardingError
 from dtensor._layout.launch import get_rank
 from dtensor._layout.mesh import DeviceMesh
 from dtensor._layout.mesh_sources import as_mesh, default_mesh
-from dtensor.parallel._fsdp.members import MANAGED
+from dtensor.parallel._fsdp.layers import MANAGED
 from dtensor.parallel._fsdp.policies import MixedPrecisionPolicy
 
 

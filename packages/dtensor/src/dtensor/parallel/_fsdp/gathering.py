@@ -11,12 +11,13 @@ import funcol
 from dtensor._conversion.data_mesh import along_data
 from dtensor._layout.mesh import DeviceMesh
 from dtensor._layout.placement import Partial
+from dtensor._moves.batch import Batch
 from dtensor._moves.moves import move
-from dtensor._moves.pieces import end_to_end, put, take
-from dtensor._moves.runs import Run, run_of
+from dtensor._moves.pieces import take
+from dtensor._moves.runs import run_of
 from dtensor._tensor import DTensor
 from dtensor._torch import unrecorded, version_of
-from dtensor.parallel._fsdp.placing import Deal, deal
+from dtensor.parallel._fsdp.placing import batches, deal
 
 _ENDS = ("max", "min")
 _compare_memory = ctypes.CDLL(None).memcmp
@@ -30,9 +31,8 @@ class Gathered:
     def __init__(
         self, parameters: Sequence[DTensor], data: DeviceMesh, dtype: torch.dtype | None
     ) -> None:
-        self.parameters, self.data = list(parameters), data
+        self.parameters, self.data, self.dtype = list(parameters), data, dtype
         self.dtypes = [dtype if dtype and p.is_floating_point() else p.dtype for p in parameters]
-        self.deals = [deal(p._layout, data, funcol.get_rank()) for p in parameters]
         self.versions = [version_of(p) for p in parameters]
         self.states = list(map(_state, parameters))
         self.values: list[Tensor] | None = None
@@ -59,8 +59,11 @@ class Gathered:
             # Ordinary tensors, because those of inference mode do not count writes.
             with torch.inference_mode(False), torch.no_grad():
                 found: dict[int, Tensor] = {}
-                for dtype in dict.fromkeys(self.dtypes):
-                    found |= self._gather(dtype)
+                for dtype, deals in batches(self.parameters, self.data, self.dtype):
+                    batch = Batch(list(deals.values()), self.data)
+                    block = batch.pack(self.parameters[i]._current().to(dtype) for i in deals)
+                    self._sent.update(zip(deals, batch.unpack(block), strict=True))
+                    found.update(zip(deals, batch.wholes(batch.all_gather(block)), strict=True))
                 self.values = [found[index] for index in range(len(found))]
         return self.values
 
@@ -110,48 +113,15 @@ class Gathered:
             self.states[index] = _state(parameter)
 
     def _part(self, index: int) -> Tensor:
-        dealt, value = self.deals[index], self.fetch()[index]
-        if dealt.dim is None:
-            return value
-        return take(value, {dealt.dim: dealt.positions[self.data.get_local_rank(-1)]})
+        shared = deal(self.parameters[index]._layout, self.data, funcol.get_rank())
+        return take(self.fetch()[index], shared.cuts[shared.own])
 
     def _merged(self, index: int, part: Tensor) -> Tensor:
         """A parameter's part with the elements that changed. The rest may have more precision."""
         local = self.parameters[index]._local_tensor
-        is_unchanged = part == self._sent[index].view(part.shape)
+        is_unchanged = part == self._sent[index]
         self._sent[index] = self._part(index).clone(memory_format=torch.contiguous_format)
         return torch.where(is_unchanged, local, part.to(local.dtype))
-
-    def _gather(self, dtype: torch.dtype) -> dict[int, Tensor]:
-        parts = {i: p._current() for i, p in enumerate(self.parameters) if self.dtypes[i] == dtype}
-        deals = {i: self.deals[i] for i in parts if self.deals[i].dim is not None}
-        found = {i: parts[i].to(dtype, copy=True) for i in parts if i not in deals}
-        self._sent |= {
-            i: value.clone(memory_format=torch.contiguous_format) for i, value in found.items()
-        }
-        if not deals:
-            return found
-        group = shard_group(self.data)
-        counts = [[dealt.count(peer) for dealt in deals.values()] for peer in range(len(group))]
-        sizes = list(map(sum, counts))
-        flat = end_to_end([parts[i].reshape(-1).to(dtype) for i in deals])
-        for index, sent in zip(deals, flat.split([parts[i].numel() for i in deals]), strict=True):
-            self._sent[index] = sent
-        if flat.is_meta:
-            flat = flat.new_empty(sum(sizes))
-        else:
-            flat = funcol.wait_tensor(funcol.all_gather_tensor(flat, 0, group, sizes=sizes))
-        if run_of(flat) is Run.PREDICTED:  # Spare an operator for each peer's piece.
-            return found | {index: flat.new_empty(dealt.shape) for index, dealt in deals.items()}
-        pieces = flat.split([count for row in counts for count in row])
-        for column, (index, dealt) in enumerate(deals.items()):
-            found[index] = _joined(pieces[column :: len(deals)], dealt)
-        return found
-
-
-def shard_group(data: DeviceMesh) -> tuple[int, ...]:
-    """The ranks with which the caller shares a parameter."""
-    return data.ranks_along(data.get_coordinate() or (), [data.ndim - 1])
 
 
 def _state(parameter: DTensor) -> tuple[object, ...]:
@@ -164,11 +134,3 @@ def _has_same_bytes(part: Tensor, sent: Tensor) -> bool:
     """`torch.equal` takes several times as long."""
     part = part.contiguous()
     return not _compare_memory(part.data_ptr(), sent.data_ptr(), part.nbytes)
-
-
-def _joined(pieces: Sequence[Tensor], dealt: Deal) -> Tensor:
-    assert dealt.dim is not None, "a whole parameter is not gathered"
-    whole = pieces[0].new_empty(dealt.shape)
-    for piece, shape, positions in zip(pieces, dealt.shapes, dealt.positions, strict=True):
-        put(whole, {dealt.dim: positions}, piece.view(shape))
-    return whole

@@ -14,11 +14,16 @@ from dtensor._layout.launch import has_job
 from dtensor._layout.meshes import root_of
 from dtensor._torch import forward_pre_hooks
 from dtensor._torch.dynamo import in_compiler
-from dtensor.parallel._fsdp.members import IGNORED, MANAGED
 from subclass_core import skip_dynamo
 
 if TYPE_CHECKING:
     from dtensor.parallel._fsdp.unit import Unit
+
+MANAGED = "_is_in_shard_unit"
+"""The attribute that marks a module as part of a unit."""
+
+IGNORED = "_ignored_by_shard_unit"
+"""That of such a module which names the parameters that its unit leaves alone."""
 
 
 def adopt(layer: nn.Module, unit: "Unit") -> None:
@@ -33,8 +38,17 @@ def adopt(layer: nn.Module, unit: "Unit") -> None:
         vars(layer)["_is_fsdp_managed_module"] = _OutsideCompiler()
 
 
-def equip(layer: nn.Module, unit: "Unit", slots: list[Slot]) -> None:
-    """Prepare a layer that has parameters. `slots` are those of the unit in it and below it."""
+def equip(unit: "Unit") -> None:
+    """Prepare the layers that have parameters of `unit`."""
+    slots_of: dict[nn.Module, list[Slot]] = {}
+    for slot in unit.slots:
+        slots_of.setdefault(slot[0], []).append(slot)
+    for layer in slots_of:
+        _equip(layer, unit, [s for inner in layer.modules() for s in slots_of.get(inner, ())])
+
+
+def _equip(layer: nn.Module, unit: "Unit", slots: list[Slot]) -> None:
+    """`slots` are those of the unit in `layer` and below it."""
     shard_assigned_state(layer)
     if layer in unit.modules:
         return

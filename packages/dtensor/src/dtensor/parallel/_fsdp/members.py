@@ -1,12 +1,13 @@
 """Which parameters belong to a unit, and taking in those that have been added or replaced since."""
 
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
 
 from dtensor._api.parameters import Slot, refill
+from dtensor._conversion.gradients import GRADIENT_SCALE
 from dtensor._conversion.own import averaged, own_copy
 from dtensor._errors import ShardingError
 from dtensor._layout.layout import Layout
@@ -14,22 +15,63 @@ from dtensor._layout.mesh import DeviceMesh
 from dtensor._layout.placement import REPLICATE, Placement, Shard
 from dtensor._moves.moves import move
 from dtensor._tensor import DTensor
-from dtensor._torch import children_of
+from dtensor._torch import children_of, parameters_of
+from dtensor.parallel._fsdp.layers import IGNORED, MANAGED, adopt, hooks_of
 from dtensor.parallel._fsdp.placing import at_rest, is_at_rest
 
-MANAGED = "_is_in_shard_unit"
-"""The attribute that marks a module as part of a unit."""
-
-IGNORED = "_ignored_by_shard_unit"
-"""That of such a module which names the parameters that its unit leaves alone."""
+if TYPE_CHECKING:
+    from dtensor.parallel._fsdp.unit import Unit
 
 UNIT = "_shard_unit"
-"""That of a module which `fully_shard` was called on."""
+"""The attribute of a module that `fully_shard` was called on."""
 
 Choice = Callable[[nn.Parameter], Placement | None]
 
 
-def layers_of(modules: Sequence[nn.Module]) -> Iterator[nn.Module]:
+def members_of(unit: "Unit") -> tuple[list[Slot], list["Unit"]]:
+    """The unit's parameters and the units inside it. Layers that are new become part of it."""
+    known, slots, nested = set(unit.slots), [], []
+    owners = {owner for owner, _ in known}
+    for layer in _layers_of(unit.modules):
+        if (other := vars(layer).get(UNIT, unit)) is not unit:
+            other.parent = other.parent or unit
+            nested += [other, *other.nested]
+            continue
+        if MANAGED not in vars(layer):
+            adopt(layer, unit)
+        for name, parameter in parameters_of(layer).items():
+            if parameter is None or name in _ignored(layer, known):
+                continue
+            # A layer that two units share belongs to the first.
+            if layer in owners or all(hooks.unit in (unit, None) for hooks in hooks_of(layer)):
+                slots.append((layer, name))
+    return slots, list(dict.fromkeys(nested))
+
+
+def _ignored(layer: nn.Module, slots: set[Slot]) -> tuple[str, ...]:
+    if IGNORED not in vars(layer):  # Version 0.1.0 pickled it, and knew them by having no slot.
+        held = parameters_of(layer).items()
+        vars(layer)[IGNORED] = tuple(
+            n for n, p in held if p is not None and (layer, n) not in slots
+        )
+    names: tuple[str, ...] = vars(layer)[IGNORED]
+    return names
+
+
+def prepare(unit: "Unit", slots: Iterable[Slot]) -> None:
+    """Shard the parameters in `slots` that are new, and give all of them the unit's settings."""
+    scale = unit.data.size() / unit.reducer.divisor
+    for owner, name in slots:
+        if (parameter := parameters_of(owner).get(name)) is None:
+            continue
+        if not (is_sharded(parameter) and is_at_rest(parameter._layout, unit.data)):
+            _take_in((owner, name), parameter, unit.data)
+        parameter._compute_dtype = unit.precision.param_dtype
+        if scale != 1 or GRADIENT_SCALE in vars(parameter):
+            vars(parameter)[GRADIENT_SCALE] = scale
+
+
+def _layers_of(modules: Sequence[nn.Module]) -> Iterator[nn.Module]:
     """`modules` and all inside them, down to the modules of other units, in their order."""
     seen, waiting = set(), list(reversed(modules))
     while waiting:
@@ -82,7 +124,7 @@ def _present(parameter: nn.Parameter, data: DeviceMesh) -> Layout:
     return parameter._layout if isinstance(parameter, DTensor) else Layout.like(parameter, data)
 
 
-def take_in(slot: Slot, parameter: Any, data: DeviceMesh) -> None:
+def _take_in(slot: Slot, parameter: Any, data: DeviceMesh) -> None:
     """Shard a parameter that came after `fully_shard`. An optimizer may hold it, so it stays."""
     name = f"{type(slot[0]).__name__}.{slot[1]}"
     if not (isinstance(parameter, DTensor) and is_at_rest(parameter._layout, data)):

@@ -12,10 +12,9 @@ from dtensor._api.parameters import Slot
 from dtensor._conversion.data_mesh import in_use
 from dtensor._conversion.gradients import has_own_hooks
 from dtensor._tensor import DTensor
-from dtensor._torch import backward_pass_id, fate_of_gradient, node_number, when_backward_ends
-from dtensor.parallel._fsdp.arguments import tensors_held, tensors_in
+from dtensor._torch import backward_pass_id, fate_of_gradient, when_backward_ends
 from dtensor.parallel._fsdp.gathering import Gathered
-from dtensor.parallel._fsdp.outputs import joined, leads_to, marker
+from dtensor.parallel._fsdp.outputs import led_through, nodes_since
 from subclass_core import skip_dynamo
 
 if TYPE_CHECKING:
@@ -58,48 +57,10 @@ class Pass:
 
         `shown` stood for the parameters in its call, whose autograd nodes start at `first_node`.
         """
-        tensors = tensors_held(output, inputs)
-        if self.unit.data.size() > 1 and not self.is_global:
-            trained = [tensor for tensor in shown if tensor.requires_grad][:1]
-            given = list(tensors_in(inputs))
-            anchors = [*trained, *(t for t in given if t.requires_grad)] if shown else []
-            tracked = [tensor for tensor in tensors if tensor.requires_grad]
-            missing = [t for t in tracked if shown and not _leads(t, trained, first_node)]
-            if anchors and not tracked:
-                missing = self._without_history(tensors, given, anchors)
-            markers, self.markers = self.markers, []
-            if markers and not (tracked or missing):
-                self._hand_up(markers)
-            elif missing or markers:
-                missing = tracked if markers and tracked else missing
-                output = joined(output, inputs, missing, [*anchors, *markers])
-                tensors = tensors_held(output, inputs)
-        for node in _nodes_since(tensors, first_node):
-            node.register_prehook(self._begin_backward)
+        output, tensors = led_through(self, output, inputs, shown, first_node)
+        for node in nodes_since(tensors, first_node):
+            node.register_prehook(self.begin_backward)
         return output
-
-    def _without_history(
-        self, outputs: list[Tensor], inputs: list[Tensor], anchors: list[Tensor]
-    ) -> list[Tensor]:
-        """Those of `outputs`, which need no gradient, that stand for results on other ranks.
-
-        They may as well be meant to have none. Unless the call has plainly done no work, they stay
-        as they are, and the enclosing unit's outputs lead here in their place.
-        """
-        inexact = [t for t in outputs if t.is_floating_point() and not t.is_inference()]
-        has_direct = any(owner in self.unit.modules for owner, _ in self.slots)
-        is_passed_on = bool(inexact) and set(map(id, inexact)) <= set(map(id, inputs))
-        if not self.grad_modes and (is_passed_on or not has_direct):
-            return inexact
-        if self.grad_modes != {False} and self.unit.enclosing_pass() is not None:
-            tensor: Any = marker(anchors)
-            tensor.grad_fn.register_prehook(self._begin_backward)
-            self._hand_up([tensor])
-        return []
-
-    def _hand_up(self, markers: list[Tensor]) -> None:
-        if (enclosing := self.unit.enclosing_pass()) is not None:
-            enclosing.markers += markers
 
     def end_at(self, inputs: Sequence[Tensor]) -> None:
         """Free the parameters once `inputs` get gradients."""
@@ -108,7 +69,7 @@ class Pass:
                 tensor.register_hook(self._after_inputs)
 
     @skip_dynamo
-    def _begin_backward(self, grads: object) -> None:
+    def begin_backward(self, grads: object) -> None:
         if backward_pass_id() in (self._begun, self._ended):
             return
         self._begun = backward_pass_id()
@@ -130,18 +91,6 @@ class Pass:
     def _finish(self) -> None:
         self.end_backward()
         self.unit.finish_backward()
-
-
-def _leads(output: Tensor, trained: list[Tensor], first_node: int) -> bool:
-    """Whether a gradient for `output` passes through the unit, which may train no parameter."""
-    if trained:
-        return leads_to(output, trained[0].grad_fn)
-    return bool(_nodes_since([output], first_node))
-
-
-def _nodes_since(tensors: Sequence[Tensor], first: int) -> set[Any]:
-    nodes = {tensor.grad_fn for tensor in tensors}
-    return {node for node in nodes if node is not None and node_number(node) >= first}
 
 
 class _Gather(torch.autograd.Function):

@@ -4,33 +4,21 @@ The last dimension of the data mesh splits it, inside any split of tensor parall
 gather along that dimension gives the tensor-parallel part.
 """
 
-import math
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
+
+import torch
 
 from dtensor._caches import cached
 from dtensor._conversion.data_mesh import along_data, restricted, root_dims
 from dtensor._errors import ShardingError
-from dtensor._layout import split
 from dtensor._layout.checks import checked_layout
+from dtensor._layout.launch import get_rank
 from dtensor._layout.layout import Layout
 from dtensor._layout.mesh import DeviceMesh
 from dtensor._layout.meshes import lifted, root_of
 from dtensor._layout.placement import REPLICATE, Placement, Shard
-from dtensor._layout.positions import Positions, total
-
-
-class Deal(NamedTuple):
-    """How the ranks that gather a parameter share it."""
-
-    shape: tuple[int, ...]
-    """The local shape once it is gathered."""
-    dim: int | None
-    """The dimension that they split, or None if each holds all of it."""
-    positions: tuple[Positions, ...]
-    shapes: tuple[tuple[int, ...], ...]
-
-    def count(self, peer: int) -> int:
-        return math.prod(self.shapes[peer])
+from dtensor._moves.batch import Deal, dealt
+from dtensor._tensor import DTensor
 
 
 def at_rest(layout: Layout, data: DeviceMesh, placement: Placement) -> Layout:
@@ -71,12 +59,22 @@ def is_at_rest(layout: Layout, data: DeviceMesh) -> bool:
 
 @cached
 def deal(layout: Layout, data: DeviceMesh, rank: int) -> Deal:
-    gathered, ways = along_data(layout, data, (REPLICATE,) * data.ndim), data.shape[-1]
+    """How the ranks that gather a parameter share its tensor-parallel part."""
+    gathered = along_data(layout, data, (REPLICATE,) * data.ndim)
     shape = gathered.local_shape(gathered.mesh.coordinate_of(rank) or ())
     shard = lifted(layout).placements[root_dims(data)[-1]]
     if not isinstance(shard, Shard):
-        return Deal(shape, None, (), ())
-    dim = shard.dim
-    positions = tuple(split.runs(shard, shape[dim], ways, peer) for peer in range(ways))
-    shapes = tuple((*shape[:dim], total(share), *shape[dim + 1 :]) for share in positions)
-    return Deal(shape, dim, positions, shapes)
+        return dealt(shape)
+    return dealt(shape, shard, data.shape[-1], (data.coordinate_of(rank) or ())[-1])
+
+
+def batches(
+    parameters: Sequence[DTensor], data: DeviceMesh, dtype: torch.dtype | None
+) -> Iterator[tuple[torch.dtype, dict[int, Deal]]]:
+    """The parameters that travel together, by index, and their dtype: `dtype`, if floating."""
+    found: dict[tuple[torch.dtype, int], dict[int, Deal]] = {}
+    for index, parameter in enumerate(parameters):
+        shared = deal(parameter._layout, data, get_rank())
+        sent = dtype if dtype and parameter.is_floating_point() else parameter.dtype
+        found.setdefault((sent, len(shared.cuts)), {})[index] = shared
+    return ((sent, deals) for (sent, _), deals in found.items())

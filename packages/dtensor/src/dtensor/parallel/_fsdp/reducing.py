@@ -4,8 +4,9 @@ A gradient that lies on the data mesh is one global tensor, whose terms are adde
 rank's own, and the ranks' are averaged. If all ranks have the same one, that changes nothing.
 """
 
+import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import final
 
 import torch
@@ -15,13 +16,12 @@ import funcol
 from dtensor._conversion.data_mesh import along_data, spanned
 from dtensor._conversion.gradients import at_rest
 from dtensor._layout.mesh import DeviceMesh
-from dtensor._layout.placement import REPLICATE, Partial
+from dtensor._layout.placement import REPLICATE, Partial, Shard
+from dtensor._moves.batch import Batch, Deal, dealt
 from dtensor._moves.moves import move
-from dtensor._moves.pieces import take
 from dtensor._moves.runs import Run, run_of
 from dtensor._tensor import DTensor
-from dtensor.parallel._fsdp.gathering import shard_group
-from dtensor.parallel._fsdp.placing import deal
+from dtensor.parallel._fsdp.placing import batches
 
 
 @final
@@ -41,24 +41,21 @@ class Reducer:
 
         With `at_once` it is not, and what was put off before stays apart.
         """
-        kinds: dict[tuple[torch.dtype, bool], list[int]] = {}
-        for index, parameter in enumerate(parameters):
-            dtype = self.dtype if self.dtype and parameter.is_floating_point() else parameter.dtype
-            whole = deal(parameter._layout, self.data, funcol.get_rank()).dim is None
-            kinds.setdefault((dtype, whole), []).append(index)
         results: dict[int, DTensor | None] = {}
-        for (dtype, _), indices in kinds.items():
-            key = tuple(id(parameters[i]) for i in indices)
+        for dtype, deals in batches(parameters, self.data, self.dtype):
+            key = tuple(id(parameters[i]) for i in deals)
             bucket = None if at_once else self.buckets.get(key)
-            bucket = bucket or _Bucket([parameters[i] for i in indices], self.data, dtype)
-            bucket.add([grads[i] for i in indices])
+            bucket = bucket or _Bucket(
+                [parameters[i] for i in deals], deals.values(), self.data, dtype
+            )
+            bucket.add([grads[i] for i in deals])
             if at_once:
                 bucket.scatter()
                 reduced = bucket.finish()
             else:
                 self.buckets[key] = bucket
                 reduced = self._advance(key)
-            results.update(zip(indices, reduced, strict=False))
+            results.update(zip(deals, reduced, strict=False))
         for grad in results.values():
             if grad is not None:
                 grad._data_mesh = self.data  # Autograd may add it to one that is a rank's own.
@@ -89,46 +86,38 @@ class _Bucket:
     every rank holds whole have one block, which is all-reduced.
     """
 
-    def __init__(self, parameters: list[DTensor], data: DeviceMesh, dtype: torch.dtype) -> None:
+    def __init__(
+        self, parameters: list[DTensor], deals: Iterable[Deal], data: DeviceMesh, dtype: torch.dtype
+    ) -> None:
         self.parameters, self.data, self.dtype = parameters, data, dtype
-        self.deals = [deal(p._layout, data, funcol.get_rank()) for p in parameters]
-        self.is_whole = self.deals[0].dim is None
-        self.shapes = [[d.shape] if self.is_whole else d.shapes for d in self.deals]
-        self.counts = [
-            [*map(math.prod, block), len(parameters)] for block in zip(*self.shapes, strict=True)
-        ]
+        first, *others = deals
+        ways = len(first.cuts)
+        flags = dealt((ways, len(parameters)), Shard(0), ways, first.own)
+        self.batch = Batch([first, *others, flags], data)
         self.used = [False] * len(parameters)
         self.unsent: Tensor | None = None
         self.received: Tensor | None = None
 
     def add(self, grads: Sequence[Tensor | None]) -> None:
         if self.unsent is None:
-            like = self.parameters[0]._local_tensor
-            self.unsent = like.new_zeros(sum(map(sum, self.counts)), dtype=self.dtype)
-        # A prediction has no values to copy, and spares an operator for each peer's piece.
-        counts = [count for block in self.counts for count in block]
-        pieces = () if run_of(self.unsent) is Run.PREDICTED else self.unsent.split(counts)
-        width = len(grads) + 1
-        for index, (grad, dealt) in enumerate(zip(grads, self.deals, strict=True)):
+            self.unsent = self.batch.zeros(self.parameters[0]._local_tensor, self.dtype)
+        flags = self.unsent.new_ones(self.batch.deals[-1].shape)
+        for index, grad in enumerate(grads):
             if grad is None:
-                continue
-            self.used[index] = True
-            term, ways = self._term(grad, self.parameters[index])
-            for peer, piece in enumerate(pieces[index::width]):
-                part = term if dealt.dim is None else take(term, {dealt.dim: dealt.positions[peer]})
-                piece.view(part.shape).add_(part, alpha=1 / ways)
-        for flags in pieces[width - 1 :: width]:
-            flags.fill_(1)
-            for index in (index for index, used in enumerate(self.used) if not used):
-                flags[index] = 0
+                flags[:, index] = 0
+            else:
+                self.used[index] = True
+        pairs = zip(grads, self.parameters, strict=True)
+        terms = (None if grad is None else self._term(grad, p) for grad, p in pairs)
+        self.batch.add(self.unsent, itertools.chain(terms, [(flags, 1)]))
 
-    def _term(self, grad: Tensor, parameter: DTensor) -> tuple[Tensor, int]:
-        """This rank's term of the gradient, and the number of ranks that it is averaged over."""
+    def _term(self, grad: Tensor, parameter: DTensor) -> tuple[Tensor, float]:
+        """This rank's term of the gradient, and its weight in the mean."""
         data = self.data
         if not isinstance(grad, DTensor):
             if grad.is_sparse:
                 grad = grad.to_dense()
-            return grad, data.size()
+            return grad, 1 / data.size()
         spans = spanned(grad.device_mesh, data, funcol.get_rank())
         if any(spans) or parameter.device_mesh != data:
             terms = tuple(Partial() if span else REPLICATE for span in spans)
@@ -136,39 +125,21 @@ class _Bucket:
         else:
             target = grad._layout.replicated()
         ways = math.prod(size for size, span in zip(data.shape, spans, strict=True) if not span)
-        return move(grad._current(), grad._layout, target), ways
+        return move(grad._current(), grad._layout, target), 1 / ways
 
     def scatter(self) -> None:
-        if (flat := self.unsent) is None:
-            return
-        if not (self.is_whole or flat.is_meta):
-            group, sizes = shard_group(self.data), list(map(sum, self.counts))
-            flat = funcol.reduce_scatter_tensor(flat, "sum", 0, group, sizes=sizes)
-            flat = funcol.wait_tensor(flat)
-        self.unsent = None
-        self.received = flat if self.received is None else self.received + flat
+        if self.unsent is not None:
+            block, self.unsent = self.batch.reduce_scatter(self.unsent), None
+            self.received = block if self.received is None else self.received + block
 
     def finish(self) -> list[DTensor | None]:
-        data, flat = self.data, self.received
-        assert flat is not None, "scatter() comes first"
-        if flat.is_meta:
-            pairs = zip(self.parameters, self.used, strict=True)
-            return [
-                DTensor._wrap(torch.empty_like(p._local_tensor), p._layout) if used else None
-                for p, used in pairs
-            ]
-        dims = range(data.ndim if self.is_whole else data.ndim - 1)
-        if len(group := data.ranks_along(data.get_coordinate() or (), dims)) > 1:
-            flat = funcol.wait_tensor(funcol.all_reduce(flat, "sum", group))
-        own = 0 if self.is_whole else data.get_local_rank(-1)
-        *pieces, flags = flat.split(self.counts[own])
+        assert self.received is not None, "scatter() comes first"
+        copies = set(range(self.data.ndim)) - set(self.batch.split_dims)
+        *parts, flags = self.batch.unpack(self.batch.all_reduce(self.received, copies))
         # Reading waits for the device.
-        used = self.used if all(self.used) or run_of(flat) is Run.PREDICTED else flags.tolist()
+        is_known = all(self.used) or run_of(flags) in (Run.PREDICTED, Run.META)
+        used = self.used if is_known else flags.tolist()[0]
         return [
-            DTensor._wrap(piece.view(shapes[own]).to(p.dtype, copy=True), p._layout)
-            if flag
-            else None
-            for p, piece, shapes, flag in zip(
-                self.parameters, pieces, self.shapes, used, strict=True
-            )
+            DTensor._wrap(part.to(p.dtype, copy=True), p._layout) if flag else None
+            for p, part, flag in zip(self.parameters, parts, used, strict=True)
         ]

@@ -1,14 +1,13 @@
 """A unit: the parameters of one call of `fully_shard`, which are gathered together."""
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, final
 
 import torch
 from torch import Tensor, nn
 
 from dtensor._api.parameters import Slot
-from dtensor._conversion.gradients import GRADIENT_SCALE
 from dtensor._conversion.own import is_own
 from dtensor._errors import ShardingError
 from dtensor._layout.mesh import DeviceMesh
@@ -22,10 +21,9 @@ from dtensor._torch import (
 )
 from dtensor.parallel._fsdp.arguments import tensors_in
 from dtensor.parallel._fsdp.gathering import Gathered
-from dtensor.parallel._fsdp.layers import LayerHooks, adopt, equip, hooks_of
-from dtensor.parallel._fsdp.members import IGNORED, MANAGED, UNIT, is_sharded, layers_of, take_in
+from dtensor.parallel._fsdp.layers import LayerHooks, equip
+from dtensor.parallel._fsdp.members import is_sharded, members_of, prepare
 from dtensor.parallel._fsdp.passes import Pass
-from dtensor.parallel._fsdp.placing import is_at_rest
 from dtensor.parallel._fsdp.policies import MixedPrecisionPolicy
 from dtensor.parallel._fsdp.reducing import Reducer
 from dtensor.parallel._fsdp.saving import Saving
@@ -39,6 +37,7 @@ class Unit:
     """Its modules are searched at each use, so parameters may come and go between uses."""
 
     _unsharded: tuple[Pass, StandIns] | None = None
+    _is_searched = False  # Whether a unit around it does that at the start of its own call.
 
     def __init__(
         self, modules: Sequence[nn.Module], data: DeviceMesh, precision: MixedPrecisionPolicy
@@ -63,52 +62,21 @@ class Unit:
         """A block is copied without the model around it, which finds its units again."""
         return vars(self) | {"parent": None}
 
-    def update(self) -> None:
-        """Find the unit's parameters and the units inside it, and shard what is new."""
-        if self._shown:
-            return
-        known, slots, nested = set(self.slots), [], []
-        owners = {owner for owner, _ in known}
-        for layer in layers_of(self.modules):
-            if (other := vars(layer).get(UNIT, self)) is not self:
-                other.parent = other.parent or self
-                nested += [other, *other.nested]
-                continue
-            if MANAGED not in vars(layer):
-                adopt(layer, self)
-            for name, parameter in parameters_of(layer).items():
-                if parameter is None or name in _ignored(layer, known):
-                    continue
-                # A layer that two units share belongs to the first.
-                if layer in owners or all(hooks.unit in (self, None) for hooks in hooks_of(layer)):
-                    slots.append((layer, name))
-        self._prepare(slots)
-        self.nested = list(dict.fromkeys(nested))
-        if slots != self.slots:
-            self.slots = slots
-            slots_of: dict[nn.Module, list[Slot]] = {}
-            for slot in slots:
-                slots_of.setdefault(slot[0], []).append(slot)
-            for layer in slots_of:
-                equip(
-                    layer, self, [s for inner in layer.modules() for s in slots_of.get(inner, ())]
-                )
-
-    def _prepare(self, slots: Iterable[Slot]) -> None:
-        scale = self.data.size() / self.reducer.divisor
-        for owner, name in slots:
-            if (parameter := parameters_of(owner).get(name)) is None:
-                continue
-            if not (is_sharded(parameter) and is_at_rest(parameter._layout, self.data)):
-                take_in((owner, name), parameter, self.data)
-            parameter._compute_dtype = self.precision.param_dtype
-            if scale != 1 or GRADIENT_SCALE in vars(parameter):
-                vars(parameter)[GRADIENT_SCALE] = scale
+    def update(self, *, search: bool = True) -> None:
+        """Shard parameters that are new. Without `search`, only those that have replaced others."""
+        if search and not self._shown:
+            slots, self.nested = members_of(self)
+            if slots != self.slots:
+                self.slots = slots
+                equip(self)
+        prepare(self, (slot for slot in self.slots if slot not in self._hidden))
 
     @contextlib.contextmanager
     def forward(self, module: nn.Module, inputs: Any) -> Iterator[Callable[[Any], Any]]:
         """Run `module` with gathered parameters. Its output must go through the given function."""
-        if not (self.running or in_backward_pass()):
+        if self.running or in_backward_pass():
+            self.update(search=False)
+        else:
             self._settle()
         given, first_node = list(tensors_in(inputs)), next_node_number()
         use, tensors, is_first = self._pass_for(module, given)
@@ -141,16 +109,17 @@ class Unit:
 
     def _settle(self) -> None:
         """Before a use: put back what `unshard()`, or a backward pass that raised, has left."""
+        # What an enclosing forward pass adds is found after its backward pass, like the unit's own.
+        is_searched = self._is_searched and self.enclosing_pass() is not None
         if self._unsharded is not None:
             self._keep(self._unsharded[0])
         self._hide_all()
-        self._update_all()
-
-    def _update_all(self) -> None:
-        self.update()
-        if self.parent is None:  # It may read their parameters before it calls them.
-            for unit in self.nested:
-                unit.update()
+        self.update(search=not is_searched)
+        if is_searched:
+            return
+        for unit in self.nested:  # It may read their parameters before it calls them.
+            unit.update()
+            unit._is_searched = not unit._shown
         # The model's `forward` may have been called directly, or may never be.
         unit = self
         while (parent := unit.parent) is not None and not parent.running:
@@ -196,7 +165,6 @@ class Unit:
         places: dict[int, int] = {}
         found: dict[Slot, int] = {}
         parameters: list[DTensor] = []
-        self._prepare(slot for slot in slots if slot not in self._hidden)
         for slot in slots:
             hidden = self._hidden.get(slot)
             parameter = parameters_of(slot[0]).get(slot[1]) if hidden is None else hidden[0]
@@ -316,6 +284,8 @@ class Unit:
             self._hide(earlier)
             self.show(earlier, tensors)
         self.update()
+        # The layer may have left the model.
+        prepare(self, (slot for slot in hooks.slots if slot not in self._hidden))
         use = self._new_pass(hooks.slots, list(tensors_in(inputs)))
         with self._showing(use, use.tensors(ends_backward=False)):
             yield
@@ -324,13 +294,3 @@ class Unit:
     def is_gathered(self, slot: Slot) -> bool:
         """Whether a pass stands in `slot`. What `unshard()` shows is not made for any batch."""
         return any(slot in use.slots for use in self._shown if not self.is_unsharded(use))
-
-
-def _ignored(layer: nn.Module, slots: set[Slot]) -> tuple[str, ...]:
-    if IGNORED not in vars(layer):  # Version 0.1.0 pickled it, and knew them by having no slot.
-        held = parameters_of(layer).items()
-        vars(layer)[IGNORED] = tuple(
-            n for n, p in held if p is not None and (layer, n) not in slots
-        )
-    names: tuple[str, ...] = vars(layer)[IGNORED]
-    return names

@@ -16,7 +16,8 @@ from dtensor.parallel._fsdp.checks import (
     checked_policies,
     checked_resharding,
 )
-from dtensor.parallel._fsdp.members import IGNORED, MANAGED, UNIT, is_sharded, layout_for, part_of
+from dtensor.parallel._fsdp.layers import IGNORED, MANAGED
+from dtensor.parallel._fsdp.members import UNIT, is_sharded, layout_for, part_of
 from dtensor.parallel._fsdp.module import sharded_class
 from dtensor.parallel._fsdp.policies import MixedPrecisionPolicy, OffloadPolicy
 from dtensor.parallel._fsdp.unit import Unit
