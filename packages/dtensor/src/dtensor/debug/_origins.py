@@ -201,15 +201,16 @@ def _is_ours(file: str) -> bool:
 def _operator(ours: list[FrameType]) -> str | None:
     """What was asked of these packages, from their frames, innermost first."""
     for frame in reversed(ours):
+        if frame.f_code is LayerForward.forward.__code__:
+            owner = frame.f_locals["self"]
+            style = owner.prepare.func.__self__
+            return f"{type(owner.layer).__name__.lower()} ({type(style).__name__})"
         if frame.f_code is _DISPATCH:
             return str(frame.f_locals["func"])
     for frame in reversed(ours):
         if frame.f_code.co_filename.startswith(_FULLY_SHARD):
             return "fully_shard"
         owner = frame.f_locals.get("self") if "self" in frame.f_code.co_varnames else None
-        if type(owner) is LayerForward:
-            style = owner.prepare.func.__self__  # type: ignore[attr-defined]
-            return f"{type(owner.layer).__name__.lower()} ({type(style).__name__})"
         if isinstance(owner, ParallelStyle):
             return type(owner).__name__
     for frame in reversed(ours):
