@@ -1,5 +1,6 @@
 """Run every op_db operator on DTensors, against plain tensors and against PyTorch's DTensor."""
 
+import gc
 import importlib
 import sys
 import warnings
@@ -22,6 +23,7 @@ def main(argv=None):
         arguments.seed,
         arguments.dtype,
         arguments.device,
+        arguments.uncached_every,
     )
     meshes = ", ".join(" x ".join(map(str, shape)) for shape in options.meshes)
     subset = "all samples" if options.samples is None else f"a seeded subset of {options.samples}"
@@ -30,6 +32,7 @@ def main(argv=None):
     torch.set_num_threads(1)
     warnings.simplefilter("ignore")
     importlib.import_module("torch._dynamo")  # Once, and not in every process that is forked.
+    gc.freeze()  # Each collection would go through all of PyTorch's objects.
     devices.prepare(options.device)
     limits = {"jobs": arguments.jobs, "time_limit": arguments.time_limit}
     done = sweep(names, options, count=arguments.peer, log=arguments.log, **limits)
@@ -47,6 +50,7 @@ def _parse(argv):
     add = parser.add_argument
     add("--meshes", nargs="+", type=_mesh, default=[(2,), (3,), (2, 2)], help="default: 2 3 2x2")
     add("--samples", type=count_or_all, default=3, help="for each operator and mesh, or 'all' (3)")
+    add("--uncached-every", type=positive, default=4, help="also run 1 case in N uncached (4)")
     add("--no-peer", dest="peer", action="store_false", help="do not count collectives")
     add("--verbose", action="store_true", help="show each case that only PyTorch does for free")
     arguments, names = parse(parser, argv, OPERATORS)

@@ -1,16 +1,19 @@
 """A case is a sample, a way to call the operator, and a place for each tensor."""
 
+import operator
 import random
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import torch
+from repeats import state_of
 from torch import Tensor
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 from conformance import placing
 from conformance.devices import generator_state, seed_generators
 from conformance.operators import OPERATORS, seed_of
+from dtensor import DTensor
 
 _WIDER = {torch.complex32: torch.complex128, torch.complex64: torch.complex128}
 
@@ -35,6 +38,15 @@ class Outcome:
     drew: bool = False
     error: Exception | None = None
 
+    def state(self, values):
+        """What `repeats` compares. Operands come first, so that an alias is named after one."""
+        if self.error is not None:
+            return state_of({"the error": self.error})
+        named = {"the generator": self.generator}
+        for kind in ("operands", "results", "gradients"):
+            named |= {f"{kind}[{i}]": x for i, x in enumerate(getattr(self, kind))}
+        return state_of(named, values=values)
+
 
 @dataclass(frozen=True)
 class Case:
@@ -46,8 +58,10 @@ class Case:
     before_backward: Any
     device: str
     variant: str = "call"
-    """One of call, gradient, in-place and out."""
+    """One of call, gradient, in-place, in-place-gradient and out."""
     mesh_shape: tuple = (2,)
+    uncached: bool = False
+    """Whether it is also run with the caches off."""
 
     @classmethod
     def of(cls, name, label, sample, device):
@@ -62,6 +76,10 @@ class Case:
     def operands(self):
         """Each operand once, though it may be passed twice."""
         return list({id(x): x for x in self.leaves if isinstance(x, Operand)}.values())
+
+    @property
+    def is_in_place(self):
+        return self.variant.startswith("in-place")
 
     def with_operands(self, operands, **changes):
         new = dict(zip(map(id, self.operands), operands, strict=True))
@@ -115,12 +133,37 @@ def plain(values, arrangement):
     return placing.copy_of(values)
 
 
-def run(case, place=plain, watch=None):
-    """Run `case` on the tensors that `place` makes, with the call itself under `watch`."""
+def spellings(case):
+    """Other ways to write the call, which may skip the dispatcher: a method, and an operator.
+
+    `op_db` has the methods of `Tensor`, which go past those that DTensor has of its own.
+    """
+    op = OPERATORS[case.name]
+    if case.variant == "out":
+        return []
+    if op.name == "__getitem__":
+        return [operator.getitem]
+    name = op.name + "_" * case.is_in_place
+    symbol = op.inplace_operator_variant if case.is_in_place else op.operator_variant
+    is_own = getattr(DTensor, name, None) is not getattr(Tensor, name, None)
+    return [_method(name)] * is_own + [symbol] * (symbol is not None)
+
+
+def _method(name):
+    def method(tensor, *args, **kwargs):
+        return getattr(tensor, name)(*args, **kwargs)
+
+    return method
+
+
+def run(case, place=plain, watch=None, function=None):
+    """Run `case` on the tensors that `place` makes, with the call itself under `watch`.
+
+    `function` is one of its `spellings`.
+    """
     op, outcome = OPERATORS[case.name], Outcome()
-    tracks = case.variant == "gradient" or (
-        case.variant == "in-place" and op.supports_inplace_autograd
-    )
+    function = function or (op.inplace_variant if case.is_in_place else op.op)
+    tracks = case.variant.endswith("gradient")
     roots, made = [], {}
     for operand in case.operands:
         root = place(operand.values, operand.arrangement)
@@ -131,14 +174,13 @@ def run(case, place=plain, watch=None):
     before = generator_state(case.device)
     try:
         with torch.set_grad_enabled(tracks):
-            function = op.inplace_variant if case.variant == "in-place" else op.op
-            if case.variant == "in-place" and args[0].requires_grad:
+            if case.is_in_place and args[0].requires_grad:
                 args = (args[0].clone(), *args[1:])  # Autograd refuses a write to a leaf.
             result = watch(function, args, kwargs) if watch else function(*args, **kwargs)
         outcome.generator = generator_state(case.device)
         outcome.drew = not torch.equal(before, outcome.generator)
         outcome.results, outcome.operands = tree_leaves(result), roots
-        if case.variant == "in-place":
+        if case.is_in_place:
             outcome.results += [args[0], result is args[0]]
         if tracks:
             outcome.gradients = _gradients(case, result, roots, place)

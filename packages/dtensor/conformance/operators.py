@@ -33,6 +33,10 @@ GROWING = dict.fromkeys(
     ["resize_", "resize_as_"],
     "where it grows, new elements are uninitialised, so only shapes and dtypes are compared",
 )
+HIDDEN_VIEWS = dict.fromkeys(
+    ["unsafe_chunk", "unsafe_split"],
+    "its schema does not say that it returns views, so aliasing is not compared",
+)
 NO_OPERATOR = dict.fromkeys(
     [name for name in OPERATORS if name.startswith("jiterator")],
     "not tried: it launches a CUDA kernel on raw memory, and calls no operator",

@@ -1,17 +1,22 @@
 """Cases on our DTensor, with simulated ranks."""
 
+import functools
+import itertools
 import math
 import traceback
 from collections import Counter
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import oracle
 import torch
+from repeats import bits, difference, difference_from_plain, later_difference
 
 import funcol
 from conformance import placing
-from conformance.cases import run
+from conformance.cases import run, spellings
 from conformance.devices import BrokenDevice, synchronize
+from conformance.operators import HIDDEN_VIEWS, has_values
 from conformance.selection import Selection
 from conformance.verdicts import Fault, compare, described, is_sparse, judge
 from dtensor import DTensor, ShardingError, init_device_mesh
@@ -67,7 +72,7 @@ def _check(case, findings, collectives=None):
             findings.notes["sparse"] += is_sparse(case, expected)
         elif expected.error is not None:
             return Fault("has no double precision")
-        arguments = (tried, expected, collectives)
+        arguments = (tried, expected, _Reference.of(tried, expected), collectives)
         try:
             faults = funcol.simulate(_on_rank, math.prod(case.mesh_shape), args=arguments)
         except Exception as error:
@@ -87,15 +92,42 @@ def _check(case, findings, collectives=None):
     return failure is None
 
 
-def _on_rank(case, expected, collectives):
-    mesh = init_device_mesh(case.device, case.mesh_shape)
+class _Reference(NamedTuple):
+    """What the plain run tells about the runs on DTensors."""
 
-    def place(values, arrangement):
+    has_values: bool
+    state: dict
+    spellings: list
+    """Those that give plain tensors the same outcome."""
+
+    @classmethod
+    def of(cls, case, expected):
+        operands = [x.values for x in case.operands]
+        values = expected.error is None and has_values(case.name, operands, expected.results)
+        state = expected.state(values)
+        others = [] if expected.error else spellings(case)
+        alike = [f for f in others if not difference(run(case, function=f).state(values), state)]
+        return cls(values, state, alike)
+
+
+def _on_rank(case, expected, reference, collectives):
+    mesh, parts = init_device_mesh(case.device, case.mesh_shape), {}
+
+    def place(count, values, arrangement):
         if arrangement is None:
             return placing.copy_of(values)
-        local = placing.part(values, mesh.shape, mesh.get_coordinate(), arrangement)
+        # Every run places the same tensors in the same order, and cutting one is slow.
+        if (key := (next(count), values.shape, values.dtype)) not in parts:
+            parts[key] = placing.part(values, mesh.shape, mesh.get_coordinate(), arrangement)
         geometry = {"shape": values.shape, "stride": values.stride(), "order": arrangement.order}
+        local = placing.copy_of(parts[key])
         return DTensor.from_local(local, mesh, arrangement.placements, **geometry)
+
+    def once(**options):
+        return run(case, functools.partial(place, itertools.count()), **options)
+
+    def state_as(function):
+        return once(function=function).state(reference.has_values)
 
     def watch(function, args, kwargs):
         with CommDebugMode() as mode:
@@ -103,9 +135,25 @@ def _on_rank(case, expected, collectives):
         collectives.append(mode.get_total_counts())
         return result
 
-    actual = run(case, place, None if collectives is None else watch)
+    actual = once(watch=None if collectives is None else watch)
     if isinstance(actual.error, funcol.CollectiveError):
         return Fault(f"the ranks parted ways: {described(actual.error)}")
+    if collectives is not None:  # It is there to be counted; other cases repeat the operator.
+        return _against_plain(case, actual, expected)
+    first = actual.state(reference.has_values)
+    others = {f.__name__: functools.partial(state_as, f) for f in reference.spellings}
+    later = later_difference(
+        first, functools.partial(state_as, None), others, uncached=case.uncached
+    )
+    fault = _against_plain(case, actual, expected)
+    if fault is not None and not fault.may_be_rounding:
+        return fault
+    if later is None and actual.error is None:
+        later = difference_from_plain(first, reference.state, aliases=case.name not in HIDDEN_VIEWS)
+    return fault if later is None else Fault(later)
+
+
+def _against_plain(case, actual, expected):
     if is_sparse(case, expected):
         if isinstance(actual.error, ShardingError) and "sparse" in str(actual.error):
             return None
@@ -133,14 +181,9 @@ def _whole(value, misplaced):
     elif not any(p.is_partial() for p in value.placements) and not whole.is_meta:
         where, mesh = oracle.Arrangement(value.placements, value.split_order), value.device_mesh
         wanted = placing.part(whole, mesh.shape, mesh.get_coordinate(), where)
-        if local.shape != wanted.shape or not torch.equal(_bytes(local), _bytes(wanted)):
+        if local.shape != wanted.shape or not torch.equal(bits(local.cpu()), bits(wanted.cpu())):
             misplaced.append(value.placements)
     return whole
-
-
-def _bytes(tensor):
-    tensor = tensor.cpu()
-    return tensor.new_empty(tensor.numel()).copy_(tensor.reshape(-1)).view(torch.uint8)
 
 
 def _origin(error):

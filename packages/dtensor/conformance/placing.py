@@ -123,4 +123,4 @@ def _laid_out(tensor, strides, device=None):
         tensor.shape, strides, dtype=tensor.dtype, device=device or tensor.device
     )
     copy.untyped_storage().fill_(0)
-    return copy.copy_(tensor)
+    return copy.copy_(tensor).data  # With a version of 0.

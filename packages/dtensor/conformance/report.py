@@ -5,6 +5,7 @@ from collections import Counter
 
 from conformance.operators import (
     GROWING,
+    HIDDEN_VIEWS,
     NO_OPERATOR,
     OPERATORS,
     UNSPECIFIED,
@@ -32,7 +33,7 @@ def report_cases(findings, options):
     _list("Cut short, because a call on plain tensors broke the GPU", cut_short)
 
     print("\nExclusions")
-    reasons = UNSPECIFIED | GROWING | NO_OPERATOR
+    reasons = UNSPECIFIED | GROWING | HIDDEN_VIEWS | NO_OPERATOR
     for reason in dict.fromkeys(reasons.values()):
         _list(reason, [name for name in findings if reasons.get(name) == reason])
     sparse = [name for name, found in findings.items() if found.notes["sparse"]]

@@ -19,6 +19,8 @@ class Options:
     seed: int
     dtype: torch.dtype | None
     device: str
+    uncached_every: int
+    """One case in this many is also run with the caches off."""
 
 
 class Selection:
@@ -39,6 +41,11 @@ class Selection:
 
     def checked(self):
         """Each way to call the operator, on each mesh, with any placements."""
+        rng = self._rng("uncached")
+        for case in self._placed():
+            yield replace(case, uncached=rng.randrange(self.options.uncached_every) == 0)
+
+    def _placed(self):
         for mesh_shape in self.options.meshes:
             rng = self._rng(mesh_shape)
             for case in self._subset(self.samples, "sample", rng):
@@ -50,11 +57,14 @@ class Selection:
     def _variants(self, case, rng):
         if case.operands:
             placed = _scattered(case, rng)
-            if any(operand.requires_grad for operand in case.operands):
+            if differentiable := any(operand.requires_grad for operand in case.operands):
                 yield replace(placed, variant="gradient")
             yield placed  # After the gradient, this one finds its plan in the cache.
             if self.op.inplace_variant is not None and isinstance(case.leaves[0], Operand):
-                yield replace(_scattered(case, rng), variant="in-place")
+                placed = _scattered(case, rng)
+                if differentiable and self.op.supports_inplace_autograd:
+                    yield replace(placed, variant="in-place-gradient")
+                yield replace(placed, variant="in-place")
         if self.op.supports_out and (outs := _outs(case, rng)):
             yield _scattered(case.with_outs(outs), rng)
 

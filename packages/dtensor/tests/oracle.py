@@ -13,7 +13,9 @@ from typing import NamedTuple
 
 import pytest
 import torch
+from repeats import difference_from_plain, later_difference, state_of
 from torch import Tensor
+from torch.utils._pytree import tree_leaves
 
 import dtensor
 import funcol
@@ -24,6 +26,7 @@ R, P, S0, S1, S2 = Replicate(), Partial(), Shard(0), Shard(1), Shard(2)
 
 on_every_device = pytest.mark.usefixtures("on_device")
 _devices = ["cpu"]
+_REPEAT_EVERY = 16  # A repeated case makes eight runs, of which two plan on every rank.
 
 
 @contextlib.contextmanager
@@ -233,6 +236,8 @@ def check(fn, *tensors, mesh_shape=(2,), placements, strict=False, grad=True):
     """Assert on every rank that `fn` gives the values, dtypes, writes and gradients that it gives
     on plain tensors. Returns the placements of its results.
 
+    It is then repeated, also under `no_grad`, and each run must be like the first; see `repeats`.
+
     Args:
         placements: One arrangement for each tensor; None leaves that tensor plain.
         strict: Refuse communication, forward and backward. "forward" refuses it only there.
@@ -247,16 +252,18 @@ def check(fn, *tensors, mesh_shape=(2,), placements, strict=False, grad=True):
 def check_all(fn, *tensors, mesh_shape=(2,), reductions=("sum",), limit=60, **options):
     """`check`, for the combinations of the tensors' `arrangements`, or `limit` random ones.
 
-    They are `thinned`.
+    They are `thinned`, and one in `_REPEAT_EVERY` is repeated.
     """
     choices = [arrangements(tensor.shape, mesh_shape, reductions) for tensor in tensors]
     cases = thinned(seeded_product(choices, limit))
     if device_type() != "cpu":  # Plans are alike on all devices, and each comparison waits for it.
         cases = cases[:: -(len(cases) // -10)]
 
+    repeated = random.Random(len(cases)).sample(cases, -(len(cases) // -_REPEAT_EVERY))
+
     def rank(mesh):
         for case in cases:
-            check_on(mesh, fn, *tensors, placements=case, **options)
+            check_on(mesh, fn, *tensors, placements=case, repeat=case in repeated, **options)
 
     on_mesh(rank, mesh_shape)
 
@@ -278,29 +285,70 @@ def seeded_product(choices, limit):
     return list(zip(*columns, strict=True))
 
 
-def check_on(mesh, fn, *tensors, placements, strict=False, grad=True):
+def check_on(mesh, fn, *tensors, placements, strict=False, grad=True, repeat=True):
     """One rank's side of `check`, for a test that starts the ranks itself."""
+    with noting(f"With the placements {placements} on {mesh}."):
+        found = _check_runs(mesh, fn, tensors, placements, strict, grad, repeat)
+        if repeat:
+            with noting("Under no_grad."), torch.no_grad():
+                _check_runs(mesh, fn, tensors, placements, strict, False, repeat)
+    return found[0] if len(found) == 1 else found
+
+
+def _check_runs(mesh, fn, tensors, placements, strict, grad, repeat):
     plain = [tensor.detach().to(mesh.device_type, copy=True) for tensor in tensors]
     plain = [tensor.requires_grad_(grad and _is_inexact(tensor)) for tensor in plain]
-    with noting(f"With the placements {placements} on {mesh}."):
-        placed = [place(t, mesh, where) for t, where in zip(plain, placements, strict=True)]
-        expected = _as_list(fn(*plain))
+    originals = [place(t, mesh, where) for t, where in zip(plain, placements, strict=True)]
+    expected = _as_list(fn(*plain))
+    tracked = [i for i, y in enumerate(expected) if getattr(y, "requires_grad", False)]
+    tracked = tracked if torch.is_grad_enabled() else []
+    weights, seeds = [_weights(expected[i]) for i in tracked], []
+    if tracked:
+        torch.autograd.backward([expected[i] for i in tracked], weights)
+
+    def run():
+        placed = [*map(_copy_of, originals)] if repeat else originals
         with _refusing(strict):
             actual = _as_list(fn(*placed))
-        assert_same(actual, expected)
-        assert _devices_of(actual) == _devices_of(expected)
-        assert_same(placed, plain)
-        if tracked := [i for i, y in enumerate(expected) if getattr(y, "requires_grad", False)]:
-            weights = [_weights(expected[i]) for i in tracked]
-            torch.autograd.backward([expected[i] for i in tracked], weights)
-            seeds = [_like(w, actual[i]) for w, i in zip(weights, tracked, strict=True)]
+        if tracked:
+            if not seeds:
+                seeds.extend(_like(w, actual[i]) for w, i in zip(weights, tracked, strict=True))
+            given = [*map(_copy_of, seeds)] if repeat else seeds
             with _refusing(strict is True):
-                torch.autograd.backward([actual[i] for i in tracked], seeds)
-            for leaf, reference in zip(placed, plain, strict=True):
-                assert isinstance(leaf, DTensor) or not isinstance(leaf.grad, DTensor)
-                assert_same(leaf.grad, reference.grad)
-    found = [y.placements if isinstance(y, DTensor) else None for y in actual]
-    return found[0] if len(found) == 1 else found
+                torch.autograd.backward([actual[i] for i in tracked], given)
+        return placed, actual
+
+    def state(operands, results):
+        named = {f"operand {i}": x for i, x in enumerate(operands)}
+        named |= {f"result {i}": y for i, y in enumerate(tree_leaves(results))}
+        leaves = enumerate(operands if tracked else ())
+        return state_of(named | {f"gradient {i}": x.grad for i, x in leaves})
+
+    placed, actual = run()
+    first = state(placed, actual) if repeat else None
+    assert_same(actual, expected)
+    assert _devices_of(actual) == _devices_of(expected)
+    assert_same(placed, plain)
+    for leaf, reference in zip(placed, plain, strict=True) if tracked else ():
+        assert isinstance(leaf, DTensor) or not isinstance(leaf.grad, DTensor)
+        assert_same(leaf.grad, reference.grad)
+    if repeat:
+        found = later_difference(first, lambda: state(*run()))
+        alike = all(tensor.is_contiguous() for tensor in tensors)  # As the placed ones are.
+        found = found or difference_from_plain(first, state(plain, expected), aliases=alike)
+        assert not found, found
+    return [y.placements if isinstance(y, DTensor) else None for y in actual]
+
+
+def _copy_of(leaf):
+    """Like `leaf`, in new memory, made with no operator on a DTensor."""
+    if not isinstance(leaf, DTensor):
+        return leaf.detach().clone().requires_grad_(leaf.requires_grad)
+    with torch.no_grad():
+        local = leaf.to_local().detach().clone()
+    geometry = {"shape": leaf.shape, "order": leaf.split_order}
+    copy = DTensor.from_local(local, leaf.device_mesh, leaf.placements, **geometry)
+    return copy.requires_grad_(leaf.requires_grad)
 
 
 @contextlib.contextmanager

@@ -101,7 +101,10 @@ def test_wrong_rules_and_crashes_are_found(device, tmp_path):
         name: set(re.findall(rf"FAIL {name}, sample \d+, ([\w-]+)", done.stdout))
         for name in ("tanh", "neg")
     }
-    assert variants == {"tanh": {"gradient", "in-place"}, "neg": {"in-place"}}
+    assert variants == {
+        "tanh": {"gradient", "in-place-gradient"},
+        "neg": {"in-place", "in-place-gradient"},
+    }
 
 
 @pytest.mark.exhaustive
