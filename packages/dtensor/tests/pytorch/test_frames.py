@@ -50,7 +50,10 @@ def view_as_output():
 
 
 def view_as_input():
-    assert_close(compiled(lambda t: t * 2)(sharded()[:, 2:4]).full_tensor(), WHOLE[:, 2:4] * 2)
+    view = sharded()[:, 2:4]
+    assert_close(compiled(lambda t: t * 2)(view).full_tensor(), WHOLE[:, 2:4] * 2)
+    # With an offset and no base, its fake copy is made by `set_`.
+    assert_close(compiled(lambda t: t * 3)(view.detach()).full_tensor(), WHOLE[:, 2:4] * 3)
 
 
 def unused_output():

@@ -107,7 +107,8 @@ def rand(
     Takes the arguments of `empty`, and raises its errors.
     """
     blank = _new(size, dtype, layout, False, device_mesh, placements)
-    return _finished(blank.uniform_(), requires_grad)
+    blank.uniform_()
+    return _finished(blank, requires_grad)
 
 
 def randn(
@@ -134,7 +135,8 @@ def randn(
         [True, True]
     """
     blank = _new(size, dtype, layout, False, device_mesh, placements)
-    return _finished(blank.normal_(), requires_grad)
+    blank.normal_()
+    return _finished(blank, requires_grad)
 
 
 def _new(

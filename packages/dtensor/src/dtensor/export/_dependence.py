@@ -82,14 +82,11 @@ def _depend(readers: list[Node], value: Node, sources: list[Node]) -> None:
     graph, total, dtype = value.graph, value, value.meta["val"].dtype
     with graph.inserting_before(min(readers)):
         for source in sources:
-            nothing = add_call(
-                aten.slice.Tensor, add_call(aten.unsqueeze.default, source, 0), 0, 0, 0
-            )
-            zero = add_call(aten.sum.dim_IntList, nothing, [])
+            row = add_call(aten.unsqueeze.default, source, 0)
+            zero = add_call(aten.sum.dim_IntList, add_call(aten.slice.Tensor, row, 0, 0, 0), [])
             if zero.meta["val"].dtype != dtype:
-                zero = add_call(
-                    aten._to_copy.default, add_call(aten.abs.default, zero), dtype=dtype
-                )
+                size = add_call(aten.abs.default, zero)
+                zero = add_call(aten._to_copy.default, size, dtype=dtype)
             total = add_call(aten.add.Tensor, total, zero)
     for reader in readers:
         reader.replace_input_with(value, total)
