@@ -122,7 +122,7 @@ def apparent_class(tensor: Any) -> Any:
     """A DTensor's `__class__`. It is PyTorch's own only while `full_state_dict=True` asks.
 
     That gathers the instances of its class, and passes all others on as they are. The dispatcher
-    asks once in each call, so the usual answer reads one frame and calls nothing.
+    asks once in each call, so the usual answer reads only one frame.
     """
     try:
         is_near = sys._getframe(1).f_globals["__name__"].startswith("torch.distributed.")
