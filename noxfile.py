@@ -145,6 +145,15 @@ def sanitizers(session: nox.Session) -> None:
             session.run(*launcher, build / test, env=environment, external=True)
 
 
+@nox.session(name="sanitizers-dtensor", default=False)
+def sanitizers_dtensor(session: nox.Session) -> None:
+    """Run random programs under AddressSanitizer and UBSan. Arguments after `--` go to pytest."""
+    if sys.platform != "linux":
+        session.skip("Preloading the sanitizer needs Linux.")
+    install(session, "dtensor", tools=group("test"))
+    session.run("python", "packages/dtensor/tests/sanitized.py", *session.posargs)
+
+
 @nox.session
 def docs(session: nox.Session) -> None:
     """Build the manual into build/docs, and run its examples. Arguments after `--` go to pytest."""

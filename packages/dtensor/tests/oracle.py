@@ -6,6 +6,7 @@ move their tensors to the mesh's device, so they also serve on real ranks.
 """
 
 import contextlib
+import functools
 import itertools
 import os
 import random
@@ -26,7 +27,7 @@ R, P, S0, S1, S2 = Replicate(), Partial(), Shard(0), Shard(1), Shard(2)
 
 on_every_device = pytest.mark.usefixtures("on_device")
 _devices = ["cpu"]
-_REPEAT_EVERY = 16  # A repeated case makes eight runs, of which two plan on every rank.
+_REPEAT_EVERY = 16  # A repeated case costs as much as several others.
 
 
 @contextlib.contextmanager
@@ -236,7 +237,7 @@ def check(fn, *tensors, mesh_shape=(2,), placements, strict=False, grad=True):
     """Assert on every rank that `fn` gives the values, dtypes, writes and gradients that it gives
     on plain tensors. Returns the placements of its results.
 
-    It is then repeated, also under `no_grad`, and each run must be like the first; see `repeats`.
+    It is then repeated, also without gradients, and each run must be like the first; see `repeats`.
 
     Args:
         placements: One arrangement for each tensor; None leaves that tensor plain.
@@ -270,10 +271,14 @@ def check_all(fn, *tensors, mesh_shape=(2,), reductions=("sum",), limit=60, **op
 
 def thinned(cases):
     """A seeded third of the cases of a long sweep, unless SHARDWISE_EXHAUSTIVE=1 asks for all."""
-    if len(cases) <= 12 or os.environ.get("SHARDWISE_EXHAUSTIVE") == "1":
+    if len(cases) <= 12 or _is_exhaustive():
         return cases
     # A stride would keep in step with the choices of a product.
     return random.Random(len(cases)).sample(cases, max(12, len(cases) // 3))
+
+
+def _is_exhaustive():
+    return os.environ.get("SHARDWISE_EXHAUSTIVE") == "1"
 
 
 def seeded_product(choices, limit):
@@ -288,14 +293,15 @@ def seeded_product(choices, limit):
 def check_on(mesh, fn, *tensors, placements, strict=False, grad=True, repeat=True):
     """One rank's side of `check`, for a test that starts the ranks itself."""
     with noting(f"With the placements {placements} on {mesh}."):
-        found = _check_runs(mesh, fn, tensors, placements, strict, grad, repeat)
-        if repeat:
+        checked = functools.partial(_check_runs, mesh, fn, tensors, placements, strict)
+        found = checked(grad, repeat, uncached=True)
+        if repeat and (grad or _is_exhaustive()):
             with noting("Under no_grad."), torch.no_grad():
-                _check_runs(mesh, fn, tensors, placements, strict, False, repeat)
+                checked(False, repeat, uncached=_is_exhaustive())
     return found[0] if len(found) == 1 else found
 
 
-def _check_runs(mesh, fn, tensors, placements, strict, grad, repeat):
+def _check_runs(mesh, fn, tensors, placements, strict, grad, repeat, uncached):
     plain = [tensor.detach().to(mesh.device_type, copy=True) for tensor in tensors]
     plain = [tensor.requires_grad_(grad and _is_inexact(tensor)) for tensor in plain]
     originals = [place(t, mesh, where) for t, where in zip(plain, placements, strict=True)]
@@ -333,7 +339,7 @@ def _check_runs(mesh, fn, tensors, placements, strict, grad, repeat):
         assert isinstance(leaf, DTensor) or not isinstance(leaf.grad, DTensor)
         assert_same(leaf.grad, reference.grad)
     if repeat:
-        found = later_difference(first, lambda: state(*run()))
+        found = later_difference(first, lambda: state(*run()), uncached=uncached)
         alike = all(tensor.is_contiguous() for tensor in tensors)  # As the placed ones are.
         found = found or difference_from_plain(first, state(plain, expected), aliases=alike)
         assert not found, found

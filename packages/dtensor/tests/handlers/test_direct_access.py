@@ -13,6 +13,7 @@ from subclass_core import SubclassError
 @pytest.mark.parametrize("placement", [S0, P], ids=str)
 def test_python_functions_of_elements(placement):
     def apply(x, y):
+        x.mul_(1)  # PyTorch's own versions of these do not count as writes.
         return x.apply_(abs).map_(y, max).map2_(y, y, lambda a, b, c: a * b + c)
 
     check(apply, sample(3, 2), sample(3, 2), placements=[placement, S0], grad=False)

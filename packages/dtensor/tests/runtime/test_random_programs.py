@@ -18,7 +18,7 @@ import funcol
 # PyTorch warns of some of what the programs do, such as reading a number that has a gradient.
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
-AS_ON_ONE_DEVICE = ("requires_grad", "is_inference", "first alias", "strides", "is_written")
+AS_ON_ONE_DEVICE = ("requires_grad", "is_inference", "first alias", "strides")
 
 QUICK = [((2,), range(8)), ((3,), range(8, 11)), ((2, 2), range(11, 14))]
 MORE = [
@@ -41,8 +41,8 @@ def _default_dtype():
 
 
 def outcome(program, setting, *where):
-    """What the program has named, with the gradients, and the errors of its lines."""
-    names, errors = program.names(setting, *where), {}
+    """What the program has named, with what became of it, and the errors of its lines."""
+    names, errors, born = program.names(setting, *where), {}, {}
 
     def attempt(title, action):
         try:
@@ -51,6 +51,10 @@ def outcome(program, setting, *where):
             raise
         except Exception as error:
             errors[f"the error of {title}"] = error
+        # Some of PyTorch's kernels write to their result before they return it.
+        for name, x in names.items():
+            if name not in born and isinstance(x, torch.Tensor) and not x.is_inference():
+                born[name] = x._version
 
     def differentiate():
         terms = [x.sum() for n, x in names.items() if n[0] == "t" and x.requires_grad]
@@ -64,6 +68,7 @@ def outcome(program, setting, *where):
     attempt("the backward pass", differentiate)
     made = {name: x for name, x in names.items() if re.fullmatch(r"[tru]\d+", name)}
     leaves = {n: x for n, x in made.items() if n[0] == "u" and x.is_leaf}
+    made |= {f"{name}.is_written": names[name]._version > born[name] for name in born}
     return made | {f"{name}.grad": x.grad for name, x in leaves.items()}, errors
 
 
