@@ -186,7 +186,8 @@ def test_watching_a_linear_layer_does_not_change_its_bits(make, by_rows, tokens,
         runs = [(name, run(watcher)) for name, watcher in watchers.items() for _ in range(RUNS)]
         fields = ("placements", "geometry", "requires_grad", "local tensor")
         state = state_of(first)
-        differing = {name for name, got in runs if difference(state_of(got), state, fields)}
-        assert not differing, f"The results differ under {sorted(differing)}."
+        for name, got in runs:
+            found = difference(state_of(got), state, fields)
+            assert not found, f"Under {name}, {found}"
 
     on_mesh(rank)
