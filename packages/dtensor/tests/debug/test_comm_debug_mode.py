@@ -227,6 +227,19 @@ def test_a_module_owns_its_hooks_and_ends_when_it_raises():
     assert funcol.simulate(main, 2)[0] == {"Global": 2, "MLP": 1, "MLP.up": 0, "MLP.down": 1}
 
 
+def test_a_unit_owns_its_gathers_and_its_reduction():
+    def make():
+        model, mesh = Model(), init_device_mesh("cpu", (2,))
+        for module in (*model.blocks, model):
+            fully_shard(module, mesh=mesh)
+        return model
+
+    gather, counts = {"all_gather_into_tensor": 1}, trained(make)[0].comm_module_counts
+    backward = gather | {"reduce_scatter_tensor": 1}
+    assert counts["Model.blocks.1"] == {"forward": gather, "backward": backward}
+    assert counts["Model.blocks.1.down"] == {"forward": {}, "backward": {}}
+
+
 def test_parameters_and_their_placements():
     mode = trained()[0]
     assert mode.get_parameter_info()["Model.blocks.1.up"]["weight"].shape == (6, 4)

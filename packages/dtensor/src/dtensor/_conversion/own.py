@@ -12,7 +12,6 @@ from dtensor._layout.layout import Layout
 from dtensor._layout.mesh import DeviceMesh
 from dtensor._layout.meshes import root_of
 from dtensor._layout.placement import REPLICATE, Partial
-from dtensor._moves.events import CommEvent, announce
 from dtensor._moves.moves import move
 from dtensor._runtime.sharded import Sharded
 from subclass_core import skip_dynamo
@@ -28,9 +27,7 @@ def own_copy(tensor: Any, data: DeviceMesh, cause: str) -> Any:
         return tensor
     layout = tensor._layout
     target, own = _gathered(layout, data)
-    if target.placements != layout.placements:
-        announce(CommEvent(cause, [(layout, target)]))
-    local = move(tensor._current(), layout, target)
+    local = move(tensor._current(), layout, target, cause=cause)
     return local if own is None else tensor._wrap(local, own)
 
 

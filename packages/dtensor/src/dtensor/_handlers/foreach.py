@@ -21,7 +21,6 @@ from dtensor._moves.events import CommEvent, announce
 from dtensor._moves.moves import move
 from dtensor._moves.pieces import copy_into
 from dtensor._planning.call import flattened
-from dtensor._planning.route import communicates
 from dtensor._planning.schema import describe
 from dtensor._runtime.plain import keep_gradient_plain
 from dtensor._runtime.sharded import Sharded, replicated_layout
@@ -103,12 +102,7 @@ class _ListCall:
             if isinstance(arg, Tensor) and arg.requires_grad:
                 keep_gradient_plain(arg)
             return arg
-        return self._moved(arg._current(), arg._layout, arg._layout.replicated())
-
-    def _moved(self, local: Tensor, source: Layout, target: Layout) -> Tensor:
-        if communicates(source, target):
-            announce(CommEvent(str(self.op), [(source, target)]))
-        return move(local, source, target)
+        return move(arg._current(), arg._layout, arg._layout.replicated(), cause=self.op)
 
     def _run(self, args: list[Any]) -> Any:
         # CUDA's kernels compare the strides even of empty parts, which can have any.
@@ -174,7 +168,7 @@ class _ListCall:
             else layout.replicated(lead.mesh)
             for place, (_, layout) in held.items()
         }
-        moved = {place: self._moved(*held[place], targets[place]) for place in held}
+        moved = {place: move(*held[place], targets[place], cause=self.op) for place in held}
         if self.fused and not _in_step(list(moved.values())):
             moved = {place: local.contiguous() for place, local in moved.items()}
         for place, local in moved.items():
@@ -185,7 +179,7 @@ class _ListCall:
         results = self._run(args) if inside or not self.written else None
         for place in self.written:
             home, layout = held[place]
-            if (value := self._moved(moved[place], targets[place], layout)) is not home:
+            if (value := move(moved[place], targets[place], layout, cause=self.op)) is not home:
                 copy_into(home, value)
             if isinstance(tensors[place], Sharded):
                 tensors[place]._note_write()

@@ -16,17 +16,31 @@ from dtensor._layout.mesh import Coordinate
 from dtensor._layout.placement import Partial, Shard
 from dtensor._layout.positions import Formula, Positions, chained, total
 from dtensor._layout.strides import memory_order
+from dtensor._moves.events import CommEvent, announce
 from dtensor._moves.exchange import bind_exchange
 from dtensor._moves.pieces import by_way_of, fill_with_identity, put, take
-from dtensor._planning.route import Hop, Kind, route
+from dtensor._planning.route import Hop, Kind, communicates, route
 
 Move = Callable[[Tensor], Tensor]
 
 
-def move(local: Tensor, source: Layout, target: Layout, *, copy: bool = False) -> Tensor:
-    """The caller's part under `target`. Unless `copy` is set, it may alias `local`."""
+def move(
+    local: Tensor,
+    source: Layout,
+    target: Layout,
+    *,
+    copy: bool = False,
+    cause: object = None,
+    is_last_resort: bool = False,
+) -> Tensor:
+    """The caller's part under `target`. Unless `copy` is set, it may alias `local`.
+
+    A move that the user has not asked for has a `cause`, of which listeners hear if it sends.
+    """
     if source is target and not copy:
         return local
+    if cause is not None and communicates(source, target):
+        announce(CommEvent(str(cause), [(source, target)], is_last_resort))
     return mover(source, target, get_rank(), copy)(local)
 
 

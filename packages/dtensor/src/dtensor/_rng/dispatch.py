@@ -11,7 +11,7 @@ from torch import Generator, Tensor
 from dtensor._layout.layout import Layout
 from dtensor._layout.meshes import common_mesh
 from dtensor._moves.moves import move
-from dtensor._moves.runs import Run, run_of
+from dtensor._moves.runs import run_of
 from dtensor._planning.call import flattened
 from dtensor._planning.plan import make_plan
 from dtensor._planning.record import Handler, record_of
@@ -21,8 +21,6 @@ from dtensor._rng.calls import draws, switch_of
 from dtensor._rng.derived import DERIVED, Arguments
 from dtensor._rng.generators import (
     adopt,
-    default_generator,
-    foresee_adoption,
     fresh_seed,
     reseeded,
 )
@@ -64,20 +62,15 @@ def handler_for(op: Operator, ordinary: Handler) -> Handler:
         shard = None if schema.outs or local.is_meta else _shard_index(op, args, kwargs)
         with contextlib.ExitStack() as stack:
             results: list[Tensor] = []
-            if (how := run_of(local)).is_recorded:
+            if run_of(local).is_recorded:
                 position = _read_operand(op, args)
                 first = local if position is None else args[position]._current()
                 copy, results = stack.enter_context(in_step(first, mesh, shard, generator))
                 if position is not None:
                     args = list(args)
                     args[position] = Sharded._wrap(copy, args[position]._layout)
-            elif how.has_values:
-                generator = generator or default_generator(local.device)
-                adopt(mesh, generator, local.device)
-                if shard is not None:
-                    stack.enter_context(reseeded(generator, fresh_seed(generator) + shard))
-            elif how is Run.PREDICTED:
-                foresee_adoption(mesh)
+            elif (generator := adopt(mesh, generator, local)) and shard is not None:
+                stack.enter_context(reseeded(generator, fresh_seed(generator) + shard))
             result = ordinary(op, args, kwargs)
             results += [r._local_tensor for r in flattened(result) if isinstance(r, Sharded)]
         ran_whole = op.overloadpacket in _SEQUENTIAL or (

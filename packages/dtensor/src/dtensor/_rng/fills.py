@@ -4,13 +4,11 @@ from torch import Generator, Tensor
 
 from dtensor._moves.moves import move
 from dtensor._moves.pieces import copy_into
-from dtensor._moves.runs import Run, run_of
+from dtensor._moves.runs import run_of
 from dtensor._rng.distributions import Distribution
 from dtensor._rng.generators import (
     Condition,
     adopt,
-    default_generator,
-    foresee_adoption,
 )
 from dtensor._rng.mode import is_counter_based
 from dtensor._rng.operators import drawn, fill_part
@@ -19,14 +17,7 @@ from dtensor._runtime.sharded import Sharded
 
 def prepare(tensor: Sharded, given: Generator | None, condition: Condition | None = None) -> bool:
     """Bring the ranks' generators into one state. Returns whether the draw is counter-based."""
-    local = tensor._local_tensor
-    if not (run := run_of(local)).has_values:
-        if run is Run.PREDICTED:
-            foresee_adoption(tensor._layout.mesh, condition)
-        return is_counter_based(None)
-    generator = given or default_generator(local.device)
-    adopt(tensor._layout.mesh, generator, local.device, condition)
-    return is_counter_based(generator)
+    return is_counter_based(adopt(tensor._layout.mesh, given, tensor._local_tensor, condition))
 
 
 def fill(

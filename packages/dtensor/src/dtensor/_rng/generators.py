@@ -10,7 +10,7 @@ from torch import Generator, Tensor
 import funcol
 from dtensor._layout.mesh import DeviceMesh
 from dtensor._moves.control import Control
-from dtensor._moves.runs import Run
+from dtensor._moves.runs import Run, run_of
 from dtensor._torch import unrecorded
 
 _SEED_AND_OFFSET = 16  # The bytes of an accelerator's generator state.
@@ -34,44 +34,41 @@ def default_generator(device: torch.device) -> Generator:
 
 
 def adopt(
-    mesh: DeviceMesh, generator: Generator, device: torch.device, condition: Condition | None = None
-) -> None:
-    """Give `generator` the state that it has on the first rank of `mesh`.
+    mesh: DeviceMesh, given: Generator | None, local: Tensor, condition: Condition | None = None
+) -> Generator | None:
+    """The generator that draws for `local`, if it has values, in the state of the first rank's.
 
     A rank outside the mesh need not make the call, so it takes no part. The verdict on
     `condition` travels with the state, so that all ranks raise or none does.
     """
-    if mesh.get_coordinate() is None:
-        return
+    run, device = run_of(local), local.device
+    generator = (given or default_generator(device)) if run.has_values else None
+    if mesh.get_coordinate() is None or not (run.has_values or run is Run.PREDICTED):
+        return generator
     with unrecorded():
-        failed = None if condition is None else not condition.holds.all()
+        failed = run.has_values and condition is not None and not condition.holds.all()
         if len(mesh.ranks) > 1:
-            state, failed = _first_state(mesh, device, Run.REAL, generator.get_state(), failed)
-            generator.set_state(state.clone())
+            control = Control("generator state", mesh.ranks, device, run)
+            state = _blank_state(mesh) if generator is None else generator.get_state()
+            if condition is None:
+                message = control.send("broadcast", state)
+            else:
+                if funcol.get_rank() != mesh.ranks[0]:
+                    state.zero_()
+                own = torch.cat([state, state.new_full((1,), failed)])
+                message = control.send("all_reduce", own)
+                failed = bool(message[-1])
+            if generator is not None:
+                generator.set_state(message[: len(state)].clone())
     if condition is not None and failed:
         raise RuntimeError(condition.message)
+    return generator
 
 
-def foresee_adoption(mesh: DeviceMesh, condition: Condition | None = None) -> None:
-    """In a prediction, which may lack the mesh's device: announce what `adopt` would send."""
-    if len(mesh.ranks) > 1 and mesh.get_coordinate() is not None:
-        with unrecorded():
-            length = len(torch.get_rng_state()) if mesh.device_type == "cpu" else _SEED_AND_OFFSET
-            state = torch.zeros(length, dtype=torch.uint8)
-            _first_state(mesh, state.device, Run.PREDICTED, state, False if condition else None)
-
-
-def _first_state(
-    mesh: DeviceMesh, device: torch.device, run: Run, state: Tensor, failed: bool | None
-) -> tuple[Tensor, bool]:
-    """The first rank's `state`, and whether any rank has `failed`, unless that is None."""
-    control = Control("generator state", mesh.ranks, device, run)
-    if failed is None:
-        return control.send("broadcast", state), False
-    if funcol.get_rank() != mesh.ranks[0]:
-        state.zero_()
-    message = control.send("all_reduce", torch.cat([state, state.new_full((1,), failed)]))
-    return message[:-1], bool(message[-1])
+def _blank_state(mesh: DeviceMesh) -> Tensor:
+    """For a prediction, which may lack the mesh's device."""
+    length = len(torch.get_rng_state()) if mesh.device_type == "cpu" else _SEED_AND_OFFSET
+    return torch.zeros(length, dtype=torch.uint8)
 
 
 def fresh_seed(generator: Generator) -> int:

@@ -10,11 +10,9 @@ from dtensor._layout.layout import Layout
 from dtensor._layout.mesh import rebuild_mesh
 from dtensor._layout.placement import REPLICATE
 from dtensor._layout.strides import memory_order, strides_in_order
-from dtensor._moves.events import CommEvent, announce
 from dtensor._moves.moves import move
 from dtensor._moves.pieces import put, take
 from dtensor._moves.runs import Run, run_of
-from dtensor._planning.route import communicates
 from dtensor._rng import fused
 from dtensor._rng.blocks import PIECE
 from dtensor._rng.distributions import Distribution
@@ -39,9 +37,7 @@ def _whole_rows(weights: Sharded) -> tuple[Tensor, Layout]:
     source = weights._layout
     placements = [p if p.is_shard(0) else REPLICATE for p in source.placements]
     target = source.placed(placements, source.order)
-    if communicates(source, target):
-        announce(CommEvent(str(aten.multinomial.default), [(source, target)]))
-    return move(weights._current(), source, target), target
+    return move(weights._current(), source, target, cause=aten.multinomial.default), target
 
 
 def sample(weights: Sharded, count: int, replacement: bool, generator: Generator | None) -> Sharded:
@@ -95,9 +91,7 @@ def _recorded(
 ) -> Sharded:
     """A graph gathers the weights, and its operator then samples as eager code does."""
     source, target = weights._layout, weights._layout.replicated()
-    if communicates(source, target):
-        announce(CommEvent(str(aten.multinomial.default), [(source, target)]))
-    whole = move(weights._current(), source, target).detach()
+    whole = move(weights._current(), source, target, cause=aten.multinomial.default).detach()
     # As for any draw, a compiled graph reads the mode when it runs.
     options = (replacement, not in_compiler() and is_counter_based(None), generator)
     chosen = _SAMPLE(whole, list(source.mesh.ranks), memory_order(source.stride), count, *options)

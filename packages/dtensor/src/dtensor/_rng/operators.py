@@ -93,8 +93,7 @@ def _draw(
     ranks, grid, spelled, shape, stride, order = where
     mesh = rebuild_mesh(like.device.type, tuple(ranks), tuple(grid))
     layout = rebuild_layout(mesh, spelled, shape, like.dtype, stride, 0, order)
-    generator = given or default_generator(like.device)
-    adopt(mesh, generator, like.device, None if holds is None else Condition(holds, message))
+    generator = adopt(mesh, given, like, None if holds is None else Condition(holds, message))
     distribution = Distribution(_DISTRIBUTIONS[name], tuple(args), given)
     result = like.new_empty(like.shape)
     if distribution.op is fused.TOSS:
@@ -111,7 +110,7 @@ def _begin(
     after: Tensor | None = None,
 ) -> Tensor:
     generator = given or default_generator(operand.device)
-    adopt(rebuild_mesh(operand.device.type, tuple(ranks), (len(ranks),)), generator, operand.device)
+    adopt(rebuild_mesh(operand.device.type, tuple(ranks), (len(ranks),)), generator, operand)
     _set_aside.state = None
     if shard is not None:
         seed = fresh_seed(generator) + shard

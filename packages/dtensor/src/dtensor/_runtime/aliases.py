@@ -19,7 +19,7 @@ from torch import Tensor
 
 from dtensor._errors import ShardingError
 from dtensor._layout.layout import Layout
-from dtensor._moves.events import CommEvent, announce
+from dtensor._moves.moves import Move
 from dtensor._moves.pieces import copy_into
 from dtensor._runtime.watch import Watch, confirm_on_all_ranks
 from dtensor._torch import count_aliases
@@ -54,19 +54,6 @@ class Memory:
                 mirror.collect_write()
 
 
-@final
-class Link:
-    """One direction of the copying between a base and its mirror."""
-
-    def __init__(self, convert: Callable[[Tensor], Tensor], event: CommEvent | None) -> None:
-        self._convert, self._event = convert, event
-
-    def __call__(self, local: Tensor) -> Tensor:
-        if self._event is not None:
-            announce(self._event)
-        return self._convert(local)
-
-
 class Mirror:
     """A copy of `base` that is kept equal to it. `parent` is the mirror that `base` is a view of.
 
@@ -78,8 +65,8 @@ class Mirror:
         memory: Memory,
         parent: "Mirror | None",
         base: Tensor,
-        pull: Link,
-        push: Link,
+        pull: Move,
+        push: Move,
         flips: Flips,
     ) -> None:
         # Its views keep the memory alive, which in turn keeps an exposed mirror.

@@ -4,14 +4,11 @@ import functools
 
 from torch import Tensor
 
-from dtensor._layout.launch import get_rank
 from dtensor._layout.layout import Layout
 from dtensor._layout.strides import span
-from dtensor._moves.events import CommEvent
-from dtensor._moves.moves import Move, mover
+from dtensor._moves.moves import Move, move
 from dtensor._moves.pieces import copy_into
-from dtensor._planning.route import communicates
-from dtensor._runtime.aliases import Flips, Link, Mirror
+from dtensor._runtime.aliases import Flips, Mirror
 from dtensor._runtime.sharded import Sharded
 
 
@@ -73,18 +70,16 @@ def _links(
     is_last_resort: bool,
     encode: Move | None,
     decode: Move | None,
-) -> tuple[Link, Link]:
-    rank = get_rank()
-    there, back = mover(source, target, rank, encode is None), mover(target, source, rank)
-    reading = CommEvent(cause, [(source, target)], is_last_resort)
-    writing = CommEvent(f"A write through the result of {cause}", [(target, source)])
-    return (
-        Link(
-            there if encode is None else lambda local: encode(there(local)),
-            reading if communicates(source, target) else None,
-        ),
-        Link(
-            back if decode is None else lambda local: back(decode(local)),
-            writing if communicates(target, source) else None,
-        ),
-    )
+) -> tuple[Move, Move]:
+    """The copying from a base to its mirror, and back."""
+
+    def pull(local: Tensor) -> Tensor:
+        copy = encode is None
+        local = move(local, source, target, copy=copy, cause=cause, is_last_resort=is_last_resort)
+        return local if encode is None else encode(local)
+
+    def push(local: Tensor) -> Tensor:
+        local = local if decode is None else decode(local)
+        return move(local, target, source, cause=f"A write through the result of {cause}")
+
+    return pull, push

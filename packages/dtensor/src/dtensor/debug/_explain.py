@@ -1,7 +1,7 @@
 """`explain`: run a call, really or on fake tensors, and account for what it sends and holds."""
 
 import contextlib
-import math
+import dataclasses
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -15,13 +15,13 @@ from dtensor._layout.launch import has_no_peers, is_present, pretending_a_job
 from dtensor._layout.mesh import DeviceMesh
 from dtensor._layout.meshes import root_of
 from dtensor._moves.events import listening
-from dtensor._moves.runs import predicting
+from dtensor._moves.runs import predicting, run_of
 from dtensor._tensor import DTensor
-from dtensor._torch import is_fake, is_faking
+from dtensor._torch import is_faking
 from dtensor.debug._explaining.holdings import bytes_by_rank, models_in_use, module_paths
-from dtensor.debug._explaining.recorder import Recorder, Sent
+from dtensor.debug._explaining.recorder import Recorder
 from dtensor.debug._explaining.stand_ins import StandIns
-from dtensor.debug._origins import Origins
+from dtensor.debug._origins import Origin, Origins
 from dtensor.debug._report import Collective, Explanation
 from dtensor.debug._torch import faking
 from proxy_trace import PythonState
@@ -102,7 +102,7 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation
 def _must_predict(tensors: Sequence[Tensor]) -> bool:
     if not funcol.is_initialized() or has_no_peers() or is_faking():
         return True
-    return any(tensor.is_meta or is_fake(tensor) for tensor in tensors)
+    return not all(run_of(getattr(t, "_local_tensor", t)).has_values for t in tensors)
 
 
 @contextlib.contextmanager
@@ -142,7 +142,7 @@ def _report(
         for origin in recorder.unknown_values
     )
     return Explanation(
-        tuple(_collective(sent, paths) for sent in recorder.sent),
+        tuple(_with_path(*sent, paths) for sent in recorder.sent),
         funcol.get_rank(),
         bytes_by_rank(parameters + loose, range(funcol.get_world_size())),
         recorder.stand_ins is not None,
@@ -151,25 +151,8 @@ def _report(
     )
 
 
-def _collective(sent: Sent, paths: Mapping[nn.Module, str]) -> Collective:
-    origin, names = sent.origin, sent.mesh and sent.mesh.mesh_dim_names
-    labels = [str(names[dim] if names else dim) for dim in sent.mesh_dims]
+def _with_path(
+    collective: Collective, origin: Origin, paths: Mapping[nn.Module, str]
+) -> Collective:
     known = (paths[module] for module, _ in origin.modules if module in paths)
-    unknown = type(origin.modules[0][0]).__name__ if origin.modules else None
-    return Collective(
-        kind=sent.kind,
-        bytes=math.prod(sent.shape) * sent.dtype.itemsize,
-        dtype=str(sent.dtype).removeprefix("torch."),
-        shape=sent.shape,
-        mesh_dim="+".join(labels) or f"({len(sent.ranks)} ranks)",
-        mesh_dims=sent.mesh_dims,
-        ranks=sent.ranks,
-        phase="forward" if origin.phase == "forward" else "backward",
-        operator=origin.operator,
-        module=next(known, unknown),
-        file=origin.lines[0].file,
-        line=origin.lines[0].line,
-        stack=origin.lines,
-        is_last_resort=sent.is_last_resort,
-        upkeep=sent.purpose,
-    )
+    return dataclasses.replace(collective, module=next(known, collective.module))

@@ -4,7 +4,7 @@ import itertools
 import math
 from collections.abc import Iterator, Sequence
 from types import FrameType
-from typing import Any, NamedTuple, final
+from typing import Any, final
 
 import torch
 from torch import Tensor
@@ -24,6 +24,7 @@ from dtensor._tensor import DTensor
 from dtensor._torch import DispatchMode, FakeTensor, Operator, is_faking
 from dtensor.debug._explaining.stand_ins import StandIns
 from dtensor.debug._origins import Origin, Origins
+from dtensor.debug._report import Collective
 from dtensor.debug._torch import (
     READ_DEVICE,
     READ_VALUE,
@@ -35,18 +36,6 @@ _FUNCOL = ("funcol_native", "funcol_legacy")
 _FROM_DATA = (torch.ops.aten.lift_fresh.default, torch.ops.aten.lift_fresh_copy.default)
 # What the operators of `torch.distributed` call the tensors that a rank contributes.
 _C10D_INPUTS = ("input_tensors", "input_tensor", "input_list", "inputs", "input", "tensors")
-
-
-class Sent(NamedTuple):
-    kind: str
-    shape: tuple[int, ...]
-    dtype: torch.dtype
-    ranks: tuple[int, ...]
-    mesh: DeviceMesh | None
-    mesh_dims: tuple[int, ...]
-    origin: Origin
-    is_last_resort: bool
-    purpose: str | None
 
 
 @final
@@ -61,7 +50,8 @@ class Recorder(DispatchMode):
         super().__init__()  # type: ignore[no-untyped-call]
         self.origins, self.stand_ins = origins, stand_ins
         self.meshes = dict.fromkeys(meshes)
-        self.sent: list[Sent] = []
+        # Modules go by their class for now: their paths depend on all that the call uses.
+        self.sent: list[tuple[Collective, Origin]] = []
         self.unknown_values: list[Origin] = []
         # The frame that has announced a last resort. What it sends is that gather.
         self._gathering: FrameType | None = None
@@ -153,7 +143,26 @@ class Recorder(DispatchMode):
             self.meshes[mesh] = None
         origin = self.origins.locate(kind)
         gathers = purpose is None and any(f is self._gathering for f in self.origins.frames())
-        self.sent.append(Sent(kind, shape, dtype, (*ranks,), mesh, dims, origin, gathers, purpose))
+        names = mesh and mesh.mesh_dim_names
+        labels = [str(names[dim] if names else dim) for dim in dims]
+        collective = Collective(
+            kind=kind,
+            bytes=math.prod(shape) * dtype.itemsize,
+            dtype=str(dtype).removeprefix("torch."),
+            shape=shape,
+            mesh_dim="+".join(labels) or f"({len(ranks)} ranks)",
+            mesh_dims=dims,
+            ranks=tuple(ranks),
+            phase="forward" if origin.phase == "forward" else "backward",
+            operator=origin.operator,
+            module=type(origin.modules[0][0]).__name__ if origin.modules else None,
+            file=origin.lines[0].file,
+            line=origin.lines[0].line,
+            stack=origin.lines,
+            is_last_resort=gathers,
+            upkeep=purpose,
+        )
+        self.sent.append((collective, origin))
 
     def _likely_meshes(self) -> Iterator[DeviceMesh]:
         """A group is only its ranks. Of the meshes that have it, the nearest at hand counts."""
