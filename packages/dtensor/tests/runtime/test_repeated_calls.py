@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from oracle import S0, S1, S2, R, assert_same, noting, on_mesh, place, sample, whole
 from repeats import RUNS, caches_off, difference, state_of
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import funcol
@@ -191,3 +192,42 @@ def test_watching_a_linear_layer_does_not_change_its_bits(make, by_rows, tokens,
             assert not found, f"Under {name}, {found}"
 
     on_mesh(rank)
+
+
+@pytest.mark.parametrize("write", [lambda x: x.add_(1), lambda x: torch.add(x, 1, out=x)])
+def test_a_write_spoils_a_local_tensor_that_autograd_has_saved(write):
+    def rank(mesh):
+        for _ in range(RUNS + 1):
+            x = place(sample(4, 6), mesh, S0)
+            loss = (x.to_local() * torch.ones((), requires_grad=True)).sum()
+            write(x)
+            with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+                loss.backward()
+
+    on_mesh(rank)
+
+
+def test_each_output_in_a_list_counts_its_write():
+    def rank(mesh):
+        outs = [place(sample(6), mesh, S0) for _ in range(2)]
+        for count in range(1, RUNS + 1):
+            torch.unbind_copy(place(sample(2, 6), mesh, R), 0, out=outs)
+            assert [out._version for out in outs] == [count] * 2
+
+    on_mesh(rank)
+
+
+def test_a_recomputation_under_a_mode_saves_what_the_first_run_did():
+    x, weight = sample(4, 4), sample(4, 4)
+
+    def gradients(x, weight):
+        output = checkpoint(
+            F.linear, x.requires_grad_(), weight.requires_grad_(), use_reentrant=False
+        )
+        with FlopCounterMode(display=False):
+            return torch.autograd.grad(output.square().sum(), (x, weight))
+
+    expected = gradients(x.clone(), weight.clone())
+    on_mesh(
+        lambda mesh: assert_same(gradients(place(x, mesh, R), place(weight, mesh, S0)), expected)
+    )

@@ -16,7 +16,14 @@ from dtensor._moves.runs import is_bare
 from dtensor._rules import embedding, linear
 from dtensor._runtime import compiled
 from dtensor._runtime.sharded import Sharded
-from dtensor._torch import autocast_enabled, bare_apply, is_ordinary, is_traced, is_transformed
+from dtensor._torch import (
+    autocast_enabled,
+    bare_apply,
+    is_ordinary,
+    is_traced,
+    is_transformed,
+    view_base,
+)
 from dtensor._torch.dynamo import in_compiler
 from subclass_core import skip_dynamo
 
@@ -60,7 +67,9 @@ class _Linear(torch.autograd.Function):
         _, for_input, for_weight, *_ = ctx.needs_input_grad
         ctx.save_for_backward(tensor if for_weight else None, weight if for_input else None)
         result = _product(onward, tensor, weight, *bias)
-        return result if result._base is None else result.detach()  # A view would refuse writes.
+        return (
+            result if view_base(result) is None else result.detach()
+        )  # A view would refuse writes.
 
     @staticmethod
     @skip_dynamo

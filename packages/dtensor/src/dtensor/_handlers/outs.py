@@ -42,6 +42,8 @@ def run_with_outs(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> 
         results = _run_whole(op, args, kwargs)
     for out, result in zip(outs, results, strict=True):
         _write(out, result)
+    if isinstance(given[0], list):  # PyTorch leaves it to the kernel to count these writes.
+        torch.autograd.graph.increment_version(outs)
     return None if not schema.returned else given[0] if len(given) == 1 else tuple(given)
 
 

@@ -59,9 +59,8 @@ def hook_once(tensor: Tensor, hook: Hook) -> None:
     marks: Any = node.metadata
     if (mark := (function_of(hook), tensor.output_nr)) not in marks:
         marks[mark] = True
-        if hooks is None:
-            tensor.register_hook(hook)
-        else:
+        tensor.register_hook(hook)  # Only this kind runs for an input of `autograd.grad`.
+        if hooks is not None:
             # After an in-place operator, a tensor's hooks stay with the node that it had before.
             node.register_prehook(functools.partial(_run_at, hook, tensor.output_nr))
 

@@ -60,8 +60,17 @@ def custom_overload(definition: CustomOpDef) -> Operator:
 
 
 def run_composite(op: Operator, /, *args: Any, **kwargs: Any) -> Any:
-    """Run the kernel that autograd would have run."""
-    with _internals.without_torch_function():  # A function mode would call `op` itself again.
+    """Run the kernel that autograd would have run.
+
+    Under `inference_mode` its parts must still record their views and count their writes, which
+    PyTorch has turned off for `__torch_dispatch__`. A function mode would call `op` again (2.0+).
+    """
+    is_counted = torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), _COUNTING)  # As `chunk`.
+    is_off = skips_versions() and (is_counted or not torch.is_inference_mode_enabled())
+    with (
+        _internals.without_torch_function(),
+        torch._C._SetExcludeDispatchKeyGuard(_COUNTING, is_off),
+    ):
         return _internals.run_composite(op, *args, **kwargs)
 
 
@@ -108,9 +117,8 @@ LISTENERS = (
 BELOW_AUTOGRAD = torch._C._after_ADInplaceOrView_keyset
 
 # Whether writes go uncounted by autograd, as they do inside `__torch_dispatch__` (2.0+).
-skips_versions = functools.partial(
-    torch._C._dispatch_tls_is_dispatch_key_excluded, torch._C.DispatchKey.ADInplaceOrView
-)
+_COUNTING = torch._C.DispatchKey.ADInplaceOrView
+skips_versions = functools.partial(torch._C._dispatch_tls_is_dispatch_key_excluded, _COUNTING)
 
 
 def is_traced() -> bool:
