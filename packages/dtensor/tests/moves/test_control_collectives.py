@@ -12,6 +12,7 @@ from dtensor._moves.agreement import _CLASSES
 from dtensor._moves.control import Control
 from dtensor._moves.runs import Run, run_of
 from dtensor.debug import CommDebugMode, explain
+from proxy_trace import TraceError, make_fx
 
 
 @pytest.mark.parametrize("kind", _CLASSES)
@@ -33,6 +34,18 @@ def test_explain_hears_of_a_checkpoints_messages(tmp_path):
         return {collective.upkeep for collective in report.collectives}
 
     assert on_mesh(rank) == [{"checkpointing"}] * 2
+
+
+def test_a_trace_does_not_keep_the_other_ranks_shapes():
+    def rank(mesh):
+        def mean(local):
+            whole = dtensor.DTensor.from_local(local, mesh, [dtensor.Shard(0)], run_check=True)
+            return whole.mean().full_tensor()
+
+        with pytest.raises(TraceError, match="tolist"):
+            make_fx(mean)(torch.ones(3 - mesh.get_rank()))
+
+    on_mesh(rank)
 
 
 def test_how_a_call_runs():

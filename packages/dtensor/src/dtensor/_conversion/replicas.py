@@ -33,7 +33,11 @@ def agree_on_shape(
                 "shape=, or allow a graph break."
             )
         return shape
-    shapes = Control("comparing shapes", mesh.ranks, mesh.device_type, run).rows(*local.shape)
+    if run is Run.RECORDED:  # In plain sight, so that a tracer refuses or guards what is read.
+        own = torch.tensor([local.shape], dtype=torch.long, device=mesh.device_type)
+        shapes = funcol.wait_tensor(funcol.all_gather_tensor(own, 0, mesh.ranks)).tolist()
+    else:
+        shapes = Control("comparing shapes", mesh.ranks, mesh.device_type, run).rows(*local.shape)
     if run is Run.PREDICTED:
         return shape
     if shape is None:
