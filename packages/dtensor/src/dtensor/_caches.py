@@ -83,10 +83,9 @@ def cached(fn: Callable[_P, _T]) -> Callable[_P, _T]:
     @functools.wraps(fn)
     def lookup(*args: _P.args, **kwargs: _P.kwargs) -> _T:
         try:
-            hash(args)
-        except TypeError:
-            return fn(*args, **kwargs)
-        result: _T = stored(*args, **kwargs)
-        return result
+            return stored(*args, **kwargs)  # type: ignore[no-any-return]
+        except TypeError:  # If it came from `fn`, it comes again.
+            pass
+        return fn(*args, **kwargs)
 
     return lookup

@@ -16,6 +16,7 @@ from dtensor._conversion.checkpoint_hooks import CheckpointHooks
 from dtensor._conversion.intake import checked_local, fitted, target_of
 from dtensor._conversion.optimizer_state import cut_like
 from dtensor._conversion.replicas import agree_on_shape, broadcast_replicas
+from dtensor._conversion.transforms import layout_of
 from dtensor._errors import EagerOnlyError, ShardingError
 from dtensor._handlers.direct_access import DirectAccess
 from dtensor._handlers.entry import dispatch
@@ -90,7 +91,7 @@ class DTensor(CompilerHooks, CheckpointHooks, DirectAccess):
                 f"dtype is {dtype}, but the local tensor has {local.dtype}. Convert it first."
             )
         local, layout = fitted(local, as_mesh(device_mesh), placements, shape, stride, None)
-        return boundary.sharing(cls, local, layout).requires_grad_(requires_grad)  # type: ignore[return-value]
+        return boundary.sharing(local, layout).requires_grad_(requires_grad)  # type: ignore[no-any-return]
 
     @staticmethod
     def from_local(
@@ -153,7 +154,7 @@ class DTensor(CompilerHooks, CheckpointHooks, DirectAccess):
         Raises:
             ShardingError: `grad_placements` do not fit the mesh or the tensor.
         """
-        result: Tensor = boundary.to_local(self, self._grad_placements(grad_placements))
+        result: Tensor = boundary.to_local(self, _of_gradient(self, grad_placements))
         return result
 
     def redistribute(
@@ -190,14 +191,13 @@ class DTensor(CompilerHooks, CheckpointHooks, DirectAccess):
             >>> funcol.simulate(main, 2)
             [([[1, 2]], [[1], [3]]), ([[3, 4]], [[2], [4]])]
         """
-        mesh = self._layout.mesh if device_mesh is None else as_mesh(device_mesh)
-        if forward_dtype is None and backward_dtype is None:
-            target = target_of(self._layout, mesh, placements, order)
-            result: DTensor = boundary.redistribute(self, target)
-        else:
-            forward = forward_dtype or self.dtype
-            target = target_of(self._layout.dense(forward), mesh, placements, order)
-            result = boundary.redistribute_as(self, target, backward_dtype or forward)
+        like = layout_of(self)
+        mesh = like.mesh if device_mesh is None else as_mesh(device_mesh)
+        if forward_dtype or backward_dtype:
+            like = like.dense(forward_dtype or self.dtype)
+            backward_dtype = backward_dtype or like.dtype
+        target = target_of(like, mesh, placements, order)
+        result: DTensor = boundary.redistribute(self, target, backward_dtype)
         return result
 
     def full_tensor(self, *, grad_placements: Sequence[Placement] | None = None) -> Tensor:
@@ -209,14 +209,9 @@ class DTensor(CompilerHooks, CheckpointHooks, DirectAccess):
         Raises:
             ShardingError: `grad_placements` do not fit the mesh or the tensor.
         """
-        target, placements = self._layout.replicated(), self._grad_placements(grad_placements)
+        target, placements = layout_of(self).replicated(), _of_gradient(self, grad_placements)
         result: Tensor = boundary.copy_to_local(self, target, placements)
         return result
-
-    def _grad_placements(self, placements: Any) -> tuple[Placement, ...] | None:
-        if placements is None:
-            return None
-        return checked_placements(placements, self._layout.mesh, self.ndim)
 
     @property
     def device_mesh(self) -> DeviceMesh:
@@ -305,6 +300,12 @@ class DTensor(CompilerHooks, CheckpointHooks, DirectAccess):
         )
 
 
+def _of_gradient(tensor: Tensor, placements: Any) -> tuple[Placement, ...] | None:
+    if placements is None:
+        return None
+    return checked_placements(placements, layout_of(tensor).mesh, tensor.ndim)
+
+
 @graph_node
 def _from_local(
     local: Tensor,
@@ -323,7 +324,7 @@ def _from_local(
     grad_placements = checked_local_gradient(grad_placements, layout)
     if run_check:
         local = broadcast_replicas(local, layout)
-    result: DTensor = boundary.from_local(DTensor, local, layout, grad_placements)
+    result: DTensor = boundary.from_local(local, layout, grad_placements)
     return result
 
 

@@ -8,11 +8,13 @@ from torch import Tensor
 
 from dtensor._conversion import boundary
 from dtensor._conversion.replicas import broadcast_values
+from dtensor._conversion.transforms import layout_of
 from dtensor._errors import ShardingError
 from dtensor._layout.checks import checked_layout
 from dtensor._layout.mesh_sources import as_mesh
 from dtensor._layout.placement import Placement
 from dtensor._tensor import DTensor
+from dtensor._torch import transforms_active
 from dtensor._torch.dynamo import graph_node
 from subclass_core import skip_dynamo
 
@@ -52,8 +54,8 @@ def distribute_tensor(
         >>> funcol.simulate(main, 2)
         [tensor([0, 1, 2]), tensor([3, 4])]
     """
-    if isinstance(tensor, DTensor):
-        return tensor.redistribute(device_mesh, placements, order=order)
+    if layout_of(tensor) is not None:
+        return DTensor.redistribute(tensor, device_mesh, placements, order=order)
     return _distributed(tensor, as_mesh(device_mesh), placements, src_data_rank, order)
 
 
@@ -67,14 +69,14 @@ def _distributed(
             f"src_data_rank is {src_data_rank!r}, but {mesh} has {mesh.size()} ranks. Give a "
             "position in it, or None to use each rank's own values."
         )
-    with torch.set_grad_enabled(torch.is_grad_enabled() and not getattr(tensor, "is_leaf", True)):
+    is_leaf = getattr(tensor, "is_leaf", True) and not transforms_active()  # It wraps any tensor.
+    with torch.set_grad_enabled(torch.is_grad_enabled() and not is_leaf):
         whole = DTensor.from_local(tensor, mesh)
-        target = checked_layout(whole._layout, mesh, placements, order)
+        target = checked_layout(layout_of(whole), mesh, placements, order)
         if src_data_rank is not None and mesh.get_coordinate() is not None:
-            whole = DTensor.from_local(
-                broadcast_values(whole.to_local(), src_data_rank, mesh.ranks), mesh
-            )
-        result: DTensor = boundary.redistribute_as(whole, target, whole.dtype)
-    if tensor.is_leaf and tensor.requires_grad:
+            values = broadcast_values(boundary.to_local(whole), src_data_rank, mesh.ranks)
+            whole = DTensor.from_local(values, mesh)
+        result: DTensor = boundary.redistribute(whole, target, whole.dtype)
+    if is_leaf and tensor.requires_grad:
         result.requires_grad_()
     return result

@@ -28,7 +28,7 @@ def from_local(
 ) -> Any:
     mesh, placements, order = _read_where(where)
     layout = Layout.of(mesh, placements, shape, local.dtype, stride=stride, order=order)
-    return boundary.from_local(DTensor, local, layout, recorded.read_placements(grad))
+    return boundary.from_local(local, layout, recorded.read_placements(grad))
 
 
 @_kernel
@@ -60,7 +60,7 @@ def redistribute(
         result = boundary.redistribute(sharded, _placed(sharded._layout, where))
     else:
         target = _placed(sharded._layout.dense(dtype), where)
-        result = boundary.redistribute_as(sharded, target, backward_dtype)
+        result = boundary.redistribute(sharded, target, backward_dtype)
     if not result._layout.same_as(sharded._layout):  # It is new, and so has no alias yet.
         result._local_tensor = recorded.forward_only(result._local_tensor)
     return result

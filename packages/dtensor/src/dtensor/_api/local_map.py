@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from dtensor._conversion.replicas import agree_on_shape
+from dtensor._conversion.transforms import is_dtensor, layout_of
 from dtensor._errors import ShardingError
 from dtensor._layout import split
 from dtensor._layout.checks import checked_layout
@@ -76,15 +77,15 @@ def local_map(
         grads = _one_each("in_grad_placements", in_grad_placements, len(items))
         inputs = []
         for index, item in enumerate(items):
-            if isinstance(item, DTensor):
+            if is_dtensor(item):
                 if (placements := wanted[index]) is not None:
                     item = _placed_input(item, placements, redistribute_inputs)
                 inputs.append(item)
-                items[index] = item.to_local(grad_placements=grads[index])
+                items[index] = _local_input(item, grads[index])
         result = func(*tree_unflatten(items, structure), **kwargs)
         if not inputs:
             return result
-        mesh = inputs[0].device_mesh if device_mesh is None else as_mesh(device_mesh)
+        mesh = None if device_mesh is None else as_mesh(device_mesh)
         items, structure = tree_flatten(result)
         single = not isinstance(out_placements, tuple) or any(
             isinstance(entry, Placement) for entry in out_placements
@@ -109,12 +110,18 @@ def _one_each(name: str, given: Sequence[_Placements] | None, count: int) -> Seq
 
 @graph_node
 def _placed_input(tensor: DTensor, placements: Sequence[Placement], may_move: bool) -> DTensor:
-    if may_move or checked_layout(tensor._layout, tensor.device_mesh, placements) is tensor._layout:
-        return tensor.redistribute(placements=placements)
+    layout = layout_of(tensor)
+    if may_move or checked_layout(layout, layout.mesh, placements) is layout:
+        return DTensor.redistribute(tensor, placements=placements)
     raise ShardingError(
-        f"local_map got {tensor._layout}, but in_placements says {list(placements)}. Redistribute "
+        f"local_map got {layout}, but in_placements says {list(placements)}. Redistribute "
         "it first, or pass redistribute_inputs=True."
     )
+
+
+@graph_node
+def _local_input(tensor: DTensor, grad_placements: _Placements) -> Tensor:
+    return DTensor.to_local(tensor, grad_placements=grad_placements)
 
 
 def _output(item: Any, placements: _Placements, mesh: Any, inputs: list[DTensor]) -> Any:
@@ -127,7 +134,8 @@ def _output(item: Any, placements: _Placements, mesh: Any, inputs: list[DTensor]
 
 @graph_node
 def _wrapped_output(item: Tensor, placements: _Placements, mesh: Any, inputs: list[DTensor]) -> Any:
-    even = all(_is_even(tensor._layout) for tensor in inputs)
+    mesh = layout_of(inputs[0]).mesh if mesh is None else mesh
+    even = all(_is_even(layout_of(tensor)) for tensor in inputs)
     sharded = any(isinstance(placement, Shard) for placement in placements or ())
     shape = agree_on_shape(item, mesh, placements, None, None) if sharded and not even else None
     return DTensor.from_local(item, mesh, placements, shape=shape)

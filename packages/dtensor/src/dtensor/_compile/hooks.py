@@ -126,4 +126,4 @@ class CompilerHooks(Sharded):
     ) -> Any:
         if expected_type not in (None, Tensor, type(self)):
             return None
-        return tangents.coerced(type(self), self, metadata)
+        return tangents.coerced(self, metadata)

@@ -27,16 +27,13 @@ def expected(output: Sharded) -> Sharded:
     return output._wrap(output._local_tensor, output._layout.reduced())
 
 
-def coerced(cls: type[Sharded], grad: Tensor, metadata: Any) -> Any:
+def coerced(grad: Tensor, metadata: Any) -> Any:
     """`grad` as the flattened `metadata` describes it; with no metadata, as a plain tensor."""
     if metadata is None:
-        assert isinstance(grad, Sharded), "a plain gradient for a plain output needs no coercion"
-        return boundary.copy_to_local(grad, grad._layout.replicated())
+        return boundary.as_plain(grad)
     mesh, placements, order = metadata[:3]
-    if not isinstance(grad, Sharded):
-        grad = boundary.as_sharded(cls, grad, Layout.like(grad, mesh))
-    assert isinstance(grad, Sharded), "a plain gradient has just been wrapped"
-    return boundary.redistribute(grad, grad._layout.placed(placements, order, mesh))
+    sharded = boundary.as_sharded(grad, Layout.like(grad, mesh))
+    return boundary.redistribute(sharded, sharded._layout.placed(placements, order, mesh))
 
 
 def accept_plain_gradients(cls: type[Sharded]) -> None:
@@ -70,4 +67,4 @@ def _backward(cls: type[Sharded], entry: Callable[..., Any], node: Any, *grads: 
 
 
 def _coerce_plain(cls: type[Sharded], grad: Any, metadata: Any, expected_type: type) -> Any:
-    return coerced(cls, grad(), metadata) if expected_type is cls else None
+    return coerced(grad(), metadata) if expected_type is cls else None

@@ -5,8 +5,8 @@ forward pass's input lay, apart from pending reductions: a sum's terms all get t
 """
 
 import math
-from collections.abc import Callable, Sequence
-from typing import Any, ClassVar
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,91 +15,96 @@ from torch.compiler import is_exporting
 from dtensor._caches import cached
 from dtensor._conversion import recorded
 from dtensor._conversion.data_mesh import dims_within
+from dtensor._conversion.transforms import LinearMap, layout_of
+from dtensor._errors import ShardingError
 from dtensor._layout.launch import get_rank
 from dtensor._layout.layout import Layout
 from dtensor._layout.placement import REPLICATE, Partial, Placement, Shard
+from dtensor._moves.control import Control
 from dtensor._moves.moves import Move, move, mover
+from dtensor._moves.runs import run_of
 from dtensor._runtime.sharded import Sharded, replicated_layout
+from dtensor._torch import is_differentiated, is_transformed
 from subclass_core import skip_dynamo
 
+_Placements = Sequence[Placement] | None
 
-class _Function(torch.autograd.Function):
-    apply: ClassVar[Callable[..., Any]]  # PyTorch leaves it without annotations.
+_NONLINEAR: dict[str, Any] = {"product": torch.prod, "min": torch.amin, "max": torch.amax}
 
 
-def from_local(
-    cls: type[Sharded],
-    local: Tensor,
-    layout: Layout,
-    grad_placements: Sequence[Placement] | None = None,
-) -> Any:
+def from_local(local: Tensor, layout: Layout, grad_placements: _Placements = None) -> Any:
     if is_exporting() and recorded.is_wanted():
         return recorded.from_local(local, layout, grad_placements)
-    if not (local.requires_grad and torch.is_grad_enabled()):
-        return sharing(cls, local, layout)
+    if not is_differentiated(local):
+        return sharing(local, layout)
     for placement in layout.placements:
-        if isinstance(placement, Partial) and placement.reduce_op not in ("sum", "avg"):
-            return _from_nonlinear_terms(cls, local, layout, placement.reduce_op)
-    return _FromLocal.apply(local, cls, layout, grad_placements)
+        if isinstance(placement, Partial) and placement.reduce_op in _NONLINEAR:
+            return _from_nonlinear_terms(local, layout, placement.reduce_op)
+    return _FromLocal.run(local, layout, grad_placements)
 
 
-def sharing(cls: type[Sharded], local: Tensor, layout: Layout) -> Sharded:
+def sharing(local: Tensor, layout: Layout) -> Any:
     """A leaf in the memory of `local`, which the program keeps."""
-    tensor = cls._wrap(local.detach(), layout)
+    tensor = Sharded._wrap(local.detach(), layout)
     tensor._is_exposed = True
     return tensor
 
 
-def to_local(tensor: Sharded, grad_placements: Sequence[Placement] | None = None) -> Any:
+def to_local(tensor: Any, grad_placements: _Placements = None) -> Any:
     if is_exporting() and recorded.is_wanted():
         return recorded.to_local(tensor, tensor._layout, grad_placements, False)
-    if tensor.requires_grad and torch.is_grad_enabled():
-        local = _ToLocal.apply(tensor, tensor._layout, grad_placements, False)
-    else:
-        local = tensor._current().detach()
-    tensor._expose(local)
-    return local
+    if not is_differentiated(tensor):
+        tensor._expose(local := tensor._current().detach())
+        return local
+    local = _ToLocal.run(tensor, layout_of(tensor), grad_placements, False)
+    # A transform's wrapper is no view. Autograd refuses a write to a result of `unbind` as well.
+    return local.unsqueeze(0).unbind()[0] if is_transformed() else local
 
 
-def copy_to_local(
-    tensor: Sharded, target: Layout, grad_placements: Sequence[Placement] | None = None
-) -> Any:
+def copy_to_local(tensor: Any, target: Layout, grad_placements: _Placements = None) -> Any:
     """The caller's part under `target`, in memory of its own."""
     if is_exporting() and recorded.is_wanted():
         return recorded.to_local(tensor, target, grad_placements, True)
-    if not (tensor.requires_grad and torch.is_grad_enabled()):
-        return move(tensor._current(), tensor._layout, target, copy=True)
-    return _ToLocal.apply(tensor, target, grad_placements, True)
+    if not is_differentiated(tensor):
+        return mover(tensor._layout, target, get_rank(), True)(tensor._current())
+    return _ToLocal.run(tensor, target, grad_placements, True)
 
 
-def redistribute(tensor: Sharded, target: Layout) -> Any:
-    if is_exporting() and recorded.is_wanted():
-        return recorded.redistribute(tensor, target, None)
-    if target is tensor._layout:
-        return tensor
-    if not (tensor.requires_grad and torch.is_grad_enabled()):
-        return _moved(tensor, target)
-    return _Redistribute.apply(tensor, target, None)
-
-
-def redistribute_as(tensor: Sharded, target: Layout, backward_dtype: torch.dtype) -> Any:
-    """`redistribute`, sending values in the dtype of `target` and their gradient in another."""
+def redistribute(tensor: Any, target: Layout, backward_dtype: torch.dtype | None = None) -> Any:
+    """With `backward_dtype`: a copy in the dtype of `target`, whose gradient is sent in that."""
     if is_exporting() and recorded.is_wanted():
         return recorded.redistribute(tensor, target, backward_dtype)
-    return _Redistribute.apply(tensor, target, backward_dtype)
+    if backward_dtype is None:
+        if target is (tensor._layout if isinstance(tensor, Sharded) else layout_of(tensor)):
+            return tensor
+        if not is_differentiated(tensor):
+            return _moved(tensor, target)
+    return _Redistribute.run(tensor, target, backward_dtype)
 
 
-def as_sharded(cls: type[Sharded], tensor: Tensor, like: Layout) -> Any:
+def as_sharded(tensor: Tensor, like: Layout) -> Any:
     """`tensor`, which counts as replicated on the mesh of `like` if it is plain."""
-    if isinstance(tensor, Sharded):
+    if layout_of(tensor) is not None:
         return tensor
     tensor = tensor.resolve_conj().resolve_neg()
-    return from_local(cls, tensor, replicated_layout(tensor, like.mesh))
+    return from_local(tensor, replicated_layout(tensor, like.mesh))
+
+
+def as_plain(tensor: Tensor) -> Any:
+    """`tensor`, made whole if it is a DTensor."""
+    layout = layout_of(tensor)
+    return tensor if layout is None else copy_to_local(tensor, layout.replicated())
+
+
+def like_gradient_of(layout: Layout, grad: Tensor) -> Any:
+    """`grad`, moved to where the gradient of a tensor that lies as `layout` belongs."""
+    sharded = as_sharded(grad, layout)
+    return redistribute(sharded, _placed_as(layout.reduced(), sharded))
 
 
 def is_moved(tensor: Sharded) -> bool:
     """Whether `tensor` comes straight from a differentiable `redistribute`."""
-    return hasattr(tensor.grad_fn, "backward_dtype")
+    return isinstance(getattr(tensor.grad_fn, "source", None), Layout)
 
 
 def _moved(tensor: Sharded, target: Layout) -> Sharded:
@@ -115,10 +120,25 @@ def _copying(source: Layout, target: Layout, rank: int) -> tuple[Move, Layout]:
     return mover(source, target, rank, True), target.dense()
 
 
-def placed_for(layout: Layout, grad: Sharded) -> Layout:
-    """Where `grad`, the gradient of a tensor that lies as `layout`, is moved to."""
-    home = layout.reduced()
-    return grad._layout.placed(home.placements, home.order, home.mesh)
+def _placed_as(home: Layout, tensor: Tensor) -> Layout:
+    layout: Layout = layout_of(tensor)
+    return layout.placed(home.placements, home.order, home.mesh)
+
+
+def _part_under(tensor: Tensor, target: Layout, grad_placements: _Placements, copy: bool) -> Any:
+    if not copy and target is layout_of(tensor):
+        return to_local(tensor, grad_placements)
+    return copy_to_local(tensor, target, grad_placements)
+
+
+def _shifted(placements: _Placements) -> Any:
+    """`placements`, for a tensor that has one more dimension in front."""
+    return placements and [p.along(p.dim + 1) if isinstance(p, Shard) else p for p in placements]
+
+
+def _stacked(layout: Layout, count: int) -> Layout:
+    placements, shape = _shifted(layout.placements), (count, *layout.shape)
+    return Layout.of(layout.mesh, placements, shape, layout.dtype, order=layout.order)
 
 
 def _as_sums(placements: Sequence[Placement]) -> list[Placement]:
@@ -130,97 +150,123 @@ def _averaged_over(layout: Layout) -> int:
     return math.prod(ways for ways, placement in pairs if placement.is_partial("avg"))
 
 
-class _Redistribute(_Function):
+class _Redistribute(LinearMap):
     @staticmethod
-    @skip_dynamo
-    def forward(ctx: Any, tensor: Any, target: Layout, backward_dtype: torch.dtype | None) -> Any:
-        ctx.cls, ctx.source, ctx.target = type(tensor), tensor._layout, target
-        ctx.backward_dtype = backward_dtype
+    def compute(tensor: Any, target: Layout, backward_dtype: torch.dtype | None) -> Any:
         return _moved(tensor if tensor.dtype == target.dtype else tensor.to(target.dtype), target)
 
     @staticmethod
-    @skip_dynamo
-    def backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
-        sharded = as_sharded(ctx.cls, grad, ctx.target)
-        if ctx.backward_dtype is not None:
-            sharded = sharded.to(ctx.backward_dtype)
-        return redistribute(sharded, placed_for(ctx.source, sharded)), None, None
+    def of_tangent(tangent: Tensor, target: Layout, backward_dtype: torch.dtype | None) -> Any:
+        sharded = as_sharded(tangent, target)
+        target = _placed_as(target.reduced(), sharded).dense(target.dtype)
+        return redistribute(sharded, target, backward_dtype or target.dtype)
 
-
-class _FromLocal(_Function):
     @staticmethod
-    @skip_dynamo
-    def forward(
-        ctx: Any,
-        local: Tensor,
-        cls: type[Sharded],
-        layout: Layout,
-        grad_placements: Sequence[Placement] | None,
-    ) -> Tensor:
-        ctx.cls, ctx.layout, ctx.shape = cls, layout, local.shape
-        ctx.grad_placements = grad_placements
-        return sharing(cls, local, layout)
+    def of_batch(batch: Tensor, target: Layout, backward_dtype: torch.dtype | None) -> Any:
+        target = _placed_as(_stacked(target, len(batch)), batch).dense(target.dtype)
+        return redistribute(batch, target, backward_dtype or target.dtype)
 
     @staticmethod
     @skip_dynamo
     def backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
-        sharded = as_sharded(ctx.cls, grad, ctx.layout)
+        target, dtype = ctx.options
+        sharded = as_sharded(grad, target)
+        return like_gradient_of(ctx.source, sharded.to(dtype) if dtype else sharded), None, None
+
+
+class _FromLocal(LinearMap):
+    @staticmethod
+    def compute(local: Tensor, layout: Layout, grad_placements: _Placements) -> Any:
+        return sharing(local, layout)
+
+    @staticmethod
+    def of_tangent(tangent: Tensor, layout: Layout, grad_placements: _Placements) -> Any:
+        return from_local(as_plain(tangent).resolve_conj().resolve_neg(), layout, grad_placements)
+
+    @staticmethod
+    def of_batch(batch: Tensor, layout: Layout, grad_placements: _Placements) -> Any:
+        stacked = _stacked(layout, len(batch))
+        if layout.mesh.get_coordinate() is None:
+            batch = batch.flatten()
+        elif not layout.is_replicated:
+            _check_batch_sizes(batch, layout)
+        return from_local(batch, stacked, _shifted(grad_placements))
+
+    @staticmethod
+    @skip_dynamo
+    def backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
+        layout, grad_placements = ctx.options
+        sharded = as_sharded(grad, layout)
         # Each term's own second derivative is a term of the whole one.
-        terms = _as_sums(ctx.layout.placements)
-        target, scale = placed_for(ctx.layout, sharded), 1
-        if ctx.grad_placements is not None:
+        terms = _as_sums(layout.placements)
+        target, scale = _placed_as(layout.reduced(), sharded), 1
+        if grad_placements is not None:
             # Whereas the terms of a sum of gradients all get the whole second derivative.
-            pairs = zip(terms, ctx.grad_placements, strict=True)
+            pairs = zip(terms, grad_placements, strict=True)
             terms = [REPLICATE if wanted.is_partial() else p for p, wanted in pairs]
-            scale = _averaged_over(target.placed(ctx.grad_placements))
-            target = target.placed(_as_sums(ctx.grad_placements), ctx.layout.order)
-        if target is sharded._layout:
-            local = to_local(sharded, terms)
-        else:
-            local = copy_to_local(sharded, target, terms)
-        if ctx.layout.mesh.get_coordinate() is None:
-            return local.new_zeros(ctx.shape), None, None, None
-        ways = _averaged_over(ctx.layout)
-        return local if ways == scale else local / (ways / scale), None, None, None
+            scale = _averaged_over(target.placed(grad_placements))
+            target = target.placed(_as_sums(grad_placements), layout.order)
+        local = _part_under(sharded, target, terms, False)
+        if layout.mesh.get_coordinate() is None:
+            return local.new_zeros(ctx.shape), None, None
+        ways = _averaged_over(layout)
+        return local if ways == scale else local / (ways / scale), None, None
 
 
-class _ToLocal(_Function):
+def _check_batch_sizes(batch: Tensor, layout: Layout) -> None:
+    """`jacrev` makes a sample for each element of a result, which may be an uneven part."""
+    mesh, run = layout.mesh, run_of(batch)
+    if not run.may_branch:
+        return
+    rows = Control("comparing batch sizes", mesh.ranks, mesh.device_type, run).rows(len(batch))
+    sizes = [size for (size,) in rows]
+    if len(set(sizes)) > 1:
+        raise ShardingError(
+            f"The ranks map over {sizes} samples of their parts of {layout}, as vmap, jacrev and "
+            "jacfwd do over uneven parts. Let the transformed function take and return whole "
+            "tensors or DTensors, and leave use_local_output off at its ends."
+        )
+
+
+class _ToLocal(LinearMap):
     @staticmethod
-    @skip_dynamo
-    def forward(
-        ctx: Any,
-        tensor: Sharded,
-        target: Layout,
-        grad_placements: Sequence[Placement] | None,
-        copy: bool,
-    ) -> Tensor:
-        ctx.cls, ctx.source, ctx.target = type(tensor), tensor._layout, target
-        ctx.grad_placements, ctx.copy, ctx.data_mesh = grad_placements, copy, tensor._data_mesh
-        if copy:
-            return move(tensor._current(), tensor._layout, target, copy=True).detach()
-        # As a view, autograd refuses to write to it, which would bypass the DTensor's history.
+    def compute(tensor: Sharded, target: Layout, grad_placements: _Placements, copy: bool) -> Any:
         local = tensor._current()
-        return local.view_as(local)
+        if copy:
+            return move(local, tensor._layout, target, copy=True).detach()
+        # As a view, autograd refuses to write to it, which would bypass the DTensor's history.
+        tensor._expose(view := local.view_as(local))
+        return view
+
+    @staticmethod
+    def of_tangent(tangent: Tensor, target: Layout, *options: Any) -> Any:
+        sharded = as_sharded(tangent, target)
+        return _part_under(sharded, _placed_as(target, sharded), *options)
+
+    @staticmethod
+    def of_batch(batch: Tensor, target: Layout, grad_placements: _Placements, copy: bool) -> Any:
+        stacked = _placed_as(_stacked(target, len(batch)), batch)
+        local = _part_under(batch, stacked, _shifted(grad_placements), copy)
+        return local.view(len(batch), 0) if target.mesh.get_coordinate() is None else local
 
     @staticmethod
     @skip_dynamo
     def backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
-        target: Layout = ctx.target
-        if isinstance(grad, Sharded):  # The local tensor went on to meet a DTensor.
-            grad = copy_to_local(grad, grad._layout.replicated())
-        if ctx.grad_placements is None and (ways := _averaged_over(target)) > 1:
+        target, grad_placements, copy = ctx.options
+        grad = as_plain(grad)  # The local tensor may have gone on to meet a DTensor.
+        if grad_placements is None and (ways := _averaged_over(target)) > 1:
             grad = grad * ways
-        placements = list(ctx.grad_placements or target.reduced().placements)
-        if ctx.grad_placements is None and ctx.data_mesh is not None:
+        placements = list(grad_placements or target.reduced().placements)
+        if grad_placements is None and ctx.data_mesh is not None:
             # Each rank's copy of a fully sharded parameter may have met a batch of its own.
             for m in dims_within(target.mesh, ctx.data_mesh, get_rank()):
                 if target.placements[m].is_replicate():
                     placements[m], grad = Partial(), grad / target.mesh.shape[m]
         layout = Layout.of(target.mesh, placements, target.shape, grad.dtype, order=target.order)
-        terms = _second_derivative_of_terms(target, layout) if grad.requires_grad else None
-        sharded = from_local(ctx.cls, grad.resolve_conj().resolve_neg(), layout, terms)
-        if ctx.copy:
-            sharded = redistribute(sharded, placed_for(ctx.source, sharded))
+        terms = _second_derivative_of_terms(target, layout) if is_differentiated(grad) else None
+        sharded = from_local(grad.resolve_conj().resolve_neg(), layout, terms)
+        if copy:
+            sharded = like_gradient_of(ctx.source, sharded)
         if ctx.data_mesh is not None:
             sharded._data_mesh = ctx.data_mesh
         return sharded, None, None, None
@@ -236,31 +282,25 @@ def _second_derivative_of_terms(tensor: Layout, grad: Layout) -> list[Placement]
     return [Partial() if term else other for term, other in zip(shared, others, strict=True)]
 
 
-def _from_nonlinear_terms(cls: type[Sharded], local: Tensor, layout: Layout, reduction: str) -> Any:
+def _from_nonlinear_terms(local: Tensor, layout: Layout, reduction: str) -> Any:
     """The terms of a product, minimum or maximum. Their gradients depend on one another."""
-    pending = [m for m, placement in enumerate(layout.placements) if placement.is_partial()]
-    placements = [
-        Shard(0) if p.is_partial() else p.along(p.dim + 1) if isinstance(p, Shard) else p
-        for p in layout.placements
-    ]
-    count = math.prod(layout.mesh.shape[m] for m in pending)
-    stacked = Layout.of(
-        layout.mesh, placements, (count, *layout.shape), layout.dtype, order=layout.order
-    )
-    terms = from_local(cls, local.unsqueeze(0), stacked)
-    reduce: Any = {"product": torch.prod, "min": torch.amin, "max": torch.amax}[reduction]
-    return with_history_of(reduce(terms, 0), sharing(cls, local, layout))
+    pairs = zip(layout.mesh.shape, layout.placements, strict=True)
+    stacked = _stacked(layout, math.prod(ways for ways, p in pairs if p.is_partial()))
+    placements = [Shard(0) if p.is_partial() else p for p in stacked.placements]
+    terms = from_local(local.unsqueeze(0), stacked.placed(placements, layout.order))
+    total = _NONLINEAR[reduction](terms, 0)
+    return total if is_transformed() else with_history_of(total, sharing(local, layout))
 
 
 def with_history_of(tensor: Tensor, value: Tensor) -> Tensor:
     """`value`, another representation of `tensor`, whose gradient goes to `tensor`."""
     if not (tensor.requires_grad and torch.is_grad_enabled()):
         return value
-    result: Tensor = _WithHistory.apply(tensor, [value])
+    result: Tensor = _WithHistory.apply(tensor, [value])  # type: ignore[no-untyped-call]
     return result
 
 
-class _WithHistory(_Function):
+class _WithHistory(torch.autograd.Function):
     @staticmethod
     @skip_dynamo
     def forward(ctx: Any, tensor: Tensor, value: list[Tensor]) -> Tensor:

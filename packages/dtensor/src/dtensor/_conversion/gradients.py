@@ -63,20 +63,17 @@ def _like_its_parameter(grad: Any) -> Any:
         return None
     if parameter._data_mesh is not None:
         return at_rest(parameter, grad)
-    if not isinstance(grad, Sharded):
-        if not is_ordinary(grad):
-            return None
-        grad = boundary.as_sharded(type(parameter), grad, parameter._layout)
-    elif grad._layout is parameter._layout:
+    if isinstance(grad, Sharded) and grad._layout is parameter._layout:
         return None
-    return boundary.redistribute(grad, boundary.placed_for(parameter._layout, grad))
+    is_dense = isinstance(grad, Sharded) or is_ordinary(grad)
+    return boundary.like_gradient_of(parameter._layout, grad) if is_dense else None
 
 
 def at_rest(parameter: Any, grad: Any) -> Any:
     """The gradient that a fully sharded parameter gets for `grad`, which may be a rank's own."""
-    grad = averaged(type(parameter), parameter._layout, parameter._data_mesh, grad)
+    grad = averaged(parameter._layout, parameter._data_mesh, grad)
     if grad._layout is not parameter._layout:
-        grad = boundary.redistribute(grad, boundary.placed_for(parameter._layout, grad))
+        grad = boundary.like_gradient_of(parameter._layout, grad)
     if (scale := vars(parameter).get(GRADIENT_SCALE, 1)) != 1:
         grad = grad * scale
     # Other tensors may get the same object as their gradient, and still need its data mesh.
@@ -132,5 +129,5 @@ def reduce_gradient_once(tensor: Sharded) -> None:
 @skip_dynamo
 def _reduced(layout: Layout, grad: Any) -> Any:
     if isinstance(grad, Sharded) and any(p.is_partial() for p in grad._layout.placements):
-        return boundary.redistribute(grad, boundary.placed_for(layout, grad))
+        return boundary.like_gradient_of(layout, grad)
     return None

@@ -7,19 +7,23 @@ from torch import Tensor
 
 import funcol
 from dtensor._caches import cached
+from dtensor._conversion.transforms import layout_of
 from dtensor._errors import ShardingError
 from dtensor._layout.checks import checked_layout, layout_from_local
 from dtensor._layout.layout import Layout
 from dtensor._layout.mesh import DeviceMesh
-from dtensor._runtime.sharded import Sharded
 
 _fitting, _target = cached(layout_from_local), cached(checked_layout)
 
 
 def checked_local(local: Any) -> Tensor:
-    if not isinstance(local, Tensor) or isinstance(local, Sharded):
-        fix = "Use redistribute()" if isinstance(local, Sharded) else "Wrap it in torch.tensor()"
-        raise ShardingError(f"Expected a plain tensor, but got a {type(local).__name__}. {fix}.")
+    if not isinstance(local, Tensor):
+        kind = type(local).__name__
+        raise ShardingError(
+            f"Expected a plain tensor, but got a {kind}. Wrap it in torch.tensor()."
+        )
+    if layout_of(local) is not None:
+        raise ShardingError("Expected a plain tensor, but got a DTensor. Use redistribute().")
     if local.layout != torch.strided or local.is_nested or local.is_quantized:
         raise ShardingError(
             "A DTensor cannot hold a sparse, nested or quantized tensor. Make it dense first, "

@@ -48,5 +48,4 @@ def cut_like(held: Sharded, whole: Tensor) -> Any:
     with torch.no_grad():
         if not (isinstance(whole, Sharded) or whole.is_meta):
             whole = whole.to(held._layout.mesh.device_type)
-        sharded = boundary.as_sharded(type(held), whole.detach(), held._layout)
-        return boundary.redistribute(sharded, boundary.placed_for(held._layout, sharded))
+        return boundary.like_gradient_of(held._layout, whole.detach())

@@ -32,7 +32,7 @@ def own_copy(tensor: Any, data: DeviceMesh, cause: str) -> Any:
 
 
 @skip_dynamo
-def averaged(cls: type[Sharded], layout: Layout, data: DeviceMesh, grad: Any) -> Any:
+def averaged(layout: Layout, data: DeviceMesh, grad: Any) -> Any:
     """The gradient of a global tensor that lies as `layout`: the mean of the ranks' own."""
     if grad is None:
         return None
@@ -40,14 +40,14 @@ def averaged(cls: type[Sharded], layout: Layout, data: DeviceMesh, grad: Any) ->
         target, own = _gathered(layout.reduced().dense(grad.dtype), data)
         term = grad.to_dense() if grad.is_sparse else grad
         if own is not None:
-            term = boundary.copy_to_local(boundary.as_sharded(cls, term, own), own)
-        elif isinstance(term, Sharded):
-            term = boundary.copy_to_local(term, term._layout.replicated())
+            term = boundary.copy_to_local(boundary.as_sharded(term, own), own)
+        else:
+            term = boundary.as_plain(term)
         dims = dims_within(layout.mesh, data, get_rank())
         placements = [Partial() if m in dims else p for m, p in enumerate(target.placements)]
         term = (term / math.prod(layout.mesh.shape[m] for m in dims)).contiguous()
-        total = boundary.from_local(cls, term, target.placed(placements, target.order))
-        grad = boundary.redistribute(total, boundary.placed_for(layout, total))
+        total = boundary.from_local(term, target.placed(placements, target.order))
+        grad = boundary.like_gradient_of(layout, total)
     grad._data_mesh = data  # Autograd may yet add it to a gradient that is a rank's own.
     return grad
 

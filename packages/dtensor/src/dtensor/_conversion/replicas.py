@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 import funcol
-from dtensor._conversion.boundary import with_history_of
+from dtensor._conversion.transforms import LinearMap
 from dtensor._errors import EagerOnlyError, ShardingError
 from dtensor._layout.checks import check_fit, check_shape, checked_order, checked_placements
 from dtensor._layout.launch import has_no_peers
@@ -16,6 +16,7 @@ from dtensor._layout.mesh import DeviceMesh
 from dtensor._layout.placement import Shard
 from dtensor._moves.control import Control
 from dtensor._moves.runs import Run, run_of
+from subclass_core import skip_dynamo
 
 
 def agree_on_shape(
@@ -72,7 +73,18 @@ def broadcast_values(tensor: Tensor, source: int, group: Sequence[int]) -> Tenso
         return tensor
     if has_no_peers() and (run.has_values or not funcol.is_initialized()):
         return tensor  # A model is being laid out, and no graph or prediction wants the call.
-    received = funcol.wait_tensor(funcol.broadcast(tensor.detach(), source, group))
-    if not tensor.is_contiguous():
-        received = torch.empty_like(tensor).copy_(received)
-    return with_history_of(tensor, received)
+    return _Received.run(tensor, source, tuple(group))  # type: ignore[no-any-return]
+
+
+class _Received(LinearMap):
+    @staticmethod
+    def compute(tensor: Tensor, source: int, group: Sequence[int]) -> Tensor:
+        received = funcol.wait_tensor(funcol.broadcast(tensor.detach(), source, group))
+        return received if tensor.is_contiguous() else torch.empty_like(tensor).copy_(received)
+
+    of_tangent = of_batch = staticmethod(broadcast_values)
+
+    @staticmethod
+    @skip_dynamo
+    def backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
+        return grad, None, None

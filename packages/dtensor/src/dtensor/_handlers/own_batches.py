@@ -167,7 +167,7 @@ def _prepare_gradient(tensor: Tensor, data: DeviceMesh) -> None:
     elif not is_own(tensor, data):
         tensor._data_mesh = data  # The backward pass meets it with a rank's own gradient.
         if not vars(tensor).get(PARAMETER_MARK):  # A parameter's hook averages.
-            hook = functools.partial(averaged, type(tensor), tensor._layout, data)
+            hook = functools.partial(averaged, tensor._layout, data)
             hook_once(tensor, torch.utils.hooks.unserializable_hook(hook))
 
 

@@ -16,7 +16,7 @@ from torch import Tensor
 import funcol
 from dtensor._moves.events import ControlCollective, announce
 from dtensor._moves.runs import Run
-from dtensor._torch import unrecorded
+from dtensor._torch import unrecorded, without_transforms
 
 _T = TypeVar("_T")
 _GATHER = "all_gather_into_tensor"
@@ -64,7 +64,7 @@ class Control(NamedTuple):
 
     def rows(self, *own: int) -> list[list[int]]:
         """Each rank's numbers. All have equally many."""
-        with unrecorded():
+        with unrecorded(), without_transforms():
             return self.send(_GATHER, torch.tensor([own], dtype=torch.int64)).tolist()
 
     def values(self, own: _T) -> list[_T]:

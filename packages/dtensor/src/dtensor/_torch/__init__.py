@@ -35,6 +35,7 @@ from subclass_core._internals import increment_versions as increment_versions
 from subclass_core._internals import is_composite as is_composite
 from subclass_core._internals import schema_of as schema_of
 from subclass_core._internals import share_storage as share_storage
+from subclass_core._internals import transforms_active as transforms_active
 from subclass_core._internals import unobserved as unobserved
 from subclass_core._internals import unrecorded as unrecorded
 from subclass_core._internals import version_of as version_of
@@ -106,7 +107,7 @@ autocast_enabled = torch._C._is_any_autocast_enabled
 # Forward-mode autograd listens too, while `forward_ad._current_level` is not negative. The last is
 # set while Dynamo would compile any Python frame that starts (2.6+).
 LISTENERS = (
-    _internals.transforms_active,
+    transforms_active,
     _internals.count_dispatch_modes,
     _internals.function_mode_enabled,
     autocast_enabled,
@@ -130,11 +131,35 @@ def is_traced() -> bool:
 
 def is_transformed() -> bool:
     """Whether `torch.func` or forward-mode autograd needs to see each operator (2.0+)."""
-    return _internals.transforms_active() or forward_ad._current_level >= 0
+    return transforms_active() or forward_ad._current_level >= 0
+
+
+def has_dual_level() -> bool:
+    """Whether forward-mode autograd is on. Its one level serves all threads (2.0+)."""
+    return forward_ad._current_level >= 0
+
+
+def is_differentiated(tensor: torch.Tensor) -> bool:
+    """Whether autograd or a transform may need to know what is computed from `tensor`."""
+    is_tracked = tensor.requires_grad and torch.is_grad_enabled()
+    return is_tracked or transforms_active() or forward_ad._current_level >= 0
+
+
+# Contexts that hide `torch.func`'s transforms, and that turn forward-mode autograd on (2.0+).
+without_transforms: Callable[[], Any] = torch._C._DisableFuncTorch
+with_tangents: Callable[[], Any] = functools.partial(forward_ad._set_fwd_grad_enabled, True)
 
 
 # Wrappers and stand-ins
 
+# Whether a tensor is a wrapper of `torch.func`'s; what it wraps; and the dimension of that over
+# which it maps, or -1 (2.0+).
+is_wrapper: Callable[[torch.Tensor], bool] = torch._C._functorch.is_functorch_wrapped_tensor
+unwrapped: Callable[[torch.Tensor], torch.Tensor] = torch._C._functorch.get_unwrapped
+batch_dim_of: Callable[[torch.Tensor], int] = torch._C._functorch.maybe_get_bdim
+
+# Whether a tensor is one of autograd's zeros, which have no memory (2.0+).
+is_zero_tensor: Callable[[torch.Tensor], bool] = torch.Tensor._is_zerotensor
 
 # Whether a plain tensor is dense, and not a stand-in made by `vmap` or its kin.
 is_ordinary = _internals.has_storage

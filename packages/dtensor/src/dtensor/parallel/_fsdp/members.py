@@ -157,4 +157,4 @@ def _shard_in_place(parameter: nn.Parameter, data: DeviceMesh) -> None:
             parameter.grad = grad
             raise
         if grad is not None:
-            parameter.grad = averaged(DTensor, layout, data, grad)
+            parameter.grad = averaged(layout, data, grad)

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from dtensor._api.parameters import Slot
 from dtensor._conversion.own import is_own
+from dtensor._conversion.transforms import refuse_if_transformed
 from dtensor._errors import ShardingError
 from dtensor._layout.mesh import DeviceMesh
 from dtensor._tensor import DTensor
@@ -74,6 +75,7 @@ class Unit:
     @contextlib.contextmanager
     def forward(self, module: nn.Module, inputs: Any) -> Iterator[Callable[[Any], Any]]:
         """Run `module` with gathered parameters. Its output must go through the given function."""
+        refuse_if_transformed()
         if self.running or in_backward_pass():
             self.update(search=False)
         else:
@@ -279,6 +281,7 @@ class Unit:
     @contextlib.contextmanager
     def alone(self, hooks: LayerHooks, inputs: Any) -> Iterator[None]:
         """Gather the parameters of a layer that is called from outside the unit's modules."""
+        refuse_if_transformed()
         if self._unsharded is not None:  # It may have been written to.
             tensors, _ = self._shown[earlier := self._unsharded[0]]
             self._hide(earlier)

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from dtensor._layout.mesh import DeviceMesh
 from dtensor._layout.placement import Placement
 from dtensor.parallel._tensor.inputs import first_argument
-from dtensor.parallel._tensor.style import placed_output
+from dtensor.parallel._tensor.style import placed_along
 
 
 @final
@@ -36,4 +36,4 @@ class LayerForward:
             output = type(self.layer).forward(self.layer, *args, **kwargs)
         else:
             output = self.inner(*args, **kwargs)
-        return placed_output(output, self.mesh, self.output, self.local_output)
+        return placed_along(output, self.mesh, self.output, self.local_output)

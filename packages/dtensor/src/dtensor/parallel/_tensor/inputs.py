@@ -1,6 +1,7 @@
 """Tensors on their way into and out of a sharded module."""
 
 import inspect
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -9,6 +10,7 @@ from torch.compiler import is_dynamo_compiling, is_exporting
 from dtensor._conversion import boundary
 from dtensor._conversion.gradients import reduce_gradient_once
 from dtensor._conversion.replicas import agree_on_shape
+from dtensor._conversion.transforms import is_dtensor, layout_of
 from dtensor._layout.mesh import DeviceMesh
 from dtensor._layout.placement import REPLICATE, Placement
 from dtensor._moves.runs import run_of
@@ -16,6 +18,7 @@ from dtensor._planning.route import route
 from dtensor._runtime.plain import is_plain, keep_gradient_plain
 from dtensor._runtime.watch import Watch, confirm_on_all_ranks
 from dtensor._tensor import DTensor
+from dtensor._torch import is_transformed
 from dtensor._torch.dynamo import graph_node
 from dtensor.parallel._tensor.style import output_layout
 
@@ -25,12 +28,12 @@ def first_argument(module: nn.Module) -> str | None:
     return next(iter(list(inspect.signature(type(module).forward).parameters)[1:]), None)
 
 
-def as_dtensor(tensor: Tensor, mesh: DeviceMesh, placement: Placement) -> DTensor:
+def as_dtensor(tensor: Tensor, mesh: DeviceMesh, placement: Placement) -> Tensor:
     """`tensor`; or if it is plain, the DTensor of which it is this rank's part.
 
     Parts may be uneven, so the ranks compare their shapes. A graph takes them to be equal.
     """
-    if isinstance(tensor, DTensor):
+    if is_dtensor(tensor):
         return tensor
     shape = None
     may_differ = placement.is_shard() and mesh.size() > 1 and not is_dynamo_compiling()
@@ -45,7 +48,7 @@ def before_autocast(tensor: Tensor, mesh: DeviceMesh) -> Tensor:
 
     Autocast makes a copy for each layer, and each plain copy's gradient would take an all-reduce.
     """
-    if is_exporting() or not is_plain(tensor):
+    if is_exporting() or is_transformed() or not is_plain(tensor):
         return tensor
     keep_gradient_plain(tensor)
     return boundary.with_history_of(tensor, DTensor.from_local(tensor.detach(), mesh))
@@ -62,18 +65,18 @@ def sharing_its_gather(tensor: DTensor) -> DTensor:
 
 
 @graph_node
-def whole_along(tensor: DTensor, mesh: DeviceMesh) -> DTensor:
+def whole_along(tensor: Any, mesh: DeviceMesh) -> Any:
     """`tensor`, replicated along the 1-D `mesh` for a layer that makes its gradient `Partial`."""
-    target = output_layout(tensor._layout, mesh, REPLICATE)
+    target = output_layout(layout := layout_of(tensor), mesh, REPLICATE)
     is_tracked = tensor.requires_grad and torch.is_grad_enabled()
-    if not route(tensor._layout, target):
+    if not route(layout, target):
         if is_tracked and not is_exporting():
             reduce_gradient_once(tensor)
         return tensor
-    if tensor._gathered is None:
-        return boundary.redistribute(tensor, target)  # type: ignore[no-any-return]
+    if is_transformed() or tensor._gathered is None:
+        return boundary.redistribute(tensor, target)
     local, memory = tensor._current(), tensor._shared_memory()
-    state = (tensor._layout, memory.writes, is_tracked)
+    state = (layout, memory.writes, is_tracked)
     made_in, whole, watch = tensor._gathered.get(mesh, (None, None, None))
     is_fresh = made_in == state and not whole._shared_memory().writes
     if is_fresh and watch.has_changed(by_value=memory.is_exposed):
@@ -82,4 +85,4 @@ def whole_along(tensor: DTensor, mesh: DeviceMesh) -> DTensor:
     if not is_fresh:
         whole = boundary.redistribute(tensor, target)
         tensor._gathered[mesh] = (state, whole, Watch(local))
-    return whole  # type: ignore[no-any-return]
+    return whole

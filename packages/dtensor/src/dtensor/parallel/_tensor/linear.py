@@ -6,12 +6,14 @@ from typing import Any, final
 import torch
 from torch import Tensor, nn
 
+from dtensor._conversion.transforms import is_dtensor
 from dtensor._errors import ShardingError
 from dtensor._layout.checks import check_fit
 from dtensor._layout.mesh import DeviceMesh
-from dtensor._layout.placement import REPLICATE, Placement, Shard
+from dtensor._layout.placement import REPLICATE, Placement, Replicate, Shard
 from dtensor._layout.split import on_first_rank
 from dtensor._tensor import DTensor
+from dtensor._torch import transforms_active
 from dtensor.parallel._tensor.forward import LayerForward
 from dtensor.parallel._tensor.inputs import as_dtensor, before_autocast, whole_along
 from dtensor.parallel._tensor.style import ParallelStyle, as_placements, placed_along
@@ -48,7 +50,7 @@ class _LayerStyle(ParallelStyle):
         """How the weight and the bias lie."""
         raise NotImplementedError
 
-    def _input(self, module: nn.Module, mesh: DeviceMesh, tensor: Tensor) -> Tensor:
+    def _input(self, module: nn.Module, mesh: DeviceMesh, tensor: Tensor) -> Any:
         """The layer's input, lying as it is needed."""
         raise NotImplementedError
 
@@ -150,13 +152,15 @@ class ColwiseParallel(_LayerStyle):
             "bias": self.features.along(0),
         }
 
-    def _input(self, module: nn.Module, mesh: DeviceMesh, tensor: Tensor) -> Tensor:
+    def _input(self, module: nn.Module, mesh: DeviceMesh, tensor: Tensor) -> Any:
         if not isinstance(tensor, DTensor):
-            if self.input_layouts is None or self.input_layouts[0].is_replicate():
-                is_cast = torch.is_autocast_enabled(mesh.device_type) and tensor.requires_grad
+            given = REPLICATE if self.input_layouts is None else self.input_layouts[0]
+            # The operator keeps a plain tensor's gradient plain, but never gets a transform's.
+            if type(given) is Replicate and not transforms_active():
+                is_cast = tensor.requires_grad and torch.is_autocast_enabled(mesh.device_type)
                 is_cast = is_cast and tensor.dtype == torch.float32 and torch.is_grad_enabled()
                 return before_autocast(tensor, mesh) if is_cast else tensor
-            tensor = as_dtensor(tensor, mesh, self.input_layouts[0])
+            tensor = as_dtensor(tensor, mesh, given)
         return whole_along(tensor, mesh)
 
 
@@ -205,13 +209,15 @@ class RowwiseParallel(_LayerStyle):
     def _placements(self, module: nn.Module) -> dict[str, Placement]:
         return {"weight": self.features.along(1 - self._output_dim(module)), "bias": REPLICATE}
 
-    def _input(self, module: nn.Module, mesh: DeviceMesh, tensor: Tensor) -> Tensor:
+    def _input(self, module: nn.Module, mesh: DeviceMesh, tensor: Tensor) -> Any:
+        is_table = isinstance(module, nn.Embedding)
+        if is_dtensor(tensor):
+            return placed_along(tensor, mesh, REPLICATE if is_table else self.features)
         given = None if self.input_layouts is None else self.input_layouts[0]
-        if isinstance(module, nn.Embedding):
-            tensor = tensor if given is None else as_dtensor(tensor, mesh, given)
-            return placed_along(tensor, mesh, REPLICATE) if isinstance(tensor, DTensor) else tensor
-        if isinstance(tensor, DTensor):
-            return placed_along(tensor, mesh, self.features)
+        if is_table:
+            if given is None:
+                return tensor
+            return placed_along(as_dtensor(tensor, mesh, given), mesh, REPLICATE)
         weight: Any = module.weight
         width = weight.shape[1 - self._output_dim(module)]
         shape = (*tensor.shape[:-1], width)
@@ -227,7 +233,7 @@ class RowwiseParallel(_LayerStyle):
             if tensor.size(-1) == width:
                 return placed_along(DTensor.from_local(tensor, mesh), mesh, self.features)
         elif tensor.size(-1) == width:
-            return tensor
+            return DTensor.from_local(tensor, mesh) if transforms_active() else tensor
         return DTensor.from_local(tensor, mesh, [self.features], shape=shape)
 
 

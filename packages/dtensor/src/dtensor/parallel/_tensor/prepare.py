@@ -10,7 +10,7 @@ from dtensor._errors import ShardingError
 from dtensor._layout.mesh import DeviceMesh
 from dtensor._layout.placement import Placement
 from dtensor.parallel._tensor.inputs import as_dtensor
-from dtensor.parallel._tensor.style import ParallelStyle, placed_along, placed_output
+from dtensor.parallel._tensor.style import ParallelStyle, placed_along
 
 _Layouts = Placement | Sequence[Placement | None]
 _Named = Mapping[str, Placement | None]
@@ -229,9 +229,7 @@ def _placed(
             "one; give None for other values."
         )
     tensor = as_dtensor(value, mesh, given)
-    if local:
-        return placed_output(tensor, mesh, desired or given, True)
-    return tensor if desired is None else placed_along(tensor, mesh, desired)
+    return placed_along(tensor, mesh, desired or given, local) if local or desired else tensor
 
 
 def _entries(argument: str, layouts: Any) -> tuple[Placement | None, ...]:

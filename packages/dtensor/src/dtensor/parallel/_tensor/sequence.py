@@ -5,12 +5,13 @@ from typing import Any, final
 
 from torch import Tensor, nn
 
+from dtensor._conversion.transforms import is_dtensor
 from dtensor._errors import ShardingError
 from dtensor._layout.mesh import DeviceMesh
 from dtensor._layout.placement import REPLICATE, Shard
 from dtensor._tensor import DTensor
 from dtensor.parallel._tensor.inputs import as_dtensor, first_argument, sharing_its_gather
-from dtensor.parallel._tensor.style import ParallelStyle, placed_along, placed_output
+from dtensor.parallel._tensor.style import ParallelStyle, placed_along
 
 
 @final
@@ -73,12 +74,11 @@ class SequenceParallel(ParallelStyle):
     def _after(self, mesh: DeviceMesh, module: nn.Module, args: Any, output: Any) -> Any:
         if type(output) in (tuple, list):
             return type(output)([self._after(mesh, module, args, item) for item in output])
-        if not isinstance(output, DTensor):
-            return output
-        if self.use_local_output:
-            return placed_output(output, mesh, self.sequence_sharding[0], True)
+        if self.use_local_output and is_dtensor(output):
+            return placed_along(output, mesh, self.sequence_sharding[0], True)
         # Dropout that is off returns its input, which may live long.
-        return output if args and output is args[0] else sharing_its_gather(output)
+        is_new = isinstance(output, DTensor) and not (args and output is args[0])
+        return sharing_its_gather(output) if is_new else output
 
     def __repr__(self) -> str:
         return (

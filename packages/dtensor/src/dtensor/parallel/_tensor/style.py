@@ -4,11 +4,12 @@ import abc
 from collections.abc import Sequence
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 
 from dtensor._api.distribute import distribute_tensor
 from dtensor._caches import cached
 from dtensor._conversion import boundary
+from dtensor._conversion.transforms import layout_of
 from dtensor._errors import ShardingError
 from dtensor._layout.checks import checked_layout
 from dtensor._layout.layout import Layout
@@ -16,6 +17,7 @@ from dtensor._layout.mesh import DeviceMesh
 from dtensor._layout.meshes import lifted, root_of
 from dtensor._layout.placement import Placement
 from dtensor._tensor import DTensor
+from dtensor._torch import is_transformed
 from dtensor._torch.dynamo import graph_node
 
 
@@ -61,28 +63,16 @@ def as_placements(layouts: Any, argument: str) -> tuple[Placement, ...]:
 
 
 @graph_node
-def placed_along(tensor: DTensor, mesh: DeviceMesh, placement: Placement) -> DTensor:
-    """`tensor` as `placement` along the 1-D `mesh`."""
-    result: DTensor = boundary.redistribute(tensor, output_layout(tensor._layout, mesh, placement))
-    return result
-
-
-@graph_node
-def placed_output(output: DTensor, mesh: DeviceMesh, placement: Placement, local: bool) -> Tensor:
-    """`output` as `placement` along the 1-D `mesh`, and then perhaps as its local tensor."""
-    target = output_layout(output._layout, mesh, placement)
-    if not (local and can_be_local(target, mesh)):
-        result: Tensor = boundary.redistribute(output, target)
-    elif target is output._layout and not output.requires_grad:
-        result = output.to_local()
-    else:
-        result = boundary.copy_to_local(output, target)  # The model may write to it.
-    return result
-
-
-def can_be_local(output: Layout, mesh: DeviceMesh) -> bool:
-    """Data that other mesh dimensions shard stays a DTensor: it came in as one."""
-    return output.mesh == mesh or output.is_replicated
+def placed_along(tensor: Any, mesh: DeviceMesh, placement: Placement, local: bool = False) -> Any:
+    """A DTensor as `placement` along the 1-D `mesh`, and then perhaps as its local tensor."""
+    layout = tensor._layout if type(tensor) is DTensor else layout_of(tensor)
+    target = output_layout(layout, mesh, placement)
+    # Data that other mesh dimensions shard stays a DTensor: it came in as one.
+    if not (local and (target.is_replicated or target.mesh == mesh)):
+        return boundary.redistribute(tensor, target)
+    if target is layout and not (tensor.requires_grad or is_transformed()):
+        return boundary.to_local(tensor)
+    return boundary.copy_to_local(tensor, target)  # The model may write to it.
 
 
 @cached

@@ -1,0 +1,135 @@
+"""Our `autograd.Function`s under `torch.func` and forward-mode autograd.
+
+A transform wraps each tensor in a plain one, so a DTensor inside has lost its class. PyTorch takes
+the wrappers off for a Function that has `setup_context`. Such a Function is slow to apply, so one
+stands in for ours, and only while a transform runs.
+"""
+
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from dtensor._errors import ShardingError
+from dtensor._layout.layout import Layout
+from dtensor._layout.placement import REPLICATE, Shard
+from dtensor._runtime.sharded import Sharded
+from dtensor._torch import (
+    batch_dim_of,
+    has_dual_level,
+    is_transformed,
+    is_wrapper,
+    is_zero_tensor,
+    transforms_active,
+    unwrapped,
+    with_tangents,
+)
+from subclass_core import skip_dynamo
+
+
+def layout_of(tensor: Any) -> Any:
+    """The layout of a DTensor, also through wrappers; None for a plain tensor.
+
+    Under `vmap` it is that of one sample, which counts as replicated where the batch is split.
+    """
+    if isinstance(tensor, Sharded):
+        return tensor._layout
+    if not (transforms_active() and is_wrapper(tensor)):
+        return None
+    layout, dim = layout_of(unwrapped(tensor)), batch_dim_of(tensor)
+    if layout is None or dim < 0:
+        return layout
+    kept = [REPLICATE if p.is_shard(dim) else p for p in layout.placements]
+    placements = [p.along(p.dim - (p.dim > dim)) if isinstance(p, Shard) else p for p in kept]
+    return Layout.of(layout.mesh, placements, tensor.shape, layout.dtype, order=layout.order)
+
+
+def is_dtensor(value: Any) -> bool:
+    """`isinstance`, also through wrappers. Unlike `layout_of`, Dynamo can trace it."""
+    if isinstance(value, Sharded):
+        return True
+    return transforms_active() and isinstance(value, Tensor) and layout_of(value) is not None
+
+
+def refuse_if_transformed() -> None:
+    """For whatever meets a fully sharded parameter."""
+    if transforms_active():
+        raise ShardingError(
+            "torch.func cannot transform a fully sharded module or parameter, whose gathers and "
+            "reductions run in autograd's hooks. Use torch.autograd.grad, or shard the model with "
+            "parallelize_module only."
+        )
+
+
+class LinearMap(torch.autograd.Function):
+    """A Function of one tensor and some options, linear in the tensor. A subclass has `backward`.
+
+    Its context has those `options`, and the tensor's `shape`, `source` layout and `data_mesh`.
+    """
+
+    apply: ClassVar[Callable[..., Any]]  # PyTorch leaves it without annotations.
+    compute: ClassVar[Callable[..., Any]]
+    """The result, from a tensor that has no wrapper."""
+    of_tangent: ClassVar[Callable[..., Any]]
+    """The result's tangent. The tensor's may lie in any way, or be plain."""
+    of_batch: ClassVar[Callable[..., Any]]
+    """The results for the samples along the first dimension, from the options for one sample."""
+
+    @classmethod
+    def run(cls, tensor: Tensor, *options: Any) -> Any:
+        if not is_transformed():
+            return cls.apply(tensor, *options)
+        inner = tensor
+        while is_wrapper(inner):
+            inner = unwrapped(inner)
+        if getattr(inner, "_data_mesh", None) is not None:
+            refuse_if_transformed()
+        return _Transformed.apply(tensor, cls, *options)  # type: ignore[no-untyped-call]
+
+    @classmethod
+    @skip_dynamo
+    def forward(cls, ctx: Any, tensor: Tensor, *options: Any) -> Any:
+        _note(ctx, tensor, options)
+        return cls.compute(tensor, *options)
+
+
+def _note(ctx: Any, tensor: Tensor, options: Any) -> None:
+    ctx.options, ctx.shape, ctx.source = options, tensor.shape, layout_of(tensor)
+    ctx.data_mesh = getattr(tensor, "_data_mesh", None)
+
+
+class _Transformed(torch.autograd.Function):
+    @staticmethod
+    @skip_dynamo
+    def forward(tensor: Tensor, function: Any, *options: Any) -> Any:
+        # A tangent that is known to be zero has no memory to send.
+        return function.compute(tensor.clone() if is_zero_tensor(tensor) else tensor, *options)
+
+    @staticmethod
+    @skip_dynamo
+    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
+        tensor, ctx.function, *options = inputs
+        _note(ctx, tensor, options)
+
+    @staticmethod
+    @skip_dynamo
+    def backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
+        return *ctx.function.backward(ctx, grad), None
+
+    @staticmethod
+    @skip_dynamo
+    def jvp(ctx: Any, tangent: Tensor, *_: Any) -> Any:
+        with with_tangents():  # PyTorch turns them off here, also those of an outer `jvp`.
+            result = ctx.function.of_tangent(tangent, *ctx.options)
+        if not has_dual_level():
+            raise ShardingError(
+                "Another thread has left its jvp, and PyTorch has dropped the tangents of the "
+                "whole process. For forward mode, start the ranks with funcol.spawn or torchrun."
+            )
+        return result
+
+    @staticmethod
+    @skip_dynamo
+    def vmap(info: Any, dims: Any, tensor: Tensor, function: Any, *options: Any) -> tuple[Any, int]:
+        return function.of_batch(tensor.movedim(dims[0], 0), *options), 0
