@@ -5,6 +5,7 @@ Its backward operator of `embedding` is told only the size of the table, so no r
 the table lies. The operators that stand in for these are in `_rules/linear.py` and `embedding.py`.
 """
 
+import operator
 from typing import Any
 
 import torch
@@ -29,28 +30,28 @@ from subclass_core import skip_dynamo
 
 aten = torch.ops.aten
 
+_requires_grad = operator.attrgetter("requires_grad")
 
-def _are_usual(*tensors: Tensor) -> bool:
-    """Whether an `autograd.Function` can stand for the operator. It would hide a rank's batch."""
-    return not (is_transformed() or is_exporting()) and all(
-        tensor._data_mesh is None
-        if isinstance(tensor, Sharded)
-        else (is_bare(tensor) or type(tensor) is torch.nn.Parameter) and is_ordinary(tensor)
-        for tensor in tensors
-    )
+
+def _is_usual(tensor: Tensor) -> bool:
+    """Whether an `autograd.Function` can take it. That would hide a rank's own batch."""
+    if isinstance(tensor, Sharded):
+        return tensor._data_mesh is None
+    return (type(tensor) is torch.nn.Parameter or is_bare(tensor)) and is_ordinary(tensor)
 
 
 @ahead_of_autograd(aten.linear.default)
 def _linear(onward: Onward, tensor: Tensor, weight: Tensor, *bias: Tensor) -> Any:
+    operands = (tensor, weight, *bias)
     # Autocast's kernel calls the operator again, with operands of one dtype.
-    if autocast_enabled() or in_compiler() or not _are_usual(tensor, weight, *bias):
-        return onward(tensor, weight, *bias)
-    fits = tensor.ndim > 0 and weight.ndim == 2 and all(b.shape == weight.shape[:1] for b in bias)
-    if not (fits and weight.is_floating_point()):
-        return onward(tensor, weight, *bias)
-    if torch.is_grad_enabled() and any(x.requires_grad for x in (tensor, weight, *bias)):
-        return _apply_linear(onward, tensor, weight, *bias)
-    return _product(onward, tensor, weight, *bias)
+    is_kept = not (autocast_enabled() or is_transformed() or is_exporting() or in_compiler())
+    if not (is_kept and all(map(_is_usual, operands)) and weight.is_floating_point()):
+        return onward(*operands)
+    if tensor.ndim == 0 or weight.ndim != 2 or (bias and bias[0].shape != weight.shape[:1]):
+        return onward(*operands)
+    if torch.is_grad_enabled() and any(map(_requires_grad, operands)):
+        return _apply_linear(onward, *operands)
+    return _product(onward, *operands)
 
 
 def _product(onward: Onward, *operands: Tensor) -> Any:
@@ -74,10 +75,8 @@ class _Linear(torch.autograd.Function):
     @staticmethod
     @skip_dynamo
     def backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
-        (tensor, weight), (_, for_input, for_weight, *for_bias) = (
-            ctx.saved_tensors,
-            ctx.needs_input_grad,
-        )
+        tensor, weight = ctx.saved_tensors
+        _, for_input, for_weight, *for_bias = ctx.needs_input_grad
         of_input, of_weight = linear.INPUT_GRADIENT, linear.WEIGHT_GRADIENT
         # Second derivatives, autocast, modes and transforms know only PyTorch's operators.
         if torch.is_grad_enabled() or autocast_enabled() or is_traced() or is_transformed():
@@ -91,17 +90,21 @@ class _Linear(torch.autograd.Function):
         )
 
 
-_apply_linear = bare_apply(_Linear)
-
-
 @ahead_of_autograd(aten.embedding.default)
-def _embedding(onward: Onward, weight: Tensor, index: Tensor, *options: Any) -> Any:
-    padding, is_scaled, is_sparse = (*options, *(-1, False, False)[len(options) :])
+def _embedding(
+    onward: Onward,
+    weight: Tensor,
+    index: Tensor,
+    padding: int = -1,
+    is_scaled: bool = False,
+    is_sparse: bool = False,
+) -> Any:
     has_rows = isinstance(weight, Sharded) and any(p.is_shard(0) for p in weight._layout.placements)
     is_tracked = weight.requires_grad and torch.is_grad_enabled()
-    if has_rows and is_tracked and not is_sparse and _are_usual(weight):
-        return _Lookup.apply(weight, index, padding, is_scaled)  # type: ignore[no-untyped-call]
-    return onward(weight, index, *options)
+    is_kept = not (is_sparse or is_transformed() or is_exporting())
+    if has_rows and is_tracked and is_kept and _is_usual(weight):
+        return _apply_lookup(weight, index, padding, is_scaled)
+    return onward(weight, index, padding, is_scaled, is_sparse)
 
 
 class _Lookup(torch.autograd.Function):
@@ -118,5 +121,8 @@ class _Lookup(torch.autograd.Function):
     @skip_dynamo
     def backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
         # Only PyTorch's operator has a derivative of its own.
-        backward = embedding.all_rows if torch.is_grad_enabled() else embedding.TABLE_GRADIENT
+        backward: Any = embedding.all_rows if torch.is_grad_enabled() else embedding.TABLE_GRADIENT
         return backward(grad, *ctx.saved_tensors, ctx.table, *ctx.options), None, None, None
+
+
+_apply_linear, _apply_lookup = bare_apply(_Linear), bare_apply(_Lookup)

@@ -83,11 +83,10 @@ class Moving:
 
     def __init__(self, kernel: Kernel, plan: Plan, rank: int) -> None:
         call, self.kernel = plan.call, kernel
-        moved = [
-            x for x in zip(call.slots, call.operands, plan.targets, strict=True) if route(*x[1:])
-        ]
+        operands = zip(call.slots, call.operands, plan.targets, strict=True)
+        moved = [(slot, s, t) for slot, s, t in operands if route(s, t)]
         written = [operand for operand in moved if operand[0].name in call.schema.written]
-        self.moves_in = [(slot, _mover(call, slot.name, *pair, rank)) for slot, *pair in moved]
+        self.moves_in = [(slot, _mover(call, slot.name, s, t, rank)) for slot, s, t in moved]
         self.moves_out = [(slot, mover(target, source, rank)) for slot, source, target in written]
         pairs = [(s, t) for slot, s, t in moved if not _is_overwritten(call, slot.name, s)]
         pairs += [(target, source) for _, source, target in written]
