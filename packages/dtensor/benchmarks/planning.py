@@ -116,13 +116,13 @@ def new_shapes():
             print(f"  {name}: {duration(own)}, PyTorch {duration(other)}")
         everything.append([geometric_means(side.values()) for side in (ours, theirs)])
         work = f"A new size on a dimension {where}, {'with' if grad else 'without'} grad"
-        report(TABLE, work, "PyTorch's DTensor", *everything[-1], 10)
+        report(TABLE, work, "PyTorch's DTensor", *everything[-1], 8)
     means = map(geometric_means, zip(*everything, strict=True))
-    report(TABLE, "A shape not seen before, geometric mean", "PyTorch's DTensor", *means, 10)
+    report(TABLE, "A shape not seen before, geometric mean", "PyTorch's DTensor", *means, 8)
     with torch.no_grad():
         ours, theirs = first_calls(attention, itertools.count(16))
     work = "Attention over a cache that has grown"
-    report(TABLE, work, "PyTorch's DTensor", ours["attention"], theirs["attention"], 10)
+    report(TABLE, work, "PyTorch's DTensor", ours["attention"], theirs["attention"], 8)
 
 
 def layouts_on(ndim):

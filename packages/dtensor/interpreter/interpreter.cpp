@@ -7,6 +7,8 @@
 
 #include <Python.h>
 
+#include <string_view>
+
 #include "objects.h"
 #include "programs.h"
 #include "shortcuts.h"
@@ -23,7 +25,17 @@ PyObject* configure(PyObject*, PyObject* objects) {
   return Py_NewRef(Py_None);
 }
 
+// `apparent_class`, which has another answer only for a caller in torch.distributed.
+PyObject* class_of(PyObject*, PyObject* tensor) {
+  Ref module = field(PyEval_GetGlobals(), name::__name__);
+  const char* text = module && PyUnicode_Check(module.get()) ? PyUnicode_AsUTF8(module) : "";
+  if (!text) return nullptr;
+  const bool is_near = programs && std::string_view(text).rfind("torch.distributed.", 0) == 0;
+  return is_near ? call(apparent_class, {tensor}).release() : Py_NewRef(Py_TYPE(tensor));
+}
+
 PyMethodDef methods[] = {
+    {"class_of", class_of, METH_O, nullptr},
     {"configure", configure, METH_O, nullptr},
     {"run", erased(run<Entry::kRun>), METH_FASTCALL, nullptr},
     {"enter", erased(run<Entry::kEnter>), METH_FASTCALL, nullptr},
@@ -33,7 +45,7 @@ PyMethodDef methods[] = {
 };
 
 PyModuleDef definition = {
-    PyModuleDef_HEAD_INIT, "_interpreter", nullptr, -1, methods, nullptr, nullptr, nullptr, nullptr};
+    PyModuleDef_HEAD_INIT, "_interpreter", nullptr, -1, methods, {}, {}, {}, {}};
 
 }  // namespace
 

@@ -15,9 +15,8 @@ class Call {
   Call(PyObject* tag, bool is_pointwise, bool refuses_grad, PyObject* args, PyObject* kwargs)
       : is_pointwise_(is_pointwise), refuses_grad_(refuses_grad) {
     parts_.reserve(16);
-    add(call(get_rank, {}));
-    add(Py_NewRef(tag));
-    add(call(default_dtype, {}));
+    parts_.resize(3);  // The first and the third wait for `key`, as the call may be declined.
+    parts_[1] = Py_NewRef(tag);
     positional = unwrap_items(args, PyTuple_New(PyTuple_GET_SIZE(args)));
     if (kwargs && PyDict_Check(kwargs) && PyDict_GET_SIZE(kwargs)) named = unwrap_values(kwargs);
   }
@@ -25,7 +24,10 @@ class Call {
   // Null if the call is one for Python. A method's key also tells of a data mesh.
   Ref key(bool is_method = false) {
     if (is_method && has_data_mesh) add(Py_NewRef(Py_Ellipsis));
-    Ref key = declined_ ? nullptr : PyTuple_New(parts_.size());
+    if (declined_) return {};
+    parts_[0] = call(get_rank, {});
+    parts_[2] = call(default_dtype, {});
+    Ref key = parts_[0] && parts_[2] ? PyTuple_New(parts_.size()) : nullptr;
     for (std::size_t i = 0; key && i < parts_.size(); ++i) {
       PyTuple_SET_ITEM(key.get(), i, parts_[i].release());
     }

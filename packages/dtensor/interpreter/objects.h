@@ -32,12 +32,14 @@ class Ref {
   X(programs) X(records) X(sharded_class) X(tensor_class) X(parameter_class) X(layout_class) \
   X(generator_class) X(strided) X(make_shell) X(share_storage) X(increment_versions)         \
   X(is_ordinary) X(get_rank) X(default_dtype) X(grad_enabled) X(inference_enabled)           \
-  X(skips_versions) X(listeners) X(forward_ad) X(keep_gradient_plain) X(learn)
+  X(skips_versions) X(listeners) X(forward_ad) X(keep_gradient_plain) X(learn)           \
+  X(apparent_class)
 
 #define ATTRIBUTES(X)                                                                       \
   X(_local_tensor) X(_layout) X(_mirror) X(_memory) X(_data_mesh) X(_shared_memory)         \
   X(_note_write) X(_current_level) X(exposed_mirrors) X(handler) X(is_pointwise) X(shape)   \
-  X(stride) X(offset) X(dtype) X(device) X(requires_grad) X(is_inference) X(hex)
+  X(stride) X(offset) X(dtype) X(device) X(requires_grad) X(is_inference) X(hex) \
+  X(is_cpu) X(__name__)
 
 #define DECLARE(identifier) PyObject* identifier;
 CONFIGURED(DECLARE)
@@ -51,7 +53,8 @@ Ref call(PyObject* function, std::initializer_list<PyObject*> args) {
   for (PyObject* arg : args) {
     if (arg == nullptr) return {};
   }
-  return PyErr_Occurred() ? nullptr : PyObject_Vectorcall(function, args.begin(), args.size(), nullptr);
+  if (PyErr_Occurred()) return {};
+  return PyObject_Vectorcall(function, args.begin(), args.size(), nullptr);
 }
 
 Ref attribute(PyObject* object, PyObject* key) {
@@ -70,6 +73,11 @@ bool is_a(PyObject* object, PyObject* type) {
 Ref field(PyObject* fields, PyObject* key) {
   PyObject* value = fields ? PyDict_GetItem(fields, key) : nullptr;
   return value == Py_None ? nullptr : Py_XNewRef(value);
+}
+
+// Keyword arguments may come as null or None.
+Ref as_dict(PyObject* kwargs) {
+  return kwargs && PyDict_Check(kwargs) ? Py_NewRef(kwargs) : PyDict_New();
 }
 
 Ref prepended(PyObject* first, PyObject* rest) {

@@ -53,16 +53,14 @@ PyObject* execute(PyObject* program, const Call& local, PyObject* args, PyObject
     return declined();
   }
 
-  Ref given = constants == Py_None ? Ref(Py_NewRef(local.positional.get())) : prepended(part, constants);
-  PyObject* named = constants == Py_None ? local.named.get() : nullptr;
+  const bool is_as_given = constants == Py_None;
+  Ref given = is_as_given ? Ref(Py_NewRef(local.positional.get())) : prepended(part, constants);
+  PyObject* named = is_as_given ? local.named.get() : nullptr;
   Ref made = given ? PyObject_Call(kernel, given, named) : nullptr;
   // A local tensor that lies differently in memory may not have this view, and needs a mirror.
   if (!made) return effect == kViews ? declined() : nullptr;
   if (effect == kUpdates) return note_write(first, part, is_below) ? Py_NewRef(first) : nullptr;
-  if (PyCallable_Check(results)) {
-    Ref all = kwargs && PyDict_Check(kwargs) ? Py_NewRef(kwargs) : PyDict_New();
-    return call(results, {made, args, all}).release();
-  }
+  if (PyCallable_Check(results)) return call(results, {made, args, as_dict(kwargs)}).release();
   return wrap(made, results, effect == kViews ? first : nullptr).release();
 }
 
@@ -107,7 +105,7 @@ PyObject* run(PyObject*, PyObject* const* given, Py_ssize_t count) {
   Ref program = look_up(programs, local.key());
   PyObject* result = execute(program, local, args, kwargs, kEntry != Entry::kShortcut);
   if (watching && watching->calls == 1 && result && result != Py_NotImplemented) {
-    watching->arguments = Py_BuildValue("(ON)", args, PyDict_Check(kwargs) ? Py_NewRef(kwargs) : PyDict_New());
+    watching->arguments = Py_BuildValue("(ON)", args, as_dict(kwargs).release());
     watching->program = std::move(program);
     watching->result = Py_NewRef(result);
   }

@@ -35,7 +35,7 @@ PyObject* call_with_shortcut(PyObject* closure, PyObject* args, PyObject* kwargs
   Ref result = PyObject_Call(method, args, kwargs);
   witness = outer;
   if (result && seen.calls == 1 && seen.result.get() == result.get()) {
-    Ref given = Py_BuildValue("(ON)", args, kwargs ? Py_NewRef(kwargs) : PyDict_New());
+    Ref given = Py_BuildValue("(ON)", args, as_dict(kwargs).release());
     if (!call(learn, {key, given, seen.arguments, seen.program})) return nullptr;
   }
   return result.release();

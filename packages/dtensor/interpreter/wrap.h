@@ -36,11 +36,13 @@ Ref shell(PyObject* layout, PyObject* local) {
   Ref shape = attribute(layout, name::shape), stride = attribute(layout, name::stride);
   Ref offset = attribute(layout, name::offset), dtype = attribute(layout, name::dtype);
   if (!dtype) return {};
-  // PyTorch takes a third of its time to read strides and an offset.
+  // PyTorch takes a third of its time to read what it would take by default.
   const bool is_default = PyObject_Not(offset) == 1 && is_row_major(shape, stride);
-  return call(make_shell, {sharded_class, shape, is_default ? Py_None : stride.get(),
-                           is_default ? Py_None : offset.get(), Py_None, dtype, strided,
-                           attribute(local, name::device)});
+  if (is_default && attribute(local, name::is_cpu) == Py_True) {
+    return call(make_shell, {sharded_class, shape, Py_None, Py_None, Py_None, dtype});
+  }
+  Ref device = attribute(local, name::device);
+  return call(make_shell, {sharded_class, shape, stride, offset, Py_None, dtype, strided, device});
 }
 
 // With a `base`, the results are its views.

@@ -29,7 +29,6 @@ from dtensor._runtime import compiled
 from dtensor._runtime.sharded import Sharded, replicated_layout
 from dtensor._torch import Operator
 from dtensor._torch.dynamo import graph_node, may_break_graph
-from dtensor._torch.frames import apparent_class
 from subclass_core import skip_dynamo
 
 torch.serialization.add_safe_globals([rebuild_layout, rebuild_mesh])
@@ -287,7 +286,7 @@ class DTensor(CompilerHooks, CheckpointHooks, DirectAccess):
 
     if not TYPE_CHECKING:
         _local_tensor = pickling.UnclaimedPart()
-        __class__ = property(apparent_class, vars(object)["__class__"].__set__)
+        __class__ = property(compiled.class_of, vars(object)["__class__"].__set__)
 
     def __repr__(self) -> str:  # type: ignore[override]
         layout = self._layout

@@ -10,6 +10,7 @@ from dtensor._caches import cached
 from dtensor._conversion.transforms import layout_of
 from dtensor._errors import ShardingError
 from dtensor._layout.checks import checked_layout, layout_from_local
+from dtensor._layout.launch import get_rank
 from dtensor._layout.layout import Layout
 from dtensor._layout.mesh import DeviceMesh
 
@@ -41,10 +42,11 @@ def fitted(
 ) -> tuple[Tensor, Layout]:
     """The layout of which `local` is the caller's part, and that part on the mesh's device."""
     part = (local.shape, None if local.is_contiguous() else local.stride(), local.dtype)
-    coordinate = mesh.get_coordinate()
     if type(local) is Tensor and _are_plain(placements, order, shape, stride):
+        coordinate = mesh.coordinate_of(get_rank())
         layout = _fitting(part, coordinate, mesh, tuple(placements), shape, stride, None)
     else:
+        coordinate = mesh.get_coordinate()  # This also ties a graph to the rank.
         layout = layout_from_local(part, coordinate, mesh, placements, shape, stride, order)
     if coordinate is None:
         local = local.reshape(-1)[:0]

@@ -16,6 +16,7 @@ from dtensor._layout.layout import Layout
 from dtensor._layout.placement import REPLICATE, Shard
 from dtensor._runtime.sharded import Sharded
 from dtensor._torch import (
+    bare_apply,
     batch_dim_of,
     has_dual_level,
     is_transformed,
@@ -68,7 +69,6 @@ class LinearMap(torch.autograd.Function):
     Its context has those `options`, and the tensor's `shape`, `source` layout and `data_mesh`.
     """
 
-    apply: ClassVar[Callable[..., Any]]  # PyTorch leaves it without annotations.
     compute: ClassVar[Callable[..., Any]]
     """The result, from a tensor that has no wrapper."""
     of_tangent: ClassVar[Callable[..., Any]]
@@ -79,7 +79,7 @@ class LinearMap(torch.autograd.Function):
     @classmethod
     def run(cls, tensor: Tensor, *options: Any) -> Any:
         if not is_transformed():
-            return cls.apply(tensor, *options)
+            return bare_apply(cls)(tensor, *options)
         inner = tensor
         while is_wrapper(inner):
             inner = unwrapped(inner)

@@ -15,15 +15,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
+import funcol
 from dtensor import _torch
 from dtensor._caches import remember
-from dtensor._layout.launch import get_rank
 from dtensor._layout.layout import Layout
 from dtensor._planning.call import flattened
 from dtensor._planning.record import Record, records
 from dtensor._runtime.plain import keep_gradient_plain
 from dtensor._runtime.program import Effect, Program, programs
 from dtensor._runtime.sharded import Sharded
+from dtensor._torch.frames import apparent_class
 from subclass_core import make_shell
 
 _Entry = Callable[[Any, tuple[Any, ...], Any], Any]
@@ -38,13 +39,15 @@ enter: _Entry = _declined
 """For a call from the dispatcher: `run`, unless it is for a handler or has a data mesh."""
 shortcut: _Entry = _declined
 """For a call ahead of autograd: `enter`, unless autograd has work or something listens."""
+class_of: Callable[[Any], Any] = apparent_class
+"""The dispatcher asks for `__class__` in every call, so the usual answer runs no Python."""
 
 try:
     from dtensor import _interpreter
 except ImportError:
     is_available = False
 else:
-    is_available = True
+    is_available, class_of = True, _interpreter.class_of
     run, enter, shortcut = _interpreter.run, _interpreter.enter, _interpreter.shortcut
 
 
@@ -64,7 +67,7 @@ def configure() -> None:
                 "share_storage": _torch.share_storage,
                 "increment_versions": _torch.increment_versions,
                 "is_ordinary": _torch.is_ordinary,
-                "get_rank": get_rank,
+                "get_rank": funcol.get_rank,
                 "default_dtype": torch.get_default_dtype,
                 "grad_enabled": torch.is_grad_enabled,
                 "inference_enabled": torch.is_inference_mode_enabled,
@@ -73,6 +76,7 @@ def configure() -> None:
                 "forward_ad": _torch.forward_ad,
                 "keep_gradient_plain": keep_gradient_plain,
                 "learn": _learn,
+                "apparent_class": apparent_class,
             }
         )
 

@@ -121,8 +121,7 @@ def module_assigns_data() -> bool:
 def apparent_class(tensor: Any) -> Any:
     """A DTensor's `__class__`. It is PyTorch's own only while `full_state_dict=True` asks.
 
-    That gathers the instances of its class, and passes all others on as they are. The dispatcher
-    asks once in each call, so the usual answer reads only one frame.
+    That gathers the instances of its class, and passes all others on as they are.
     """
     try:
         is_near = sys._getframe(1).f_globals["__name__"].startswith("torch.distributed.")
