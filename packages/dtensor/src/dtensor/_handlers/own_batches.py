@@ -50,7 +50,7 @@ def run_beside_batches(
         args[0]._shared_memory().is_parameter = True
     arguments = flattened((args, kwargs))
     tensors = [arg for arg in arguments if isinstance(arg, Tensor)]
-    is_blank = _takes_no_values(op)
+    is_blank = record_of(op).is_blank
     compute = next(filter(None, map(_compute_dtype, tensors)), None)
     # Beside activations in `param_dtype`, a parameter is cast to that.
     if record_of(op).needs_one_dtype and any(tensor.dtype == compute for tensor in tensors):
@@ -87,12 +87,6 @@ def _compute_dtype(arg: Any) -> torch.dtype | None:
 def _in_compute_dtype(arg: Any) -> Any:
     dtype = _compute_dtype(arg)
     return arg if dtype is None else arg.to(dtype)
-
-
-@functools.cache
-def _takes_no_values(op: Operator) -> bool:
-    name = op.overloadpacket.__name__
-    return op.namespace == "aten" and (name.endswith("_like") or name.startswith("new_"))
 
 
 def _is_being_stepped(tensor: Tensor) -> bool:

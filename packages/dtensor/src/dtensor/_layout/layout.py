@@ -177,6 +177,10 @@ class Layout:
             held = split.compose(held, split.runs(shard, total(held), ways, index))
         return held
 
+    def part(self, coordinate: Coordinate) -> dict[int, Positions]:
+        """The `positions` along each dimension that is split, as `take` and `put` want them."""
+        return {shard.dim: self.positions(shard.dim, coordinate) for _, shard in self.splits}
+
     def common(self, dim: int, here: Coordinate, other: Layout, there: Coordinate) -> Positions:
         """The local positions along `dim` of what the rank at `there` also holds under `other`."""
         held, wanted = self.positions(dim, here), other.positions(dim, there)

@@ -35,7 +35,7 @@ class Share:
     """
 
     def __init__(self, plan: Plan, coordinate: Coordinate) -> None:
-        self.op = plan.call.op
+        self.op, self.plan = plan.call.op, plan
         self.before_collective: Callable[[], None] | None = None
         self.is_alone = False  # In a dry run, the others are taken to have this rank's values.
         self.shapes = [
@@ -43,7 +43,7 @@ class Share:
             for result in flattened(plan.results)
         ]
         self.shape = (self.shapes[0] if self.shapes else None) or ()
-        self._mesh, self._coordinate, self._sizes = plan.call.mesh, coordinate, plan.sizes
+        self._mesh, self.coordinate, self._sizes = plan.call.mesh, coordinate, plan.sizes
         self._splits = {
             factor: kept
             for factor, chain in plan.splits.items()
@@ -101,7 +101,7 @@ class Share:
         if isinstance(own := self._own(factor), tuple):
             return own
         if factor not in self._listed:
-            self._listed[factor] = self._held(factor, self._coordinate)
+            self._listed[factor] = self._held(factor, self.coordinate)
         return self._listed[factor]
 
     def _own(self, factor: Factor) -> Positions:
@@ -113,7 +113,7 @@ class Share:
         Args:
             factor: A factor of the signature.
         """
-        ranks = self._mesh.ranks_along(self._coordinate, self._mesh_dims((factor,)))
+        ranks = self._mesh.ranks_along(self.coordinate, self._mesh_dims((factor,)))
         return [self._held(factor, self._mesh.coordinate_of(rank) or ()) for rank in ranks]
 
     def count_before(self, factor: Factor, position: int) -> int:
@@ -126,7 +126,7 @@ class Share:
         length = self._sizes[factor]
         position = smaller(position, length)
         for m, shard in self._splits.get(factor, ()):
-            place = (shard, length, self._mesh.shape[m], self._coordinate[m])
+            place = (shard, length, self._mesh.shape[m], self.coordinate[m])
             position, length = split.count_before(*place, position), split.local_length(*place)
         return position
 
@@ -165,7 +165,7 @@ class Share:
         Args:
             *factors: Factors of the signature.
         """
-        return all(self._coordinate[mesh_dim] == 0 for mesh_dim in self._mesh_dims(factors))
+        return all(self.coordinate[mesh_dim] == 0 for mesh_dim in self._mesh_dims(factors))
 
     def all_reduce(self, tensor: Tensor, reduction: str, *factors: Factor) -> Tensor:
         """Reduce `tensor` over the ranks that divide `factors`. The rule must say `communicates`.
@@ -201,7 +201,7 @@ class Share:
     def _group(self, mesh_dims: list[int]) -> tuple[int, ...]:
         if self.before_collective is not None:
             self.before_collective()
-        return self._mesh.ranks_along(self._coordinate, mesh_dims)
+        return self._mesh.ranks_along(self.coordinate, mesh_dims)
 
     def _mesh_dims(self, factors: tuple[Factor, ...]) -> list[int]:
         return sorted(m for factor in factors for m, _ in self._splits.get(factor, ()))

@@ -1,6 +1,7 @@
 """How rules, and the other fields of operators' records, are declared."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from types import FunctionType
 from typing import Any, TypeVar, overload
@@ -17,7 +18,7 @@ from dtensor._planning.signature import Linearity, Signature, check_names, parse
 from dtensor._torch import CustomOpDef, Operator, OperatorPacket, custom_overload
 
 Rule = Callable[[Call], Signature | Options | None]
-_Rule = TypeVar("_Rule", bound=Rule)
+_Rule = TypeVar("_Rule", bound=Callable[..., Signature | Options | None])
 
 _FIELDS = {field.name for field in dataclasses.fields(Record)}
 
@@ -32,21 +33,23 @@ def declare(ops: Any, /, **fields: Any) -> None:
 
 
 @overload
-def rule(ops: Any, /, **fields: Any) -> Callable[[_Rule], _Rule]: ...
+def rule(ops: Any, /, **options: Any) -> Callable[[_Rule], _Rule]: ...
 @overload
 def rule(ops: Any, signature: str, /, **options: Any) -> None: ...
 def rule(ops: Any, signature: str | None = None, /, **options: Any) -> Any:
-    """Give operators a built-in rule. It takes what `dtensor.rule` does, and fields of `Record`."""
+    """Give operators a built-in rule, and those `options` that are fields of `Record`.
+
+    The other options go to the `Signature`, or to the decorated function, after the call.
+    """
     fields = {name: options.pop(name) for name in _FIELDS & options.keys()}
 
     def register(function: _Rule) -> _Rule:
-        declare(ops, rule=function, **fields)
+        declare(ops, rule=functools.partial(function, **options), **fields)
         return function
 
-    if signature is None and not options:
+    if signature is None:
         return register
-    fields.setdefault("blind_to", "all sizes")
-    register(fixed_rule(ops, signature, options))
+    declare(ops, rule=fixed_rule(ops, signature, options), **{"blind_to": "all sizes"} | fields)
     return None
 
 

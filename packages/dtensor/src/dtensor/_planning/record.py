@@ -52,6 +52,10 @@ class Record:
     """For a view whose arguments are sizes: what makes the local view, given its shape."""
     kernel: Callable[..., Callable[..., Any] | None] | None = None
     """From a call's arguments to a quicker function that does the operator's local work."""
+    binding: str | None = None
+    """The overload whose arguments `torch.<name>` takes too, and reads in half the time."""
+    trusts_strides: bool = False
+    """Whether its kernel may take an operand to be dense, which a slice of a replica is not."""
     symbol: str | None = None
     """Its name as one of Python's operators, where that is another: "truediv" for `/`."""
 
@@ -69,8 +73,10 @@ class Record:
     divisor: str | None = None
     """The argument that it divides by, in which a zero acts as an infinite factor does."""
     value_check: ValueCheck | None = None
+    is_blank: bool = False
+    """Whether it makes a tensor in the likeness of its operand, and takes no values from that."""
     overwrites: bool = False
-    """Whether it writes to its first operand without reading it."""
+    """Whether, in place, it writes to its first operand without reading it."""
     updates: tuple[str, ...] = ()
     """Statistics that it writes to unless `training` is False, whatever its schema says."""
 
@@ -78,7 +84,7 @@ class Record:
 OF_THE_RULE = {"rule": None, "is_checked": False, "blind_to": "unsplit sizes", "local_view": None}
 """The fields that a new rule replaces together."""
 
-_INHERITED = {*OF_THE_RULE, "symbol", "accumulates", "divisor", "value_check"}
+_INHERITED = {*OF_THE_RULE, "symbol", "accumulates", "divisor", "value_check", "overwrites"}
 
 declared: dict[Key, dict[str, Any]] = {}
 

@@ -9,6 +9,9 @@ from dtensor._layout.placement import Placement
 from dtensor._planning.call import Call
 
 HALVES = (torch.float16, torch.bfloat16)
+FLOAT16 = (torch.float16,)
+"""What the operators in which a model spends its time accumulate. bfloat16 has the range of
+float32, so there a term is only rounded, which is not worth a float32 copy of each weight."""
 
 
 def is_additive(placement: Placement) -> bool:

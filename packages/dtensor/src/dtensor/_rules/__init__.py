@@ -1,32 +1,7 @@
 """The sharding rules of PyTorch's operators, one module a family. Importing one registers it."""
 
-from dtensor._rules import (  # noqa: F401
-    activations,
-    attention,
-    batch_norm,
-    bindings,
-    convolution,
-    copies,
-    embedding,
-    factories,
-    failures,
-    indexing,
-    joins,
-    linalg,
-    linear,
-    losses,
-    matmul,
-    normalization,
-    pointwise,
-    pooling,
-    precision,
-    rearrangements,
-    reductions,
-    reshapes,
-    scatter,
-    selections,
-    softmax,
-    sorting,
-    statistics,
-    views,
-)
+import importlib
+import pkgutil
+
+for _module in pkgutil.iter_modules(__path__):
+    importlib.import_module(f"{__name__}.{_module.name}")

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from dtensor._planning.call import Call
-from dtensor._planning.declaring import declare, rule
+from dtensor._planning.declaring import rule
 from dtensor._planning.signature import Dims, Signature
 from dtensor._rules.dims import numbered, replaced
 
@@ -31,10 +31,8 @@ def _with_buffer(call: Call, results: Sequence[Tensor]) -> tuple[Tensor, Tensor]
     return output, output.new_empty(0) if call.mesh.device_type in ("cuda", "xpu") else output
 
 
-declare(aten.log_sigmoid_forward, corrected=_with_buffer)
-
-
-@rule([aten.log_sigmoid_forward, aten.log_sigmoid_backward])
+@rule(aten.log_sigmoid_forward, corrected=_with_buffer)
+@rule(aten.log_sigmoid_backward)
 def _log_sigmoid(call: Call) -> Signature:
     buffer = call.get("buffer") or call.results[1]
     saved: Dims = "..." if buffer.shape == call["self"].shape else "_"

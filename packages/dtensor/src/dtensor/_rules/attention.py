@@ -1,17 +1,16 @@
 """Fused attention. Query heads are `g` groups of `r`, and each group shares one key head."""
 
-import functools
 import itertools
 from typing import Any
 
 import torch
 
 from dtensor._layout.layout import Layout
+from dtensor._moves.pieces import blank, put, take
 from dtensor._moves.share import Share
 from dtensor._planning.call import Call
-from dtensor._planning.declaring import declare, rule
+from dtensor._planning.declaring import rule
 from dtensor._planning.signature import Dims, Signature, Term
-from dtensor._rules.attention_dropout import widened
 from dtensor._rules.reductions import summation_dtype
 
 aten = torch.ops.aten
@@ -29,18 +28,19 @@ def _signature(call: Call, *outputs: Dims) -> Signature:
     return Signature(inputs, outputs, whole="l" if call["is_causal"] else ())
 
 
-@rule(aten._scaled_dot_product_flash_attention_for_cpu, blind_to="all sizes")
-def _forward(call: Call) -> Signature:
-    return _signature(call, _QUERY, _STATISTIC)
-
-
 def _with_statistic(call: Call, results: Any) -> tuple[torch.Tensor, torch.Tensor]:
     """The meta kernel of torch 2.11 gives a float32 statistic for float64 too."""
     output, statistic = results
     return output, statistic.to(summation_dtype(output.dtype))
 
 
-declare(aten._scaled_dot_product_flash_attention_for_cpu, corrected=_with_statistic)
+@rule(
+    aten._scaled_dot_product_flash_attention_for_cpu,
+    blind_to="all sizes",
+    corrected=_with_statistic,
+)
+def _forward(call: Call) -> Signature:
+    return _signature(call, _QUERY, _STATISTIC)
 
 
 @rule(aten._scaled_dot_product_flash_attention_for_cpu_backward, blind_to="all sizes")
@@ -70,23 +70,43 @@ def _on_accelerator(call: Call, results: list[str], **options: Any) -> Signature
     names = itertools.chain(results, itertools.repeat(""))
     inputs = [_by_head(slot.name, x) for slot, x in zip(call.slots, call.operands, strict=True)]
     outputs = [_by_head(name, result) for name, result in zip(names, call.results, strict=False)]
-    local = functools.partial(_run, call)
     if call["dropout_p"] > 0:  # A rank with no head draws too, to keep its generator in step.
-        local = functools.partial(widened, local, call, inputs, outputs)
-        return Signature(inputs, outputs, local=local, when="b g r", always=True, **options)
+        return Signature(inputs, outputs, local=_widened, when="b g r", always=True, **options)
     has_bias = call.get("attn_bias") is not None
-    return Signature(inputs, outputs, local=local if has_bias else None, **options)
+    return Signature(inputs, outputs, local=_run if has_bias else None, **options)
 
 
-def _run(call: Call, share: Share, /, *args: Any, **kwargs: Any) -> Any:
+def _run(share: Share, /, *args: Any, **kwargs: Any) -> Any:
     """The operator, with the aligned rows of bias that cutting or moving it may have lost."""
-    given = call.named(args, kwargs)
+    given = share.plan.call.named(args, kwargs)
     bias = given.get("attn_bias")
     if bias is not None and any(step % _BIAS_ALIGNMENT for step in bias.stride()[:-1]):
         length = bias.size(-1)
         padded = torch.constant_pad_nd(bias, [0, -length % _BIAS_ALIGNMENT])
         given["attn_bias"] = padded.contiguous()[..., :length]
-    return call.op(**given)
+    return share.op(**given)
+
+
+def _widened(share: Share, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
+    """Attention with dropout, which draws an element's number by its batch and head index.
+
+    To get one device's mask, a rank runs the whole call with zeros in place of the other ranks'
+    batches and heads. Those do not affect its own, and add nothing to a gradient. Nothing is sent.
+    """
+    plan = share.plan
+    given = plan.call.named(args, kwargs)
+    for slot, layout in zip(plan.call.slots, plan.targets, strict=True):
+        if own := layout.part(share.coordinate):
+            local = given[slot.name]
+            # The backward kernels count on the order that `out` has in memory.
+            given[slot.name] = blank(local, layout.shape, layout.stride).zero_()
+            put(given[slot.name], own, local)
+    results = list(_run(share, **given))
+    for index, layout in enumerate(plan.results):
+        if isinstance(results[index], torch.Tensor) and layout and layout.splits:
+            part = take(results[index], layout.part(share.coordinate))
+            results[index] = blank(part, part.shape, layout.stride).copy_(part)
+    return tuple(results)
 
 
 @rule(aten._scaled_dot_product_flash_attention.default, blind_to="all sizes")

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from dtensor._layout.layout import Layout
 from dtensor._moves.share import Share
 from dtensor._planning.call import Call
 from dtensor._planning.declaring import declare, rule
@@ -25,13 +26,9 @@ aten = torch.ops.aten
 
 _EVALUATING = [aten._native_batch_norm_legit_no_training, aten._batch_norm_no_update]
 _FUNCTIONAL = [aten._native_batch_norm_legit_functional, aten._batch_norm_with_update_functional]
-_FORWARD = [
-    *(aten.native_batch_norm, aten._native_batch_norm_legit, aten._batch_norm_with_update),
-    *(aten.cudnn_batch_norm, aten.miopen_batch_norm, *_EVALUATING, *_FUNCTIONAL),
-]
 _UPDATING = [
     *(aten.native_batch_norm, aten.cudnn_batch_norm, aten.miopen_batch_norm),
-    *(aten.batch_norm_update_stats, aten._native_batch_norm_legit),
+    aten._native_batch_norm_legit,
 ]
 _BACKWARD = [
     *(aten.native_batch_norm_backward, aten.batch_norm_backward),
@@ -44,6 +41,9 @@ _SYNONYMS = {
     "save_var": "save_invstd",
 }
 _CHANNEL = 1
+_RUNNING = ("running_mean", "running_var")
+
+declare(aten.batch_norm_update_stats, updates=_RUNNING)
 
 
 def _trains(call: Call) -> bool:
@@ -63,16 +63,11 @@ def _with_statistics(call: Call, results: Sequence[Tensor]) -> tuple[Tensor, ...
     return results[0], saved, saved, *results[3:]
 
 
-declare(_FORWARD, corrected=_with_statistics)
-declare(_UPDATING, updates=("running_mean", "running_var"))
-declare(_BACKWARD, corrected=with_parameter_gradients)
-
-
 def _signature(call: Call, local: Any, *, is_forward: bool) -> Signature | None:
     shape = call["input"].shape
     if len(shape) < 2 or 0 in shape:
         return None
-    others = [dim for dim in range(len(shape)) if dim != _CHANNEL]
+    others = _others(call["input"])
     spans_ranks = _trains(call) and any(
         shard.dim != _CHANNEL and operand.shape == shape
         for operand in call.operands
@@ -101,7 +96,7 @@ def _signature(call: Call, local: Any, *, is_forward: bool) -> Signature | None:
     )
 
 
-def _others(tensor: Tensor) -> list[int]:
+def _others(tensor: Tensor | Layout) -> list[int]:
     return [dim for dim in range(tensor.ndim) if dim != _CHANNEL]
 
 
@@ -121,35 +116,35 @@ def _train_together(share: Share, given: dict[str, Any]) -> tuple[Tensor, Tensor
     return output, mean, (variance + eps).rsqrt()
 
 
-@rule(_FORWARD)
+@rule(_UPDATING, corrected=_with_statistics, updates=_RUNNING)
+@rule([aten._batch_norm_with_update, *_EVALUATING, *_FUNCTIONAL], corrected=_with_statistics)
 def _forward(call: Call) -> Signature | None:
     trains, is_functional = _trains(call), call.op.overloadpacket in _FUNCTIONAL
-    dtype, running = call.results[1].dtype, ("running_mean", "running_var")
+    dtype = call.results[1].dtype
 
     def normalize(share: Share, *args: Any, **kwargs: Any) -> tuple[Tensor, ...]:
         given = _named(call, args, kwargs)
         if is_functional:
-            given |= {name: given[name].clone() for name in running}
+            given |= {name: given[name].clone() for name in _RUNNING}
         if trains and share.is_divided(*_others(given["input"])):
             output, *saved = _train_together(share, given)
         else:
-            tensors = [given[name] for name in ("input", "weight", "bias", *running)]
+            tensors = [given[name] for name in ("input", "weight", "bias", *_RUNNING)]
             output, *saved = aten.native_batch_norm(
                 *tensors, trains, given["momentum"], given["eps"]
             )
-        updated = [given[name] for name in running] if is_functional else []
+        updated = [given[name] for name in _RUNNING] if is_functional else []
         workspace = [
             output.new_empty(shape or (), dtype=torch.uint8)
             for shape in share.shapes[3 : len(share.shapes) - len(updated)]
         ]
         return output, *(x.to(dtype) for x in saved), *workspace, *updated
 
+    signature = _signature(call, normalize, is_forward=True)
     if is_functional and not trains:
         # It returns the running statistics, which a rank with no samples must give too.
-        signature = _signature(call, normalize, is_forward=True)
-        batch = [dim for dim in range(call["input"].ndim) if dim != _CHANNEL]
-        return signature and replace(signature, when=batch)
-    return _signature(call, normalize, is_forward=True)
+        return signature and replace(signature, when=_others(call["input"]))
+    return signature
 
 
 def _backward_together(share: Share, given: dict[str, Any]) -> tuple[Tensor, Tensor, Tensor]:
@@ -169,7 +164,7 @@ def _backward_together(share: Share, given: dict[str, Any]) -> tuple[Tensor, Ten
     return of_input.mul_(scale), of_weight.clone(), of_bias.clone()
 
 
-@rule(_BACKWARD)
+@rule(_BACKWARD, corrected=with_parameter_gradients)
 def _backward(call: Call) -> Signature | None:
     trains, dtypes = _trains(call), [x and x.dtype for x in call.results]
 
@@ -178,8 +173,8 @@ def _backward(call: Call) -> Signature | None:
         if trains and share.is_divided(*_others(given["input"])):
             grads = _backward_together(share, given)
         else:
-            names = ("grad_out", "input", "weight", "running_mean", "running_var")
-            tensors = [given[name] for name in (*names, "save_mean", "save_invstd")]
+            names = ("grad_out", "input", "weight", *_RUNNING, "save_mean", "save_invstd")
+            tensors = [given[name] for name in names]
             grads = aten.native_batch_norm_backward(
                 *tensors, trains, given["eps"], given["output_mask"]
             )

@@ -1,10 +1,14 @@
-"""A local function for kernels that take contiguous operands for granted, or warn of others."""
+"""Kernels that take contiguous operands for granted, or warn of others."""
 
 from typing import Any
 
-from torch import Tensor
+from torch import Tag, Tensor
 
 from dtensor._moves.share import Share
+from dtensor._planning.declaring import declare
+
+# They get what their forward pass saved.
+declare(lambda op: "backward" in op.name() and Tag.pointwise not in op.tags, trusts_strides=True)
 
 
 def on_contiguous(share: Share, *args: Any, **kwargs: Any) -> Any:

@@ -12,6 +12,7 @@ from dtensor._moves.share import Share
 from dtensor._planning.call import Call
 from dtensor._planning.declaring import rule
 from dtensor._planning.signature import SEPARATE, Dims, Factor, Signature
+from dtensor._planning.terms import FLOAT16
 
 aten = torch.ops.aten
 
@@ -22,11 +23,7 @@ def _factors(call: Call) -> tuple[dict[str, Dims], dict[Factor, int]] | None:
     first, second = ("i", "o") if call["transposed"] else ("o", "i")
     sizes: dict[Factor, int] = {"g": groups, first: weight.shape[0] // groups}
     sizes[second] = weight.shape[1]
-    if (
-        images.shape[1] != groups * sizes["i"]
-        or (bias is not None and bias.shape != (groups * sizes["o"],))
-        or any(operand.dtype != images.dtype for operand in call.operands)
-    ):
+    if images.shape[1] != groups * sizes["i"] or (bias and bias.shape != (groups * sizes["o"],)):
         return None
     spatial = [None] * (weight.ndim - 2)
     dims: dict[str, Dims] = {
@@ -49,7 +46,8 @@ def _convolve(share: Share, images: Tensor, weight: Tensor, bias: Tensor | None,
     return output if bias is None else output.add_(bias.view(-1, *[1] * (images.ndim - 2)))
 
 
-@rule([aten.convolution, aten._convolution])
+@rule(aten.convolution, needs_one_dtype=True, accumulates=FLOAT16)
+@rule(aten._convolution, needs_one_dtype=True)
 def _forward(call: Call) -> Signature | None:
     if (found := _factors(call)) is None:
         return None
@@ -73,7 +71,7 @@ def _differentiate(share: Share, grad: Tensor, images: Tensor, weight: Tensor, *
     return of_images, of_weight, of_bias
 
 
-@rule(aten.convolution_backward)
+@rule(aten.convolution_backward, needs_one_dtype=True, accumulates=FLOAT16)
 def _backward(call: Call) -> Signature | None:
     if (found := _factors(call)) is None:
         return None

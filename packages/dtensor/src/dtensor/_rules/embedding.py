@@ -7,8 +7,10 @@ from torch import Tensor
 
 from dtensor._moves.share import Share
 from dtensor._planning.call import Call
-from dtensor._planning.declaring import declare, rule
+from dtensor._planning.declaring import rule
+from dtensor._planning.record import ValueCheck
 from dtensor._planning.signature import Dims, Signature
+from dtensor._planning.terms import FLOAT16
 from dtensor._rules.dims import numbered
 from dtensor._rules.library import define
 from dtensor._rules.lookups import localized
@@ -16,15 +18,11 @@ from dtensor._rules.lookups import localized
 aten = torch.ops.aten
 
 
-def check_range(index: Tensor, size: int) -> None:
-    """Raise PyTorch's own error for an index that no rank would otherwise claim."""
-    index.new_empty(1).expand(size).index_select(0, index.reshape(-1))
-
-
 def _look_up(share: Share, weight: Tensor, index: Tensor, padding: int = -1, *_: Any) -> Tensor:
     """`padding` matters where the local operators are differentiated, as in an exported program."""
     if weight.numel() == 0:
-        check_range(index, share.size("v"))
+        # For PyTorch's own error at an index that no rank would otherwise claim.
+        index.new_empty(1).expand(share.size("v")).index_select(0, index.reshape(-1))
         return weight.new_zeros(share.shape)
     if not share.is_divided("v"):
         return torch.embedding(weight, index, padding)
@@ -36,7 +34,14 @@ def _look_up(share: Share, weight: Tensor, index: Tensor, padding: int = -1, *_:
     return torch.embedding(weight, rows, padding).masked_fill_(~held.unsqueeze(-1), 0)
 
 
-rule(aten.embedding, "v d, ... -> ... d", linear="weight", local=_look_up, when="v d")
+rule(
+    aten.embedding,
+    "v d, ... -> ... d",
+    linear="weight",
+    local=_look_up,
+    when="v d",
+    value_check=ValueCheck("indices"),
+)
 
 
 def _batch_of(ndim: int, is_scaled: bool) -> list[Dims]:
@@ -80,7 +85,6 @@ def _backward_by_rows(call: Call) -> Signature:
 
 
 _MAX = 2
-declare([aten._embedding_bag, aten._embedding_bag_forward_only], depends_on_device=True)
 
 
 def _own_rows(
@@ -96,7 +100,12 @@ def _own_rows(
     return table, rows, count + 1 if padding >= 0 else padding
 
 
-@rule([aten._embedding_bag, aten._embedding_bag_forward_only])
+@rule(
+    [aten._embedding_bag, aten._embedding_bag_forward_only],
+    depends_on_device=True,
+    accumulates=FLOAT16,
+    value_check=ValueCheck("indices offsets"),
+)
 def _bags(call: Call) -> Signature | None:
     if call["indices"].ndim != 1:
         return None

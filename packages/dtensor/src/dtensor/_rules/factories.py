@@ -1,5 +1,6 @@
 """New tensors modelled on a DTensor. They are split as it is, and never read it."""
 
+import re
 from typing import Any
 
 import torch
@@ -7,12 +8,13 @@ import torch
 from dtensor._layout.placement import REDUCTIONS
 from dtensor._layout.strides import dense_strides
 from dtensor._planning.call import Call
-from dtensor._planning.declaring import rule
+from dtensor._planning.declaring import declare, rule
 from dtensor._planning.signature import Signature
 from dtensor._rules.dims import numbered
 
 aten = torch.ops.aten
 
+declare(lambda op: re.match(r"aten\.(new_|\w+_like\.)", str(op)), is_blank=True)
 rule(
     [aten.empty_like, aten.zeros_like, aten.ones_like, aten.full_like], "... -> ...", unread="self"
 )

@@ -11,6 +11,7 @@ from dtensor._layout.placement import REDUCTIONS
 from dtensor._moves.share import Share
 from dtensor._planning.call import Call
 from dtensor._planning.declaring import rule
+from dtensor._planning.record import ValueCheck
 from dtensor._planning.signature import Signature, Term
 from dtensor._rules import lookups
 from dtensor._rules.dims import numbered
@@ -18,6 +19,7 @@ from dtensor._rules.dims import numbered
 aten = torch.ops.aten
 
 _MASKS = (torch.bool, torch.uint8)
+_BAD_INDICES = ValueCheck("indices")
 _Indices = Sequence[Tensor | None]
 
 
@@ -70,7 +72,7 @@ def _broadcast(values: Layout, terms: Sequence[Term], shape: Sequence[int]) -> l
     return [*[None] * padding, *terms][padding - extra :]
 
 
-@rule([aten.index.Tensor, aten._unsafe_index.Tensor])
+@rule([aten.index.Tensor, aten._unsafe_index.Tensor], value_check=_BAD_INDICES)
 def _index(call: Call) -> Signature | None:
     if (selection := _selection(call)) is None:
         return None
@@ -100,7 +102,7 @@ def _index(call: Call) -> Signature | None:
     )
 
 
-@rule([aten.index_put, aten._index_put_impl, aten._unsafe_index_put])
+@rule([aten.index_put, aten._index_put_impl, aten._unsafe_index_put], value_check=_BAD_INDICES)
 def _index_put(call: Call) -> Signature | None:
     if call["values"].dtype != call["self"].dtype:
         return None

@@ -17,7 +17,7 @@ from dtensor._planning.call import Call
 from dtensor._planning.declaring import rule
 from dtensor._planning.signature import Signature, Term, Window
 from dtensor._rules.dims import numbered, reduced, replaced
-from dtensor._rules.views import moving
+from dtensor._rules.views import input_sizes, moving
 
 aten = torch.ops.aten
 
@@ -63,7 +63,7 @@ def _slice_backward(call: Call) -> Signature:
     return moving(
         [replaced(grad.ndim, dim, window)],
         [numbered(grad.ndim, whole=[] if window else [dim])],
-        arguments=lambda share: {"input_sizes": share.shape, **local_bounds(share, window)},
+        arguments=lambda share: input_sizes(share) | local_bounds(share, window),
     )
 
 
@@ -78,11 +78,8 @@ def _select(call: Call) -> Signature:
 def _select_backward(call: Call) -> Signature:
     ndim = len(call["input_sizes"])
     dim = call.dim(ndim=ndim)
-    return moving(
-        [reduced(ndim, [dim], False)],
-        [numbered(ndim, whole=[dim])],
-        arguments=lambda share: {"input_sizes": share.shape},
-    )
+    dims = numbered(ndim, whole=[dim])
+    return moving([reduced(ndim, [dim], False)], [dims], arguments=input_sizes)
 
 
 @rule([aten.split, aten.split_with_sizes, aten.unsafe_split, aten.unsafe_split_with_sizes])
@@ -96,7 +93,7 @@ def _split(call: Call) -> Signature:
     return moving([numbered(ndim)], pieces, local=split)
 
 
-@rule(aten.cat, blind_to="all sizes")
+@rule(aten.cat, blind_to="all sizes", binding="default")
 def _cat(call: Call) -> Signature:
     ndim = call.results[0].ndim
     dim = call.dim(ndim=ndim)

@@ -10,12 +10,17 @@ from dtensor._moves.pieces import put
 from dtensor._moves.share import Share
 from dtensor._planning.call import Call
 from dtensor._planning.declaring import rule
+from dtensor._planning.record import ValueCheck
 from dtensor._planning.signature import SEPARATE, Signature, Term, parse
 from dtensor._rules.dims import numbered
 
 aten = torch.ops.aten
 
-CHOLESKY = [aten.cholesky] if hasattr(aten, "cholesky") else []  # Torch 2.14 has removed it.
+_CHOLESKY = [aten.cholesky] if hasattr(aten, "cholesky") else []  # Torch 2.14 has removed it.
+
+_BAD_MATRIX = ValueCheck("self A", on_any_device=True)
+_IF_ASKED = _BAD_MATRIX._replace(when=lambda call: call["check_errors"])
+_BAD_PIVOTS = ValueCheck("pivots LU_pivots")
 
 
 def _batched(call: Call, cores: str, **options: Any) -> Signature | None:
@@ -44,29 +49,33 @@ def _batched(call: Call, cores: str, **options: Any) -> Signature | None:
 
 
 def batched(ops: Any, cores: str, **options: Any) -> None:
-    rule(ops)(lambda call: _batched(call, cores, **options))
+    rule(ops, cores=cores, **options)(_batched)
 
 
-batched([*CHOLESKY, aten.cholesky_inverse, aten.linalg_matrix_exp], "_ _ -> _ _")
-batched([aten.linalg_cholesky_ex, aten.linalg_inv_ex], "_ _ -> _ _, ")
-batched([aten.linalg_lu_factor_ex, aten.linalg_ldl_factor_ex], "_ _ -> _ _, _, ")
-batched([aten._linalg_eigh, aten.linalg_eig], "_ _ -> _, _ _")
-batched(aten._linalg_eigvals, "_ _ -> _")
+batched([*_CHOLESKY, aten.cholesky_inverse], "_ _ -> _ _", value_check=_BAD_MATRIX)
+batched(aten.linalg_matrix_exp, "_ _ -> _ _")
+batched([aten.linalg_cholesky_ex, aten.linalg_inv_ex], "_ _ -> _ _, ", value_check=_IF_ASKED)
+batched(
+    [aten.linalg_lu_factor_ex, aten.linalg_ldl_factor_ex], "_ _ -> _ _, _, ", value_check=_IF_ASKED
+)
+batched([aten._linalg_eigh, aten.linalg_eig], "_ _ -> _, _ _", value_check=_BAD_MATRIX)
+batched(aten._linalg_eigvals, "_ _ -> _", value_check=_BAD_MATRIX)
 batched(aten._linalg_det, "_ _ -> , _ _, _")
 batched(aten._linalg_slogdet, "_ _ -> , , _ _, _")
-batched(aten._linalg_svd, "_ _ -> _ _, _, _ _")
+batched(aten._linalg_svd, "_ _ -> _ _, _, _ _", value_check=_BAD_MATRIX)
 batched(aten.linalg_qr, "_ _ -> _ _, _ _")
 batched(aten.geqrf, "_ _ -> _ _, _")
 batched(aten.linalg_lu, "_ _ -> _ _, _ _, _ _")
-batched(aten.lu_unpack, "_ _, _ -> _ _, _ _, _ _")
-batched(aten.linalg_pinv.atol_rtol_tensor, "_ _, , -> _ _")
+batched(aten.lu_unpack, "_ _, _ -> _ _, _ _, _ _", value_check=_BAD_PIVOTS)
+batched(aten.linalg_pinv.atol_rtol_tensor, "_ _, , -> _ _", value_check=_BAD_MATRIX)
 batched(aten.linalg_householder_product, "_ _, _ -> _ _")
 batched(aten.triangular_solve, "_ _, _ _ -> _ _, _ _")
 batched([aten.cholesky_solve, aten._cholesky_solve_helper], "_ k, _ _ -> _ k", linear="self")
-batched(aten.linalg_ldl_solve, "_ _, _, _ k -> _ k", linear="B")
+batched(aten.linalg_ldl_solve, "_ _, _, _ k -> _ k", linear="B", value_check=_BAD_PIVOTS)
 
 
-@rule([aten.linalg_solve_triangular, aten.linalg_lu_solve, aten.ormqr])
+@rule([aten.linalg_solve_triangular, aten.ormqr])
+@rule(aten.linalg_lu_solve, value_check=_BAD_PIVOTS)
 def _applied(call: Call) -> Signature | None:
     """A factored matrix acts on each column, or each row, of the last operand by itself."""
     sides = "_ k" if call["left"] else "k _"
@@ -74,7 +83,7 @@ def _applied(call: Call) -> Signature | None:
     return _batched(call, f"{factored}, {sides} -> {sides}", linear=call.slots[-1].name)
 
 
-@rule(aten._linalg_solve_ex)
+@rule(aten._linalg_solve_ex, value_check=_IF_ASKED)
 def _solve(call: Call) -> Signature | None:
     matrix, sides = call.operands
     if sides.ndim == 1 or tuple(sides.shape) == tuple(matrix.shape[:-1]):
@@ -89,7 +98,7 @@ def _solve(call: Call) -> Signature | None:
     return _batched(call, "_ _, _ _ -> _ _, _ _, _, ", local=solve)
 
 
-@rule(aten._linalg_check_errors)
+@rule(aten._linalg_check_errors, value_check=ValueCheck("info", on_any_device=True))
 def _check_errors(call: Call) -> Signature:
     dims = range(call["info"].ndim)
 

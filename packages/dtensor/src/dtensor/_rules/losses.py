@@ -9,8 +9,9 @@ from torch import Tensor
 from dtensor._layout.meshes import root_of
 from dtensor._moves.share import Share
 from dtensor._planning.call import Call
-from dtensor._planning.declaring import declare, rule
+from dtensor._planning.declaring import rule
 from dtensor._planning.metadata import like_second
+from dtensor._planning.record import ValueCheck
 from dtensor._planning.signature import Dims, Signature, Term
 from dtensor._rules.dims import leading, numbered
 from dtensor._rules.reductions import summation_dtype
@@ -19,9 +20,7 @@ aten = torch.ops.aten
 
 _NONE, _MEAN = 0, 1
 _SKIPPED = -100
-
-declare(aten.multi_margin_loss_backward, meta=like_second)
-declare(aten.multilabel_margin_loss_backward, meta=like_second)
+_BAD_TARGET = ValueCheck("target")
 
 
 def _weighted_by_share(share: Share, *args: Any, **kwargs: Any) -> Any:
@@ -42,14 +41,15 @@ def _loss(call: Call, inputs: Any, outputs: list[Dims]) -> Signature:
 
 @rule([aten.mse_loss, aten.smooth_l1_loss, aten.huber_loss, aten.soft_margin_loss])
 @rule([aten.mse_loss_backward, aten.smooth_l1_loss_backward, aten.huber_loss_backward])
-@rule([aten.binary_cross_entropy, aten.binary_cross_entropy_with_logits])
+@rule(aten.binary_cross_entropy, value_check=ValueCheck("self target"))
+@rule(aten.binary_cross_entropy_with_logits)
 @rule([aten.binary_cross_entropy_backward, aten.soft_margin_loss_backward])
 def _by_element(call: Call) -> Signature:
     return _loss(call, ["..."] * len(call.operands), ["..."])
 
 
-@rule([aten.multi_margin_loss, aten.multi_margin_loss_backward])
-@rule([aten.multilabel_margin_loss_forward, aten.multilabel_margin_loss_backward])
+@rule([aten.multi_margin_loss, aten.multilabel_margin_loss_forward], value_check=_BAD_TARGET)
+@rule([aten.multi_margin_loss_backward, aten.multilabel_margin_loss_backward], meta=like_second)
 def _by_sample(call: Call) -> Signature | None:
     if call["self"].ndim != 2 or call["target"].shape[:1] != call["self"].shape[:1]:
         return None
@@ -105,7 +105,7 @@ def _sample_weights(share: Share, given: dict[str, Any]) -> Tensor:
     return found
 
 
-@rule([aten.nll_loss_forward, aten.nll_loss2d_forward])
+@rule([aten.nll_loss_forward, aten.nll_loss2d_forward], value_check=_BAD_TARGET)
 def _likelihood(call: Call) -> Signature | None:
     if (scores := _scores(call)) is None:
         return None
@@ -183,11 +183,11 @@ def _alignment_results(
     return scores.new_empty(batch), scores.new_empty(batch, steps, 2 * longest + 1)
 
 
-declare(aten._ctc_loss, meta=_alignment_results)
-declare(aten._ctc_loss_backward, meta=like_second)
+_BAD_SEQUENCES = ValueCheck("targets input_lengths target_lengths")
 
 
-@rule([aten._ctc_loss, aten._ctc_loss_backward])
+@rule(aten._ctc_loss, meta=_alignment_results, value_check=_BAD_SEQUENCES)
+@rule(aten._ctc_loss_backward, meta=like_second)
 def _alignment(call: Call) -> Signature | None:
     batch, names = call["log_probs"].shape[1], ("input_lengths", "target_lengths")
     listed = [name for name in names if isinstance(call[name], list | tuple)]

@@ -9,36 +9,37 @@ from dtensor._moves.share import Share
 from dtensor._planning.call import Call
 from dtensor._planning.declaring import declare, rule
 from dtensor._planning.schema import describe
-from dtensor._planning.signature import SEPARATE, Signature
+from dtensor._planning.signature import SEPARATE, Signature, parse
+from dtensor._planning.terms import FLOAT16, HALVES
 from dtensor._rules import products
 
 aten = torch.ops.aten
 
-declare(
-    [
-        *(aten.mm, aten.bmm, aten.mv, aten.dot, aten.matmul),
-        *(aten.addmm, aten.addmv, aten.addbmm, aten.baddbmm),
-        *(aten.convolution, aten.convolution_backward),
-    ],
-    needs_one_dtype=True,
-)
+_PRODUCT: dict[str, Any] = {
+    "needs_one_dtype": True,
+    "accumulates": FLOAT16,
+    "blind_to": "all sizes",
+}
+
+declare(aten.matmul, needs_one_dtype=True)
 
 
-def _of_matrices(left: Tensor, right: Tensor) -> Any:
+def _of_matrices(left: Tensor, right: Tensor, *dtype: Any) -> Any:
+    if dtype:
+        return None
     return products.mm if products.suit(left, left.shape[0], *right.shape) else torch.mm
 
 
-def _of_matrices_and_bias(bias: Tensor, left: Tensor, right: Tensor, **factors: Any) -> Any:
-    suits = not factors and products.suit(left, left.shape[0], *right.shape)
-    return products.addmm if suits else torch.addmm
+def _with_bias(bias: Tensor, left: Tensor, right: Tensor, *dtype: Any, **factors: Any) -> Any:
+    if dtype or factors:
+        return None
+    return products.addmm if products.suit(left, left.shape[0], *right.shape) else torch.addmm
 
 
-declare(aten.addmm.default, kernel=_of_matrices_and_bias)
-declare(aten.mm.default, kernel=_of_matrices)
-rule(aten.mm, "m k, k n -> m n", linear=SEPARATE)
-rule(aten.bmm, "b m k, b k n -> b m n", linear=SEPARATE)
-rule(aten.mv, "m k, k -> m", linear=SEPARATE)
-rule([aten.dot, aten.vdot], "k, k ->", linear=SEPARATE)
+rule(aten.mm, "m k, k n -> m n", linear=SEPARATE, kernel=_of_matrices, **_PRODUCT)
+rule(aten.bmm, "b m k, b k n -> b m n", linear=SEPARATE, binding="default", **_PRODUCT)
+rule(aten.mv, "m k, k -> m", linear=SEPARATE, **_PRODUCT)
+rule([aten.dot, aten.vdot], "k, k ->", linear=SEPARATE, needs_one_dtype=True, accumulates=HALVES)
 rule(aten._weight_int8pack_mm, "m _, n _, n -> m n")
 rule([aten._cdist_forward, aten._euclidean_dist], "... p _, ... r _ -> ... p r")
 rule(
@@ -48,17 +49,6 @@ rule(
 )
 
 
-def _added_to(op: object, first: str, second: str, result: str, local: Any = None) -> None:
-    """An operator that adds its first operand, which broadcasts, to a product."""
-
-    @rule(op, blind_to="all sizes")
-    def signature(call: Call) -> Signature:
-        dims = result.split()
-        bias = dims[len(dims) - call["self"].ndim :]
-        inputs = [bias, first, second]
-        return Signature(inputs, [result], linear=SEPARATE, added="self", local=local)
-
-
 def _broadcasting_first(share: Share, bias: Tensor, *args: Any, **kwargs: Any) -> Any:
     """Where there is nothing to sum, the kernel of `addmv` returns its bias's shape."""
     return share.op(
@@ -66,11 +56,16 @@ def _broadcasting_first(share: Share, bias: Tensor, *args: Any, **kwargs: Any) -
     )
 
 
-_added_to(aten.addmm, "m k", "k n", "m n")
-_added_to(aten.addmv, "m k", "k", "m", _broadcasting_first)
-_added_to(aten.addbmm, "b m k", "b k n", "m n")
-_added_to(aten.baddbmm, "b m k", "b k n", "b m n")
-_added_to(aten.addr, "m", "n", "m n")
+@rule(aten.addmm, text="m k, k n -> m n", kernel=_with_bias, **_PRODUCT)
+@rule(aten.addmv, text="m k, k -> m", local=_broadcasting_first, **_PRODUCT)
+@rule(aten.addbmm, text="b m k, b k n -> m n", **_PRODUCT)
+@rule(aten.baddbmm, text="b m k, b k n -> b m n", **_PRODUCT)
+@rule(aten.addr, text="m, n -> m n", blind_to="all sizes")
+def _added_to(call: Call, text: str, local: Any = None) -> Signature:
+    """An operator that adds its first operand, which broadcasts, to the product `text`."""
+    factors, (result,) = parse(text)
+    bias = result[len(result) - call["self"].ndim :]
+    return Signature([bias, *factors], [result], linear=SEPARATE, added="self", local=local)
 
 
 def _in_whole_tiles(share: Share, left: Tensor, right: Tensor) -> Tensor:
@@ -94,7 +89,7 @@ def _activated(call: Call) -> Signature:
     return Signature([["m", "n"][2 - call["self"].ndim :], "m _", "_ n"], ["m n"])
 
 
-@rule(aten._trilinear, blind_to="all sizes")
+@rule(aten._trilinear, blind_to="all sizes", accumulates=FLOAT16)
 def _trilinear(call: Call) -> Signature:
     ndim = call["i1"].ndim + len(call["expand1"])
 

@@ -8,8 +8,9 @@ from torch import Tensor
 
 from dtensor._moves.share import Share
 from dtensor._planning.call import Call
-from dtensor._planning.declaring import declare, rule
+from dtensor._planning.declaring import rule
 from dtensor._planning.signature import Dims, Signature, Term
+from dtensor._planning.terms import FLOAT16
 from dtensor._rules.contiguous import on_contiguous
 from dtensor._rules.dims import leading, numbered
 from dtensor._rules.reductions import summation_dtype
@@ -42,12 +43,8 @@ def with_parameter_gradients(call: Call, results: Sequence[Tensor | None]) -> tu
     return tuple(x if x is None else x.to(dtype) for x, dtype in zip(results, dtypes, strict=True))
 
 
-declare([aten.native_layer_norm, aten.native_group_norm], corrected=_with_statistics)
-declare(aten.native_layer_norm_backward, corrected=with_parameter_gradients)
-declare(aten.native_group_norm_backward, corrected=with_parameter_gradients)
-
-
-@rule([aten.native_layer_norm, aten.native_layer_norm_backward])
+@rule(aten.native_layer_norm, corrected=_with_statistics)
+@rule(aten.native_layer_norm_backward, corrected=with_parameter_gradients, accumulates=FLOAT16)
 @rule([aten._fused_rms_norm.default, aten._fused_rms_norm_backward])
 def _over_last_dims(call: Call) -> Signature:
     count = call["input"].ndim - len(call["normalized_shape"])
@@ -62,7 +59,8 @@ def _over_last_dims(call: Call) -> Signature:
     return Signature(inputs, [rows, parameters], linear="grad_out", local=on_contiguous)
 
 
-@rule([aten.native_group_norm, aten.native_group_norm_backward])
+@rule(aten.native_group_norm, corrected=_with_statistics)
+@rule(aten.native_group_norm_backward, corrected=with_parameter_gradients, accumulates=FLOAT16)
 def _over_groups(call: Call) -> Signature | None:
     if tuple(call["input"].shape[:2]) != (call["N"], call["C"]):
         return None
@@ -86,8 +84,9 @@ def _over_groups(call: Call) -> Signature | None:
     )
 
 
-@rule([aten._weight_norm_interface, aten._weight_norm_interface_backward])
-def _over_all_but_one(call: Call) -> Signature:
+@rule([aten._weight_norm_interface, aten._weight_norm_interface_backward], local=on_contiguous)
+@rule(aten.renorm)
+def _over_all_but_one(call: Call, **options: Any) -> Signature:
     ndim = call.operands[0].ndim
     dims = numbered(ndim, whole=set(range(ndim)) - {call.dim()})
-    return Signature([dims] * len(call.operands), [dims], local=on_contiguous)
+    return Signature([dims] * len(call.operands), [dims], **options)

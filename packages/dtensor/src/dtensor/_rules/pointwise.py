@@ -6,7 +6,8 @@ import torch
 
 from dtensor._layout.placement import REDUCTIONS
 from dtensor._planning.call import Call
-from dtensor._planning.declaring import declare, rule
+from dtensor._planning.declaring import rule
+from dtensor._planning.record import ValueCheck
 from dtensor._planning.signature import SEPARATE, Signature
 
 aten = torch.ops.aten
@@ -17,27 +18,33 @@ def elementwise(call: Call, **options: Any) -> Signature:
 
 
 def pointwise(ops: Any, **options: Any) -> None:
-    rule(ops, blind_to="all sizes")(lambda call: elementwise(call, **options))
+    rule(ops, blind_to="all sizes", **options)(elementwise)
+
+
+def _of_integers(call: Call) -> bool:
+    return not any(x.dtype.is_floating_point or x.dtype.is_complex for x in call.results)
+
+
+_BY_ZERO = ValueCheck("other", when=_of_integers)
 
 
 pointwise(torch.Tag.pointwise)
-pointwise(
-    [aten.floor_divide, aten.complex, aten.polar, aten.hardswish, aten.fill, aten._prelu_kernel]
-)
+pointwise([aten.complex, aten.polar, aten.hardswish, aten._prelu_kernel])
+pointwise([aten.floor_divide, aten.remainder, aten.fmod], value_check=_BY_ZERO)
 
-pointwise([aten.add, aten.sub, aten.rsub], linear="self other")
+pointwise([aten.add, aten.sub], linear="self other", binding="Tensor")
+pointwise(aten.rsub, linear="self other")
 pointwise([aten.neg, aten._conj_physical, aten.deg2rad, aten.rad2deg], linear="self")
-pointwise(aten.mul, linear=SEPARATE)
+pointwise(aten.mul, linear=SEPARATE, binding="Tensor")
 pointwise(aten.addcmul, linear=SEPARATE, added="self")
-pointwise(aten.addcdiv, linear="self tensor1")
-declare(aten.addcdiv, divisor="tensor2")
+pointwise(aten.addcdiv, linear="self tensor1", divisor="tensor2")
 pointwise(aten.lerp, linear="self end")
 pointwise(aten.maximum, linear="self other", commutes="max")
 pointwise(aten.minimum, linear="self other", commutes="min")
 
 pointwise(aten.clone, linear="self", commutes=REDUCTIONS)
-pointwise(aten.copy, linear="self src", commutes=REDUCTIONS)
-declare([aten.copy_, aten.fill_], overwrites=True)
+pointwise(aten.copy, linear="self src", commutes=REDUCTIONS, overwrites=True)
+pointwise(aten.fill, overwrites=True)
 pointwise(aten.where, linear="self other", commutes=REDUCTIONS)
 pointwise(aten.zero, linear="self", commutes=REDUCTIONS)
 
@@ -73,6 +80,13 @@ def _masked_fill(call: Call) -> Signature:
     return elementwise(call, linear="self" if is_zero else "self value")
 
 
-@rule(aten.div, divisor="other", symbol="truediv", blind_to="all sizes")
+@rule(
+    aten.div,
+    divisor="other",
+    symbol="truediv",
+    binding="Tensor",
+    blind_to="all sizes",
+    value_check=_BY_ZERO,
+)
 def _div(call: Call) -> Signature:
     return elementwise(call, linear=() if call.get("rounding_mode") else "self")

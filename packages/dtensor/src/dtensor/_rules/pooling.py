@@ -1,13 +1,15 @@
 """Pooling, resampling and unfolding, which treat each channel of each image alone."""
 
+import functools
 import math
 from typing import Any
 
 import torch
 
 from dtensor._planning.call import Call
-from dtensor._planning.declaring import declare, rule
+from dtensor._planning.declaring import rule
 from dtensor._planning.metadata import like_second
+from dtensor._planning.record import ValueCheck
 from dtensor._planning.signature import Dims, Factor, Signature, Term
 from dtensor._rules.contiguous import on_contiguous
 from dtensor._rules.dims import leading
@@ -21,47 +23,39 @@ _AVERAGING = [
     *("upsample_linear1d", "upsample_bilinear2d", "upsample_trilinear3d", "upsample_bicubic2d"),
     *("_upsample_bilinear2d_aa", "_upsample_bicubic2d_aa", "_upsample_lanczos2d_aa"),
 ]
-_SELECTING = [
-    *("max_pool2d_with_indices", "max_pool3d_with_indices", "max_unpool2d", "max_unpool3d"),
-    *("adaptive_max_pool2d", "adaptive_max_pool3d"),
-    *("fractional_max_pool2d", "fractional_max_pool3d"),
-]
-
-declare(aten.fractional_max_pool3d_backward, meta=like_second)
+_SELECTING = ["adaptive_max_pool2d", "adaptive_max_pool3d", "max_pool3d_with_indices"]
 
 
-def _by_plane(name: str, linear: str) -> None:
-    """The rule of the operator `name`, if this PyTorch has it, which is linear in `linear`."""
-    if not hasattr(aten, name):
-        return
-    spatial = next(int(letter) for letter in name if letter.isdigit())
-
-    @rule(getattr(aten, name))
-    def signature(call: Call) -> Signature | None:
-        first = call.operands[0]
-        count = first.ndim - spatial
-        inputs: list[Dims] = []
-        for slot, operand in zip(call.slots, call.operands, strict=True):
-            # The random numbers have a batch dimension even where the images do not.
-            extra = 2 - count if slot.name == "random_samples" else 0
-            if operand.shape[extra : extra + count] != first.shape[:count]:
-                return None
-            inputs.append([*[None] * extra, *leading(operand.ndim - extra, count)])
-        options: dict[str, Any] = {}
-        if first.dtype.is_floating_point:  # An average of integers is rounded.
-            options["linear"] = linear
-        if call.get("input_size") is not None:
-            options["arguments"] = lambda share: {"input_size": share.shape}
-        if name.startswith(("fractional", "adaptive_max", "max_pool3d")):
-            options["local"] = on_contiguous
-        if name.endswith("_backward"):
-            options["unread"] = "self"
-        return Signature(inputs, [leading(first.ndim, count)], **options)
+def _by_plane(call: Call, linear: str = "", **options: Any) -> Signature | None:
+    first = call.operands[0]
+    count = first.ndim - next(int(letter) for letter in call.op.name() if letter.isdigit())
+    inputs: list[Dims] = []
+    for slot, operand in zip(call.slots, call.operands, strict=True):
+        # The random numbers have a batch dimension even where the images do not.
+        extra = 2 - count if slot.name == "random_samples" else 0
+        if operand.shape[extra : extra + count] != first.shape[:count]:
+            return None
+        inputs.append([*[None] * extra, *leading(operand.ndim - extra, count)])
+    if first.dtype.is_floating_point:  # An average of integers is rounded.
+        options["linear"] = linear
+    if call.get("input_size") is not None:
+        options["arguments"] = lambda share: {"input_size": share.shape}
+    return Signature(inputs, [leading(first.ndim, count)], **options)
 
 
-for _name in _AVERAGING + _SELECTING:
-    _by_plane(_name, "self" if _name in _AVERAGING else "")
-    _by_plane(f"{_name}_backward", "grad_output")
+def _both_passes(names: list[str], linear: str = "", meta: Any = None, **options: Any) -> None:
+    """The rules of those operators that this PyTorch has. `meta` is for the backward pass."""
+    for name in filter(functools.partial(hasattr, aten), names):
+        rule(getattr(aten, name), linear=linear, **options)(_by_plane)
+        backward = getattr(aten, f"{name}_backward")
+        rule(backward, linear="grad_output", unread="self", meta=meta, **options)(_by_plane)
+
+
+_both_passes(_AVERAGING, linear="self")
+_both_passes(["max_pool2d_with_indices"])
+_both_passes([*_SELECTING, "fractional_max_pool2d"], local=on_contiguous)
+_both_passes(["fractional_max_pool3d"], local=on_contiguous, meta=like_second)
+rule([aten.max_unpool2d, aten.max_unpool3d], value_check=ValueCheck("indices"))(_by_plane)
 
 
 @rule([aten.im2col, aten.col2im])
@@ -75,20 +69,8 @@ def _patches(call: Call) -> Signature:
     return Signature([source], [result], linear="self", whole="k", sizes=sizes)
 
 
-declare(
-    aten.cudnn_grid_sampler,
-    meta=lambda images, grid: aten.grid_sampler_2d(images, grid, 0, 0, True),
-)
-declare(
-    aten.cudnn_grid_sampler_backward,
-    meta=lambda images, grid, grad: (
-        like_second(grad, images),
-        like_second(grad, grid),
-    ),
-)
-
-
-@rule([aten.cudnn_grid_sampler, aten.cudnn_grid_sampler_backward])
+@rule(aten.cudnn_grid_sampler, meta=lambda x, grid: aten.grid_sampler_2d(x, grid, 0, 0, True))
+@rule(aten.cudnn_grid_sampler_backward, meta=lambda *x: tuple(like_second(None, y) for y in x[:2]))
 @rule([aten.grid_sampler_2d, aten.grid_sampler_3d, aten._grid_sampler_2d_cpu_fallback])
 @rule([aten.grid_sampler_2d_backward, aten.grid_sampler_3d_backward])
 def _sample(call: Call) -> Signature | None:

@@ -11,20 +11,17 @@ from dtensor._planning.call import Call
 from dtensor._planning.declaring import rule
 from dtensor._planning.signature import Signature, Term
 from dtensor._rules.dims import numbered, reduced
-from dtensor._rules.views import moving
+from dtensor._rules.views import input_sizes, moving
 
 aten = torch.ops.aten
 
 
-@rule(aten.flip)
-def _flip(call: Call) -> Signature:
-    dims = numbered(call["self"].ndim, whole=call.dims("dims") if call["dims"] else ())
-    return moving([dims], [dims])
-
-
-@rule(aten.roll)
-def _roll(call: Call) -> Signature:
-    dims = numbered(call["self"].ndim, whole=call.dims("dims"))
+@rule(aten.flip, may_flatten=False)
+@rule(aten.roll, may_flatten=True)
+def _reordered(call: Call, may_flatten: bool) -> Signature:
+    dims = numbered(
+        call["self"].ndim, whole=call.dims("dims") if call["dims"] or may_flatten else ()
+    )
     return moving([dims], [dims])
 
 
@@ -59,36 +56,19 @@ def _triangle(call: Call) -> Signature:
     return Signature("... m n -> ... m n", linear="self", local=cut, when="m n")
 
 
-@rule(aten.diag_embed)
-def _diag_embed(call: Call) -> Signature:
-    ndim = call["self"].ndim + 1
+@rule(aten.diag_embed, linear="self")
+@rule(aten.diagonal_backward, linear="grad_output", arguments=input_sizes)
+def _onto_diagonal(call: Call, **options: Any) -> Signature:
+    ndim = call.results[0].ndim
     pair = (call.dim("dim1", ndim), call.dim("dim2", ndim))
-    dims = [*reduced(ndim, pair, False), None]
-    return Signature([dims], [numbered(ndim, whole=pair)], linear="self")
-
-
-@rule(aten.diagonal_backward)
-def _diagonal_backward(call: Call) -> Signature:
-    ndim = len(call["input_sizes"])
-    pair = (call.dim("dim1", ndim), call.dim("dim2", ndim))
-    return Signature(
-        [[*reduced(ndim, pair, False), None]],
-        [numbered(ndim, whole=pair)],
-        linear="grad_output",
-        arguments=lambda share: {"input_sizes": share.shape},
-    )
+    return Signature([[*reduced(ndim, pair, False), None]], [numbered(ndim, whole=pair)], **options)
 
 
 @rule(aten.unfold_backward)
 def _unfold_backward(call: Call) -> Signature:
     ndim = len(call["input_sizes"])
     dims = numbered(ndim, whole=[call.dim(ndim=ndim)])
-    return Signature(
-        [[*dims, None]],
-        [dims],
-        linear="grad_in",
-        arguments=lambda share: {"input_sizes": share.shape},
-    )
+    return Signature([[*dims, None]], [dims], linear="grad_in", arguments=input_sizes)
 
 
 def _unpadded(ndim: int, padding: Sequence[int]) -> list[Term]:

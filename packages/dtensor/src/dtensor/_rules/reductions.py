@@ -10,6 +10,7 @@ from dtensor._moves.share import Share
 from dtensor._planning.call import Call
 from dtensor._planning.declaring import rule
 from dtensor._planning.signature import Signature
+from dtensor._planning.terms import HALVES
 from dtensor._rules.dims import numbered, reduced
 
 aten = torch.ops.aten
@@ -26,12 +27,20 @@ def summation_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.promote_types(dtype, torch.float32)
 
 
-@rule(aten.sum, blind_to="all sizes")
-def _sum(call: Call) -> Signature:
-    return reducing(call, linear="self")
+def _reduction(ops: Any, **options: Any) -> None:
+    rule(ops, blind_to="all sizes", **options)(reducing)
 
 
-@rule(aten.mean, blind_to="all sizes")
+_reduction(aten.sum, linear="self", accumulates=HALVES, binding="dim_IntList")
+_reduction(aten.nansum, accumulates=HALVES)
+_reduction(aten.count_nonzero)
+_reduction(aten.prod, reduce="product", linear="self", commutes="product", accumulates=HALVES)
+_reduction([aten.amax, aten.max.default], reduce="max", linear="self", commutes="max")
+_reduction([aten.amin, aten.min.default], reduce="min", linear="self", commutes="min")
+_reduction(aten.aminmax, reduce=("min", "max"))
+
+
+@rule(aten.mean, blind_to="all sizes", accumulates=HALVES, binding="dim")
 def _mean(call: Call) -> Signature:
     dims, dtype = call.dims(), call.results[0].dtype
     count = math.prod(call["self"].shape[dim] for dim in dims)
@@ -43,36 +52,16 @@ def _mean(call: Call) -> Signature:
     return reducing(call, linear="self", local=mean, when=dims)
 
 
-def _by(reduction: str, ops: list[Any]) -> None:
-    @rule(ops, blind_to="all sizes")
-    def signature(call: Call) -> Signature:
-        return reducing(call, reduce=reduction, linear="self", commutes=reduction)
-
-
-_by("product", [aten.prod])
-_by("max", [aten.amax, aten.max.default])
-_by("min", [aten.amin, aten.min.default])
-
-
-rule([aten.nansum, aten.count_nonzero], blind_to="all sizes")(reducing)
-
-
-@rule(aten.aminmax, blind_to="all sizes")
-def _both_extremes(call: Call) -> Signature:
-    return reducing(call, reduce=("min", "max"))
-
-
 def _trace(share: Share, matrix: Tensor) -> Tensor:
     columns, held = share.locate("j", share.indices("i", matrix.device))
     return matrix.gather(1, columns[:, None]).masked_fill(~held[:, None], 0).sum()
 
 
-rule(aten.trace, "i j ->", linear="self", local=_trace)
+rule(aten.trace, "i j ->", linear="self", local=_trace, accumulates=HALVES)
 
 
-@rule([aten.any, aten.all, aten._is_any_true, aten._is_all_true], blind_to="all sizes")
-def _truth(call: Call) -> Signature:
+@rule([aten.any, aten._is_any_true], reduce="max", blind_to="all sizes")
+@rule([aten.all, aten._is_all_true], reduce="min", blind_to="all sizes")
+def _truth(call: Call, reduce: str) -> Signature:
     # Here an empty list of dimensions means none of them.
-    dims = () if call.get("dim") == [] else call.dims()
-    reduction = "max" if call.op.overloadpacket in (aten.any, aten._is_any_true) else "min"
-    return reducing(call, dims, reduce=reduction)
+    return reducing(call, () if call.get("dim") == [] else call.dims(), reduce=reduce)

@@ -17,11 +17,14 @@ from dtensor._moves.pieces import take
 from dtensor._moves.share import Share
 from dtensor._planning.call import Call
 from dtensor._planning.declaring import rule
+from dtensor._planning.record import ValueCheck
 from dtensor._planning.signature import Dims, Signature, Term
 from dtensor._rules import lookups
 from dtensor._rules.dims import numbered, replaced
 
 aten = torch.ops.aten
+
+_BAD_INDEX = ValueCheck("index")
 
 
 def _differing(dim: int, tensors: Sequence[Layout]) -> list[int]:
@@ -45,7 +48,7 @@ def _reading(call: Call, inputs: Sequence[Dims], result: Dims, dim: int) -> Sign
     return Signature(inputs, [result], linear="self", commutes=REDUCTIONS, **options)
 
 
-@rule(aten.gather.default)
+@rule(aten.gather.default, value_check=_BAD_INDEX)
 def _gather(call: Call) -> Signature | None:
     tensor, index, dim = call["self"], call["index"], call.dim()
     if tensor.ndim != index.ndim or tensor.ndim == 0:
@@ -55,7 +58,7 @@ def _gather(call: Call) -> Signature | None:
     return _reading(call, [dims, picked], picked, dim)
 
 
-@rule(aten.index_select.default)
+@rule(aten.index_select.default, value_check=_BAD_INDEX)
 def _index_select(call: Call) -> Signature | None:
     ndim, index, dim = call["self"].ndim, call["index"], call.dim()
     if ndim == 0 or index.ndim > 1:
@@ -90,7 +93,7 @@ def _writing(call: Call, inputs: Sequence[Dims], source: str, how: str | None) -
     )
 
 
-@rule([aten.scatter, aten.scatter_add, aten.scatter_reduce])
+@rule([aten.scatter, aten.scatter_add, aten.scatter_reduce], value_check=_BAD_INDEX)
 def _scatter(call: Call) -> Signature | None:
     tensor, index, *sources = call.operands
     if tensor.ndim == 0 or any(other.ndim != tensor.ndim for other in call.operands):
@@ -103,7 +106,7 @@ def _scatter(call: Call) -> Signature | None:
     return _writing(call, [dims, picked, *[picked] * len(sources)], "src", how)
 
 
-@rule([aten.index_add, aten.index_copy, aten.index_reduce])
+@rule([aten.index_add, aten.index_copy, aten.index_reduce], value_check=_BAD_INDEX)
 def _index_write(call: Call) -> Signature | None:
     tensor, index, source = call.operands
     ndim, dim = tensor.ndim, call.dim()
@@ -116,7 +119,7 @@ def _index_write(call: Call) -> Signature | None:
     return _writing(call, [numbered(ndim), ["n"] * index.ndim, picked], "source", how)
 
 
-@rule(aten.index_fill)
+@rule(aten.index_fill, value_check=_BAD_INDEX)
 def _index_fill(call: Call) -> Signature | None:
     tensor, *others = call.operands
     inputs: list[Dims] = [numbered(tensor.ndim), *([None] * other.ndim for other in others)]
@@ -127,7 +130,7 @@ def _batch(index: Layout) -> list[Term]:
     return [f"i{dim}" for dim in range(index.ndim)]
 
 
-@rule(aten.take)
+@rule(aten.take, value_check=_BAD_INDEX)
 def _take(call: Call) -> Signature:
     tensor, batch = call["self"], _batch(call["index"])
     dims = range(tensor.ndim)
@@ -142,7 +145,7 @@ def _take(call: Call) -> Signature:
     return Signature(inputs, [batch], linear="self", whole=whole, local=read, when=dims)
 
 
-@rule(aten.put)
+@rule(aten.put, value_check=_BAD_INDEX)
 def _put(call: Call) -> Signature | None:
     tensor, index, source = call.operands
     if 0 in tensor.shape:

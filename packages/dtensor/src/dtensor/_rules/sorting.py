@@ -14,10 +14,12 @@ from dtensor._moves.runs import Run, run_of
 from dtensor._moves.share import Share
 from dtensor._planning.call import Call
 from dtensor._planning.declaring import rule
+from dtensor._planning.record import ValueCheck
 from dtensor._planning.signature import Dims, Signature
 from dtensor._rules import lookups
 from dtensor._rules.contiguous import on_contiguous
 from dtensor._rules.dims import numbered, reduced, replaced
+from dtensor._rules.reductions import summation_dtype
 
 aten = torch.ops.aten
 
@@ -36,7 +38,7 @@ def _cumsum(call: Call) -> Signature:
     is_interleaved = any(p.is_shard(dim) and p.period is not None for p in tensor.placements)
     if tensor.ndim == 0 or is_interleaved or dtype == torch.bool or not lookups.can_mask(dtype):
         return _along(call, linear="self")
-    wide = torch.promote_types(dtype, torch.float32) if dtype.is_floating_point else dtype
+    wide = summation_dtype(dtype) if dtype.is_floating_point else dtype
 
     def scan(share: Share, tensor: Tensor, *_: Any, **__: Any) -> Tensor:
         terms = tensor.to(dtype)
@@ -97,7 +99,7 @@ def _best_of_all(
     return best, share.all_gather(positions, dim, dim).gather(dim, among)
 
 
-@rule(aten.searchsorted.Tensor)
+@rule(aten.searchsorted.Tensor, value_check=ValueCheck("sorter", lambda call: call["sorter"]))
 def _searchsorted(call: Call) -> Signature | None:
     sequence, values = call["sorted_sequence"], call["self"]
     if sequence.ndim == 0 or (sequence.ndim > 1 and sequence.shape[:-1] != values.shape[:-1]):

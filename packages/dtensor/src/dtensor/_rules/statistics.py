@@ -14,7 +14,7 @@ from dtensor._moves.share import Share
 from dtensor._planning.call import Call
 from dtensor._planning.declaring import rule
 from dtensor._planning.signature import Signature
-from dtensor._rules.dims import numbered
+from dtensor._planning.terms import HALVES
 from dtensor._rules.reductions import reducing, summation_dtype
 
 aten = torch.ops.aten
@@ -103,12 +103,12 @@ def _norm_options(call: Call, dims: tuple[int, ...]) -> dict[str, Any]:
     return {"reduce": None, "local": norm, "when": dims, "communicates": True}
 
 
-@rule([aten.linalg_vector_norm, aten.norm])
+@rule([aten.linalg_vector_norm, aten.norm], accumulates=HALVES)
 def _norm(call: Call) -> Signature:
     return reducing(call, **_norm_options(call, call.dims()))
 
 
-@rule(aten.dist)
+@rule(aten.dist, accumulates=HALVES)
 def _distance(call: Call) -> Signature:
     dims = tuple(range(max(operand.ndim for operand in call.operands)))
     inputs = [dims[len(dims) - operand.ndim :] for operand in call.operands]
@@ -117,10 +117,3 @@ def _distance(call: Call) -> Signature:
 
 if hasattr(aten, "linalg__powsum"):
     rule(aten.linalg__powsum)(reducing)
-
-
-@rule(aten.renorm)
-def _renorm(call: Call) -> Signature:
-    ndim = call["self"].ndim
-    dims = numbered(ndim, whole=set(range(ndim)) - {call.dim()})
-    return Signature([dims], [dims])

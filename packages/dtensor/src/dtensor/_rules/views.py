@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from dtensor._layout.placement import REDUCTIONS
+from dtensor._moves.share import Share
 from dtensor._planning.call import Call
 from dtensor._planning.declaring import rule
 from dtensor._planning.signature import JOINT, Dims, Signature
@@ -19,26 +20,27 @@ def moving(inputs: Sequence[Dims], outputs: Sequence[Dims], **options: Any) -> S
     return Signature(inputs, outputs, linear=JOINT, commutes=REDUCTIONS, **options)
 
 
+def input_sizes(share: Share) -> dict[str, Any]:
+    """The `arguments` of a view's backward operator, which is told the shape of its result."""
+    return {"input_sizes": share.shape}
+
+
 rule([aten.alias, aten.detach, aten.lift_fresh], "... -> ...", linear=JOINT, commutes=REDUCTIONS)
 rule(aten.view_as_real, "... -> ... _", linear=JOINT, blind_to="no size")
 rule(aten.view_as_complex, "... _ -> ...", linear=JOINT, blind_to="no size")
 
 
-@rule(aten.permute, blind_to="all sizes")
+@rule(aten.permute, blind_to="all sizes", binding="default")
 def _permute(call: Call) -> Signature:
     ndim = call["self"].ndim
     return moving([numbered(ndim)], [[dim % ndim for dim in call["dims"]]])
 
 
-@rule(aten.t, blind_to="all sizes")
-def _t(call: Call) -> Signature:
-    dims = numbered(call["self"].ndim)
-    return moving([dims], [dims[::-1]])
-
-
-@rule(aten.transpose, blind_to="all sizes")
+@rule(aten.t, blind_to="all sizes", binding="default")
+@rule(aten.transpose, blind_to="all sizes", binding="int")
 def _transpose(call: Call) -> Signature:
-    dims, first, second = numbered(call["self"].ndim), call.dim("dim0"), call.dim("dim1")
+    dims = numbered(call["self"].ndim)
+    first, second = (dim % max(len(dims), 1) for dim in (call.get("dim0", 0), call.get("dim1", 1)))
     swap = {first: second, second: first}
     return moving([dims], [[swap.get(dim, dim) for dim in range(len(dims))]])
 

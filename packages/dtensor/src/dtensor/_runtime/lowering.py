@@ -4,7 +4,8 @@ import functools
 from collections.abc import Sequence
 from typing import Any, final
 
-from torch import Tag, Tensor
+import torch
+from torch import Tensor
 
 from dtensor._layout.layout import Layout
 from dtensor._layout.mesh import Coordinate
@@ -52,6 +53,9 @@ def lower(
 
 def own_kernel(record: Record, args: Sequence[Any], kwargs: dict[str, Any]) -> Kernel:
     """What does the operator's own work on local tensors. The global arguments choose it."""
+    name, _, overload = record.op.__name__.partition(".")
+    if overload == record.binding:
+        return getattr(torch, name)  # type: ignore[no-any-return]
     return (record.kernel and record.kernel(*args, **kwargs)) or kernel_of(record.op)
 
 
@@ -117,7 +121,7 @@ def _is_overwritten(call: Call, name: str, source: Layout) -> bool:
     """Whether the old values are terms that nothing will read, and so need no reduction."""
     return (
         call.record.overwrites
-        and name == call.slots[0].name
+        and name in call.schema.written
         and source.mesh == call.mesh
         and any(placement.is_partial() for placement in source.placements)
         and not expanded_dims(source.shape, source.stride)
@@ -128,9 +132,7 @@ def _mover(call: Call, name: str, source: Layout, target: Layout, rank: int) -> 
     if _is_overwritten(call, name, source) and (at := target.mesh.coordinate_of(rank)) is not None:
         return lambda local: blank(local, target.local_shape(at), target.stride)
     written, repeats = name in call.schema.written, expanded_dims(source.shape, source.stride)
-    # A backward kernel may take what its forward pass saved to be dense, which a slice is not.
-    trusting = "backward" in call.op.name() and Tag.pointwise not in call.op.tags
-    move = mover(source, target, rank, trusting and not repeats)
+    move = mover(source, target, rank, call.record.trusts_strides and not repeats)
     if not (written and repeats and rank in target.mesh.ranks):
         return move
     # Expanded again, so that the operator accepts or refuses it as on one device.
