@@ -8,7 +8,6 @@ from dtensor._planning.call import Call
 from dtensor._planning.declaring import Rule, declare, fixed_rule, keys_of
 from dtensor._planning.options import Options
 from dtensor._planning.record import declared
-from dtensor._rng.calls import may_draw
 from subclass_core import Fingerprint
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -62,7 +61,7 @@ def rule(ops: Any, signature: str | None = None, /, *, check: bool = True, **opt
         def unless_it_draws(call: Call) -> Any:
             """A kernel numbers its draws by its local tensors, so only whole ones will do."""
             is_off = 0 in (call.get("dropout_p"), call.get("dropout"))
-            draws = call.op.namespace != "aten" and may_draw(call.op) and not is_off
+            draws = call.op.namespace != "aten" and call.record.is_random and not is_off
             return None if draws else function(call)
 
         # Each new length of a split dimension is checked too, and a function may read any size.

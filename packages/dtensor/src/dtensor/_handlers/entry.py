@@ -5,13 +5,11 @@ from typing import Any
 
 import torch
 
-from dtensor._handlers import composites, foreach, geometry, layers, outs, values  # noqa: F401
+from dtensor._handlers import composites, draws, foreach, geometry, layers, outs, values  # noqa: F401
 from dtensor._handlers.own_batches import data_mesh_of, run_beside_batches
 from dtensor._planning.declaring import declare
 from dtensor._planning.record import declared, record_of
 from dtensor._planning.schema import describe
-from dtensor._rng.calls import may_draw
-from dtensor._rng.dispatch import handler_for
 from dtensor._runtime.calls import run
 from dtensor._torch import Operator, is_composite, run_composite
 
@@ -29,13 +27,9 @@ def _is_taken_apart(op: Operator) -> bool:
     return is_composite(op) and "rule" not in declared.get(op, ())
 
 
-def _drawing(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    return handler_for(op, outs.run_with_outs if describe(op).outs else run)(op, args, kwargs)
-
-
 # Of these, the first that accepts an operator counts.
 declare(foreach.takes_lists, handler=foreach.run_over_lists)
 declare(_is_taken_apart, handler=lambda op, args, kwargs: run_composite(op, *args, **kwargs))
 declare(lambda op: torch.Tag.inplace_view in op.tags, handler=geometry.change_view)
-declare(lambda op: may_draw(op), handler=_drawing)
+declare(draws.may_draw, is_random=True, handler=draws.run_in_step)
 declare(lambda op: bool(describe(op).outs), handler=outs.run_with_outs)

@@ -4,6 +4,7 @@ Where the tensors at each index lie alike or are all plain, one local call serve
 Otherwise each index is handled in turn, with its tensors moved to where its first one lies.
 """
 
+import functools
 import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, final
@@ -21,51 +22,75 @@ from dtensor._moves.events import CommEvent, announce
 from dtensor._moves.moves import move
 from dtensor._moves.pieces import copy_into
 from dtensor._planning.call import flattened
-from dtensor._planning.schema import describe
+from dtensor._planning.declaring import declare
+from dtensor._planning.schema import describe, overloads
 from dtensor._runtime.plain import keep_gradient_plain
 from dtensor._runtime.sharded import Sharded, replicated_layout
 from dtensor._runtime.terms import may_be_infinite
 from dtensor._torch import Operator
 
-_FUSED = ("_fused_adam_", "_fused_adamw_", "_fused_sgd_", "_fused_adagrad_")
-_UNSCALE = "_amp_foreach_non_finite_check_and_unscale_"
 
+def takes_lists(op: Operator) -> bool:
+    return op.name().startswith("aten::_foreach_") and not describe(op).outs
+
+
+def run_over_lists(
+    op: Operator, args: Sequence[Any], kwargs: dict[str, Any], is_linear: bool = False
+) -> Any:
+    call = _ListCall(op, args, kwargs, is_linear=is_linear)
+    results = call.run()
+    for place in call.written:  # PyTorch counts these in the kernels, which saw local tensors.
+        torch.autograd.graph.increment_version(args[place])
+    return results if call.schema.returned else None
+
+
+def _fused_step(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+    _ListCall(op, args, kwargs, is_fused=True).run()
+
+
+def _unscale(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+    """An infinity in one rank's part must stop the step on all."""
+    (call := _ListCall(op, args, kwargs)).run()
+    found = call.args[1]
+    if meshes := [tensor._layout.mesh for tensor in args[0] if isinstance(tensor, Sharded)]:
+        mesh = common_mesh(meshes)
+        if mesh.get_coordinate() is not None and mesh.size() > 1:
+            announce(CommEvent(op.overloadpacket.__name__, []))
+            found = funcol.wait_tensor(funcol.all_reduce(found, "max", mesh.ranks))
+    args[1].copy_(found)
+
+
+def _one_by_one(name: str, single: Callable[..., Tensor]) -> None:
+    """For an operator that is not pointwise, and so needs the rule of `single` at each index."""
+
+    def run(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:
+        return [single(*_at(args, i, bare=True), **kwargs) for i in range(_length(op, args))]
+
+    declare(overloads(name), handler=run)
+
+
+declare(overloads("_fused_adam_ _fused_adamw_ _fused_sgd_ _fused_adagrad_"), handler=_fused_step)
+declare(overloads("_amp_foreach_non_finite_check_and_unscale_"), handler=_unscale)
+declare(overloads("_foreach_norm"), handler=lambda op, args, kwargs: list_norms(*args, **kwargs))
 # With one list, and a finite factor that is the same for all terms, these keep a sum pending.
 # `_foreach_mul` could too, but its rounded terms no longer cancel, and Adagrad divides what is left
 # of a zero gradient by its epsilon.
-_LINEAR = ("_foreach_mul_", "_foreach_neg", "_foreach_neg_", "_foreach_zero_", "_foreach_clone")
-
-_ONE_BY_ONE: dict[str, Callable[..., Tensor]] = {
-    "_foreach_powsum": lambda x, ord=2, dtype=None: x.to(dtype or x.dtype).abs().pow(ord).sum(),
-    "_foreach_max": torch.max,
-    "_foreach_mm": torch.mm,
-}
-
-
-def takes_lists(op: Operator) -> bool:
-    name = op.overloadpacket.__name__
-    listed = name.startswith("_foreach_") or name in _FUSED or name == _UNSCALE
-    return op.namespace == "aten" and listed and not describe(op).outs
+declare(
+    overloads("_foreach_mul_ _foreach_neg _foreach_neg_ _foreach_zero_ _foreach_clone"),
+    handler=functools.partial(run_over_lists, is_linear=True),
+)
+_one_by_one("_foreach_max", torch.max)
+_one_by_one("_foreach_mm", torch.mm)
+_one_by_one(
+    "_foreach_powsum", lambda x, ord=2, dtype=None: x.to(dtype or x.dtype).abs().pow(ord).sum()
+)
 
 
-def run_over_lists(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+def _length(op: Operator, args: Sequence[Any]) -> int:
     counts = {len(arg) for arg in args if isinstance(arg, list) and arg}
     if len(counts) != 1:
         raise RuntimeError(f"{op} needs lists of one length, but got {sorted(counts)}.")
-    if op.overloadpacket.__name__ == "_foreach_norm":
-        return list_norms(*args, **kwargs)
-    if single := _ONE_BY_ONE.get(op.overloadpacket.__name__):
-        return [single(*_at(args, index, bare=True), **kwargs) for index in range(*counts)]
-    call = _ListCall(op, args, kwargs)
-    results = call.run_together()
-    if results is NotImplemented:
-        results = [call.run_index(index) for index in range(*counts)]
-    if op.overloadpacket.__name__ == _UNSCALE:
-        _share_flag(args[0], args[1], call.args[1])
-    elif not call.fused:  # PyTorch counts these writes in the kernels, which saw local tensors.
-        for place in call.written:
-            torch.autograd.graph.increment_version(args[place])
-    return results if call.schema.returned else None
+    return counts.pop()
 
 
 def _at(args: Sequence[Any], index: int, *, bare: bool = False) -> list[Any]:
@@ -77,10 +102,21 @@ def _at(args: Sequence[Any], index: int, *, bare: bool = False) -> list[Any]:
 
 @final
 class _ListCall:
-    def __init__(self, op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
-        self.op, self.schema = op, describe(op)
-        name = op.overloadpacket.__name__
-        self.fused = name in _FUSED
+    def __init__(
+        self,
+        op: Operator,
+        args: Sequence[Any],
+        kwargs: dict[str, Any],
+        *,
+        is_fused: bool = False,
+        is_linear: bool = False,
+    ) -> None:
+        self.op, self.schema, self.fused, self.length = (
+            op,
+            describe(op),
+            is_fused,
+            _length(op, args),
+        )
         self.args = [self._whole(arg) for arg in args]
         self.kwargs = {key: self._whole(arg) for key, arg in kwargs.items()}
         if self.schema.names[len(args) - 1] == "scalars" and isinstance(self.args[-1], Tensor):
@@ -94,7 +130,12 @@ class _ListCall:
         kept = "grads" if kwargs.get("grad_scale") is None else None
         written = [name for name in self.schema.written if name != kept]
         self.written = [place for place in self.columns if self.schema.names[place] in written]
-        self.linear = len(self.columns) == 1 and name in _LINEAR
+        self.linear = len(self.columns) == 1 and is_linear
+
+    def run(self) -> Any:
+        if (results := self._run_together()) is NotImplemented:
+            return [self._run_index(index) for index in range(self.length)]
+        return results
 
     def _whole(self, arg: Any) -> Any:
         """A tensor that all indices share, such as a factor or a learning rate."""
@@ -113,7 +154,7 @@ class _ListCall:
                 args[place] = list(itertools.compress(args[place], counts))
         return self.op(*args, **self.kwargs)
 
-    def run_together(self) -> Any:
+    def _run_together(self) -> Any:
         """The results of one local call; NotImplemented if the tensors do not allow it."""
         cls, rank, args = Sharded._public, get_rank(), list(self.args)
         leads = [lead._layout if type(lead) is cls else None for lead in args[self.columns[0]]]
@@ -140,7 +181,7 @@ class _ListCall:
             for result, layout in zip(results, map(layouts.get, kinds), strict=True)
         ]
 
-    def run_index(self, index: int) -> Any:
+    def _run_index(self, index: int) -> Any:
         args = _at(self.args, index)
         tensors = {place: args[place][0] for place in self.columns}
         meshes = [t._layout.mesh for t in tensors.values() if isinstance(t, Sharded)]
@@ -237,14 +278,3 @@ def _dense(layout: Layout, dtype: torch.dtype) -> Layout:
 def _in_step(tensors: Sequence[Tensor]) -> bool:
     """Fused kernels walk through memory, so they need the same order in each tensor."""
     return all(map(Tensor.is_contiguous, tensors))
-
-
-def _share_flag(tensors: list[Tensor], flag: Tensor, local: Tensor) -> None:
-    """An infinity in one rank's part must stop the step on all."""
-    meshes = [tensor._layout.mesh for tensor in tensors if isinstance(tensor, Sharded)]
-    if meshes:
-        mesh = common_mesh(meshes)
-        if mesh.get_coordinate() is not None and mesh.size() > 1:
-            announce(CommEvent(_UNSCALE, []))
-            local = funcol.wait_tensor(funcol.all_reduce(local, "max", mesh.ranks))
-    flag.copy_(local)

@@ -50,7 +50,7 @@ def run_with_outs(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> 
 def _may_convert(op: Operator, args: Sequence[Any], outs: list[Tensor]) -> bool:
     """Whether a trial of the functional variant could go wrong, or draw random numbers twice."""
     dtypes = [arg.dtype for arg in flattened(args) if isinstance(arg, Tensor)]
-    return torch.Tag.nondeterministic_seeded in op.tags and outs[0].dtype not in dtypes[:1]
+    return record_of(op).is_random and outs[0].dtype not in dtypes[:1]
 
 
 def _may_clash(op: Operator, inputs: list[Any], outs: list[Tensor]) -> bool:

@@ -98,7 +98,7 @@ class Call:
             args: Its positional arguments, after the `Share`.
             kwargs: Its keyword arguments.
         """
-        return self.schema.defaults | dict(zip(self.schema.names, args, strict=False)) | kwargs
+        return self.schema.named(args, kwargs)
 
     def dim(self, name: str = "dim", ndim: int | None = None) -> int:
         """An argument that is a dimension, counted from the front.

@@ -80,8 +80,32 @@ class Record:
     updates: tuple[str, ...] = ()
     """Statistics that it writes to unless `training` is False, whatever its schema says."""
 
+    is_random: bool = False
+    switch: str | None = None
+    """The argument that turns its randomness off where it is 0 or False."""
+    draws_whole: bool = False
+    """Whether its rule has each rank draw all of one device's numbers, and so from one seed."""
+    from_bits: Callable[..., Tensor] | None = None
+    """For a distribution: from random 64-bit words, a dtype and its parameters to values."""
+    draw_part: Callable[..., None] | None = None
+    """For a kernel that is no fill: what gives a rank its part of the numbers."""
 
-OF_THE_RULE = {"rule": None, "is_checked": False, "blind_to": "unsplit sizes", "local_view": None}
+    def draws(self, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+        """Whether this call of the operator draws random numbers."""
+        if not self.is_random or self.switch is None:
+            return self.is_random
+        place = self.schema.names.index(self.switch)
+        default = self.schema.defaults.get(self.switch)
+        return bool(args[place] if place < len(args) else kwargs.get(self.switch, default))
+
+
+OF_THE_RULE = {
+    "rule": None,
+    "is_checked": False,
+    "blind_to": "unsplit sizes",
+    "local_view": None,
+    "draws_whole": False,
+}
 """The fields that a new rule replaces together."""
 
 _INHERITED = {*OF_THE_RULE, "symbol", "accumulates", "divisor", "value_check", "overwrites"}

@@ -1,6 +1,7 @@
 """What an operator's schema says about its arguments, and which operator it is a variant of."""
 
 import functools
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -26,6 +27,10 @@ class Schema:
     def is_inplace(self) -> bool:
         return bool(self.names) and self.returned == (self.names[0],)
 
+    def named(self, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+        """A call's arguments by name, with the defaults of those that it leaves out."""
+        return self.defaults | dict(zip(self.names, args, strict=False)) | kwargs
+
 
 @functools.cache
 def describe(op: Operator) -> Schema:
@@ -49,6 +54,13 @@ def describe(op: Operator) -> Schema:
         returned=returned,
         is_view=not written and any(result.alias_info is not None for result in schema.returns),
     )
+
+
+def overloads(names: str, *, outs: bool = False) -> list[Operator]:
+    """Those with no `out=`, or those with one, of the ATen operators that this PyTorch has."""
+    packets = filter(None, (getattr(torch.ops.aten, name, None) for name in names.split()))
+    ops = [getattr(packet, overload) for packet in packets for overload in packet.overloads()]
+    return [op for op in ops if bool(describe(op).outs) == outs]
 
 
 @functools.cache

@@ -91,10 +91,9 @@ def _layout_of(arg: Any, mesh: DeviceMesh) -> Any:
 def usable_decomposition(op: Operator) -> Callable[..., Any] | None:
     """PyTorch's decomposition of `op`, unless it has none or could give another answer."""
     # A rule declines what may be bad input, and a decomposition checks less than the kernel does.
-    if record_of(op).rule is not None:
-        return None
-    # Another way of drawing random numbers would draw other ones.
-    return None if torch.Tag.nondeterministic_seeded in op.tags else decomposition_of(op)
+    # And another way of drawing random numbers would draw other ones.
+    record = record_of(op)
+    return None if record.rule or record.is_random else decomposition_of(op)
 
 
 def results_if_cheaper(plan: Plan) -> Any:

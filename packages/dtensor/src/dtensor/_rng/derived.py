@@ -1,32 +1,53 @@
-"""Random operators that are a fill and some arithmetic, in the steps of PyTorch's kernels.
+"""Random operators that are a fill and some arithmetic, in the steps of PyTorch's kernels."""
 
-Each function takes the call's first DTensor, the generator, and the other arguments by name.
-"""
-
+import functools
 import struct
-from collections.abc import Callable
+from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Generator, Tensor
+from torch import Tensor
 
-from dtensor._planning.schema import describe, functional_variant
-from dtensor._rng import fused
-from dtensor._rng.distributions import TRANSFORMS, Distribution
-from dtensor._rng.fills import fill
-from dtensor._rng.generators import Condition
+from dtensor._moves.moves import move
+from dtensor._moves.pieces import copy_into
+from dtensor._moves.runs import run_of
+from dtensor._planning.declaring import declare
+from dtensor._planning.schema import describe, functional_variant, overloads
+from dtensor._rng import distributions, fused
+from dtensor._rng.distributions import Distribution
+from dtensor._rng.generators import Condition, adopt
+from dtensor._rng.mode import is_counter_based
+from dtensor._rng.operators import drawn, fill_part
 from dtensor._runtime.sharded import Sharded, replicated_layout
 from dtensor._torch import Operator
 
 aten = torch.ops.aten
 
-Arguments = dict[str, Any]
-Derived = Callable[[Sharded, Generator | None, Arguments], Any]
-
 _UNIFORM, _NORMAL = aten.uniform_.default, aten.normal_.default
 _BERNOULLI, _INTEGERS = aten.bernoulli_.float, getattr(aten.random_, "from")
 _OPTIONS = ("dtype", "layout", "device", "pin_memory", "memory_format")
 _ROW_MAJOR = torch.contiguous_format
+
+
+def _fill(
+    tensor: Sharded, distribution: Distribution, condition: Condition | None = None
+) -> Sharded:
+    local, layout = tensor._current(), tensor._layout
+    if run_of(local).is_recorded:
+        copy_into(local, drawn(local, layout, distribution, condition))
+    else:
+        generator = adopt(layout.mesh, distribution.generator, local, condition)
+        fill_part(local, layout, distribution, is_counter_based(generator))
+    if any(placement.is_partial() for placement in layout.placements):
+        copy_into(local, move(local, layout.reduced(), layout))
+    tensor._note_write()
+    return tensor
+
+
+def _read(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Sharded, Any]:
+    """The call's first DTensor, on whose mesh plain operands lie; and its arguments by name."""
+    anchor = next(arg for arg in (*args, *kwargs.values()) if isinstance(arg, Sharded))
+    return anchor, {"generator": None} | describe(op).named(args, kwargs)
 
 
 def _sharded(tensor: Tensor, anchor: Sharded) -> Sharded:
@@ -57,40 +78,59 @@ def _local(tensor: Tensor) -> Tensor:
     return tensor._current() if isinstance(tensor, Sharded) else tensor
 
 
-def _parameters(op: Operator, given: Arguments) -> tuple[Any, ...]:
-    if op is _INTEGERS and "high" in given:
-        return given.get("low", 0), int(given["high"])
-    schema = describe(op)
-    return tuple((schema.defaults | given)[name] for name in schema.names[1:-1])
+def _filling(
+    fill: Operator, op: Operator, args: Sequence[Any], kwargs: dict[str, Any], **fixed: Any
+) -> Any:
+    """An operator that is `fill`, of its operand, of a tensor like that, or of its `out=`."""
+    (anchor, given), schema = _read(op, args, kwargs), describe(fill)
+    if "out" in given:
+        if list((target := given["out"]).shape) != list(given["size"]):
+            target.resize_(given["size"])
+    elif op is fill:
+        target = given["self"]
+    else:
+        options = {name: kwargs[name] for name in _OPTIONS if name in kwargs}
+        target = _blank(given["self"], anchor, **options | fixed)
+    if "high" in given:
+        given |= {"from": given.get("low", 0), "to": int(given["high"])}
+    parameters = tuple((schema.defaults | given)[name] for name in schema.names[1:-1])
+    return _fill(target, Distribution(fill, parameters, given["generator"]))
 
 
-def _in_place(op: Operator) -> Derived:
-    def run(anchor: Sharded, generator: Generator | None, given: Arguments) -> Any:
-        return fill(given["self"], Distribution(op, _parameters(op, given), generator))
-
-    return run
-
-
-def _like(op: Operator, **fixed: Any) -> Derived:
-    def run(anchor: Sharded, generator: Generator | None, given: Arguments) -> Any:
-        options = {name: given[name] for name in _OPTIONS if name in given} | fixed
-        distribution = Distribution(op, _parameters(op, given), generator)
-        return fill(_blank(given["self"], anchor, **options), distribution)
-
-    return run
+def _distribution(fill: Operator, from_bits: Any, *others: Any) -> None:
+    """Declare a fill, with its functional variant and the `others` that are made of it."""
+    declare(fill, from_bits=from_bits)
+    ops = [fill, functional_variant(fill) or [], *others]
+    declare(ops, handler=functools.partial(_filling, fill))
 
 
-def _into_out(op: Operator) -> Derived:
-    def run(anchor: Sharded, generator: Generator | None, given: Arguments) -> Any:
-        out = given["out"]
-        if list(out.shape) != list(given["size"]):
-            out.resize_(given["size"])
-        return fill(out, Distribution(op, _parameters(op, given), generator))
+_distribution(_UNIFORM, distributions.uniform, overloads("rand_like"), aten.rand.out)
+_distribution(
+    _NORMAL,
+    distributions.normal,
+    overloads("randn_like normal_functional"),
+    aten.normal.float_float_out,
+)
+_distribution(aten.log_normal_.default, lambda *args: distributions.normal(*args).exp_())
+_distribution(aten.cauchy_.default, distributions.cauchy)
+_distribution(aten.exponential_.default, distributions.exponential)
+_distribution(aten.geometric_.default, distributions.geometric)
+_distribution(aten.random_.default, distributions.integers)
+_distribution(aten.random_.to, distributions.integers_below)
+_distribution(
+    _INTEGERS, distributions.integers, overloads("randint_like"), overloads("randint", outs=True)
+)
+_distribution(_BERNOULLI, distributions.bernoulli)
+declare(aten.bernoulli.p, handler=functools.partial(_filling, _BERNOULLI, memory_format=_ROW_MAJOR))
 
-    return run
 
-
-def _toss(target: Tensor, p: Tensor, anchor: Sharded, generator: Generator | None) -> Tensor:
+def _bernoulli(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    anchor, given = _read(op, args, kwargs)
+    target, p, generator = given["self"], given.get("p", given["self"]), given["generator"]
+    if "out" in given:
+        target = _resized(given["out"], target, anchor)
+    elif op is not fused.TOSS:
+        target = _blank(target, anchor, **({} if "p" in given else {"memory_format": _ROW_MAJOR}))
     if not p.is_floating_point() or target.is_complex():
         raise RuntimeError(
             f"bernoulli cannot draw {target.dtype} from probabilities of {p.dtype}. Give real "
@@ -104,33 +144,33 @@ def _toss(target: Tensor, p: Tensor, anchor: Sharded, generator: Generator | Non
         # A plain `p` may be on the CPU.
         chances = p if isinstance(p, Sharded) else p.to(target.device)
         heads = _blank(target, anchor, dtype=p.dtype).copy_(chances)
-        fill(_sharded(heads, anchor), Distribution(fused.TOSS, outlines, generator), condition)
+        _fill(_sharded(heads, anchor), Distribution(fused.TOSS, outlines, generator), condition)
     else:
         dtype = torch.float64 if p.dtype == torch.float64 else torch.float32
         noise = _blank(target, anchor, dtype=dtype)
-        fill(noise, Distribution(_UNIFORM, (), generator), condition)
+        _fill(noise, Distribution(_UNIFORM, (), generator), condition)
         heads = aten.lt.Tensor(noise, p.expand(target.shape))
     # A copy that converted the dtype would first reduce a `Partial` target.
     return target.copy_(heads.to(target.dtype))
 
 
-def _bernoulli(anchor: Sharded, generator: Generator | None, given: Arguments) -> Any:
-    like = given["self"]
-    if "out" in given:
-        target = _resized(given["out"], like, anchor)
-    else:
-        target = _blank(like, anchor, **({} if "p" in given else {"memory_format": _ROW_MAJOR}))
-    p: Any = given.get("p", like)
-    return _toss(target, p, anchor, generator)
+declare(
+    [fused.TOSS, aten.bernoulli.default, aten.bernoulli.Tensor, aten.bernoulli.out],
+    handler=_bernoulli,
+)
 
 
-def _normal(anchor: Sharded, generator: Generator | None, given: Arguments) -> Any:
+def _normal(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    anchor, given = _read(op, args, kwargs)
+    generator = given["generator"]
     # Added to one term of a pending sum, the noise would be rounded differently.
     mean, std, out = _reduced(given["mean"]), _reduced(given["std"]), given.get("out")
     tensors = [x for x in (mean, std) if isinstance(x, Tensor)]
     # Where `std` is a number, PyTorch broadcasts the mean against the output.
     sized = tensors if out is None or isinstance(std, Tensor) else [mean, out]
-    shape = aten.broadcast_tensors.default([_shape_only(x) for x in sized])[0].shape
+    shape = aten.broadcast_tensors.default([torch.empty(x.shape, device="meta") for x in sized])[
+        0
+    ].shape
     like = max(tensors, key=lambda x: len(x._layout.splits) if isinstance(x, Sharded) else -1)
     like = like if like.shape == shape else like.expand(shape)
     if out is None:
@@ -138,72 +178,39 @@ def _normal(anchor: Sharded, generator: Generator | None, given: Arguments) -> A
     else:
         noise = _sharded(_resized(out, like, anchor), anchor)
     if not isinstance(std, Tensor):
-        result: Tensor = fill(noise, Distribution(_NORMAL, (0.0, std), generator))
+        result: Tensor = _fill(noise, Distribution(_NORMAL, (0.0, std), generator))
     elif std.is_complex():
         raise RuntimeError("normal expects standard deviation to be non-complex")
     else:
         condition = Condition(_local(std) >= 0, "normal expects all elements of std >= 0.0")
-        result = fill(noise, Distribution(_NORMAL, (), generator), condition).mul_(std)
+        result = _fill(noise, Distribution(_NORMAL, (), generator), condition).mul_(std)
     if not isinstance(mean, Tensor):  # CUDA would add a number without rounding it to the dtype.
         mean = _local(result).new_full((), mean)
     return (result if out is None else out).add_(mean)
 
 
-def _shape_only(tensor: Tensor) -> Tensor:
-    return torch.empty(tensor.shape, device="meta")
+for _kinds in ("Tensor_float", "float_Tensor", "Tensor_Tensor"):
+    declare([getattr(aten.normal, name) for name in (_kinds, f"{_kinds}_out")], handler=_normal)
 
 
-def _native_dropout(anchor: Sharded, generator: Generator | None, given: Arguments) -> Any:
-    source, keep = given["input"], 1.0 - given["p"]
-    if fused.applies_to(source._local_tensor) and given["train"] is not False:
-        return _fused_dropout(source, given["p"])
+def _native_dropout(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    source, p, train = args
+    is_fused, keep = fused.applies_to(source._local_tensor) and train is not False, 1.0 - p
+    if is_fused and (p == 1 or source.numel() == 0):  # The kernel draws nothing for these.
+        return aten.zeros_like.default(source), aten.zeros_like.default(source, dtype=torch.bool)
     if source.numel() == 0:
         return source.clone(), aten.empty_like.default(source)
-    if given["train"] is False:
+    if train is False:
         return source.clone(), aten.ones_like.default(source, dtype=torch.bool)
-    mask = _blank(source, anchor, dtype=torch.bool)
-    fill(mask, Distribution(_BERNOULLI, (keep,), generator))
+    mask = _blank(source, source, dtype=torch.bool)
+    if is_fused:
+        _fill(mask, Distribution(op, (p, fused.outline(source._layout))))
+        if source.dtype != torch.float64:  # The kernel rounds this to float32 before it divides.
+            (keep,) = struct.unpack("f", struct.pack("f", keep))
+    else:
+        _fill(mask, Distribution(_BERNOULLI, (keep,)))
     # This overload, unlike the method, rounds the scale to a half type as the kernel does.
     return aten.mul_.Scalar(aten.mul.Tensor(source, mask), 1 / keep if keep else 0.0), mask
 
 
-def _fused_dropout(source: Sharded, p: float) -> Any:
-    if p == 1 or source.numel() == 0:  # The kernel draws nothing for these.
-        return aten.zeros_like.default(source), aten.zeros_like.default(source, dtype=torch.bool)
-    mask = _blank(source, source, dtype=torch.bool)
-    fill(mask, Distribution(fused.DROPOUT, (p, fused.outline(source._layout))))
-    keep = 1.0 - p
-    if source.dtype != torch.float64:  # The kernel rounds this to float32 before it divides.
-        (keep,) = struct.unpack("f", struct.pack("f", keep))
-    return aten.mul_.Scalar(aten.mul.Tensor(source, mask), 1 / keep), mask
-
-
-def _overloads(packet: Any, *, outs: bool) -> list[Operator]:
-    ops = [getattr(packet, name) for name in packet.overloads()]
-    return [op for op in ops if bool(describe(op).outs) == outs]
-
-
-DERIVED: dict[Operator, Derived] = {
-    **{op: _in_place(op) for op in TRANSFORMS},
-    **{variant: _like(op) for op in TRANSFORMS if (variant := functional_variant(op))},
-    aten.normal_functional.default: _like(_NORMAL),
-    aten.bernoulli.p: _like(_BERNOULLI, memory_format=_ROW_MAJOR),
-    **dict.fromkeys(_overloads(aten.rand_like, outs=False), _like(_UNIFORM)),
-    **dict.fromkeys(_overloads(aten.randn_like, outs=False), _like(_NORMAL)),
-    **dict.fromkeys(_overloads(aten.randint_like, outs=False), _like(_INTEGERS)),
-    **dict.fromkeys(_overloads(aten.rand, outs=True), _into_out(_UNIFORM)),
-    **dict.fromkeys(_overloads(aten.randint, outs=True), _into_out(_INTEGERS)),
-    aten.normal.float_float_out: _into_out(_NORMAL),
-    aten.bernoulli_.Tensor: lambda anchor, generator, given: _toss(
-        given["self"], given["p"], anchor, generator
-    ),
-    **dict.fromkeys(
-        [aten.bernoulli.default, aten.bernoulli.Tensor, aten.bernoulli.out], _bernoulli
-    ),
-    **{
-        getattr(aten.normal, kinds + suffix): _normal
-        for kinds in ("Tensor_float", "float_Tensor", "Tensor_Tensor")
-        for suffix in ("", "_out")
-    },
-    aten.native_dropout.default: _native_dropout,
-}
+declare(fused.DROPOUT, handler=_native_dropout)

@@ -1,16 +1,14 @@
 """The distributions that fill a tensor in place, and how each follows from random bits."""
 
 import math
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Generator, Tensor
 
+from dtensor._planning.record import record_of
 from dtensor._planning.schema import describe
 from dtensor._torch import Operator
-
-aten = torch.ops.aten
 
 
 class Distribution(NamedTuple):
@@ -36,7 +34,9 @@ class Distribution(NamedTuple):
 
     def from_bits(self, bits: Tensor, dtype: torch.dtype) -> Tensor:
         """A value of the real `dtype` for each random 64-bit word."""
-        return TRANSFORMS[self.op](bits, dtype, *self.parameters).to(dtype)
+        transform = record_of(self.op).from_bits
+        assert transform is not None, "each distribution is declared with one"
+        return transform(bits, dtype, *self.parameters).to(dtype)
 
 
 def _unit(bits: Tensor) -> Tensor:
@@ -44,25 +44,25 @@ def _unit(bits: Tensor) -> Tensor:
     return (bits & (2**52 - 1)).double().add_(0.5).mul_(2.0**-52)
 
 
-def _uniform(bits: Tensor, dtype: torch.dtype, low: float, high: float) -> Tensor:
+def uniform(bits: Tensor, dtype: torch.dtype, low: float, high: float) -> Tensor:
     values = _unit(bits).mul_(high - low).add_(low).to(dtype)
     # Rounding may reach the upper bound, which is excluded.
     return torch.minimum(values, values.new_full((), high).nextafter(values.new_full((), low)))
 
 
-def _normal(bits: Tensor, dtype: torch.dtype, mean: float, std: float) -> Tensor:
+def normal(bits: Tensor, dtype: torch.dtype, mean: float, std: float) -> Tensor:
     return _unit(bits).mul_(2).sub_(1).erfinv_().mul_(std * math.sqrt(2)).add_(mean)
 
 
-def _cauchy(bits: Tensor, dtype: torch.dtype, median: float, sigma: float) -> Tensor:
+def cauchy(bits: Tensor, dtype: torch.dtype, median: float, sigma: float) -> Tensor:
     return _unit(bits).sub_(0.5).mul_(math.pi).tan_().mul_(sigma).add_(median)
 
 
-def _geometric(bits: Tensor, dtype: torch.dtype, p: float) -> Tensor:
+def geometric(bits: Tensor, dtype: torch.dtype, p: float) -> Tensor:
     return _unit(bits).log_().div_(math.log1p(-p)).ceil_()
 
 
-def _integers(bits: Tensor, dtype: torch.dtype, low: int = 0, high: int | None = None) -> Tensor:
+def integers(bits: Tensor, dtype: torch.dtype, low: int = 0, high: int | None = None) -> Tensor:
     if high is None and dtype.is_floating_point:
         high = int(2 / torch.finfo(dtype).eps) + 1
     elif high is None:
@@ -75,27 +75,13 @@ def _integers(bits: Tensor, dtype: torch.dtype, low: int = 0, high: int | None =
     return positive % half + low + (bits < 0) * half
 
 
-def _exponential(bits: Tensor, dtype: torch.dtype, rate: float) -> Tensor:
+def exponential(bits: Tensor, dtype: torch.dtype, rate: float) -> Tensor:
     return _unit(bits).log_().div_(-rate)
 
 
-def _bernoulli(bits: Tensor, dtype: torch.dtype, p: float) -> Tensor:
+def bernoulli(bits: Tensor, dtype: torch.dtype, p: float) -> Tensor:
     return _unit(bits) < p
 
 
-def _integers_below(bits: Tensor, dtype: torch.dtype, high: int) -> Tensor:
-    return _integers(bits, dtype, 0, high)
-
-
-TRANSFORMS: dict[Operator, Callable[..., Tensor]] = {
-    aten.uniform_.default: _uniform,
-    aten.normal_.default: _normal,
-    aten.log_normal_.default: lambda *args: _normal(*args).exp_(),
-    aten.cauchy_.default: _cauchy,
-    aten.exponential_.default: _exponential,
-    aten.geometric_.default: _geometric,
-    aten.bernoulli_.float: _bernoulli,
-    aten.random_.default: _integers,
-    aten.random_.to: _integers_below,
-    getattr(aten.random_, "from"): _integers,
-}
+def integers_below(bits: Tensor, dtype: torch.dtype, high: int) -> Tensor:
+    return integers(bits, dtype, 0, high)

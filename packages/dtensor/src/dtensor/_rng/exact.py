@@ -41,8 +41,7 @@ def fill(local: Tensor, layout: Layout, distribution: Distribution) -> None:
 
 def keep_part(local: Tensor, layout: Layout, whole: Tensor) -> None:
     if (coordinate := layout.mesh.get_coordinate()) is not None:
-        own = {shard.dim: layout.positions(shard.dim, coordinate) for _, shard in layout.splits}
-        copy_into(local, take(whole, own))
+        copy_into(local, take(whole, layout.part(coordinate)))
 
 
 def narrow_gaps(shape: Sequence[int], stride: Sequence[int]) -> Sequence[int]:

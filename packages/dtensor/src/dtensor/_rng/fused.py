@@ -4,7 +4,6 @@ Which number such a kernel gives an element depends on the dtype, the strides an
 its operand. So a rank runs that very kernel on a stand-in for the whole, and keeps its part.
 """
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -14,9 +13,9 @@ from dtensor._layout.layout import Layout
 from dtensor._layout.positions import indices
 from dtensor._layout.strides import span
 from dtensor._moves.pieces import copy_into
+from dtensor._planning.declaring import declare
 from dtensor._rng import counter, exact
 from dtensor._rng.distributions import Distribution
-from dtensor._torch import Operator
 
 aten = torch.ops.aten
 
@@ -74,7 +73,5 @@ def _toss(local: Tensor, layout: Layout, distribution: Distribution, counter_bas
     exact.keep_part(local, layout, whole)
 
 
-KERNELS: dict[Operator, Callable[[Tensor, Layout, Distribution, bool], None]] = {
-    DROPOUT: _mask,
-    TOSS: _toss,
-}
+declare(DROPOUT, draw_part=_mask)
+declare(TOSS, draw_part=_toss)

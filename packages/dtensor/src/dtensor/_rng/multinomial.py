@@ -16,10 +16,10 @@ from dtensor._moves.runs import Run, run_of
 from dtensor._rng import fused
 from dtensor._rng.blocks import PIECE
 from dtensor._rng.distributions import Distribution
-from dtensor._rng.fills import draw, prepare
-from dtensor._rng.generators import Condition
+from dtensor._rng.generators import Condition, adopt
 from dtensor._rng.library import define
 from dtensor._rng.mode import counter_based_rng, is_counter_based
+from dtensor._rng.operators import fill_part
 from dtensor._runtime.sharded import Sharded
 from dtensor._torch import unrecorded
 from dtensor._torch.dynamo import in_compiler
@@ -33,20 +33,16 @@ def is_batch(weights: Sharded) -> bool:
     return weights.ndim == 2 and run is not Run.META and weights.numel() > 0
 
 
-def _whole_rows(weights: Sharded) -> tuple[Tensor, Layout]:
-    source = weights._layout
-    placements = [p if p.is_shard(0) else REPLICATE for p in source.placements]
-    target = source.placed(placements, source.order)
-    return move(weights._current(), source, target, cause=aten.multinomial.default), target
-
-
 def sample(weights: Sharded, count: int, replacement: bool, generator: Generator | None) -> Sharded:
     way = _recorded if run_of(weights._local_tensor).is_recorded else _eager
     return way(weights, count, replacement, generator)
 
 
 def _eager(weights: Sharded, count: int, replacement: bool, generator: Generator | None) -> Sharded:
-    local, layout = _whole_rows(weights)
+    source = weights._layout
+    whole_rows = [p if p.is_shard(0) else REPLICATE for p in source.placements]
+    layout = source.placed(whole_rows, source.order)
+    local = move(weights._current(), source, layout, cause=aten.multinomial.default)
     rows, categories = layout.shape
     with unrecorded():  # PyTorch's kernel refuses what is wrong with the arguments.
         trial = torch.ones(1, categories, dtype=layout.dtype, device="cpu")
@@ -58,12 +54,14 @@ def _eager(weights: Sharded, count: int, replacement: bool, generator: Generator
         "invalid multinomial distribution: the probability tensor contains either `inf`, `nan` "
         "or element < 0, or a row that sums to 0.",
     )
-    counter_based = prepare(weights, generator, condition)
+    counter_based = is_counter_based(adopt(layout.mesh, generator, local, condition))
 
     def noise(like: Layout, distribution: Distribution) -> Tensor:
         shape = (0,) if coordinate is None else like.local_shape(coordinate)
-        blank = weights._wrap(local.new_empty(shape, dtype=like.dtype), like)
-        return draw(blank, distribution, counter_based)._local_tensor.view(-1, like.shape[1])
+        fill_part(
+            blank := local.new_empty(shape, dtype=like.dtype), like, distribution, counter_based
+        )
+        return blank.view(-1, like.shape[1])
 
     result = Layout.of(
         layout.mesh, layout.placements, (rows, count), torch.int64, order=layout.order

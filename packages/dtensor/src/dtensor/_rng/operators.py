@@ -6,6 +6,7 @@ It cannot look inside `draw`, and so cannot put its own numbers in the place of 
 
 import contextlib
 import json
+import operator
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, final
@@ -15,14 +16,18 @@ from torch import Generator, Tensor
 
 from dtensor._layout.layout import Layout, rebuild_layout
 from dtensor._layout.mesh import DeviceMesh, rebuild_mesh
+from dtensor._planning.record import record_of
 from dtensor._rng import counter, exact, fused
-from dtensor._rng.distributions import TRANSFORMS, Distribution
-from dtensor._rng.generators import Condition, adopt, default_generator, fresh_seed
+from dtensor._rng.distributions import Distribution
+from dtensor._rng.generators import (
+    Condition,
+    adopt,
+    default_generator,
+    fresh_seed,
+)
 from dtensor._rng.library import LIBRARY, define
 from dtensor._rng.mode import is_counter_based
 from dtensor._torch.dynamo import in_compiler
-
-_DISTRIBUTIONS = {str(op): op for op in (*TRANSFORMS, *fused.KERNELS)}
 
 
 @final
@@ -38,8 +43,8 @@ def fill_part(
     local: Tensor, layout: Layout, distribution: Distribution, counter_based: bool
 ) -> None:
     """Give `local` this rank's values, once the ranks' generators are in one state."""
-    if distribution.op in fused.KERNELS:
-        fused.KERNELS[distribution.op](local, layout, distribution, counter_based)
+    if (draw_part := record_of(distribution.op).draw_part) is not None:
+        draw_part(local, layout, distribution, counter_based)
     else:
         (counter if counter_based else exact).fill(local, layout, distribution)
 
@@ -94,7 +99,7 @@ def _draw(
     mesh = rebuild_mesh(like.device.type, tuple(ranks), tuple(grid))
     layout = rebuild_layout(mesh, spelled, shape, like.dtype, stride, 0, order)
     generator = adopt(mesh, given, like, None if holds is None else Condition(holds, message))
-    distribution = Distribution(_DISTRIBUTIONS[name], tuple(args), given)
+    distribution = Distribution(operator.attrgetter(name)(torch.ops), tuple(args), given)
     result = like.new_empty(like.shape)
     if distribution.op is fused.TOSS:
         result.copy_(like)
@@ -109,10 +114,9 @@ def _begin(
     given: Generator | None,
     after: Tensor | None = None,
 ) -> Tensor:
-    generator = given or default_generator(operand.device)
-    adopt(rebuild_mesh(operand.device.type, tuple(ranks), (len(ranks),)), generator, operand)
-    _set_aside.state = None
-    if shard is not None:
+    mesh = rebuild_mesh(operand.device.type, tuple(ranks), (len(ranks),))
+    generator, _set_aside.state = adopt(mesh, given, operand), None
+    if generator is not None and shard is not None:
         seed = fresh_seed(generator) + shard
         _set_aside.state = generator.get_state()
         generator.manual_seed(seed)

@@ -9,13 +9,18 @@ from dtensor._layout.layout import Layout
 from dtensor._moves.pieces import blank, put, take
 from dtensor._moves.share import Share
 from dtensor._planning.call import Call
-from dtensor._planning.declaring import rule
+from dtensor._planning.declaring import declare, rule
+from dtensor._planning.schema import overloads
 from dtensor._planning.signature import Dims, Signature, Term
 from dtensor._rules.reductions import summation_dtype
 
 aten = torch.ops.aten
 
 _QUERY, _KEY, _STATISTIC = "b (g r) l _", "b g _ _", "b (g r) l"
+
+# These carry the tag of random operators. The CPU's kernel refuses dropout.
+_NEVER_DRAWS: dict[str, Any] = {"is_random": False, "handler": None}
+declare(overloads("_fused_sdp_choice _cudnn_attention_backward"), **_NEVER_DRAWS)
 
 
 def _signature(call: Call, *outputs: Dims) -> Signature:
@@ -38,6 +43,7 @@ def _with_statistic(call: Call, results: Any) -> tuple[torch.Tensor, torch.Tenso
     aten._scaled_dot_product_flash_attention_for_cpu,
     blind_to="all sizes",
     corrected=_with_statistic,
+    **_NEVER_DRAWS,
 )
 def _forward(call: Call) -> Signature:
     return _signature(call, _QUERY, _STATISTIC)
@@ -109,16 +115,16 @@ def _widened(share: Share, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
     return tuple(results)
 
 
-@rule(aten._scaled_dot_product_flash_attention.default, blind_to="all sizes")
-@rule(aten._scaled_dot_product_cudnn_attention, blind_to="all sizes")
-@rule(aten._scaled_dot_product_efficient_attention, blind_to="all sizes")
+@rule(aten._scaled_dot_product_flash_attention.default, blind_to="all sizes", draws_whole=True)
+@rule(aten._scaled_dot_product_cudnn_attention, blind_to="all sizes", draws_whole=True)
+@rule(aten._scaled_dot_product_efficient_attention, blind_to="all sizes", draws_whole=True)
 def _accelerated(call: Call) -> Signature | None:
     # The generator's state, which the backward pass needs, is the same on all ranks.
     return _on_accelerator(call, [], reduce=None)
 
 
-@rule(aten._scaled_dot_product_flash_attention_backward, blind_to="all sizes")
-@rule(aten._scaled_dot_product_efficient_attention_backward, blind_to="all sizes")
-@rule(aten._scaled_dot_product_cudnn_attention_backward, blind_to="all sizes")
+@rule(aten._scaled_dot_product_flash_attention_backward, blind_to="all sizes", **_NEVER_DRAWS)
+@rule(aten._scaled_dot_product_efficient_attention_backward, blind_to="all sizes", **_NEVER_DRAWS)
+@rule(aten._scaled_dot_product_cudnn_attention_backward, blind_to="all sizes", **_NEVER_DRAWS)
 def _accelerated_backward(call: Call) -> Signature | None:
     return _on_accelerator(call, ["query", "key", "value", "attn_bias"])

@@ -24,8 +24,8 @@ from dtensor._moves.moves import move
 from dtensor._moves.pieces import blank
 from dtensor._planning.call import flattened, map_nested
 from dtensor._planning.plan import Plan
+from dtensor._planning.record import record_of
 from dtensor._planning.samples import samples_of
-from dtensor._rng.calls import draws
 from dtensor._runtime.kernel import bind_kernel
 from dtensor._torch import DispatchMode, Operator, run_device_kernel
 
@@ -237,7 +237,8 @@ class _Contained(DispatchMode):
     ) -> Any:
         kwargs = kwargs or {}
         is_simulated = func.namespace.startswith("funcol")
-        is_allowed = self._may_communicate if is_simulated else not draws(func, args, kwargs)
+        draws = record_of(func).draws(args, kwargs)
+        is_allowed = self._may_communicate if is_simulated else not draws
         if "c10d" in func.namespace or not is_allowed:
             raise NotImplementedError(f"{func} cannot be part of a trial.")
         if is_simulated or func.namespace == "aten":
