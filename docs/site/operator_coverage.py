@@ -1,6 +1,6 @@
 """A Sphinx extension that lists ATen's operators by the way in which `dtensor` runs them.
 
-The ways are read from the dispatcher's own tables, so the page follows the rules that exist.
+The ways are read from the operators' records, so the page follows the rules that exist.
 """
 
 import enum
@@ -13,12 +13,10 @@ import torch
 from docutils import nodes
 from sphinx.util.docutils import SphinxDirective
 
-from dtensor._handlers import entry, foreach, geometry, outs, values
+from dtensor._handlers import draws, entry, geometry
+from dtensor._planning.record import record_of
 from dtensor._planning.schema import describe, functional_variant
-from dtensor._planning.declaring import rule_for
 from dtensor._planning.trial import usable_decomposition
-from dtensor._rng.derived import DERIVED
-from dtensor._torch import is_composite
 
 aten = torch.ops.aten
 
@@ -32,6 +30,8 @@ class Way(enum.StrEnum):
 
 # These have handlers of their own, which need the whole tensor or its whole memory.
 NEED_THE_WHOLE = ("_local_scalar_dense", "allclose", "as_strided", "resize_", "resize_as_")
+# These only keep the generators in step, around the way that the operator has anyway.
+AROUND = (None, draws.run_in_step, draws.run_whole, draws.run_rrelu)
 OF_OTHER_BACK_ENDS = re.compile(
     r"sparse|coalesce|^_?(c?row_|c?col_)?(indices|values)(_copy)?$|_(csr|coo)\b|_dim[IV]|_nnz"
     r"|(?<!scalar_)dense|spmm|_spdiags|_spsolve|cslt|nested|jagged|padded_tensor"
@@ -43,21 +43,16 @@ OF_OTHER_BACK_ENDS = re.compile(
 
 def way_of(op):
     """How `op`, an overload with no `out=`, runs; None if it refuses DTensors or takes none."""
-    schema, variant = describe(op), functional_variant(op)
-    handler = entry.find_handler(op)[0]
-    if not schema.tensors:
+    record, variant = record_of(op), functional_variant(op)
+    if not record.schema.tensors:
         return None
-    if op in geometry.HANDLERS or op in values.HANDLERS or op in outs.HANDLERS:
-        return Way.GATHERED if op.overloadpacket.__name__ in NEED_THE_WHOLE else Way.SHARDED
-    if handler is foreach.run_over_lists:
-        return Way.SHARDED
-    if is_composite(op):
+    if record.handler is entry.take_apart:
         return Way.COMPOSITE
-    if handler is geometry.change_view:
+    if record.handler is geometry.change_view:
         return None if variant is None else way_of(variant)
-    if op in DERIVED or op is aten.multinomial.default:
-        return Way.SHARDED
-    if rule_for(op) is not None:
+    if op.overloadpacket.__name__ in NEED_THE_WHOLE:
+        return Way.GATHERED
+    if record.rule is not None or record.handler not in AROUND:
         return Way.SHARDED
     tried = variant or op
     only_computes = not (describe(tried).written or describe(tried).is_view)

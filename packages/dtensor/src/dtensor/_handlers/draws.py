@@ -115,15 +115,15 @@ def _split_like(result: Sharded, operand: Sharded) -> Sharded:
     return result._wrap(move(result._local_tensor, source, target, copy=True), target)
 
 
-def _sequential(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+def run_whole(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """How many numbers an element uses up depends on every earlier one, so these have no rule."""
     return run_in_step(op, args, kwargs, runs_whole=True)
 
 
-def _rrelu(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+def run_rrelu(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     schema = describe(op)
     if (given := schema.named(args, kwargs))["training"]:
-        return _sequential(op, args, kwargs)
+        return run_whole(op, args, kwargs)
     source, slope = given["self"], (given["lower"] + given["upper"]) / 2
     if schema.outs:
         return aten.leaky_relu.out(source, slope, out=given["out"])
@@ -140,10 +140,10 @@ def _multinomial(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> A
 
 
 declare(
-    [aten.poisson, aten.binomial, aten._standard_gamma, aten._sample_dirichlet], handler=_sequential
+    [aten.poisson, aten.binomial, aten._standard_gamma, aten._sample_dirichlet], handler=run_whole
 )
 declare(
     [aten.rrelu_with_noise, aten.rrelu_with_noise_, aten.rrelu_with_noise_functional],
-    handler=_rrelu,
+    handler=run_rrelu,
 )
 declare(aten.multinomial.default, handler=_multinomial)

@@ -27,9 +27,13 @@ def _is_taken_apart(op: Operator) -> bool:
     return is_composite(op) and "rule" not in declared.get(op, ())
 
 
+def take_apart(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    return run_composite(op, *args, **kwargs)
+
+
 # Of these, the first that accepts an operator counts.
 declare(foreach.takes_lists, handler=foreach.run_over_lists)
-declare(_is_taken_apart, handler=lambda op, args, kwargs: run_composite(op, *args, **kwargs))
+declare(_is_taken_apart, handler=take_apart)
 declare(lambda op: torch.Tag.inplace_view in op.tags, handler=geometry.change_view)
 declare(draws.may_draw, is_random=True, handler=draws.run_in_step)
 declare(lambda op: bool(describe(op).outs), handler=outs.run_with_outs)

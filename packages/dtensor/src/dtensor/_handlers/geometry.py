@@ -49,23 +49,21 @@ def _as_strided(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> An
     )
     if geometry.same_as(layout.replicated()):
         return aten.alias.default(tensor)
-    _check_within_memory(tensor, geometry)
-    return restrided(tensor, geometry, str(op))
-
-
-def _check_within_memory(tensor: Sharded, geometry: Layout) -> None:
     if not _fits(tensor, geometry):
         raise RuntimeError(
             f"as_strided: size {list(geometry.shape)}, strides {list(geometry.stride)} and offset "
             f"{geometry.offset} are out of bounds for the memory of {tensor._layout}."
         )
+    return restrided(tensor, geometry, str(op))
+
+
+def reach(layout: Layout) -> int:
+    """How many bytes its memory must have."""
+    length = span(layout.shape, layout.stride)
+    return (layout.offset + length) * layout.dtype.itemsize if length else 0
 
 
 def _fits(tensor: Sharded, geometry: Layout) -> bool:
-    def reach(layout: Layout) -> int:
-        length = span(layout.shape, layout.stride)
-        return (layout.offset + length) * layout.dtype.itemsize if length else 0
-
     return reach(geometry) <= reach(tensor._shared_memory().layout)
 
 
@@ -87,9 +85,8 @@ def _resize(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
 
 def _grown(tensor: Sharded, length: int) -> Sharded:
     """New, replicated memory that starts with all the memory of `tensor`."""
-    root, layout = tensor._shared_memory().layout, tensor._layout
-    known = (root.offset + span(root.shape, root.stride)) * root.dtype.itemsize
-    known = known // layout.dtype.itemsize if math.prod(root.shape) else 0
+    layout = tensor._layout
+    known = reach(tensor._shared_memory().layout) // layout.dtype.itemsize
     whole = Layout.of(layout.mesh, layout.replicated().placements, [length], layout.dtype)
     inside = layout.mesh.get_coordinate() is not None
     grown = tensor._wrap(tensor._local_tensor.new_empty(length if inside else 0), whole)

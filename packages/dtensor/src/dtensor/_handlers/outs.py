@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dtensor._layout.strides import expanded_dims, span
+from dtensor._handlers.geometry import reach
+from dtensor._layout.strides import expanded_dims
 from dtensor._moves.events import CommEvent, announce
 from dtensor._moves.moves import move
 from dtensor._moves.pieces import copy_into
@@ -74,8 +75,7 @@ def _overlap(first: Any, second: Tensor) -> bool:
     if first._memory is None or first._memory is not second._memory or first.dtype != second.dtype:
         return False
     a, b = first._layout, second._layout
-    ends = (a.offset + span(a.shape, a.stride), b.offset + span(b.shape, b.stride))
-    return max(a.offset, b.offset) < min(ends)
+    return max(a.offset, b.offset) * a.dtype.itemsize < min(reach(a), reach(b))
 
 
 def _same_elements(first: Any, second: Any) -> bool:
@@ -99,9 +99,8 @@ def _run_whole(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> lis
             return None
         memory, layout = tensor._shared_memory(), tensor._layout
         if id(memory) not in memories:
-            root = memory.layout
-            length = (root.offset + span(root.shape, root.stride)) * root.dtype.itemsize
-            memories[id(memory)] = tensor._local_tensor.new_empty(length // layout.dtype.itemsize)
+            length = reach(memory.layout) // layout.dtype.itemsize
+            memories[id(memory)] = tensor._local_tensor.new_empty(length)
         home = memories[id(memory)].as_strided(layout.shape, layout.stride, layout.offset)
         return homes.setdefault(id(tensor), home)
 

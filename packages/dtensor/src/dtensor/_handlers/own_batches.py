@@ -105,7 +105,7 @@ def _numbers(arguments: list[Any]) -> list[Any]:
 
 def _written(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:
     schema = record_of(op).schema
-    given = dict(zip(schema.positional, args, strict=False)) | kwargs
+    given = schema.named(args, kwargs)
     return [t for t in flattened([given.get(name) for name in schema.written]) if t is not None]
 
 

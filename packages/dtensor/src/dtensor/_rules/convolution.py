@@ -17,8 +17,8 @@ from dtensor._planning.terms import FLOAT16
 aten = torch.ops.aten
 
 
-def _factors(call: Call) -> tuple[dict[str, Dims], dict[Factor, int]] | None:
-    """The dimensions by argument name, and the factors' sizes; None if the operands do not fit."""
+def _signature(call: Call, results: str, **options: Any) -> Signature | None:
+    """`results` names the arguments that they are shaped like. None if the operands do not fit."""
     images, weight, bias, groups = call["input"], call["weight"], call.get("bias"), call["groups"]
     first, second = ("i", "o") if call["transposed"] else ("o", "i")
     sizes: dict[Factor, int] = {"g": groups, first: weight.shape[0] // groups}
@@ -32,7 +32,8 @@ def _factors(call: Call) -> tuple[dict[str, Dims], dict[Factor, int]] | None:
         "bias": "(g o)",
         "grad_output": ["b", ("g", "o"), *spatial],
     }
-    return dims, sizes
+    outputs = [dims[name] for name in results.split()]
+    return Signature(dims, outputs, sizes=sizes, arguments=_own_groups, **options)
 
 
 def _own_groups(share: Share) -> dict[str, int]:
@@ -49,19 +50,7 @@ def _convolve(share: Share, images: Tensor, weight: Tensor, bias: Tensor | None,
 @rule(aten.convolution, needs_one_dtype=True, accumulates=FLOAT16)
 @rule(aten._convolution, needs_one_dtype=True)
 def _forward(call: Call) -> Signature | None:
-    if (found := _factors(call)) is None:
-        return None
-    dims, sizes = found
-    return Signature(
-        dims,
-        [dims["grad_output"]],
-        linear=SEPARATE,
-        added="bias",
-        sizes=sizes,
-        arguments=_own_groups,
-        local=_convolve,
-        when="i",
-    )
+    return _signature(call, "grad_output", linear=SEPARATE, added="bias", local=_convolve, when="i")
 
 
 def _differentiate(share: Share, grad: Tensor, images: Tensor, weight: Tensor, *rest: Any) -> Any:
@@ -73,17 +62,7 @@ def _differentiate(share: Share, grad: Tensor, images: Tensor, weight: Tensor, *
 
 @rule(aten.convolution_backward, needs_one_dtype=True, accumulates=FLOAT16)
 def _backward(call: Call) -> Signature | None:
-    if (found := _factors(call)) is None:
-        return None
-    dims, sizes = found
-    return Signature(
-        dims,
-        [dims["input"], dims["weight"], dims["bias"]],
-        linear="grad_output",
-        sizes=sizes,
-        arguments=_own_groups,
-        local=_differentiate,
-    )
+    return _signature(call, "input weight bias", linear="grad_output", local=_differentiate)
 
 
 rule(aten.conv_tbc, "_ b _, _ _ o, o -> _ b o")

@@ -1,13 +1,21 @@
 """Shorthand for signatures in which dimension `i` of the first operand is factor `i`."""
 
 from collections.abc import Collection
+from typing import Any
 
-from dtensor._planning.signature import Term
+from dtensor._planning.call import Call
+from dtensor._planning.signature import Signature, Term
 
 
 def numbered(ndim: int, *, whole: Collection[int] = ()) -> list[Term]:
     """Each dimension as its own factor, apart from those that must be `whole`."""
     return [None if dim in whole else dim for dim in range(ndim)]
+
+
+def along(call: Call, **options: Any) -> Signature:
+    """An operator that works along its `dim`, on tensors that correspond in the others."""
+    dims = numbered(call.operands[0].ndim, whole=call.dims())
+    return Signature([dims] * len(call.operands), [dims], **options)
 
 
 def replaced(ndim: int, dim: int, term: Term) -> list[Term]:

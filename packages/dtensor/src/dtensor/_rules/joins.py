@@ -74,12 +74,13 @@ def _select(call: Call) -> Signature:
     return moving([numbered(ndim, whole=[dim])], [reduced(ndim, [dim], False)])
 
 
-@rule(aten.select_backward)
-def _select_backward(call: Call) -> Signature:
-    ndim = len(call["input_sizes"])
+@rule(aten.select_backward, arguments=input_sizes)
+@rule(aten.stack, blind_to="all sizes")
+def _stack(call: Call, **options: Any) -> Signature:
+    ndim = call.results[0].ndim
     dim = call.dim(ndim=ndim)
-    dims = numbered(ndim, whole=[dim])
-    return moving([reduced(ndim, [dim], False)], [dims], arguments=input_sizes)
+    inputs = [reduced(ndim, [dim], False)] * len(call.operands)
+    return moving(inputs, [numbered(ndim, whole=[dim])], **options)
 
 
 @rule([aten.split, aten.split_with_sizes, aten.unsafe_split, aten.unsafe_split_with_sizes])
@@ -101,10 +102,3 @@ def _cat(call: Call) -> Signature:
     lengths = [part.shape[dim] if part.ndim == ndim else 0 for part in call.operands]
     parts = zip(call.operands, _windows(ndim, dim, lengths), strict=True)
     return moving([dims if part.ndim == ndim else [None] for part, dims in parts], [numbered(ndim)])
-
-
-@rule(aten.stack, blind_to="all sizes")
-def _stack(call: Call) -> Signature:
-    ndim = call.results[0].ndim
-    dim = call.dim(ndim=ndim)
-    return moving([reduced(ndim, [dim], False)] * len(call.operands), [numbered(ndim, whole=[dim])])

@@ -12,7 +12,7 @@ from dtensor._planning.call import Call
 from dtensor._planning.declaring import rule
 from dtensor._planning.record import ValueCheck
 from dtensor._planning.signature import SEPARATE, Signature, Term, parse
-from dtensor._rules.dims import numbered
+from dtensor._rules.dims import along
 
 aten = torch.ops.aten
 
@@ -111,13 +111,5 @@ def _check_errors(call: Call) -> Signature:
     return Signature([list(dims)], [[]], reduce=None, local=check, when=dims)
 
 
-@rule(aten.linalg_cross)
-def _cross(call: Call) -> Signature:
-    dims = numbered(call["self"].ndim, whole=[call.dim()])
-    return Signature([dims, dims], [dims], linear=SEPARATE)
-
-
-@rule([aten._fft_c2c, aten._fft_r2c, aten._fft_c2r])
-def _fourier(call: Call) -> Signature:
-    dims = numbered(call["self"].ndim, whole=call.dims())
-    return Signature([dims], [dims], linear="self")
+rule(aten.linalg_cross, linear=SEPARATE)(along)
+rule([aten._fft_c2c, aten._fft_r2c, aten._fft_c2r], linear="self")(along)

@@ -1,15 +1,15 @@
 """Operators that copy elements to other places: flips, repeats, paddings, shuffles, triangles."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from dtensor._layout.placement import REDUCTIONS
 from dtensor._moves.share import Share
 from dtensor._planning.call import Call
 from dtensor._planning.declaring import rule
-from dtensor._planning.signature import Signature, Term
+from dtensor._planning.signature import JOINT, Signature, Term
 from dtensor._rules.dims import numbered, reduced
 from dtensor._rules.views import input_sizes, moving
 
@@ -71,29 +71,20 @@ def _unfold_backward(call: Call) -> Signature:
     return Signature([[*dims, None]], [dims], linear="grad_in", arguments=input_sizes)
 
 
-def _unpadded(ndim: int, padding: Sequence[int]) -> list[Term]:
-    return numbered(ndim, whole=[ndim - 1 - place // 2 for place, n in enumerate(padding) if n])
+_PADS = [f"{kind}_pad{ndim}d" for kind in ("reflection", "replication") for ndim in (1, 2, 3)]
+
+
+@rule([getattr(aten, name) for name in _PADS], linear=JOINT, commutes=REDUCTIONS)
+@rule([getattr(aten, f"{name}_backward") for name in _PADS], linear="grad_output", unread="self")
+def _padded(call: Call, **options: Any) -> Signature:
+    ndim, padding = call["self"].ndim, call.get("pad", call.get("padding"))
+    dims = numbered(ndim, whole=[ndim - 1 - place // 2 for place, n in enumerate(padding) if n])
+    return Signature([dims] * len(call.operands), [dims], **options)
 
 
 @rule(aten.constant_pad_nd)
 def _constant_pad(call: Call) -> Signature:
-    dims = _unpadded(call["self"].ndim, call["pad"])
-    return Signature([dims], [dims], linear="self" if call["value"] == 0 else ())
-
-
-_PADS = [f"{kind}_pad{ndim}d" for kind in ("reflection", "replication") for ndim in (1, 2, 3)]
-
-
-@rule([getattr(aten, name) for name in _PADS])
-def _pad(call: Call) -> Signature:
-    dims = _unpadded(call["self"].ndim, call["padding"])
-    return moving([dims], [dims])
-
-
-@rule([getattr(aten, f"{name}_backward") for name in _PADS])
-def _pad_backward(call: Call) -> Signature:
-    dims = _unpadded(call["self"].ndim, call["padding"])
-    return Signature([dims, dims], [dims], linear="grad_output", unread="self")
+    return _padded(call, linear="self" if call["value"] == 0 else ())
 
 
 @rule([aten.pixel_shuffle, aten.pixel_unshuffle])

@@ -18,12 +18,12 @@ aten = torch.ops.aten
 _NOWHERE = torch.iinfo(torch.int64).max
 
 
-@rule([aten.argmax, aten.argmin, aten.max.dim, aten.min.dim])
-def _extreme(call: Call) -> Signature | None:
+@rule([aten.argmax, aten.max.dim], reduction="max")
+@rule([aten.argmin, aten.min.dim], reduction="min")
+def _extreme(call: Call, reduction: str) -> Signature | None:
     dims, with_values = call.dims(), len(call.results) == 2
     if call["self"].dtype == torch.bool and not with_values:
         return None  # The kernel refuses it, but neither the meta kernel nor `max` does.
-    reduction = "max" if call.op.overloadpacket in (aten.argmax, aten.max) else "min"
 
     def select(share: Share, tensor: Tensor, *_: Any) -> Any:
         values, positions = _best_here(share, tensor, dims, reduction)

@@ -18,17 +18,13 @@ from dtensor._planning.record import ValueCheck
 from dtensor._planning.signature import Dims, Signature
 from dtensor._rules import lookups
 from dtensor._rules.contiguous import on_contiguous
-from dtensor._rules.dims import numbered, reduced, replaced
+from dtensor._rules.dims import along, numbered, reduced, replaced
 from dtensor._rules.reductions import summation_dtype
 
 aten = torch.ops.aten
 
-
-@rule([aten.sort.default, aten.sort.stable, aten.cumprod, aten.cummax, aten.cummin])
-@rule([aten.logcumsumexp, aten._logcumsumexp])
-def _along(call: Call, **options: Any) -> Signature:
-    dims = numbered(call["self"].ndim, whole=[call.dim()])
-    return Signature([dims], [dims], **options)
+rule([aten.sort.default, aten.sort.stable, aten.cumprod, aten.cummax, aten.cummin])(along)
+rule([aten.logcumsumexp, aten._logcumsumexp])(along)
 
 
 @rule(aten.cumsum)
@@ -37,7 +33,7 @@ def _cumsum(call: Call) -> Signature:
     tensor, dim, dtype = call["self"], call.dim(), call.results[0].dtype
     is_interleaved = any(p.is_shard(dim) and p.period is not None for p in tensor.placements)
     if tensor.ndim == 0 or is_interleaved or dtype == torch.bool or not lookups.can_mask(dtype):
-        return _along(call, linear="self")
+        return along(call, linear="self")
     wide = summation_dtype(dtype) if dtype.is_floating_point else dtype
 
     def scan(share: Share, tensor: Tensor, *_: Any, **__: Any) -> Tensor:
@@ -67,7 +63,7 @@ def _topk(call: Call) -> Signature:
     # whole row decides.
     saves = tensor.ndim and 4 * candidates <= estimate(tensor.shape[dim])
     if not (saves and call["sorted"] and lookups.can_mask(tensor.dtype)):
-        return _along(call)
+        return along(call)
 
     def select(share: Share, tensor: Tensor, *_: Any) -> Any:
         if (run := run_of(tensor)).may_branch:

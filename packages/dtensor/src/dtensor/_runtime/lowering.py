@@ -154,7 +154,7 @@ def _finish(
         wrapped = wrap(local, results)
     if not any(returned := call.schema.returned):
         return wrapped
-    given = dict(zip(call.schema.names, args, strict=False)) | kwargs
+    given = call.named(args, kwargs)
     items = wrapped if len(returned) > 1 else (wrapped,)
     items = [given[name] if name else item for name, item in zip(returned, items, strict=True)]
     return tuple(items) if len(items) > 1 else items[0]
