@@ -25,7 +25,7 @@ from dtensor._rng.generators import adopt, fresh_seed, reseeded
 from dtensor._rng.operators import in_step
 from dtensor._runtime.calls import call_of, run
 from dtensor._runtime.sharded import Sharded
-from dtensor._torch import Operator, schema_of
+from dtensor._torch import Operator
 
 aten = torch.ops.aten
 
@@ -34,15 +34,10 @@ def may_draw(op: Operator) -> bool:
     return torch.Tag.nondeterministic_seeded in op.tags or "generator" in describe(op).names
 
 
-def _has_switch(name: str) -> None:
-    declare(
-        lambda op: op.namespace == "aten" and may_draw(op) and name in describe(op).names,
-        switch=name,
-    )
-
-
 for _name in ("dropout_p", "dropout", "training"):
-    _has_switch(_name)
+    declare(
+        lambda op, name=_name: op.namespace == "aten" and name in describe(op).names, switch=_name
+    )
 
 
 def run_in_step(
@@ -61,7 +56,8 @@ def run_in_step(
     with contextlib.ExitStack() as stack:
         results: list[Tensor] = []
         if run_of(local).is_recorded:
-            position = _read_operand(op, args)
+            read = [i for i in range(len(args)) if schema.names[i] not in schema.written]
+            position = next((i for i in read if isinstance(args[i], Sharded)), None)
             first = local if position is None else args[position]._current()
             copy, results = stack.enter_context(in_step(first, mesh, shard, given))
             if position is not None:
@@ -95,14 +91,6 @@ def _shard_index(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> i
     for mesh_dim in divided:
         index = index * mesh.shape[mesh_dim] + coordinate[mesh_dim]
     return index
-
-
-def _read_operand(op: Operator, args: Sequence[Any]) -> int | None:
-    """The position of the first DTensor that `op` only reads."""
-    for position, (arg, declared) in enumerate(zip(args, schema_of(op).arguments, strict=False)):
-        if isinstance(arg, Sharded) and declared.alias_info is None:
-            return position
-    return None
 
 
 def _split_like(result: Sharded, operand: Sharded) -> Sharded:

@@ -103,20 +103,10 @@ def _at(args: Sequence[Any], index: int, *, bare: bool = False) -> list[Any]:
 @final
 class _ListCall:
     def __init__(
-        self,
-        op: Operator,
-        args: Sequence[Any],
-        kwargs: dict[str, Any],
-        *,
-        is_fused: bool = False,
-        is_linear: bool = False,
+        self, op: Operator, args: Any, kwargs: Any, is_fused: bool = False, is_linear: bool = False
     ) -> None:
-        self.op, self.schema, self.fused, self.length = (
-            op,
-            describe(op),
-            is_fused,
-            _length(op, args),
-        )
+        self.op, self.schema, self.length = op, describe(op), _length(op, args)
+        self.fused = is_fused
         self.args = [self._whole(arg) for arg in args]
         self.kwargs = {key: self._whole(arg) for key, arg in kwargs.items()}
         if self.schema.names[len(args) - 1] == "scalars" and isinstance(self.args[-1], Tensor):

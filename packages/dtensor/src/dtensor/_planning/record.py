@@ -82,7 +82,7 @@ class Record:
 
     is_random: bool = False
     switch: str | None = None
-    """The argument that turns its randomness off where it is 0 or False."""
+    """If it is random: the argument that turns that off where it is 0 or False."""
     draws_whole: bool = False
     """Whether its rule has each rank draw all of one device's numbers, and so from one seed."""
     from_bits: Callable[..., Tensor] | None = None

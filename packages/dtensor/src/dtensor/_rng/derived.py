@@ -168,9 +168,7 @@ def _normal(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     tensors = [x for x in (mean, std) if isinstance(x, Tensor)]
     # Where `std` is a number, PyTorch broadcasts the mean against the output.
     sized = tensors if out is None or isinstance(std, Tensor) else [mean, out]
-    shape = aten.broadcast_tensors.default([torch.empty(x.shape, device="meta") for x in sized])[
-        0
-    ].shape
+    shape = aten.broadcast_tensors([torch.empty(x.shape, device="meta") for x in sized])[0].shape
     like = max(tensors, key=lambda x: len(x._layout.splits) if isinstance(x, Sharded) else -1)
     like = like if like.shape == shape else like.expand(shape)
     if out is None:

@@ -19,7 +19,7 @@ aten = torch.ops.aten
 _QUERY, _KEY, _STATISTIC = "b (g r) l _", "b g _ _", "b (g r) l"
 
 # These carry the tag of random operators. The CPU's kernel refuses dropout.
-_NEVER_DRAWS: dict[str, Any] = {"is_random": False, "handler": None}
+_NEVER_DRAWS = {"is_random": False, "handler": None}
 declare(overloads("_fused_sdp_choice _cudnn_attention_backward"), **_NEVER_DRAWS)
 
 
@@ -109,7 +109,7 @@ def _widened(share: Share, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
             put(given[slot.name], own, local)
     results = list(_run(share, **given))
     for index, layout in enumerate(plan.results):
-        if isinstance(results[index], torch.Tensor) and layout and layout.splits:
+        if results[index] is not None and isinstance(layout, Layout) and layout.splits:
             part = take(results[index], layout.part(share.coordinate))
             results[index] = blank(part, part.shape, layout.stride).copy_(part)
     return tuple(results)

@@ -15,11 +15,7 @@ from dtensor._rules import products
 
 aten = torch.ops.aten
 
-_PRODUCT: dict[str, Any] = {
-    "needs_one_dtype": True,
-    "accumulates": FLOAT16,
-    "blind_to": "all sizes",
-}
+_PRODUCT = {"needs_one_dtype": True, "accumulates": FLOAT16, "blind_to": "all sizes"}
 
 declare(aten.matmul, needs_one_dtype=True)
 
