@@ -122,9 +122,10 @@ def run_rrelu(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
 
 
 def _multinomial(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    if multinomial.is_batch(args[0]):
-        return multinomial.sample(*map(describe(op).named(args, kwargs).get, describe(op).names))
-    return run_in_step(op, args, kwargs)
+    if not multinomial.is_batch(args[0]):
+        return run_in_step(op, args, kwargs)
+    given = describe(op).named(args, kwargs)
+    return multinomial.sample(args[0], args[1], given["replacement"], given["generator"])
 
 
 declare(
