@@ -55,7 +55,7 @@ def distribute_tensor(
         [tensor([0, 1, 2]), tensor([3, 4])]
     """
     if layout_of(tensor) is not None:
-        return DTensor.redistribute(tensor, device_mesh, placements, order=order)
+        return DTensor.redistribute(tensor, device_mesh, placements, order=order)  # type: ignore[arg-type]
     return _distributed(tensor, as_mesh(device_mesh), placements, src_data_rank, order)
 
 

@@ -3,7 +3,7 @@
 import inspect
 import sys
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 from torch import Tensor, nn
@@ -87,7 +87,7 @@ def distribute_module(
         if not isinstance(tensor, DTensor):
             setattr(*places[0], _replica(tensor, mesh))
             _tie_again(tensor, places, holders)
-    for owner, _, _ in _tensors(module):
+    for owner in filter(_tensors_of, module.modules()):
         shard_assigned_state(owner)
 
     if before is not None:
@@ -115,12 +115,6 @@ def _cut_assigned(module: nn.Module, state: Any, prefix: str, metadata: Any, *_:
             if isinstance(held, nn.Parameter) and given is not held:
                 refill(held, part)  # A new parameter would have neither its ties nor its hooks.
             state[prefix + name] = held if isinstance(held, nn.Parameter) else part
-
-
-def _tensors(module: nn.Module) -> Iterator[tuple[nn.Module, str, Tensor]]:
-    for owner in module.modules():
-        for name, tensor in _tensors_of(owner):
-            yield owner, name, tensor
 
 
 def _tensors_of(owner: nn.Module) -> list[tuple[str, Tensor]]:
@@ -151,8 +145,9 @@ def _replica(plain: Tensor, mesh: DeviceMesh) -> Tensor:
 
 def _ties(module: nn.Module) -> list[tuple[Tensor, list[Slot]]]:
     ties: dict[int, tuple[Tensor, list[Slot]]] = {}
-    for owner, name, tensor in _tensors(module):
-        ties.setdefault(id(tensor), (tensor, []))[1].append((owner, name))
+    for owner in module.modules():
+        for name, tensor in _tensors_of(owner):
+            ties.setdefault(id(tensor), (tensor, []))[1].append((owner, name))
     return list(ties.values())
 
 

@@ -104,7 +104,7 @@ def like_gradient_of(layout: Layout, grad: Tensor) -> Any:
 
 def is_moved(tensor: Sharded) -> bool:
     """Whether `tensor` comes straight from a differentiable `redistribute`."""
-    return isinstance(getattr(tensor.grad_fn, "source", None), Layout)
+    return type(tensor.grad_fn).__name__ == f"{_Redistribute.__name__}Backward"
 
 
 def _moved(tensor: Sharded, target: Layout) -> Sharded:
@@ -292,21 +292,13 @@ def _from_nonlinear_terms(local: Tensor, layout: Layout, reduction: str) -> Any:
     return total if is_transformed() else with_history_of(total, sharing(local, layout))
 
 
-def with_history_of(tensor: Tensor, value: Tensor) -> Tensor:
+def with_history_of(tensor: Tensor, value: Tensor) -> Any:
     """`value`, another representation of `tensor`, whose gradient goes to `tensor`."""
-    if not (tensor.requires_grad and torch.is_grad_enabled()):
-        return value
-    result: Tensor = _WithHistory.apply(tensor, [value])  # type: ignore[no-untyped-call]
-    return result
+    # In a list, so that autograd does not take the result for an input's view.
+    return _WithHistory.apply(tensor, [value]) if is_differentiated(tensor) else value
 
 
-class _WithHistory(torch.autograd.Function):
+class _WithHistory(LinearMap):
     @staticmethod
-    @skip_dynamo
-    def forward(ctx: Any, tensor: Tensor, value: list[Tensor]) -> Tensor:
-        return value[0]  # In a list, so that autograd does not take the result for an input's view.
-
-    @staticmethod
-    @skip_dynamo
-    def backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
-        return grad, None
+    def compute(tensor: Tensor, value: list[Tensor]) -> Tensor:
+        return value.pop()  # The node keeps its options.

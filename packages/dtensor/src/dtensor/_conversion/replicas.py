@@ -16,7 +16,6 @@ from dtensor._layout.mesh import DeviceMesh
 from dtensor._layout.placement import Shard
 from dtensor._moves.control import Control
 from dtensor._moves.runs import Run, run_of
-from subclass_core import skip_dynamo
 
 
 def agree_on_shape(
@@ -83,8 +82,3 @@ class _Received(LinearMap):
         return received if tensor.is_contiguous() else torch.empty_like(tensor).copy_(received)
 
     of_tangent = of_batch = staticmethod(broadcast_values)
-
-    @staticmethod
-    @skip_dynamo
-    def backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
-        return grad, None, None

@@ -64,7 +64,7 @@ def refuse_if_transformed() -> None:
 
 
 class LinearMap(torch.autograd.Function):
-    """A Function of one tensor and some options, linear in the tensor. A subclass has `backward`.
+    """A Function of one tensor and some options, linear in the tensor.
 
     Its context has those `options`, and the tensor's `shape`, `source` layout and `data_mesh`.
     """
@@ -92,6 +92,12 @@ class LinearMap(torch.autograd.Function):
     def forward(cls, ctx: Any, tensor: Tensor, *options: Any) -> Any:
         _note(ctx, tensor, options)
         return cls.compute(tensor, *options)
+
+    @staticmethod
+    @skip_dynamo
+    def backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
+        """By default the result stands for the tensor, which gets its gradient."""
+        return grad, *[None] * len(ctx.options)
 
 
 def _note(ctx: Any, tensor: Tensor, options: Any) -> None:

@@ -20,7 +20,7 @@ from dtensor.export._dependence import passes_gradient
 from dtensor.export._layers import calls_of
 from dtensor.export._torch import TreeSpec, depends_on_data
 from dtensor.parallel._tensor.forward import LayerForward
-from dtensor.parallel._tensor.style import placed_along
+from dtensor.parallel._tensor.inputs import placed_along
 
 aten = torch.ops.aten
 

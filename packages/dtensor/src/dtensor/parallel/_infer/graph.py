@@ -1,6 +1,6 @@
 """A traced model's nodes, and the calls of the layers that a style can shard."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple, final
 
 import torch
@@ -20,6 +20,14 @@ class LayerCall(NamedTuple):
     layer: nn.Module
     input: Node
     output: Node
+
+
+def reached(starts: Iterable[Node], step: Callable[[Node], Iterable[Node]]) -> set[Node]:
+    """`starts`, and all nodes that any number of steps lead to."""
+    found = latest = set(starts)
+    while latest := {after for node in latest for after in step(node)} - found:
+        found |= latest
+    return found
 
 
 @final

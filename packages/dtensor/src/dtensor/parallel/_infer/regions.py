@@ -20,7 +20,7 @@ from dtensor._planning.route import communicates
 from dtensor._planning.signature import Factor, Signature
 from dtensor._torch import Operator
 from dtensor.parallel._infer.dealing import splits_for
-from dtensor.parallel._infer.graph import LayerCall, Trace
+from dtensor.parallel._infer.graph import LayerCall, Trace, reached
 from dtensor.parallel._infer.groups import Groups, follow
 
 
@@ -86,12 +86,7 @@ class Region:
         position = self.trace.position
         outputs = {row.output for row in self.rows if position[row.output] < position[node]}
         earliest = min(map(position.__getitem__, outputs), default=position[node])
-        seen, waiting = set(), [node]
-        while waiting:
-            for source in waiting.pop().all_input_nodes:
-                if position[source] >= earliest and source not in seen:
-                    seen.add(source)
-                    waiting.append(source)
+        seen = reached([node], lambda x: (y for y in x.all_input_nodes if position[y] >= earliest))
         return not outputs.isdisjoint(seen)
 
     def _call(self, node: Node, value: Callable[[Node], Any]) -> Call:

@@ -1,13 +1,13 @@
 """Embeddings and output layers that are worth splitting by their vocabulary."""
 
 import collections
+import operator
 from collections.abc import Iterable
 
 import torch
 from torch import nn
-from torch.fx import Node
 
-from dtensor.parallel._infer.graph import LayerCall, Trace
+from dtensor.parallel._infer.graph import LayerCall, Trace, reached
 from dtensor.parallel._infer.pairs import features, weight_of
 from dtensor.parallel._tensor.linear import output_dim
 
@@ -15,6 +15,7 @@ from dtensor.parallel._tensor.linear import output_dim
 _TOKENS_A_FEATURE = 2
 # Counting the tokens of a mask gives positions.
 _RUNNING_COUNT = torch.ops.aten.cumsum.default
+_USERS = operator.attrgetter("users")
 
 
 def vocabularies(
@@ -25,8 +26,8 @@ def vocabularies(
     for call in calls:
         uses[id(weight_of(call.layer))].append(call)
     counts = [node for node in trace.nodes if node.target is _RUNNING_COUNT]
-    from_arguments = _after(trace, trace.arguments) - _after(trace, counts)
-    before_a_layer = _before(trace, [call.input for call in trace.calls])
+    from_arguments = reached(trace.arguments, _USERS) - reached(counts, _USERS)
+    before_a_layer = reached([call.input for call in trace.calls], lambda x: x.all_input_nodes)
     chosen, reasons = [], {}
     for key, users in uses.items():
         if (weight := weight_of(users[0].layer)) is None:
@@ -52,19 +53,3 @@ def vocabularies(
 
 def _is_head(call: LayerCall, tokens: int) -> bool:
     return tuple(call.output.meta["val"].shape[-1:]) == (tokens,)
-
-
-def _after(trace: Trace, sources: Iterable[Node]) -> set[Node]:
-    found = set(sources)
-    for node in trace.nodes:
-        if node in found:
-            found.update(node.users)
-    return found
-
-
-def _before(trace: Trace, targets: Iterable[Node]) -> set[Node]:
-    found = set(targets)
-    for node in reversed(trace.nodes):
-        if node in found:
-            found.update(node.all_input_nodes)
-    return found

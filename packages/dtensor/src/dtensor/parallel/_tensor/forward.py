@@ -7,8 +7,7 @@ from torch import Tensor, nn
 
 from dtensor._layout.mesh import DeviceMesh
 from dtensor._layout.placement import Placement
-from dtensor.parallel._tensor.inputs import first_argument
-from dtensor.parallel._tensor.style import placed_along
+from dtensor.parallel._tensor.inputs import first_argument, placed_along
 
 
 @final

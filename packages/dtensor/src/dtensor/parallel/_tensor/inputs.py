@@ -7,11 +7,15 @@ import torch
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling, is_exporting
 
+from dtensor._caches import cached
 from dtensor._conversion import boundary
 from dtensor._conversion.gradients import reduce_gradient_once
 from dtensor._conversion.replicas import agree_on_shape
 from dtensor._conversion.transforms import is_dtensor, layout_of
+from dtensor._layout.checks import checked_layout
+from dtensor._layout.layout import Layout
 from dtensor._layout.mesh import DeviceMesh
+from dtensor._layout.meshes import lifted, root_of
 from dtensor._layout.placement import REPLICATE, Placement
 from dtensor._moves.runs import run_of
 from dtensor._planning.route import route
@@ -20,7 +24,6 @@ from dtensor._runtime.watch import Watch, confirm_on_all_ranks
 from dtensor._tensor import DTensor
 from dtensor._torch import is_transformed
 from dtensor._torch.dynamo import graph_node
-from dtensor.parallel._tensor.style import output_layout
 
 
 def first_argument(module: nn.Module) -> str | None:
@@ -43,7 +46,29 @@ def as_dtensor(tensor: Tensor, mesh: DeviceMesh, placement: Placement) -> Tensor
 
 
 @graph_node
-def before_autocast(tensor: Tensor, mesh: DeviceMesh) -> Tensor:
+def placed_along(tensor: Any, mesh: DeviceMesh, placement: Placement, local: bool = False) -> Any:
+    """A DTensor as `placement` along the 1-D `mesh`, and then perhaps as its local tensor."""
+    layout = tensor._layout if type(tensor) is DTensor else layout_of(tensor)
+    target = output_layout(layout, mesh, placement)
+    # Data that other mesh dimensions shard stays a DTensor: it came in as one.
+    if not (local and (target.is_replicated or target.mesh == mesh)):
+        return boundary.redistribute(tensor, target)
+    if target is layout and not (tensor.requires_grad or is_transformed()):
+        return boundary.to_local(tensor)
+    return boundary.copy_to_local(tensor, target)  # The model may write to it.
+
+
+@cached
+def output_layout(layout: Layout, mesh: DeviceMesh, placement: Placement) -> Layout:
+    if layout.mesh == mesh or mesh.origin is None or root_of(layout.mesh) != mesh.origin[0]:
+        return checked_layout(layout, mesh, [placement])
+    layout, (dim,) = lifted(layout), mesh.origin[1]
+    placements = [placement if m == dim else p for m, p in enumerate(layout.placements)]
+    return checked_layout(layout, layout.mesh, placements, layout.order)
+
+
+@graph_node
+def before_autocast(tensor: Tensor, mesh: DeviceMesh) -> Any:
     """A plain input, in a form whose casts leave its gradient `Partial`.
 
     Autocast makes a copy for each layer, and each plain copy's gradient would take an all-reduce.

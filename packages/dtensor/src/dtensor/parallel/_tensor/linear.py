@@ -1,7 +1,8 @@
 """Splitting a linear layer or an embedding by its output features, or by its input features."""
 
 import functools
-from typing import Any, final
+from collections.abc import Sequence
+from typing import Any, ClassVar, final
 
 import torch
 from torch import Tensor, nn
@@ -15,8 +16,8 @@ from dtensor._layout.split import on_first_rank
 from dtensor._tensor import DTensor
 from dtensor._torch import transforms_active
 from dtensor.parallel._tensor.forward import LayerForward
-from dtensor.parallel._tensor.inputs import as_dtensor, before_autocast, whole_along
-from dtensor.parallel._tensor.style import ParallelStyle, as_placements, placed_along
+from dtensor.parallel._tensor.inputs import as_dtensor, before_autocast, placed_along, whole_along
+from dtensor.parallel._tensor.style import ParallelStyle
 
 _Sizes = int | tuple[int, ...]
 
@@ -30,33 +31,49 @@ def output_dim(module: nn.Module) -> int | None:
     return 1 if is_transposed or isinstance(module, nn.Embedding) else None
 
 
+def _as_placements(layouts: Any, argument: str) -> tuple[Placement, ...]:
+    """A style's layout argument: one placement, alone or in a sequence."""
+    placements = tuple(layouts) if isinstance(layouts, Sequence) else (layouts,)
+    if len(placements) != 1 or not isinstance(placements[0], Placement):
+        raise ShardingError(
+            f"{argument} is {layouts!r}. Give one placement, such as Replicate() or Shard(1)."
+        )
+    return placements
+
+
 class _LayerStyle(ParallelStyle):
+    _splits_output: ClassVar[bool]
+
     def __init__(
         self,
-        features: Shard,
-        input_layouts: Any,
-        output_layouts: Any,
-        use_local_output: bool | None,
+        *,
+        input_layouts: Placement | None = None,
+        output_layouts: Placement | None = None,
+        use_local_output: bool | None = None,
+        unit: _Sizes = 1,
+        period: _Sizes | None = None,
     ) -> None:
-        self.features = features
+        self.features = Shard(-1, unit=unit, period=period)
         self.input_layouts = (
-            None if input_layouts is None else as_placements(input_layouts, "input_layouts")
+            None if input_layouts is None else _as_placements(input_layouts, "input_layouts")
         )
-        self.output_layouts = as_placements(output_layouts, "output_layouts")
+        self.output_layouts = _as_placements(output_layouts or self._usual_output, "output_layouts")
         whole = self.output_layouts[0].is_replicate()
         self.use_local_output = whole if use_local_output is None else use_local_output
 
-    def _placements(self, module: nn.Module) -> dict[str, Placement]:
-        """How the weight and the bias lie."""
-        raise NotImplementedError
+    @property
+    def _usual_output(self) -> Placement:
+        """How the output lies by default."""
+        return self.features if self._splits_output else REPLICATE
 
     def _input(self, module: nn.Module, mesh: DeviceMesh, tensor: Tensor) -> Any:
         """The layer's input, lying as it is needed."""
         raise NotImplementedError
 
-    def _output_dim(self, module: nn.Module) -> int:
+    def _split_dim(self, module: nn.Module) -> int:
+        """The dimension of the weight that is split."""
         if (dim := output_dim(module)) is not None:
-            return dim
+            return dim if self._splits_output else 1 - dim
         raise ShardingError(
             f"{type(self).__name__} shards nn.Linear, nn.Embedding and Transformers' Conv1D, but "
             f"this is a {type(module).__name__}. Name the layers inside it in the plan."
@@ -64,12 +81,13 @@ class _LayerStyle(ParallelStyle):
 
     def _parameters(self, module: nn.Module) -> dict[str, Placement]:
         present = dict(module.named_parameters(recurse=False))
-        placements = self._placements(module)
+        weight = self.features.along(self._split_dim(module))
         if "weight" not in present:
             raise ShardingError(
                 "Its weight is computed rather than a parameter. Remove the parametrization first."
             )
-        return {name: placement for name, placement in placements.items() if name in present}
+        bias = self.features.along(0) if self._splits_output else REPLICATE
+        return {"weight": weight} | ({"bias": bias} if "bias" in present else {})
 
     def _check(self, module: nn.Module, device_mesh: DeviceMesh) -> None:
         for name, placement in self._parameters(module).items():
@@ -95,7 +113,7 @@ class _LayerStyle(ParallelStyle):
         given = [f"{name}={value}" for name, value in options.items() if value not in (1, None)]
         given += [f"input_layouts={self.input_layouts[0]!r}"] if self.input_layouts else []
         (output,) = self.output_layouts
-        if output != (self.features if isinstance(self, ColwiseParallel) else REPLICATE):
+        if output != self._usual_output:
             given.append(f"output_layouts={output!r}")
         if self.use_local_output != output.is_replicate():
             given.append(f"use_local_output={self.use_local_output}")
@@ -134,23 +152,7 @@ class ColwiseParallel(_LayerStyle):
         [(torch.Size([6]), torch.Size([4])), (torch.Size([6]), torch.Size([2]))]
     """
 
-    def __init__(
-        self,
-        *,
-        input_layouts: Placement | None = None,
-        output_layouts: Placement | None = None,
-        use_local_output: bool | None = None,
-        unit: _Sizes = 1,
-        period: _Sizes | None = None,
-    ) -> None:
-        features = Shard(-1, unit=unit, period=period)
-        super().__init__(features, input_layouts, output_layouts or features, use_local_output)
-
-    def _placements(self, module: nn.Module) -> dict[str, Placement]:
-        return {
-            "weight": self.features.along(self._output_dim(module)),
-            "bias": self.features.along(0),
-        }
+    _splits_output = True
 
     def _input(self, module: nn.Module, mesh: DeviceMesh, tensor: Tensor) -> Any:
         if not isinstance(tensor, DTensor):
@@ -194,20 +196,7 @@ class RowwiseParallel(_LayerStyle):
         [(torch.Size([1, 3]), 5.0), (torch.Size([1, 2]), 5.0)]
     """
 
-    def __init__(
-        self,
-        *,
-        input_layouts: Placement | None = None,
-        output_layouts: Placement | None = None,
-        use_local_output: bool | None = None,
-        unit: _Sizes = 1,
-        period: _Sizes | None = None,
-    ) -> None:
-        features = Shard(-1, unit=unit, period=period)
-        super().__init__(features, input_layouts, output_layouts or REPLICATE, use_local_output)
-
-    def _placements(self, module: nn.Module) -> dict[str, Placement]:
-        return {"weight": self.features.along(1 - self._output_dim(module)), "bias": REPLICATE}
+    _splits_output = False
 
     def _input(self, module: nn.Module, mesh: DeviceMesh, tensor: Tensor) -> Any:
         is_table = isinstance(module, nn.Embedding)
@@ -219,7 +208,7 @@ class RowwiseParallel(_LayerStyle):
                 return tensor
             return placed_along(as_dtensor(tensor, mesh, given), mesh, REPLICATE)
         weight: Any = module.weight
-        width = weight.shape[1 - self._output_dim(module)]
+        width = weight.shape[self._split_dim(module)]
         shape = (*tensor.shape[:-1], width)
         if given is not None:
             if given.is_shard(-1) or given.is_shard(tensor.ndim - 1):

@@ -1,6 +1,7 @@
 """Styles that shard no parameter, and only place a module's inputs or outputs."""
 
 import functools
+import inspect
 from collections.abc import Mapping, Sequence
 from typing import Any, final
 
@@ -9,8 +10,8 @@ from torch import Tensor, nn
 from dtensor._errors import ShardingError
 from dtensor._layout.mesh import DeviceMesh
 from dtensor._layout.placement import Placement
-from dtensor.parallel._tensor.inputs import as_dtensor
-from dtensor.parallel._tensor.style import ParallelStyle, placed_along
+from dtensor.parallel._tensor.inputs import as_dtensor, placed_along
+from dtensor.parallel._tensor.style import ParallelStyle
 
 _Layouts = Placement | Sequence[Placement | None]
 _Named = Mapping[str, Placement | None]
@@ -91,7 +92,7 @@ class PrepareModuleInput(ParallelStyle):
         }
 
     def __repr__(self) -> str:
-        return f"PrepareModuleInput({_listed(self, _INPUTS)}, {_listed(self, _LOCAL)})"
+        return f"PrepareModuleInput({_arguments(self)})"
 
 
 @final
@@ -150,7 +151,7 @@ class PrepareModuleOutput(ParallelStyle):
         return self.use_local_output or (self._whole_are_local and is_whole)
 
     def __repr__(self) -> str:
-        return f"PrepareModuleOutput({_listed(self, _OUTPUTS + _LOCAL)})"
+        return f"PrepareModuleOutput({_arguments(self)})"
 
 
 @final
@@ -199,22 +200,12 @@ class PrepareModuleInputOutput(ParallelStyle):
         return self.prepare_module_output._apply(module, device_mesh)
 
     def __repr__(self) -> str:
-        inputs, outputs = self.prepare_module_input, self.prepare_module_output
-        return (
-            f"PrepareModuleInputOutput({_listed(inputs, _INPUTS)}, "
-            f"use_local_input={inputs.use_local_output}, {_listed(outputs, _OUTPUTS + _LOCAL)})"
-        )
+        inputs = _arguments(self.prepare_module_input).replace("local_output", "local_input")
+        return f"PrepareModuleInputOutput({inputs}, {_arguments(self.prepare_module_output)})"
 
 
-_INPUTS = (
-    *("input_layouts", "desired_input_layouts"),
-    *("input_kwarg_layouts", "desired_input_kwarg_layouts"),
-)
-_OUTPUTS = ("output_layouts", "desired_output_layouts")
-_LOCAL = ("use_local_output",)
-
-
-def _listed(style: ParallelStyle, names: Sequence[str]) -> str:
+def _arguments(style: ParallelStyle) -> str:
+    names = inspect.signature(type(style)).parameters
     return ", ".join(f"{name}={getattr(style, name)}" for name in names)
 
 

@@ -10,8 +10,13 @@ from dtensor._errors import ShardingError
 from dtensor._layout.mesh import DeviceMesh
 from dtensor._layout.placement import REPLICATE, Shard
 from dtensor._tensor import DTensor
-from dtensor.parallel._tensor.inputs import as_dtensor, first_argument, sharing_its_gather
-from dtensor.parallel._tensor.style import ParallelStyle, placed_along
+from dtensor.parallel._tensor.inputs import (
+    as_dtensor,
+    first_argument,
+    placed_along,
+    sharing_its_gather,
+)
+from dtensor.parallel._tensor.style import ParallelStyle
 
 
 @final
