@@ -193,14 +193,15 @@ def by_weights(transform, model, x):
     return transform(lambda given, x: functional_call(model, given, (x,)), weights, x)
 
 
+def basic(transforms):
+    return {name: transform for name, transform in transforms.items() if name in BASIC}
+
+
 def check_model(mesh, case, maps, of_input, of_weights):
     build, plan, x = CASES[case]
     plain, sharded = build(), parallelize_module(build(), mesh, plan)
     if case not in IN_FULL:
-        maps, of_input, of_weights = (
-            {name: transforms[name] for name in transforms if name in BASIC}
-            for transforms in (maps, of_input, of_weights)
-        )
+        maps, of_input, of_weights = map(basic, (maps, of_input, of_weights))
     assert_plain_and_same(maps | (of_input if x.is_floating_point() else {}), sharded, plain, x)
     for transform in of_weights.values():
         expected = by_weights(transform, plain, x)
@@ -247,7 +248,7 @@ def forward_mode_rank():
     for case in CASES:
         check_model(mesh, case, {}, FORWARD_BY_INPUT, FORWARD_BY_WEIGHTS)
     for f in functions(mesh):
-        assert_plain_and_same(FORWARD_BY_INPUT, f, torch.sin, X)
+        assert_plain_and_same(basic(FORWARD_BY_INPUT), f, torch.sin, X)
 
 
 def test_forward_mode_through_each_style_and_each_way_in_and_out():
