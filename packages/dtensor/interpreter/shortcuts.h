@@ -14,7 +14,7 @@ PyObject* call_with_shortcut(PyObject* closure, PyObject* args, PyObject* kwargs
   PyObject* method = PyTuple_GET_ITEM(closure, 0);
   if (witness) witness->calls += 2;  // A method that calls another is no operator's.
   Ref key;
-  if (!is_observed()) {
+  if (PyTuple_GET_SIZE(args) && is_a(PyTuple_GET_ITEM(args, 0), sharded_class) && !is_observed()) {
     const bool refuses_grad = call(grad_enabled, {}) != Py_False;
     Call local(method, PyTuple_GET_ITEM(closure, 1) == Py_True, refuses_grad, args, kwargs);
     key = local.key(true);
@@ -46,13 +46,15 @@ PyCFunction erased(Function function) {
   return reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(function));
 }
 
+// Dynamo, `pickle` and `help` know the result by the name that it takes from PyTorch's method.
 PyObject* wrap_method(PyObject*, PyObject* closure) {
-  static PyMethodDef definition = {"shortcut", erased(call_with_shortcut),
-                                   METH_VARARGS | METH_KEYWORDS, nullptr};
-  if (!programs || PyTuple_GET_SIZE(closure) != 2) {
-    return PyErr_Format(PyExc_TypeError, "expected (method, is_pointwise), after configure()");
-  }
-  Ref function = PyCFunction_New(&definition, closure);
+  PyObject *method, *is_pointwise;
+  if (!PyArg_ParseTuple(closure, "O!O", &PyMethodDescr_Type, &method, &is_pointwise)) return {};
+  // It has to outlive the function, which stays on its class.
+  auto* definition = new PyMethodDef(*reinterpret_cast<PyMethodDescrObject*>(method)->d_method);
+  definition->ml_meth = erased(call_with_shortcut);
+  definition->ml_flags = METH_VARARGS | METH_KEYWORDS;
+  Ref function = PyCFunction_New(definition, closure);
   return function ? PyInstanceMethod_New(function) : nullptr;
 }
 
