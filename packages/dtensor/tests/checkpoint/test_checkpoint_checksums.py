@@ -1,6 +1,5 @@
 """Changed bytes, and files of another save, are refused before anything changes."""
 
-import contextlib
 import os
 import re
 import shutil
@@ -98,7 +97,8 @@ def test_damage_is_not_taken_for_an_overflow(tmp_path, kind):
         ("checkpoint", "__0_0.distcp", 23),
     ],
 )
-def test_no_flipped_bit_anywhere_gives_a_wrong_value(tmp_path, kind, name, step):
+@pytest.mark.parametrize("memory", ["cpu", "meta"])
+def test_no_flipped_bit_anywhere_gives_a_wrong_value(tmp_path, kind, name, step, memory):
     write, read = FORMATS[kind]
     tensors = {"a": WHOLE[:2, :2], "b": WHOLE[2:4, :2].int()}
     write(holding(tensors), tmp_path)
@@ -106,7 +106,8 @@ def test_no_flipped_bit_anywhere_gives_a_wrong_value(tmp_path, kind, name, step)
     for position in (*range(0, size, step), size - 1):
         flip(tmp_path / name, position, position % 8)
         try:
-            read(found := holding({n: torch.zeros_like(t) for n, t in tensors.items()}), tmp_path)
+            found = holding({n: torch.zeros_like(t, device=memory) for n, t in tensors.items()})
+            read(found, tmp_path)
             torch.testing.assert_close(found.state_dict(), tensors, rtol=0, atol=0)
         except CheckpointError:
             refused += 1
@@ -238,13 +239,34 @@ def test_ranks_with_copies_of_their_own_each_verify_theirs(tmp_path):
     assert "Found by rank 1" in refusal(read, tmp_path, {"x": WHOLE}, dim=None)
 
 
-def test_a_file_that_is_replaced_during_a_load(tmp_path, monkeypatch):
-    def replace_then_write(tensor):
-        os.replace(tmp_path / "new" / SINGLE, tmp_path / SINGLE)
-        return contextlib.nullcontext(tensor)
+@pytest.mark.parametrize(
+    ("kind", "name"), [("safetensors", SINGLE), ("checkpoint", "__0_0.distcp")]
+)
+def test_a_file_that_is_replaced_during_a_load(tmp_path, monkeypatch, kind, name):
+    def verify_then_replace(needed):
+        verify_all(needed)
+        os.replace(tmp_path / "new" / name, tmp_path / name)
 
-    save_safetensors(holding({"x": WHOLE}), tmp_path)
-    save_safetensors(holding({"x": -WHOLE}), tmp_path / "new")
-    monkeypatch.setattr(_filling, "overwriting", replace_then_write)
+    write, read = FORMATS[kind]
+    write(holding({"x": WHOLE}), tmp_path)
+    write(holding({"x": -WHOLE}), tmp_path / "new")
+    verify_all = _filling.verify_all
+    monkeypatch.setattr(_filling, "verify_all", verify_then_replace)
     with pytest.raises(CheckpointError, match=r"changed while.*already overwritten"):
-        load_safetensors(holding({"x": torch.zeros(12, 5)}), tmp_path)
+        read(holding({"x": torch.zeros(12, 5)}), tmp_path)
+
+
+@counts_bytes
+@pytest.mark.parametrize("kind", FORMATS)
+def test_what_is_read_into_new_memory_is_not_read_again(tmp_path, kind):
+    def rank():
+        target, before = holding({"x": split(LARGE.to("meta"))}), bytes_read()
+        read(target, tmp_path)
+        count = bytes_read() - before
+        check_whole(target.state_dict(), LARGE)
+        return count
+
+    write, read = FORMATS[kind]
+    funcol.simulate(lambda: write(holding({"x": split(LARGE)}), tmp_path), 1)
+    funcol.simulate(rank, 1)  # It imports what it needs.
+    assert funcol.simulate(rank, 1) == pytest.approx([LARGE.nbytes], rel=0.02)

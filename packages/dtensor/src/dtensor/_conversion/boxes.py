@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from functools import lru_cache
-from itertools import accumulate, product
+from itertools import accumulate, pairwise, product
 from typing import NamedTuple
 
 from torch import Tensor
@@ -11,21 +11,21 @@ from dtensor._layout.layout import Layout
 from dtensor._layout.mesh import Coordinate
 from dtensor._runtime.sharded import Sharded
 
-Offsets = tuple[int, ...]
+Region = tuple[range, ...]
+"""The indices along each dimension, with a step of 1."""
 
 
 class Box(NamedTuple):
     """Elements that are neighbours both in the global tensor and in the local one."""
 
-    sizes: Offsets
-    local_offsets: Offsets
+    region: Region
+    local: Region
 
 
-def boxes(tensor: Tensor) -> dict[Offsets, Box]:
+def boxes(tensor: Tensor) -> dict[tuple[int, ...], Box]:
     """The boxes that this rank holds, by their offsets in the global tensor."""
     if not isinstance(tensor, Sharded):
-        origin = (0,) * tensor.ndim
-        return {origin: Box(tuple(tensor.shape), origin)}
+        return {(0,) * tensor.ndim: Box(whole(tensor.shape), whole(tensor.shape))}
     coordinate = tensor._layout.mesh.get_coordinate()
     return {} if coordinate is None else _boxes(tensor._layout, tuple(coordinate))
 
@@ -35,28 +35,32 @@ def local_part(tensor: Tensor) -> Tensor:
     return (tensor._local_tensor if isinstance(tensor, Sharded) else tensor).detach()
 
 
-def cut(tensor: Tensor, offsets: Sequence[int], sizes: Sequence[int]) -> Tensor:
+def whole(shape: Sequence[int]) -> Region:
+    return tuple(map(range, shape))
+
+
+def region_at(offsets: Sequence[int], sizes: Sequence[int]) -> Region:
+    return tuple(range(at, at + size) for at, size in zip(offsets, sizes, strict=True))
+
+
+def cut(tensor: Tensor, region: Region) -> Tensor:
     """A view of one box of a plain tensor."""
-    for dim, (offset, size) in enumerate(zip(offsets, sizes, strict=True)):
-        tensor = tensor.narrow(dim, offset, size)
+    for dim, side in enumerate(region):
+        tensor = tensor.narrow(dim, side.start, len(side))
     return tensor
 
 
 @lru_cache(maxsize=256)
-def _boxes(layout: Layout, coordinate: Coordinate) -> dict[Offsets, Box]:
+def _boxes(layout: Layout, coordinate: Coordinate) -> dict[tuple[int, ...], Box]:
     if 0 in layout.shape:
         # A checkpoint knows a tensor only through its boxes, so an empty tensor needs one.
-        origin = (0,) * layout.ndim
-        return {origin: Box(layout.shape, origin)}
-    edges = []
+        return {(0,) * layout.ndim: Box(whole(layout.shape), whole(layout.shape))}
+    sides, local_sides = [], []
     for dim in range(layout.ndim):
         runs = layout.positions(dim, coordinate)
         assert isinstance(runs, tuple), "only symbolic sizes give other positions"
-        lengths = [stop - start for start, stop in runs]
-        places = zip(runs, lengths, accumulate(lengths, initial=0), strict=False)
-        edges.append([(start, length, local) for (start, _), length, local in places if length])
-    found = {}
-    for sides in product(*edges):
-        offsets, sizes, local_offsets = (tuple(side[i] for side in sides) for i in range(3))
-        found[offsets] = Box(sizes, local_offsets)
-    return found
+        sides.append([range(start, stop) for start, stop in runs if start < stop])
+        ends = accumulate(map(len, sides[-1]), initial=0)
+        local_sides.append([range(*pair) for pair in pairwise(ends)])
+    found = map(Box, product(*sides), product(*local_sides))
+    return {tuple(side.start for side in box.region): box for box in found}

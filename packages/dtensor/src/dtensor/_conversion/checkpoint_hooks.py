@@ -47,8 +47,7 @@ class CheckpointHooks(Sharded):
                 "torch.distributed.checkpoint.save sees no process group, and would take this "
                 "rank's part for the whole. Under funcol.simulate, use dtensor.checkpoint.save."
             )
-        if self.is_meta:
-            raise CheckpointError(f"{fqn!r} is on the meta device, and has no values to save.")
+        require_values(fqn, self)
         # A copy that `async_save` staged is in another thread, and has the original's reduced part.
         if self._reduced is None or self._reduced[0] == id(self):
             self._settle()
@@ -78,7 +77,15 @@ class CheckpointHooks(Sharded):
         return chunks(self)
 
     def __get_tensor_shard__(self, index: Any) -> Tensor:
-        return shard(self, index)
+        """The memory of the chunk at the `MetadataIndex`, to be read or written."""
+        local = local_part(self) if self._reduced is None else self._reduced[1]
+        region = boxes(self)[tuple(index.offset or ())].local
+        return cut(local, region) if all(region) else local.new_empty(list(map(len, region)))
+
+
+def require_values(name: str, value: Any) -> None:
+    if isinstance(value, Tensor) and value.is_meta:
+        raise CheckpointError(f"{name!r} is on the meta device, and has no values to save.")
 
 
 def is_partial(tensor: Sharded) -> bool:
@@ -100,7 +107,7 @@ def chunks(tensor: Tensor) -> list[Any]:
     from torch.distributed.checkpoint.metadata import ChunkStorageMetadata
 
     return [
-        ChunkStorageMetadata(torch.Size(offsets), torch.Size(box.sizes))
+        ChunkStorageMetadata(torch.Size(offsets), torch.Size(map(len, box.region)))
         for offsets, box in boxes(tensor).items()
     ]
 
@@ -120,13 +127,3 @@ def write_items(name: str, tensor: Sharded) -> list[Any]:
         )
         for chunk in chunks(tensor)
     ]
-
-
-def shard(tensor: Tensor, index: Any) -> Tensor:
-    """The memory of the chunk at the `MetadataIndex`, to be read or written."""
-    reduced = tensor._reduced if isinstance(tensor, CheckpointHooks) else None
-    local = local_part(tensor) if reduced is None else reduced[1]
-    box = boxes(tensor)[tuple(index.offset or ())]
-    return (
-        local.new_empty(box.sizes) if 0 in box.sizes else cut(local, box.local_offsets, box.sizes)
-    )

@@ -6,23 +6,26 @@ A checksum is the 64 bits of XXH3. With the standard library's CRC-32, a load ta
 import os
 import socket
 import threading
+from abc import abstractmethod
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 from functools import cached_property
 from io import FileIO
-from itertools import compress, groupby
+from itertools import groupby
 from pathlib import Path
-from typing import NamedTuple, Self, TypeVar, final
+from typing import NamedTuple, Self, final
 
 import xxhash
 
+from dtensor._conversion.boxes import Region
 from dtensor._errors import CheckpointError
+from dtensor.checkpoint._lazy import Lazy, leaves
 from dtensor.checkpoint._team import Team
 
-T = TypeVar("T")
 BLOCK_BYTES = 1 << 20
-_DIGITS = 16
+_FEW_BYTES = 1 << 12  # They are read faster than another rank is asked to.
 
 
 class _Scratch(threading.local):
@@ -46,6 +49,9 @@ class File(NamedTuple):
     def at(cls, path: Path) -> Self:
         return cls(path, _identity(path.stat()))
 
+    def __str__(self) -> str:
+        return str(self.path)
+
     @property
     def size(self) -> int:
         return self.identity[1]
@@ -57,87 +63,80 @@ class File(NamedTuple):
                 raise CheckpointError(f"{self.path} changed while it was being read. Load again.")
             yield stream
 
-
-class Span(NamedTuple):
-    file: File
-    start: int
-    length: int
-
-    def checksum(self) -> int:
-        state = xxhash.xxh3_64()
-        with self.file.opened() as stream:
-            for done in range(0, self.length, BLOCK_BYTES):
-                part = _scratch.buffer[: self.length - done]
-                read_at(stream, self.start + done, part)
-                state.update(part)
-        return state.intdigest()
-
-
-def checksum_of(data: bytes | memoryview, seed: int = 0) -> int:
-    return xxhash.xxh3_64_intdigest(data, seed)
-
-
-def spelled(checksum: int) -> str:
-    return f"{checksum:0{_DIGITS}x}"
-
-
-def block_checksums(data: memoryview, seed: int) -> str:
-    starts = range(0, len(data), BLOCK_BYTES)
-    return "".join(spelled(checksum_of(data[at : at + BLOCK_BYTES], seed)) for at in starts)
+    def checksum(self, start: int, length: int) -> int:
+        with self.opened() as stream:
+            return Digest(start, length).finish(stream)
 
 
 @final
-class Blocks:
-    """Verifies the blocks of `span` against `digits`, which `block_checksums` gave.
+class Digest:
+    """The checksum of a stretch of a file, of which the bytes at `rest` are still to come.
 
-    Reading a block again costs more than its checksum, so one that passes by whole is done then.
+    Reading costs more than a checksum does, so what a load reads anyway is not read again.
     """
 
-    def __init__(self, span: Span, seed: int, digits: str, error: Callable[[], Exception]) -> None:
-        self._span, self._seed, self._digits, self._error = span, seed, digits, error
-        self._done: set[int] = set()
-        self._state, self._next = xxhash.xxh3_64(seed=seed), 0
+    def __init__(self, start: int, length: int, seed: int = 0) -> None:
+        self.start, self.rest = start, range(start, start + length)
+        self._state = xxhash.xxh3_64(seed=seed)
 
-    def see(self, offset: int, data: memoryview) -> None:
-        """Take note of bytes that were read from `offset` of the span."""
-        while data:
-            number, into = divmod(offset, BLOCK_BYTES)
-            part, data = data[: BLOCK_BYTES - into], data[BLOCK_BYTES - into :]
-            if not into:
-                self._state.reset()
-                self._next = offset
-            if self._next == offset:
-                self._state.update(part)
-                self._next += len(part)
-                if self._next in ((number + 1) * BLOCK_BYTES, self._span.length):
-                    self._compare(number, self._state.intdigest())
-            offset += len(part)
+    def see(self, position: int, data: memoryview) -> None:
+        """Take note of bytes that were read from `position`, if the next ones are among them."""
+        if position <= self.rest.start:
+            self._state.update(part := data[self.rest.start - position : self.rest.stop - position])
+            self.rest = self.rest[len(part) :]
 
-    def pending(self, extent: range) -> Iterator[Span]:
-        """The blocks that hold any of these bytes of the span, and are not verified yet."""
-        file, start, length = self._span
-        for at in range(extent.start - extent.start % BLOCK_BYTES, extent.stop, BLOCK_BYTES):
-            if at // BLOCK_BYTES not in self._done:
-                yield Span(file, start + at, min(BLOCK_BYTES, length - at))
-
-    def verify(self, block: Span, data: memoryview) -> None:
-        number = (block.start - self._span.start) // BLOCK_BYTES
-        self._compare(number, checksum_of(data, self._seed))
-
-    def _compare(self, number: int, found: int) -> None:
-        if spelled(found) != self._digits[number * _DIGITS : (number + 1) * _DIGITS]:
-            raise self._error()
-        self._done.add(number)
+    def finish(self, stream: FileIO) -> int:
+        while self.rest:
+            read_at(stream, self.rest.start, part := _scratch.buffer[: len(self.rest)])
+            self.see(self.rest.start, part)
+        return self._state.intdigest()
 
 
-def verify_blocks(pending: Iterable[tuple[Span, Blocks]]) -> None:
-    """A file stays open for a run of its blocks, since opening it for each adds about a fifth."""
-    buffer = _scratch.buffer
-    for file, run in groupby(pending, lambda pair: pair[0].file):
+@dataclass(eq=False)
+class Saved(Lazy):
+    """Values of `name`, as they lie in `file`."""
+
+    name: str
+    file: File
+    shape: tuple[int, ...]
+    digests: dict[int, Digest] = field(default_factory=dict, init=False)
+    """Those that `watch` has made, by their number. They hear of what is read."""
+
+    @abstractmethod
+    def watch(self, region: Region) -> Iterable[Digest]:
+        """The stretches of the file that `region` comes from, and that can be verified."""
+
+    @abstractmethod
+    def verify(self, digest: Digest, stream: FileIO) -> None:
+        """Raise unless that stretch is as it was saved."""
+
+    @contextmanager
+    def reading(self) -> Iterator[FileIO]:
+        try:
+            with self.file.opened() as stream:
+                yield stream
+        except CheckpointError:
+            raise
+        except Exception as error:
+            raise CheckpointError(f"Cannot read {self.name!r} from {self.file}: {error}") from error
+
+
+def saved_in(lazy: Lazy, region: Region | None = None) -> list[Saved]:
+    """The tensors in the files that `lazy` is made from."""
+    return list({leaf: None for leaf, _ in leaves(lazy, region) if isinstance(leaf, Saved)})
+
+
+def checksum_of(data: bytes | memoryview, seed: int = 0) -> str:
+    """As the 16 digits that a safetensors header has."""
+    return xxhash.xxh3_64_hexdigest(data, seed)
+
+
+def verify_all(needed: dict[Digest, Saved]) -> None:
+    """A file stays open for a run of its stretches, since opening it for each adds a fifth."""
+    for file, run in groupby(needed.items(), lambda pair: pair[1].file):
         with file.opened() as stream:
-            for block, blocks in run:
-                read_at(stream, block.start, data := buffer[: block.length])
-                blocks.verify(block, data)
+            for digest, saved in run:
+                saved.verify(digest, stream)
 
 
 def read_at(stream: FileIO, position: int, memory: memoryview) -> None:
@@ -148,24 +147,24 @@ def read_at(stream: FileIO, position: int, memory: memoryview) -> None:
         memory = memory[count:]
 
 
-def own_share(needed: dict[Span, T], team: Team) -> dict[Span, T]:
-    """What this rank is to verify, of the spans that it will read. All ranks call.
+def own_share(needed: dict[Digest, Saved], team: Team) -> dict[Digest, Saved]:
+    """What this rank is to verify, of the stretches that it reads. All ranks call.
 
-    Only the ranks of one host share a span, since another host may have a copy of its own.
+    Only the ranks of one host share a stretch, since another host may have a copy of its own.
     """
     if team.size == 1:
         return needed
     host = socket.gethostname()
-    own = [(file.identity, start, length) for file, start, length in needed]
+    own = {d: (s.file.identity, d.rest) for d, s in needed.items() if len(d.rest) > _FEW_BYTES}
     readers = defaultdict(list)
-    for rank, (other, places) in enumerate(team.gather((host, own))):
+    for rank, (other, places) in enumerate(team.gather((host, list(own.values())))):
         for place in places if other == host else ():
             readers[place].append(rank)
     work, chosen = [0] * team.size, {}
     for place, ranks in sorted(readers.items(), key=lambda item: len(item[1])):
         chosen[place] = rank = min(ranks, key=work.__getitem__)
-        work[rank] += place[-1]
-    return dict(compress(needed.items(), (chosen[place] == team.rank for place in own)))
+        work[rank] += len(place[1])
+    return {d: s for d, s in needed.items() if d not in own or chosen[own[d]] == team.rank}
 
 
 def _identity(status: os.stat_result) -> tuple[int, int, int]:

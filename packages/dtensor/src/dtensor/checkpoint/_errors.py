@@ -22,6 +22,13 @@ def listed(names: Sequence[str]) -> str:
     return ", ".join(map(repr, names[:_SHOWN])) + more
 
 
+def only_a_part(name: str, function: str) -> CheckpointError:
+    return CheckpointError(
+        f"The ranks that are saving hold only a part of {name!r}. Call {function} on every rank of "
+        "its mesh."
+    )
+
+
 def require_few_dimensions(count: int, name: str, file: object) -> None:
     if count > _MOST_DIMENSIONS:
         raise CheckpointError(

@@ -1,114 +1,141 @@
-"""Giving tensors their values from safetensors files, once all that can be at fault is checked.
+"""Giving tensors their values from either format, once all that can be at fault is checked.
 
 A rank reads its part in small pieces, so that its memory stays near its share.
 """
 
-from collections.abc import Iterator
-from contextlib import ExitStack
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import NamedTuple, final
 
+import torch
 from torch import Tensor
 
-from dtensor._conversion.boxes import boxes, cut, local_part
+from dtensor._conversion.boxes import Region
+from dtensor._conversion.checkpoint_hooks import is_partial
 from dtensor._errors import CheckpointError
+from dtensor._tensor import DTensor
 from dtensor.checkpoint._casts import may_lose, require_room
-from dtensor.checkpoint._checksums import Blocks, Span, own_share, verify_blocks
+from dtensor.checkpoint._checksums import Digest, Saved, own_share, saved_in, verify_all
 from dtensor.checkpoint._errors import HALF_LOADED, UNCHANGED
-from dtensor.checkpoint._lazy import Lazy, Region, halves, leaves, region_at, volume
-from dtensor.checkpoint._safetensors import Stored
+from dtensor.checkpoint._lazy import Lazy, halves, leaves, volume
 from dtensor.checkpoint._team import Team
-from dtensor.checkpoint._tensors import allocated, as_bytes, overwriting
+from dtensor.checkpoint._tensors import allocated, as_bytes, parts
 
 
-class Load(NamedTuple):
-    tensor: Tensor
+class Read(NamedTuple):
+    """`memory` is to get that region of `source`."""
+
+    memory: Tensor
     source: Lazy
-    twins: list[Lazy]
+    region: Region
+    twins: Sequence[Lazy] = ()
     """What the files have for the tensor's other names, which must be equal."""
 
 
-def stored_in(lazy: Lazy) -> list[Stored]:
-    """The tensors in the files that `lazy` is made from."""
-    return list({leaf: None for leaf, _ in leaves(lazy) if isinstance(leaf, Stored)})
+def reads_from(sources: Sequence[Lazy], tensor: Tensor) -> list[Read]:
+    """This rank's part of `tensor` from the first of `sources`, which all have its shape."""
+    return [Read(memory, sources[0], region, sources[1:]) for region, memory in parts(tensor)]
 
 
-def fill(
-    loads: list[Load], device: str, verify: bool, team: Team, activity: str
-) -> list[tuple[Tensor, Tensor]]:
-    """Overwrite the real tensors, and return each meta one with its value. All ranks call."""
-    stored = [x for _, source, twins in loads for lazy in (source, *twins) for x in stored_in(lazy)]
-    with team.together(activity, UNCHANGED):
-        for leaf in stored if verify else ():
-            leaf.blocks = leaf.checksums()
-        targets = [allocated(t, device=device) if t.is_meta else t for t, _, _ in loads]
-        pairs = list(zip(loads, targets, strict=True))
-        for pair in pairs:
-            try:
-                _check_values(*pair)
-            except CheckpointError:
-                verify_blocks(_pending(*pair))  # Damage may be why a value is at fault.
-                raise
-        needed = {span: blocks for pair in pairs if verify for span, blocks in _pending(*pair)}
-    share = own_share(needed, team)
-    with team.together(activity, UNCHANGED):
-        verify_blocks(share.items())
-    for leaf in stored:
-        leaf.blocks = None
-    with ExitStack() as writes:
-        real = [(writes.enter_context(overwriting(t)), s) for t, s, _ in loads if not t.is_meta]
+@final
+class Filling:
+    """The reads of one load.
+
+    New memory is filled while the files are checked, since nothing is lost if the load then fails.
+    What the caller had is overwritten only after that.
+    """
+
+    def __init__(self) -> None:
+        self._new: dict[int, Tensor] = {}
+        self._reads: list[tuple[Read, torch.dtype, bool]] = []
+        self._overwritten: list[DTensor] = []
+        self.copies: list[tuple[Tensor, Tensor]] = []
+        """Tensors that get their value by `copy_` at the end, each with that value."""
+
+    def new(self, like: Tensor, dtype: torch.dtype | None = None, device: str = "cpu") -> Tensor:
+        """A tensor that is split as `like` is, and that the caller gets only if all goes well."""
+        made = allocated(like, dtype, device)
+        self._new[id(made)] = made
+        return made
+
+    def add(
+        self,
+        tensor: Tensor,
+        reads: Callable[[Tensor], Iterable[Read]],
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        """Plan to fill `tensor`. Its values must fit `dtype`, if its owner will convert them."""
+        if isinstance(tensor, DTensor) and (tensor._mirror is not None or is_partial(tensor)):
+            self.copies.append((tensor, tensor := self.new(tensor)))
+        is_new = id(tensor) in self._new
+        if isinstance(tensor, DTensor) and not is_new:
+            self._overwritten.append(tensor)
+        self._reads += [(read, dtype or tensor.dtype, is_new) for read in reads(tensor)]
+
+    def run(self, verify: bool, team: Team, activity: str) -> None:
+        """All ranks call."""
+        with team.together(activity, UNCHANGED):
+            needed: dict[Digest, Saved] = {}
+            for read, dtype, is_new in self._reads:
+                needed |= (digests := _digests(read) if verify else {})
+                try:
+                    _check_values(read, dtype, is_new)
+                except CheckpointError:
+                    verify_all(digests)  # Damage may be why a value is at fault.
+                    raise
+        share = own_share(needed, team)
+        with team.together(activity, UNCHANGED):
+            verify_all(share)
+        for saved in needed.values():
+            saved.digests.clear()
+        for tensor in self._overwritten:
+            tensor._note_write()
+            torch.autograd.graph.increment_version(tensor)
         with team.together(activity, HALF_LOADED):
-            for target, source in real:
-                for region, memory in _pieces(target, source):
-                    memory.copy_(source.read(region))
-    return [(load.tensor, target) for load, target in pairs if load.tensor.is_meta]
+            for read, _, is_new in self._reads:
+                for memory, region in () if is_new else _pieces(*read[:3]):
+                    memory.copy_(read.source.read(region))
+        with torch.no_grad():
+            for target, values in self.copies:
+                target.copy_(values)
 
 
-def _pending(load: Load, target: Tensor) -> Iterator[tuple[Span, Blocks]]:
-    """The blocks that this rank's part comes from, and that it has not verified."""
-    for lazy in (load.source, *load.twins):
-        for offsets, box in boxes(target).items():
-            for leaf, region in leaves(lazy, region_at(offsets, box.sizes)):
-                if isinstance(leaf, Stored) and (blocks := leaf.blocks):
-                    yield from ((span, blocks) for span in blocks.pending(leaf.extent(region)))
+def _digests(read: Read) -> dict[Digest, Saved]:
+    found = (pair for lazy in (read.source, *read.twins) for pair in leaves(lazy, read.region))
+    return {
+        d: leaf for leaf, region in found if isinstance(leaf, Saved) for d in leaf.watch(region)
+    }
 
 
-def _check_values(load: Load, target: Tensor) -> None:
-    """New memory is filled on the way, since nothing is lost if the load fails after that."""
-    tensor, source, twins = load
-    if not (tensor.is_meta or twins or may_lose(source.dtype, tensor.dtype)):
+def _check_values(read: Read, dtype: torch.dtype, is_new: bool) -> None:
+    source = read.source
+    if not (is_new or read.twins or may_lose(source.dtype, dtype)):
         return
-    for region, memory in _pieces(target, source):
+    for memory, region in _pieces(*read[:3]):
         values = source.read(region)
-        if may_lose(values.dtype, tensor.dtype):
-            first = next(leaf for leaf, _ in leaves(source, region) if isinstance(leaf, Stored))
-            require_room(values, tensor.dtype, first.name, first.file)
-        if tensor.is_meta:
+        if may_lose(values.dtype, dtype):
+            first = saved_in(source, region)[0]
+            require_room(values, dtype, first.name, first.file)
+        if is_new:
             memory.copy_(values)
-        for twin in twins:
-            one, two = (x.to(tensor.dtype).contiguous() for x in (values, twin.read(region)))
+        for twin in read.twins:
+            one, two = (x.to(dtype).contiguous() for x in (values, twin.read(region)))
             # Bytes settle it where a weight holds NaN.
             if not one.equal(two) and as_bytes(one) != as_bytes(two):
-                first, other = stored_in(source)[0], stored_in(twin)[0]
+                first, other = saved_in(source)[0], saved_in(twin)[0]
                 raise CheckpointError(
                     f"The model ties {first.name!r} and {other.name!r}, but they differ in "
                     f"{other.file}. Build it untied, for example with tie_word_embeddings=False."
                 )
 
 
-def _pieces(tensor: Tensor, source: Lazy) -> Iterator[tuple[Region, Tensor]]:
-    """This rank's part of `tensor`: small regions of it, each with the memory that it lies in."""
-    local = local_part(tensor)
-    for offsets, box in boxes(tensor).items() if tensor.numel() else ():
-        region = region_at(offsets, box.sizes)
-        for piece in _split(region, source.piece_bytes / source.dtype.itemsize):
-            moved = zip(piece, offsets, box.local_offsets, strict=True)
-            starts = [side.start - at + local_at for side, at, local_at in moved]
-            yield piece, cut(local, starts, [len(side) for side in piece])
-
-
-def _split(region: Region, most: float) -> Iterator[Region]:
-    if volume(region) <= max(most, 1):
-        yield region
+def _pieces(memory: Tensor, source: Lazy, region: Region) -> Iterator[tuple[Tensor, Region]]:
+    """Small regions of the source, each with the memory that it goes to."""
+    if volume(region) <= max(source.piece_bytes / source.dtype.itemsize, 1):
+        yield memory, region
         return
-    for half in halves(region, next(dim for dim, side in enumerate(region) if len(side) > 1)):
-        yield from _split(half, most)
+    dim = next(dim for dim, side in enumerate(region) if len(side) > 1)
+    start = region[dim].start
+    for half in halves(region, dim):
+        yield from _pieces(
+            memory.narrow(dim, half[dim].start - start, len(half[dim])), source, half
+        )

@@ -39,22 +39,24 @@ def inside(folder: Path, name: Any, listing: Path, tensor: str) -> Path:
 
 
 @contextmanager
-def staging(folder: Path, team: Team) -> Iterator[Path]:
-    """An empty staging folder, which the first rank makes, and removes if the block fails."""
-    paths = team.gather(str(folder))
-    made = team.first(f"save to {folder}", lambda: _make_staging(folder.resolve(), paths))
+def staging(
+    folder: Path, team: Team, names: Callable[[str], Iterable[str]]
+) -> Iterator[tuple[Path, str]]:
+    """An empty staging folder, and a tag with which none of the files `names(tag)` is in `folder`.
+
+    The first rank makes the staging folder, and removes it if the block fails.
+    """
+    paths, tags = team.gather(str(folder)), (f"v{n}" if n > 1 else "" for n in count(1))
+    unused = (tag for tag in tags if not any((folder / name).exists() for name in names(tag)))
+    made, tag = team.first(
+        f"save to {folder}", lambda: (_make_staging(folder.resolve(), paths), next(unused))
+    )
     try:
-        yield made
+        yield made, tag
     except CheckpointError:
         if team.rank == 0:
             shutil.rmtree(made, ignore_errors=True)
         raise
-
-
-def unused_tag(folder: Path, names: Callable[[str], Iterable[str]]) -> str:
-    """The first tag with which none of the files `names(tag)` is in `folder`."""
-    tags = (f"v{number}" if number > 1 else "" for number in count(1))
-    return next(tag for tag in tags if not any((folder / name).exists() for name in names(tag)))
 
 
 def publish(

@@ -10,10 +10,8 @@ from typing import final
 import torch
 from torch import Tensor
 
+from dtensor._conversion.boxes import Region, cut, whole
 from dtensor._layout.strides import contiguous_strides
-
-Region = tuple[range, ...]
-"""The indices along each dimension, with a step of 1."""
 
 _SMALL = 1 << 12  # Elements that are read faster than they are avoided.
 
@@ -34,14 +32,6 @@ class Lazy(ABC):
     def operands(self, region: Region) -> Sequence[tuple["Lazy", Region]]:
         """What `read` asks of other lazy tensors."""
         return ()
-
-
-def whole(shape: Sequence[int]) -> Region:
-    return tuple(map(range, shape))
-
-
-def region_at(offsets: Sequence[int], sizes: Sequence[int]) -> Region:
-    return tuple(range(at, at + size) for at, size in zip(offsets, sizes, strict=True))
 
 
 def volume(region: Region) -> int:
@@ -67,6 +57,18 @@ def values_of(lazy: Lazy) -> Tensor:
     if 0 in lazy.shape:
         return torch.empty(lazy.shape, dtype=lazy.dtype, device="cpu")
     return lazy.read(whole(lazy.shape))
+
+
+@final
+class Held(Lazy):
+    """A tensor in memory. `values` is a plain one, and may be there only while it is read."""
+
+    def __init__(self, like: Tensor, values: Tensor | None = None) -> None:
+        self.shape, self.dtype, self.values = tuple(like.shape), like.dtype, values
+
+    def read(self, region: Region) -> Tensor:
+        assert self.values is not None, "it is given values before it is read"
+        return cut(self.values, region)
 
 
 @final

@@ -14,8 +14,8 @@ from torch.optim import Optimizer
 from dtensor._errors import CheckpointError
 from dtensor.checkpoint import _meta
 from dtensor.checkpoint._errors import listed
+from dtensor.checkpoint._filling import Filling
 from dtensor.checkpoint._quantized import require_scales_kept
-from dtensor.checkpoint._tensors import allocated
 from dtensor.checkpoint._torch import EXTRA_STATE_KEY, uncompiled
 
 if TYPE_CHECKING:
@@ -33,13 +33,12 @@ def is_stateful(value: Any) -> bool:
 
 @final
 class Match:
-    """What a load will do: fill `tensors`, and then call `updates` in order."""
+    """What a load will do: run `filling`, and then call `updates` in order."""
 
     def __init__(self, checkpoint: Checkpoint, state_dict: MutableMapping[str, Any]) -> None:
         self._saved = checkpoint
-        self.tensors: dict[str, Tensor] = {}
-        self.final_dtypes: dict[str, torch.dtype] = {}
-        """For those of `tensors` that their owner will convert once more."""
+        self._dtypes: dict[str, torch.dtype] = {}
+        self.filling = Filling()
         self.updates: list[Callable[[], Any]] = []
         for key, value in state_dict.items():
             self._put(state_dict, key, self._fit(str(key), value, whole=False))
@@ -49,11 +48,11 @@ class Match:
         """Keys may be left out, but not the scales of a quantized tensor that is converted."""
         quantized = {
             name: saved.dtype
-            for name, tensor in self.tensors.items()
+            for name, dtype in self._dtypes.items()
             if (saved := self._saved.tensor(name)) is not None
-            if saved.itemsize == 1 and saved.dtype != tensor.dtype
+            if saved.itemsize == 1 and saved.dtype != dtype
         }
-        unused = self._saved.entries.keys() - self.tensors.keys()
+        unused = self._saved.entries.keys() - self._dtypes.keys()
         require_scales_kept(quantized, unused, self._saved.listing)
 
     def _fit(self, name: str, value: Any, whole: bool) -> Any:
@@ -98,7 +97,7 @@ class Match:
             # The detached tensors in `state` would pin those that are about to be swapped.
             state, device = model.state_dict(keep_vars=True), _meta.device_of(model)
             lost = {id(t): t for t in state.values() if isinstance(t, Tensor) and t.is_meta}
-            made = {key: allocated(tensor, device=device) for key, tensor in lost.items()}
+            made = {key: self.filling.new(tensor, device=device) for key, tensor in lost.items()}
             state.update({key: made[id(t)] for key, t in state.items() if id(t) in made})
             fresh += [(lost[key], made[key].detach()) for key in lost]
             self.updates.append(partial(_meta.materialize, model, fresh))
@@ -183,11 +182,11 @@ class Match:
         is_other = saved.ndim != parameter.ndim or all(a in (1, b) for a, b in sizes)
         if saved.shape != parameter.shape and (is_other or name.endswith(_FLAT)):
             return self._built(name)
-        if parameter.is_floating_point():
-            self.final_dtypes[name] = parameter.dtype
-        return self._tensor(name, allocated(parameter, saved.dtype))
+        # The optimizer will convert it once more.
+        final = parameter.dtype if parameter.is_floating_point() else None
+        return self._tensor(name, self.filling.new(parameter, saved.dtype), final)
 
-    def _tensor(self, name: str, tensor: Tensor) -> Tensor:
+    def _tensor(self, name: str, tensor: Tensor, final: torch.dtype | None = None) -> Tensor:
         saved = self._saved.tensor(self._present(name))
         if saved is None or saved.shape != tensor.shape:
             found = "no tensor" if saved is None else f"of shape {list(saved.shape)}"
@@ -195,9 +194,10 @@ class Match:
                 f"{name!r} has the shape {list(tensor.shape)}, but in {self._saved.listing} it "
                 f"is {found}. Build the model and the optimizer as they were when saved."
             )
-        self._saved.check(name)
-        self.tensors[name] = allocated(tensor) if tensor.is_meta else tensor
-        return self.tensors[name]
+        self._dtypes[name] = tensor.dtype
+        tensor = self.filling.new(tensor) if tensor.is_meta else tensor
+        self.filling.add(tensor, partial(self._saved.reads, name), final)
+        return tensor
 
     def _built(self, name: str) -> Any:
         """The saved value, for which the caller has no model. Its tensors are plain."""

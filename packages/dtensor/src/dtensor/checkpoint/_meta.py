@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from dtensor._conversion.boxes import boxes, cut, local_part
+from dtensor._conversion.boxes import cut
 from dtensor._errors import CheckpointError
 from dtensor._tensor import DTensor
-from dtensor.checkpoint._tensors import allocated
+from dtensor.checkpoint._tensors import allocated, parts
 from dtensor.checkpoint._torch import meta_double, unsaved_buffers
 
 
@@ -73,9 +73,8 @@ def constants(model: nn.Module, tensors: Mapping[str, Tensor]) -> dict[str, Tens
             whole = first[name]
             if not whole.is_meta and whole.shape == tensor.shape and whole.equal(second[name]):
                 found[path + name] = value = allocated(tensor, device=device)
-                for offsets, box in boxes(value).items() if value.numel() else ():
-                    part = cut(local_part(value), box.local_offsets, box.sizes)
-                    part.copy_(cut(whole.detach(), offsets, box.sizes))
+                for region, memory in parts(value):
+                    memory.copy_(cut(whole.detach(), region))
     return found
 
 

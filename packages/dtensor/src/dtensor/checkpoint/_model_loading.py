@@ -2,17 +2,18 @@
 
 import os
 import warnings
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor, nn
 
 from dtensor._api.module_names import numberless
 from dtensor._errors import CheckpointError
 from dtensor.checkpoint import _meta, _quantized, _sources, _transformers
+from dtensor.checkpoint._checksums import saved_in
 from dtensor.checkpoint._errors import UNCHANGED, listed
-from dtensor.checkpoint._filling import Load, fill, stored_in
+from dtensor.checkpoint._filling import Filling, reads_from
 from dtensor.checkpoint._lazy import Lazy
 from dtensor.checkpoint._safetensors import Stored
 from dtensor.checkpoint._team import Team
@@ -80,13 +81,14 @@ def load_safetensors(
             _require_match(model, tensors, unmatched, files.listing)
         if verify:
             files.require_one_save()
-        fresh = _meta.rebuilt_buffers(model)
-        fresh += [(tensors[n], value) for n, value in constants.items() if tensors[n].is_meta]
-    fresh += fill(loads, _meta.device_of(model), verify, team, activity)
-    with torch.no_grad():
+        filling, fresh, device = Filling(), _meta.rebuilt_buffers(model), _meta.device_of(model)
         for name, value in constants.items():
-            if not tensors[name].is_meta:
-                tensors[name].copy_(value)
+            (fresh if tensors[name].is_meta else filling.copies).append((tensors[name], value))
+        for tensor, sources in loads:
+            if tensor.is_meta:
+                fresh.append((tensor, tensor := filling.new(tensor, device=device)))
+            filling.add(tensor, partial(reads_from, sources))
+    filling.run(verify, team, activity)
     _meta.materialize(model, fresh)
     # A hook may have put a computed tensor into the state dict, which only the model can take back.
     held = {id(tensor) for tensor in (*model.parameters(), *model.buffers())}
@@ -106,7 +108,8 @@ def load_safetensors(
 
 def _matched(
     model: nn.Module, tensors: dict[str, Tensor], files: _sources.Source
-) -> tuple[list[Load], UnmatchedKeys]:
+) -> tuple[list[tuple[Tensor, list[Lazy]]], UnmatchedKeys]:
+    """Each tensor that the files have, with what they have under each of its names."""
     naming = _transformers.Naming(model, tensors, files.tensors)
     entries = naming.converted(_quantized.dequantized(files.tensors, naming.is_used, files.config))
     aliases: dict[int, list[str]] = {}
@@ -119,39 +122,38 @@ def _matched(
         # `to_empty()` unties weights, of which files still hold only one.
         found = found or [entries[ties[name]] for name in names if ties.get(name) in entries][:1]
         if found:
-            loads.append(Load(tensors[names[0]], found[0], found[1:]))
+            loads.append((tensors[names[0]], found))
         else:
             missing += names
-    read = {
-        s.name: s.dtype for x in loads for lazy in (x.source, *x.twins) for s in stored_in(lazy)
-    }
+    read = {s.name: s.dtype for _, found in loads for lazy in found for s in saved_in(lazy)}
     unread = dict.fromkeys(name for name in files.tensors if name not in read)
     _quantized.require_scales_kept(read, unread, files.listing)
     if missing:
         _quantized.require_unpacked(unread, files.listing)
-    for load in loads:
-        for lazy in (load.source, *load.twins):
-            _require_fit(load.tensor, lazy)
+    for tensor, found in loads:
+        for lazy in found:
+            _require_fit(tensor, lazy)
     known = {*tensors, *(name for name, _ in model.named_buffers(remove_duplicate=False))}
     extra = [n for n in entries if n not in known and not _transformers.is_dispensable(model, n)]
     return loads, UnmatchedKeys(missing, extra)
 
 
 def _require_fit(tensor: Tensor, lazy: Lazy) -> None:
-    parts = stored_in(lazy)
-    names = listed([part.name for part in parts])
+    parts = saved_in(lazy)
+    names = [part.name for part in parts]
     if lazy.shape != tuple(tensor.shape):
         verb = "has the shape" if isinstance(lazy, Stored) else "gives the shape"
         raise CheckpointError(
-            f"{names} {verb} {list(lazy.shape)} in {parts[0].file}, but the model has "
+            f"{listed(names)} {verb} {list(lazy.shape)} in {parts[0].file}, but the model has "
             f"{list(tensor.shape)}. Build it with the saved configuration."
         )
     kinds = [(dtype.is_floating_point, dtype.is_complex) for dtype in (lazy.dtype, tensor.dtype)]
     is_other = kinds[0] != kinds[1] and (isinstance(tensor, nn.Parameter) or lazy.dtype.is_complex)
-    if is_other or (_quantized.is_float8(tensor.dtype) and _quantized.has_scales(parts)):
+    if is_other or (_quantized.is_float8(tensor.dtype) and _quantized.has_scales(names)):
         raise CheckpointError(
-            f"{names} is {parts[0].dtype} in {parts[0].file}, but {tensor.dtype} in the model. "
-            "Quantized weights need a model that is quantized in the same way, with their scales."
+            f"{listed(names)} is {parts[0].dtype} in {parts[0].file}, but {tensor.dtype} in the "
+            "model. Quantized weights need a model that is quantized in the same way, with their "
+            "scales."
         )
 
 

@@ -3,19 +3,23 @@
 import json
 import os
 import re
+from functools import partial
 from pathlib import Path
-from typing import Any, final
+from typing import Any
 
 from torch import Tensor, nn
 
 import funcol
-from dtensor._conversion.boxes import cut, local_part
+from dtensor._conversion.boxes import local_part
+from dtensor._conversion.checkpoint_hooks import require_values
 from dtensor._errors import CheckpointError
 from dtensor._layout.mesh import DeviceMesh
 from dtensor._tensor import DTensor
 from dtensor.checkpoint import _folder, _meta, _transformers
-from dtensor.checkpoint._lazy import Lazy, Region, leaves, values_of
-from dtensor.checkpoint._safetensors_writer import Writer, size_of
+from dtensor.checkpoint._errors import only_a_part
+from dtensor.checkpoint._lazy import Held, Lazy, leaves, values_of
+from dtensor.checkpoint._safetensors import size_of
+from dtensor.checkpoint._safetensors_writer import Writer
 from dtensor.checkpoint._sources import INDEX, SINGLE
 from dtensor.checkpoint._team import Team
 from dtensor.checkpoint._tensors import split_state
@@ -74,53 +78,44 @@ def save_safetensors(
     """
     model = uncompiled(model)
     tensors, others = split_state(model)
+    meshes = {name: t.device_mesh for name, t in tensors.items() if isinstance(t, DTensor)}
     team, activity = Team(process_group, no_dist), f"save to {folder}"
     with team.together(activity):
         path = _folder.as_path(folder, "folder")
-        _require_values(tensors, team)
+        for name, tensor in tensors.items():
+            require_values(name, tensor)
+            if name in meshes and not set(meshes[name].ranks) <= set(team.ranks):
+                raise only_a_part(name, "save_safetensors")
         implied = _implied(model, tensors)
-    meshes = {name: t.device_mesh for name, t in tensors.items() if isinstance(t, DTensor)}
     everyone = team.gather((list(tensors), meshes, implied))
     if any(names != list(tensors) for names, _, _ in everyone):
         raise CheckpointError(f"Cannot {activity}: the ranks' models have different tensors.")
     implied = implied.intersection(*(theirs for _, _, theirs in everyone))
     with team.together(activity):
-        held = {n: _Gathered(n, tensors[n]) for n in _distinct(model, tensors) if n not in implied}
+        held = {n: Held(tensors[n]) for n in _distinct(model, tensors) if n not in implied}
         groups = _grouped(_transformers.as_published(model, held), max_shard_size)
         writers = [Writer(groups[0], _as_json(others)), *(Writer(g, None) for g in groups[1:])]
-    tag = team.first(activity, lambda: _folder.unused_tag(path, lambda t: _names(len(groups), t)))
-    files = dict(zip(_names(len(groups), tag) or [SINGLE], writers, strict=True))
-    with _folder.staging(path, team) as staging:
+    with _folder.staging(path, team, partial(_names, len(groups))) as (staging, tag):
+        files = dict(zip(_names(len(groups), tag) or [SINGLE], writers, strict=True))
         with team.together(activity):
             for file, writer in files.items() if team.rank == 0 else ():
                 writer.begin(staging / file)
-        at_hand: list[_Gathered] = []
+        # The writing rank has a tensor of the model while it writes what is made from it.
+        names, at_hand = {leaf: name for name, leaf in held.items()}, set[Held]()
         for writer in writers:
             for name, lazy in writer.tensors.items():
-                needed = [leaf for leaf, _ in leaves(lazy) if isinstance(leaf, _Gathered)]
-                for leaf in at_hand:
-                    leaf.whole = leaf.whole if leaf in needed else None
-                for leaf in (at_hand := needed):
-                    if leaf.whole is None:
-                        mesh = everyone[0][1].get(leaf.name)
-                        leaf.whole = _at_writer(tensors[leaf.name], mesh, team.ranks[0])
+                needed = {leaf: names[leaf] for leaf, _ in leaves(lazy) if isinstance(leaf, Held)}
+                for leaf in at_hand - needed.keys():
+                    leaf.values = None
+                for leaf, own in needed.items():
+                    if leaf not in at_hand:
+                        mesh = everyone[0][1].get(own)
+                        leaf.values = _at_writer(tensors[own], mesh, team.ranks[0])
+                at_hand = set(needed)
                 with team.together(activity):
                     if team.rank == 0:
                         writer.append(name, values_of(lazy).to(lazy.dtype))
         team.first(activity, lambda: _finish(model, files, staging, path))
-
-
-@final
-class _Gathered(Lazy):
-    """A tensor of the model, which the writing rank has while it writes what is made from it."""
-
-    def __init__(self, name: str, tensor: Tensor) -> None:
-        self.name, self.shape, self.dtype = name, tuple(tensor.shape), tensor.dtype
-        self.whole: Tensor | None = None
-
-    def read(self, region: Region) -> Tensor:
-        assert self.whole is not None, "it is gathered before it is read"
-        return cut(self.whole, [side.start for side in region], [len(side) for side in region])
 
 
 def _distinct(model: nn.Module, tensors: dict[str, Tensor]) -> list[str]:
@@ -151,17 +146,6 @@ def _as_json(extra_state: dict[str, Any]) -> str | None:
                 "dicts with text as keys. Return one of those from get_extra_state, or use save."
             )
     return json.dumps(extra_state) if extra_state else None
-
-
-def _require_values(tensors: dict[str, Tensor], team: Team) -> None:
-    for name, tensor in tensors.items():
-        if tensor.is_meta:
-            raise CheckpointError(f"{name!r} is on the meta device, and has no values to save.")
-        if isinstance(tensor, DTensor) and not set(tensor.device_mesh.ranks) <= set(team.ranks):
-            raise CheckpointError(
-                f"The ranks that are saving hold only a part of {name!r}. Call save_safetensors "
-                "on every rank of its mesh."
-            )
 
 
 def _grouped(tensors: dict[str, Lazy], max_shard_size: int | str) -> list[dict[str, Lazy]]:

@@ -8,9 +8,10 @@ from typing import Any, final
 import torch
 from torch import Tensor
 
+from dtensor._conversion.boxes import Region
 from dtensor._errors import CheckpointError
 from dtensor.checkpoint._errors import listed
-from dtensor.checkpoint._lazy import Lazy, Region
+from dtensor.checkpoint._lazy import Lazy
 from dtensor.checkpoint._safetensors import Stored
 
 # They say how to round a layer's input or its cache, which a model in a wider dtype does not do.
@@ -31,9 +32,8 @@ def scale_names(weight: str) -> list[str]:
     return [f"{weight}_scale_inv", f"{weight}_scale", *beside]
 
 
-def has_scales(tensors: Sequence[Stored]) -> bool:
-    """Whether one of these holds the scales of another."""
-    names = {tensor.name for tensor in tensors}
+def has_scales(names: Collection[str]) -> bool:
+    """Whether one of these tensors holds the scales of another."""
     return any(scale in names for name in names for scale in scale_names(name))
 
 

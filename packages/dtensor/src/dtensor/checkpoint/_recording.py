@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from dtensor._conversion.boxes import Region, cut, whole
 from dtensor._layout.strides import contiguous_strides
 from dtensor._planning.call import flattened, map_nested
-from dtensor.checkpoint._lazy import Joined, Lazy, Region, Strided, values_of, whole
+from dtensor.checkpoint._lazy import Joined, Lazy, Strided, values_of
 
 # A cast is among them, since whoever reads the result converts it, and checks that it can.
 _COPIES = {"clone", "contiguous", "flatten", "reshape", "to"}
@@ -76,8 +77,7 @@ class _Computed(Lazy):
 
     def read(self, region: Region) -> Tensor:
         args, kwargs = map_nested(lambda a: values_of(a) if isinstance(a, Lazy) else a, self._call)
-        result = self._function(*args, **kwargs)
-        return result[tuple(slice(side.start, side.stop) for side in region)]
+        return cut(self._function(*args, **kwargs), region)
 
     def operands(self, region: Region) -> list[tuple[Lazy, Region]]:
         return [(x, whole(x.shape)) for x in flattened(self._call) if isinstance(x, Lazy)]

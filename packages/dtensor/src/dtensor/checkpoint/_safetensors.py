@@ -10,7 +10,8 @@ import re
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import cached_property, partial
+from functools import cached_property
+from io import FileIO
 from itertools import product
 from pathlib import Path
 from typing import Any, final
@@ -19,18 +20,12 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from dtensor._conversion.boxes import Region
 from dtensor._errors import CheckpointError
 from dtensor._layout.strides import contiguous_strides
-from dtensor.checkpoint._checksums import (
-    Blocks,
-    File,
-    Span,
-    checksum_of,
-    read_at,
-    spelled,
-)
+from dtensor.checkpoint._checksums import BLOCK_BYTES, Digest, File, Saved, checksum_of, read_at
 from dtensor.checkpoint._errors import listed, require_few_dimensions
-from dtensor.checkpoint._lazy import Lazy, Region, volume
+from dtensor.checkpoint._lazy import Lazy, volume
 from dtensor.checkpoint._tensors import as_bytes
 
 DTYPES = {
@@ -63,7 +58,7 @@ SIGNATURE = b" " * 8  # It ends our headers. Other writers add at most 7 spaces,
 
 def seed_of(name: str, code: str, shape: tuple[int, ...]) -> int:
     """What a tensor's checksums start from, so that they cover its entry in the header too."""
-    return checksum_of(f"{name} {code} {list(shape)}".encode())
+    return int(checksum_of(f"{name} {code} {list(shape)}".encode()), 16)
 
 
 @final
@@ -80,11 +75,11 @@ class Header:
     def mismatch(self, name: str) -> CheckpointError:
         if self.is_ours:
             return CheckpointError(
-                f"{self.file.path} is damaged: {name!r} does not match its checksum. Restore the "
+                f"{self.file} is damaged: {name!r} does not match its checksum. Restore the "
                 "file from a copy, or pass verify=False to load it as it is."
             )
         return CheckpointError(
-            f"Another tool has rewritten {self.file.path} and kept the checksums in its metadata, "
+            f"Another tool has rewritten {self.file} and kept the checksums in its metadata, "
             f"which {name!r} no longer matches. If the change is meant, pass verify=False, or "
             f"write the file without the metadata key {CHECKSUMS!r}."
         )
@@ -92,7 +87,7 @@ class Header:
     def extra_states(self, verify: bool) -> dict[str, Any]:
         if self.extra_state is None:
             return {}
-        found = spelled(checksum_of(self.extra_state.encode()))
+        found = checksum_of(self.extra_state.encode())
         if verify and self.checksums.get(EXTRA_STATE, found) != found:
             raise self.mismatch(EXTRA_STATE)
         return dict(json.loads(self.extra_state))
@@ -100,23 +95,14 @@ class Header:
 
 @final
 @dataclass(eq=False)
-class Stored(Lazy):
-    """A tensor in a file, whose bytes begin at `start`."""
+class Stored(Saved):
+    """A tensor whose bytes begin at `start`. Each block of them has a checksum."""
 
     header: Header = field(repr=False)
-    name: str
     code: str
-    shape: tuple[int, ...]
     start: int
 
-    blocks: Blocks | None = field(default=None, init=False)
-    """If set, it hears of what is read."""
-
     piece_bytes = 1 << 20
-
-    @property
-    def file(self) -> Path:
-        return self.header.file.path
 
     @property
     def dtype(self) -> torch.dtype:  # type: ignore[override]
@@ -131,29 +117,28 @@ class Stored(Lazy):
         sizes = [len(side) for side in region]
         values = torch.empty(sizes, dtype=self.dtype, device="cpu")
         memory, (length, offsets) = as_bytes(values), self._runs(region)
-        try:
-            with self.header.file.opened() as stream:
-                for done, offset in zip(range(0, len(memory), length), offsets, strict=True):
-                    read_at(stream, self.start + offset, memory[done : done + length])
-        except (OSError, EOFError) as error:
-            raise CheckpointError(f"Cannot read {self.name!r} from {self.file}: {error}") from error
-        if self.blocks is not None and length == len(memory):
-            self.blocks.see(self._offset([side.start for side in region]), memory)
+        with self.reading() as stream:
+            for done, offset in zip(range(0, len(memory), length), offsets, strict=True):
+                read_at(stream, self.start + offset, memory[done : done + length])
+        if self.digests and length == len(memory):
+            for number in _blocks(offset, offset + length - 1):
+                if number in self.digests:
+                    self.digests[number].see(self.start + offset, memory)
         return values
 
-    def checksums(self) -> Blocks | None:
-        if self.name not in self.header.checksums:
-            return None
-        span = Span(self.header.file, self.start, math.prod(self.shape) * self.dtype.itemsize)
-        seed, digits = seed_of(self.name, self.code, self.shape), self.header.checksums[self.name]
-        return Blocks(span, seed, digits, partial(self.header.mismatch, self.name))
+    def watch(self, region: Region) -> Iterator[Digest]:
+        if self.name not in self.header.checksums or not volume(region):
+            return
+        seed, size = seed_of(self.name, self.code, self.shape), size_of(self)
+        for number in _blocks(*(self._offset([side[end] for side in region]) for end in (0, -1))):
+            at = number * BLOCK_BYTES
+            digest = Digest(self.start + at, min(BLOCK_BYTES, size - at), seed)
+            yield self.digests.setdefault(number, digest)
 
-    def extent(self, region: Region) -> range:
-        """The tensor's bytes from the region's first element to its last."""
-        if not volume(region):
-            return range(0)
-        first, last = (self._offset([side[end] for side in region]) for end in (0, -1))
-        return range(first, last + self.dtype.itemsize)
+    def verify(self, digest: Digest, stream: FileIO) -> None:
+        found, number = f"{digest.finish(stream):016x}", (digest.start - self.start) // BLOCK_BYTES
+        if not self.header.checksums[self.name].startswith(found, number * len(found)):
+            raise self.header.mismatch(self.name)
 
     def _runs(self, region: Region) -> tuple[int, Iterator[int]]:
         """A region is contiguous from its last narrowed dimension on: the bytes and the offsets."""
@@ -168,6 +153,15 @@ class Stored(Lazy):
     @cached_property
     def _steps(self) -> list[int]:
         return [stride * self.dtype.itemsize for stride in contiguous_strides(self.shape)]
+
+
+def size_of(tensor: Lazy) -> int:
+    return math.prod(tensor.shape) * tensor.dtype.itemsize
+
+
+def _blocks(first: int, last: int) -> range:
+    """The numbers of the blocks that hold a tensor's bytes from `first` to `last`."""
+    return range(first // BLOCK_BYTES, last // BLOCK_BYTES + 1)
 
 
 def read_header(path: Path) -> Header:
@@ -190,7 +184,7 @@ def read_header(path: Path) -> Header:
     start = 8 + length
     for name, code, shape in entries:
         require_few_dimensions(len(shape), name, path)
-        header.tensors[name] = Stored(header, name, code, shape, start)
+        header.tensors[name] = Stored(name, file, shape, header, code, start)
         start += math.prod(shape) * _bits(code) // 8
     if is_ours and checksums and (unlisted := header.tensors.keys() - checksums.keys()):
         # Left as it is, a damaged name among the checksums would switch that tensor's off.
@@ -202,15 +196,15 @@ def _header_length(file: File, start: bytes) -> int:
     """Name the usual reasons why a file is none, and keep an absurd header from the library."""
     length = int.from_bytes(start[:8], "little")
     if start.startswith(b"version "):
-        raise CheckpointError(f"{file.path} is a Git LFS pointer. Fetch it with `git lfs pull`.")
+        raise CheckpointError(f"{file} is a Git LFS pointer. Fetch it with `git lfs pull`.")
     if file.size > 8 and (length >> 32 or start[8:] not in b"{ \t\r\n"):
         raise CheckpointError(
-            f"{file.path} is not a safetensors file. Pickled weights, such as pytorch_model.bin, "
+            f"{file} is not a safetensors file. Pickled weights, such as pytorch_model.bin, "
             "are not read: convert them first."
         )
     if length > LONGEST_HEADER:
         raise CheckpointError(
-            f"{file.path} claims a header of {length} bytes, and the limit is "
+            f"{file} claims a header of {length} bytes, and the limit is "
             f"{LONGEST_HEADER >> 20} MiB. Fetch it again, or save the model in several files."
         )
     return length

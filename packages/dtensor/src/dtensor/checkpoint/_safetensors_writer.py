@@ -1,7 +1,6 @@
 """Writing safetensors files tensor by tensor, which the library does only from a whole dict."""
 
 import json
-import math
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, final
@@ -9,7 +8,7 @@ from typing import Any, final
 from torch import Tensor
 
 from dtensor._errors import CheckpointError
-from dtensor.checkpoint._checksums import BLOCK_BYTES, block_checksums, checksum_of, spelled
+from dtensor.checkpoint._checksums import BLOCK_BYTES, checksum_of
 from dtensor.checkpoint._lazy import Lazy
 from dtensor.checkpoint._safetensors import (
     CHECKSUMS,
@@ -19,14 +18,12 @@ from dtensor.checkpoint._safetensors import (
     SAVE,
     SIGNATURE,
     seed_of,
+    size_of,
 )
 from dtensor.checkpoint._tensors import as_bytes
 
+_BLANK = checksum_of(b"")
 _CODES = {dtype: code for code, dtype in DTYPES.items()}
-
-
-def size_of(tensor: Lazy) -> int:
-    return math.prod(tensor.shape) * tensor.dtype.itemsize
 
 
 @final
@@ -36,12 +33,11 @@ class Writer:
     def __init__(self, tensors: Mapping[str, Lazy], extra_state: str | None) -> None:
         self.tensors, self._extra_state = tensors, extra_state
         self._checksums = {
-            name: spelled(0) * -(-size_of(tensor) // BLOCK_BYTES)
-            for name, tensor in tensors.items()
+            name: _BLANK * -(-size_of(tensor) // BLOCK_BYTES) for name, tensor in tensors.items()
         }
         if extra_state is not None:
-            self._checksums[EXTRA_STATE] = spelled(checksum_of(extra_state.encode()))
-        self._start = len(self._header(spelled(0)))
+            self._checksums[EXTRA_STATE] = checksum_of(extra_state.encode())
+        self._start = len(self._header(_BLANK))
         if self._start > LONGEST_HEADER:
             raise CheckpointError(
                 f"A file of {len(tensors)} tensors would have a header of {self._start} bytes, and "
@@ -56,15 +52,15 @@ class Writer:
         """Write the next tensor."""
         values = values.resolve_conj().resolve_neg().cpu().contiguous()
         data, seed = as_bytes(values), seed_of(name, _CODES[values.dtype], tuple(values.shape))
-        self._checksums[name] = block_checksums(data, seed)
+        blocks = (data[at : at + BLOCK_BYTES] for at in range(0, len(data), BLOCK_BYTES))
+        self._checksums[name] = "".join(checksum_of(block, seed) for block in blocks)
         with self._path.open("ab") as stream:
             stream.write(data)
 
     @staticmethod
     def finish(writers: list["Writer"]) -> None:
         """The save is named for its contents, so that equal weights give equal files."""
-        contents = json.dumps([writer._checksums for writer in writers]).encode()
-        save = spelled(checksum_of(contents))
+        save = checksum_of(json.dumps([writer._checksums for writer in writers]).encode())
         for writer in writers:
             with writer._path.open("r+b") as stream:
                 stream.write(writer._header(save))

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import NamedTuple, Self
 
 from dtensor._errors import CheckpointError
-from dtensor.checkpoint._checksums import File, Span, read_at
+from dtensor.checkpoint._checksums import File, read_at
 
 KeyPath = tuple[str | int, ...]
 """The way to a value, as the format has it: keys as text, and the indices of lists."""
@@ -29,7 +29,7 @@ class Seal(NamedTuple):
             pickle.dump(tuple(self), stream)
         file = File.at(listing)
         with listing.open("ab") as stream:
-            stream.write(_END.pack(start, Span(file, 0, file.size).checksum(), _MARK))
+            stream.write(_END.pack(start, file.checksum(0, file.size), _MARK))
 
     @classmethod
     def of(cls, file: File, verify: bool) -> Self | None:
@@ -42,10 +42,7 @@ class Seal(NamedTuple):
             start, checksum, mark = _END.unpack(end)
             if mark != _MARK and end.endswith(pickle.STOP):
                 return None
-            sealed = Span(file, 0, file.size - _END.size)
-            if mark != _MARK or (verify and sealed.checksum() != checksum):
-                raise CheckpointError(
-                    f"{file.path} is truncated or damaged. Restore it from a copy."
-                )
+            if mark != _MARK or (verify and file.checksum(0, file.size - _END.size) != checksum):
+                raise CheckpointError(f"{file} is truncated or damaged. Restore it from a copy.")
             stream.seek(start)
             return cls(*pickle.loads(stream.readall()))

@@ -37,7 +37,7 @@ class Source(NamedTuple):
         for other in shards:
             if other.save != shards[0].save:
                 raise CheckpointError(
-                    f"{shards[0].file.path} and {other.file.path} are not from the same save, or "
+                    f"{shards[0].file} and {other.file} are not from the same save, or "
                     "another tool has rewritten only one of them. Restore the set from one copy, "
                     "or pass verify=False if the mix is meant."
                 )
@@ -90,7 +90,7 @@ def _opened(listing: Path, fetch: Callable[[str], Any]) -> Source:
             headers[place] = next(same, None) or read_header(file)
         if name not in headers[place].tensors:
             raise CheckpointError(
-                f"{headers[place].file.path} has no {name!r}, although {listing.name} puts it "
+                f"{headers[place].file} has no {name!r}, although {listing.name} puts it "
                 "there. Restore both from one save."
             )
         tensors[name] = headers[place].tensors[name]

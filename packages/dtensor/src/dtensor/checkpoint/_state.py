@@ -2,18 +2,15 @@
 
 import os
 from collections.abc import Mapping, MutableMapping
-from contextlib import ExitStack
 from typing import Any
 
 import torch
 
 from dtensor._tensor import DTensor
-from dtensor.checkpoint._checksums import own_share
 from dtensor.checkpoint._errors import HALF_LOADED, UNCHANGED
 from dtensor.checkpoint._folder import as_path
 from dtensor.checkpoint._matching import Match, is_stateful
 from dtensor.checkpoint._team import Team
-from dtensor.checkpoint._tensors import overwriting
 from dtensor.checkpoint._torch import uncompiled
 
 
@@ -101,21 +98,7 @@ def load(
     with team.together(activity, UNCHANGED):
         checkpoint = Checkpoint(as_path(checkpoint_id, "checkpoint_id"), verify)
         match = Match(checkpoint, state_dict)
-        needed = {
-            s: i for pair in match.tensors.items() for s, i in checkpoint.spans(*pair).items()
-        }
-    share = own_share(needed, team)
-    with team.together(activity, UNCHANGED):
-        for span, index in share.items():
-            checkpoint.verify(span, index)
-    with team.together(activity, UNCHANGED):
-        for name, tensor in match.tensors.items():
-            checkpoint.require_room(name, tensor, match.final_dtypes.get(name, tensor.dtype))
-    with ExitStack() as writes:
-        targets = {name: writes.enter_context(overwriting(t)) for name, t in match.tensors.items()}
-        with team.together(activity, HALF_LOADED):
-            for name, target in targets.items():
-                checkpoint.fill(name, target)
+    match.filling.run(verify, team, activity)
     with team.together(activity, HALF_LOADED):
         for update in match.updates:
             update()

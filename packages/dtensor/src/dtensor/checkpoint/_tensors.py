@@ -1,14 +1,12 @@
 """Making a tensor ready for its local part to be read from, or written to, directly."""
 
 import ctypes
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from dtensor._conversion.checkpoint_hooks import is_partial
+from dtensor._conversion.boxes import Region, boxes, cut, local_part, region_at
 from dtensor._moves.pieces import blank
 from dtensor._tensor import DTensor
 
@@ -36,18 +34,23 @@ def allocated(like: Tensor, dtype: torch.dtype | None = None, device: str = "cpu
     return DTensor._wrap(part, layout)
 
 
-@contextmanager
-def overwriting(tensor: Tensor) -> Iterator[Tensor]:
-    """A tensor whose local part the block fills, to give `tensor` its value. All ranks call."""
-    if isinstance(tensor, DTensor) and (tensor._mirror is not None or is_partial(tensor)):
-        yield (values := allocated(tensor))
-        with torch.no_grad():
-            tensor.copy_(values)
-        return
-    if isinstance(tensor, DTensor):
-        tensor._note_write()
-        torch.autograd.graph.increment_version(tensor)
-    yield tensor
+def parts(tensor: Tensor) -> list[tuple[Region, Tensor]]:
+    """The regions of `tensor` that this rank holds, each with its memory. None is empty."""
+    if isinstance(tensor, DTensor) or not hasattr(tensor, "__create_chunk_list__"):
+        held = (box for box in boxes(tensor).values() if all(box.region))
+        return [(box.region, cut(local_part(tensor), box.local)) for box in held]
+    # Another library's sharded tensor describes its own chunks.
+    from torch.distributed.checkpoint.metadata import MetadataIndex
+
+    foreign: Any = tensor
+    return [
+        (
+            region_at(chunk.offsets, chunk.sizes),
+            foreign.__get_tensor_shard__(MetadataIndex("", chunk.offsets, number)).detach(),
+        )
+        for number, chunk in enumerate(foreign.__create_chunk_list__())
+        if 0 not in chunk.sizes
+    ]
 
 
 def as_bytes(tensor: Tensor) -> memoryview:

@@ -7,13 +7,12 @@ from functools import partial
 from pathlib import Path
 from typing import Any, cast, final
 
-import torch
 from torch import Tensor, nn
 
 from dtensor._api.module_names import numberless
 from dtensor._errors import CheckpointError
 from dtensor.checkpoint._errors import listed
-from dtensor.checkpoint._lazy import Lazy, Region
+from dtensor.checkpoint._lazy import Held, Lazy
 from dtensor.checkpoint._recording import Recording
 from dtensor.checkpoint._sources import CONFIG
 
@@ -73,7 +72,7 @@ class Naming:
         self._routes = {name: self._route(name) for name in sorted(stored, key=self._order)}
         is_changed = any(route != (name, None, None) for name, route in self._routes.items())
         if is_changed and all(name in tensors for name in stored):
-            published = as_published(model, {name: _Blank(tensors[name]) for name in stored})
+            published = as_published(model, {name: Held(tensors[name]) for name in stored})
             if published.keys() != set(stored):  # The files hold the tensors as the model does.
                 self._routes = {name: (name, None, None) for name in stored}
 
@@ -126,15 +125,6 @@ class Naming:
         exact = (form for form in forms if form[0] in self._names)
         alike = (form for form in forms if numberless(form[0]) in self._patterns)
         return next(exact, None) or next(alike, ways[0])
-
-
-@final
-class _Blank(Lazy):
-    def __init__(self, like: Tensor) -> None:
-        self.shape, self.dtype = tuple(like.shape), like.dtype
-
-    def read(self, region: Region) -> Tensor:
-        return torch.empty([len(side) for side in region], dtype=self.dtype, device="meta")
 
 
 def as_published(model: nn.Module, tensors: Mapping[str, Lazy]) -> dict[str, Lazy]:

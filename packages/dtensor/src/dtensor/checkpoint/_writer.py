@@ -4,6 +4,7 @@ import io
 import pickle
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, final
 
@@ -16,12 +17,13 @@ from torch.distributed.checkpoint.filesystem import FileSystemWriter
 from torch.distributed.checkpoint.metadata import Metadata
 from torch.distributed.checkpoint.planner import SavePlan, WriteItem
 
-from dtensor._conversion.checkpoint_hooks import settled, write_items
+from dtensor._conversion.checkpoint_hooks import require_values, settled, write_items
 from dtensor._conversion.pickling import saving_parts
 from dtensor._errors import CheckpointError
 from dtensor._tensor import DTensor
 from dtensor.checkpoint import _folder
-from dtensor.checkpoint._checksums import File, Span
+from dtensor.checkpoint._checksums import File
+from dtensor.checkpoint._errors import only_a_part
 from dtensor.checkpoint._reader import is_whole
 from dtensor.checkpoint._seal import KeyPath, Seal
 from dtensor.checkpoint._team import Team
@@ -35,8 +37,7 @@ class _Planner(DefaultSavePlanner):
     def create_local_plan(self) -> SavePlan:
         items = []
         for name, value in self.state_dict.items():
-            if isinstance(value, Tensor) and value.is_meta:
-                raise CheckpointError(f"{name!r} is on the meta device, and has no values to save.")
+            require_values(name, value)
             if isinstance(value, DTensor):
                 value._reduced = None
                 items += write_items(name, value)
@@ -68,9 +69,10 @@ def write(state: dict[str, Any], folder: Path, team: Team) -> Metadata:
     local_plans = team.gather(local_plan)
     with team.together(activity):
         plans, metadata = planner.create_global_plan(local_plans)
-        _require_whole(metadata)
-    tag = team.first(activity, lambda: _free_tag(folder, team.size))
-    with _folder.staging(folder, team) as staging:
+        for name, entry in metadata.state_dict_metadata.items():
+            if not is_whole(entry):
+                raise only_a_part(name, "save")
+    with _folder.staging(folder, team, partial(_names, team.size)) as (staging, tag):
         with team.together(activity):
             if not staging.is_dir():
                 raise CheckpointError(
@@ -102,8 +104,10 @@ def _seal(state: dict[str, Any], staging: Path, places: list[Any]) -> Seal:
     """This rank's part of the seal."""
     seal = Seal({}, {}, [])
     for place in places:
-        span = Span(File.at(staging / place.relative_path), place.offset, place.length)
-        seal.checksums[place.relative_path, place.offset] = span.checksum()
+        file = File.at(staging / place.relative_path)
+        seal.checksums[place.relative_path, place.offset] = file.checksum(
+            place.offset, place.length
+        )
     _note_keys(state, (), seal)
     return seal
 
@@ -130,16 +134,5 @@ def _prefix(rank: int, tag: str) -> str:
     return f"__{rank}_{tag}_" if tag else f"__{rank}_"
 
 
-def _free_tag(folder: Path, ranks: int) -> str:
-    return _folder.unused_tag(
-        folder, lambda tag: (f"{_prefix(r, tag)}0.distcp" for r in range(ranks))
-    )
-
-
-def _require_whole(metadata: Metadata) -> None:
-    for name, entry in metadata.state_dict_metadata.items():
-        if not is_whole(entry):
-            raise CheckpointError(
-                f"The ranks that are saving hold only a part of {name!r}. Call save on every "
-                "rank of its mesh."
-            )
+def _names(ranks: int, tag: str) -> list[str]:
+    return [f"{_prefix(rank, tag)}0.distcp" for rank in range(ranks)]
