@@ -2,7 +2,15 @@
 
 import pytest
 import torch
-from checkpointing import WHOLE, WithExtraState, check_whole, errors, placed, read_with_pytorch
+from checkpointing import (
+    WHOLE,
+    WithExtraState,
+    check_whole,
+    errors,
+    placed,
+    read_with_pytorch,
+    split,
+)
 from oracle import device_type, on_every_device, using
 
 import funcol
@@ -97,6 +105,20 @@ def test_dtensors_in_a_tuple(tmp_path):
         return state["pair"][0].tolist(), state["pair"][1]
 
     assert funcol.simulate(rank, 2) == [(WHOLE.tolist(), 7)] * 2
+
+
+def test_tensors_that_were_plain_in_a_tuple_are_filled(tmp_path):
+    def rank():
+        tensors = placed(torch.zeros(12, 5)) | {"plain": torch.zeros(12, 5).double()}
+        for tensor in tensors.values():
+            load(state := {"pair": (tensor, [{"inner": (inner := split(-WHOLE))}, 0])}, tmp_path)
+            assert state["pair"][0] is tensor
+            assert state["pair"][1][1] == 7
+            check_whole({"tensor": tensor.float(), "inner": inner}, WHOLE)
+
+    save({"pair": (WHOLE, [{"inner": WHOLE}, 7])}, tmp_path)
+    funcol.simulate(rank, 4)
+    assert "has the shape [3]" in errors(lambda: load({"pair": (torch.ones(3), 0)}, tmp_path))
 
 
 def test_keys_keep_their_types_and_empty_dicts_stay(tmp_path):

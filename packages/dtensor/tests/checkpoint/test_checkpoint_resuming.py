@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from checkpointing import momentum, train, training
+from checkpointing import errors, momentum, train, training
 from oracle import device_type, on_every_device
 from torch import nn
 
@@ -99,3 +99,36 @@ def test_a_checkpoint_from_before_the_first_step_clears_the_optimizer(tmp_path):
     load(state, tmp_path)
     assert not state["optimizer"].state
     assert state["optimizer"].param_groups[0]["lr"] == 0.05
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_an_optimizer_that_comes_before_its_meta_model(tmp_path, ranks):
+    def resume():
+        state = training(device="meta")
+        load(dict(reversed(state.items())), tmp_path)
+        torch.manual_seed(2)
+        return train(state, 3)
+
+    train(saved := training(), 2)
+    save(saved, tmp_path)
+    torch.manual_seed(2)
+    expected = train(saved, 3)
+    for losses in funcol.simulate(resume, ranks):
+        assert losses == pytest.approx(expected, rel=1e-5)
+
+
+def test_an_optimizer_whose_parameters_stay_on_the_meta_device_is_refused(tmp_path):
+    train(saved := training(), 1)
+    save(saved, tmp_path)
+    message = errors(lambda: load({"optimizer": training(device="meta")["optimizer"]}, tmp_path))
+    assert "'optimizer' has parameters on the meta device" in message
+
+
+@pytest.mark.parametrize("wrap", [tuple, lambda parts: ({"all": list(parts)},)])
+def test_objects_in_a_tuple_are_restored_in_place(tmp_path, wrap):
+    train(saved := training(), 2)
+    save({"run": wrap([*saved.values(), torch.default_generator])}, tmp_path)
+    expected = train(saved, 3)
+    fresh = training()
+    load({"run": wrap([*fresh.values(), torch.default_generator])}, tmp_path)
+    assert train(fresh, 3) == expected

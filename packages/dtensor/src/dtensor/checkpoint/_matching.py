@@ -13,10 +13,12 @@ from torch.optim import Optimizer
 
 from dtensor._errors import CheckpointError
 from dtensor.checkpoint import _meta
+from dtensor.checkpoint._casts import require_room
 from dtensor.checkpoint._errors import listed
-from dtensor.checkpoint._filling import Filling
+from dtensor.checkpoint._filling import Filling, reads_from
+from dtensor.checkpoint._lazy import Held
 from dtensor.checkpoint._quantized import require_scales_kept
-from dtensor.checkpoint._torch import EXTRA_STATE_KEY, uncompiled
+from dtensor.checkpoint._torch import EXTRA_STATE_KEY, pytree, uncompiled
 
 if TYPE_CHECKING:
     from dtensor.checkpoint._reader import Checkpoint
@@ -66,7 +68,7 @@ class Match:
             owner = uncompiled(value)
             self.updates.append(partial(owner.load_state_dict, self._state_of(name, owner)))
         elif name in self._saved.entries:
-            return self._built(name)
+            return self._built(name) if whole else self._pickled(name, value)
         elif isinstance(value, Mapping):
             return self._mapping(name, value, whole)
         elif isinstance(value, list | tuple) and name in self._saved.children:
@@ -81,9 +83,24 @@ class Match:
             return self._built(name)
         return value
 
+    def _pickled(self, name: str, value: Any) -> Any:
+        """The format pickles a tuple whole, but the caller's tensors in it are still filled."""
+        own = {p: x for p, x in pytree.tree_leaves_with_path(value) if isinstance(x, Tensor)}
+
+        def fitted(path: Any, saved: Any) -> Any:
+            if path not in own:
+                return saved
+            tensor = self._target(name + pytree.keystr(path), own[path], saved)
+            require_room(saved, tensor.dtype, name, self._saved.listing)
+            self.filling.add(tensor, partial(reads_from, [Held(tensor, saved.to(tensor.dtype))]))
+            return tensor
+
+        return pytree.tree_map_with_path(fitted, self._built(name)) if own else self._built(name)
+
     def _state_of(self, name: str, owner: Any) -> Any:
         if isinstance(owner, Optimizer):
             parameters = [p for group in owner.param_groups for p in group["params"]]
+            self.updates.append(partial(_require_memory, name, parameters))
             return self._optimizer(name, owner.state_dict(), parameters)
         if isinstance(owner, nn.Module):
             return self._module(name, owner)
@@ -100,7 +117,8 @@ class Match:
             made = {key: self.filling.new(tensor, device=device) for key, tensor in lost.items()}
             state.update({key: made[id(t)] for key, t in state.items() if id(t) in made})
             fresh += [(lost[key], made[key].detach()) for key in lost]
-            self.updates.append(partial(_meta.materialize, model, fresh))
+            # First, since an optimizer moves its state to where its parameters are.
+            self.updates.insert(0, partial(_meta.materialize, model, fresh))
         state = self._fit(name, state, whole=False)
         if extra := [f"{name}.{k}" for k in self._saved.children.get(name, ()) if k not in state]:
             raise CheckpointError(
@@ -187,17 +205,19 @@ class Match:
         return self._tensor(name, self.filling.new(parameter, saved.dtype), final)
 
     def _tensor(self, name: str, tensor: Tensor, final: torch.dtype | None = None) -> Tensor:
-        saved = self._saved.tensor(self._present(name))
-        if saved is None or saved.shape != tensor.shape:
-            found = "no tensor" if saved is None else f"of shape {list(saved.shape)}"
+        tensor = self._target(name, tensor, self._saved.tensor(self._present(name)))
+        self._dtypes[name] = tensor.dtype
+        self.filling.add(tensor, partial(self._saved.reads, name), final)
+        return tensor
+
+    def _target(self, name: str, tensor: Tensor, saved: Any) -> Tensor:
+        if not isinstance(saved, Tensor) or saved.shape != tensor.shape:
+            found = f"of shape {list(saved.shape)}" if isinstance(saved, Tensor) else "no tensor"
             raise CheckpointError(
                 f"{name!r} has the shape {list(tensor.shape)}, but in {self._saved.listing} it "
                 f"is {found}. Build the model and the optimizer as they were when saved."
             )
-        self._dtypes[name] = tensor.dtype
-        tensor = self.filling.new(tensor) if tensor.is_meta else tensor
-        self.filling.add(tensor, partial(self._saved.reads, name), final)
-        return tensor
+        return self.filling.new(tensor) if tensor.is_meta else tensor
 
     def _built(self, name: str) -> Any:
         """The saved value, for which the caller has no model. Its tensors are plain."""
@@ -219,6 +239,14 @@ class Match:
 
     def _put(self, target: MutableMapping[Any, Any], key: Any, value: Any) -> None:
         self.updates.append(partial(target.__setitem__, key, value))
+
+
+def _require_memory(name: str, parameters: list[Tensor]) -> None:
+    if any(parameter.is_meta for parameter in parameters):
+        raise CheckpointError(
+            f"{name!r} has parameters on the meta device, where its state would be lost. Load the "
+            "model in the same call, or load it first and then build the optimizer."
+        )
 
 
 def _is_bare_optimizer_state(value: Mapping[Any, Any]) -> bool:

@@ -119,15 +119,15 @@ def _expanded(value: Any) -> Any:
         return _expanded(uncompiled(value).state_dict())
     if isinstance(value, Mapping):
         return {key: _expanded(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        items = [_expanded(item) for item in value]
-        # The format looks into lists, but pickles a tuple whole.
-        if type(value) is list or any(map(_holds_dtensor, items)):
-            return items
+    # The format looks into lists, but pickles a tuple whole.
+    if type(value) is list or (isinstance(value, list | tuple) and _must_be_opened(value)):
+        return [_expanded(item) for item in value]
     return value
 
 
-def _holds_dtensor(value: Any) -> bool:
-    if isinstance(value, Mapping | list):
-        return any(map(_holds_dtensor, value.values() if isinstance(value, Mapping) else value))
-    return isinstance(value, DTensor)
+def _must_be_opened(value: Any) -> bool:
+    """Whether a pickle would hold only one rank's part, or load as a copy of an object."""
+    if isinstance(value, DTensor | torch.Generator) or is_stateful(value):
+        return True
+    items = value.values() if isinstance(value, Mapping) else value
+    return isinstance(value, Mapping | list | tuple) and any(map(_must_be_opened, items))

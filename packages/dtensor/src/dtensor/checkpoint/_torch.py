@@ -5,6 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from subclass_core._internals import pytree as pytree
+
 EXTRA_STATE_KEY = "_extra_state"
 """The name of what `get_extra_state` returns, in a module's state dict (1.10+)."""
 
