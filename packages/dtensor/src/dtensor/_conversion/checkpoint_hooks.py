@@ -20,8 +20,8 @@ from subclass_core import Transient
 class CheckpointHooks(Sharded):
     """A base of `DTensor`."""
 
-    _reduced: Transient[tuple[int, Tensor] | None] = None
-    """For saving a `Partial` tensor: the `id` of the one that was reduced, and the local result."""
+    _reduced: Transient[tuple[int, Tensor | None] | None] = None
+    """For saving: the `id` of the tensor that was settled, and a `Partial` one's local value."""
 
     def data_ptr(self) -> int:
         """Always 0. The memory is that of the local tensor: see `to_local`."""
@@ -39,7 +39,7 @@ class CheckpointHooks(Sharded):
                 "use_async_staging=False, or save its redistribute() or clone()."
             )
         values = settled(self)
-        self._reduced = None if values is self else (id(self), local_part(values))
+        self._reduced = id(self), None if values is self else local_part(values)
 
     def __create_write_items__(self, fqn: str, tensor: Any) -> list[Any]:
         if self._layout.mesh.size() > 1 and not dist.is_initialized():
@@ -48,7 +48,7 @@ class CheckpointHooks(Sharded):
                 "rank's part for the whole. Under funcol.simulate, use dtensor.checkpoint.save."
             )
         require_values(fqn, self)
-        # A copy that `async_save` staged is in another thread, and has the original's reduced part.
+        # A copy that `async_save` staged is in another thread, and its original was settled.
         if self._reduced is None or self._reduced[0] == id(self):
             self._settle()
         return write_items(fqn, self)
@@ -78,7 +78,8 @@ class CheckpointHooks(Sharded):
 
     def __get_tensor_shard__(self, index: Any) -> Tensor:
         """The memory of the chunk at the `MetadataIndex`, to be read or written."""
-        local = local_part(self) if self._reduced is None else self._reduced[1]
+        _, reduced = self._reduced or (0, None)
+        local = local_part(self) if reduced is None else reduced
         region = boxes(self)[tuple(index.offset or ())].local
         return cut(local, region) if all(region) else local.new_empty(list(map(len, region)))
 
