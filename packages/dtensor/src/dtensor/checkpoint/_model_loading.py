@@ -68,6 +68,7 @@ def load_safetensors(
     model = uncompiled(model)
     tensors, others = split_state(model)
     team, activity = Team(process_group, no_dist), f"load {source}"
+    team.gather(None)  # Another rank may still be writing the files.
     with team.together(activity, UNCHANGED):
         files = _sources.find(source, revision)
         loads, unmatched = _matched(model, tensors, files)

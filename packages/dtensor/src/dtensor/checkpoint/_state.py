@@ -95,6 +95,7 @@ def load(
 
     _require_mapping(state_dict, MutableMapping)
     team, activity = Team(process_group, no_dist), f"load {checkpoint_id}"
+    team.gather(None)  # Another rank may still be writing the files.
     with team.together(activity, UNCHANGED):
         checkpoint = Checkpoint(as_path(checkpoint_id, "checkpoint_id"), verify)
         match = Match(checkpoint, state_dict)
