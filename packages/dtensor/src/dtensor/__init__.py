@@ -20,7 +20,7 @@ from dtensor._rng.mode import counter_based_rng
 from dtensor._runtime.plain import implicit_replication
 from dtensor._tensor import DTensor
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "JOINT",

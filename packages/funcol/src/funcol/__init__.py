@@ -52,7 +52,7 @@ from funcol._world.groups import GroupLike
 
 _register_with_torch()
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "AsyncCollectiveTensor",

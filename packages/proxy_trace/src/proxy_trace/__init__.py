@@ -10,7 +10,7 @@ from proxy_trace._isolated import get_isolated_graphmodule
 from proxy_trace._make_fx import make_fx
 from proxy_trace._state.snapshot import PythonState
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "DecompositionInterpreter",

@@ -10,7 +10,7 @@ from subclass_core._torch import make_shell, set_geometry
 from subclass_core._wrapper import WrapperTensor
 from subclass_core._written_inputs import count_written_inputs
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "Fingerprint",

@@ -11,6 +11,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
+import funcol
 from dtensor._errors import ShardingError
 from dtensor._layout.layout import Layout
 from dtensor._layout.placement import REPLICATE, Shard
@@ -18,7 +19,6 @@ from dtensor._runtime.sharded import Sharded
 from dtensor._torch import (
     bare_apply,
     batch_dim_of,
-    has_dual_level,
     is_transformed,
     is_wrapper,
     is_zero_tensor,
@@ -126,14 +126,13 @@ class _Transformed(torch.autograd.Function):
     @staticmethod
     @skip_dynamo
     def jvp(ctx: Any, tangent: Tensor, *_: Any) -> Any:
-        with with_tangents():  # PyTorch turns them off here, also those of an outer `jvp`.
-            result = ctx.function.of_tangent(tangent, *ctx.options)
-        if not has_dual_level():
+        if funcol.is_simulating() and funcol.get_world_size() > 1:
             raise ShardingError(
-                "Another thread has left its jvp, and PyTorch has dropped the tangents of the "
-                "whole process. For forward mode, start the ranks with funcol.spawn or torchrun."
+                "Simulated ranks cannot use forward mode: the first to finish would have dropped "
+                "the tangents of the whole process. Start the ranks with funcol.spawn or torchrun."
             )
-        return result
+        with with_tangents():  # PyTorch turns them off here, also those of an outer `jvp`.
+            return ctx.function.of_tangent(tangent, *ctx.options)
 
     @staticmethod
     @skip_dynamo

@@ -134,11 +134,6 @@ def is_transformed() -> bool:
     return transforms_active() or forward_ad._current_level >= 0
 
 
-def has_dual_level() -> bool:
-    """Whether forward-mode autograd is on. Its one level serves all threads (2.0+)."""
-    return forward_ad._current_level >= 0
-
-
 def is_differentiated(tensor: torch.Tensor) -> bool:
     """Whether autograd or a transform may need to know what is computed from `tensor`."""
     is_tracked = tensor.requires_grad and torch.is_grad_enabled()
