@@ -257,6 +257,12 @@ def test_names_that_do_not_match(tmp_path):
     assert "ties 'a' and 'b', but they differ" in errors(lambda: load_safetensors(tied, tmp_path))
 
 
+def test_a_meta_buffer_stays_the_same_object(tmp_path):
+    save_safetensors(holding({"x": WHOLE}), tmp_path)
+    load_safetensors(holding({"x": (buffer := WHOLE.to("meta"))}), tmp_path)
+    assert torch.equal(buffer, WHOLE)
+
+
 def test_a_meta_buffer_that_nothing_computes_is_reported(tmp_path):
     save_safetensors(nn.Linear(2, 2), tmp_path)
     model = nn.Linear(2, 2, device="meta")

@@ -92,8 +92,8 @@ class Filling:
             torch.autograd.graph.increment_version(tensor)
         with team.together(activity, HALF_LOADED):
             for read, _, is_new in self._reads:
-                for memory, region in () if is_new else _pieces(*read[:3]):
-                    memory.copy_(read.source.read(region))
+                for memory, source, region, _ in () if is_new else _pieces(read):
+                    memory.copy_(source.read(region))
         with torch.no_grad():
             for target, values in self.copies:
                 target.copy_(values)
@@ -101,16 +101,13 @@ class Filling:
 
 def _digests(read: Read) -> dict[Digest, Saved]:
     found = (pair for lazy in (read.source, *read.twins) for pair in leaves(lazy, read.region))
-    return {
-        d: leaf for leaf, region in found if isinstance(leaf, Saved) for d in leaf.watch(region)
-    }
+    return {d: x for x, region in found if isinstance(x, Saved) for d in x.watch(region)}
 
 
 def _check_values(read: Read, dtype: torch.dtype, is_new: bool) -> None:
-    source = read.source
-    if not (is_new or read.twins or may_lose(source.dtype, dtype)):
+    if not (is_new or read.twins or may_lose(read.source.dtype, dtype)):
         return
-    for memory, region in _pieces(*read[:3]):
+    for memory, source, region, _ in _pieces(read):
         values = source.read(region)
         if may_lose(values.dtype, dtype):
             first = saved_in(source, region)[0]
@@ -128,14 +125,12 @@ def _check_values(read: Read, dtype: torch.dtype, is_new: bool) -> None:
                 )
 
 
-def _pieces(memory: Tensor, source: Lazy, region: Region) -> Iterator[tuple[Tensor, Region]]:
-    """Small regions of the source, each with the memory that it goes to."""
+def _pieces(read: Read) -> Iterator[Read]:
+    memory, source, region, _ = read
     if volume(region) <= max(source.piece_bytes / source.dtype.itemsize, 1):
-        yield memory, region
+        yield read
         return
     dim = next(dim for dim, side in enumerate(region) if len(side) > 1)
-    start = region[dim].start
     for half in halves(region, dim):
-        yield from _pieces(
-            memory.narrow(dim, half[dim].start - start, len(half[dim])), source, half
-        )
+        part = memory.narrow(dim, half[dim].start - region[dim].start, len(half[dim]))
+        yield from _pieces(Read(part, source, half))
