@@ -82,7 +82,8 @@ def test_one_unit_is_in_memory_at_a_time(case):
                 return grad, None
 
         def note(layer, args, output):
-            saved = output.grad_fn._saved_mat2  # Under autocast, a copy of the weight.
+            node = output.grad_fn  # Under autocast, it has a copy of the weight.
+            saved = node.saved_tensors[1].t() if case == "global" else node._saved_mat2
             assert saved.shape == (4, 6)
             held.append(weakref.ref(storage(saved)))
             del saved
