@@ -24,7 +24,7 @@ from dtensor._moves.control import Control
 from dtensor._moves.moves import Move, move, mover
 from dtensor._moves.runs import run_of
 from dtensor._runtime.sharded import Sharded, replicated_layout
-from dtensor._torch import is_differentiated, is_transformed
+from dtensor._torch import bare_apply, is_differentiated, is_transformed
 from subclass_core import skip_dynamo
 
 _Placements = Sequence[Placement] | None
@@ -295,7 +295,7 @@ def _from_nonlinear_terms(local: Tensor, layout: Layout, reduction: str) -> Any:
 def with_history_of(tensor: Tensor, value: Tensor) -> Any:
     """`value`, another representation of `tensor`, whose gradient goes to `tensor`."""
     # In a list, so that autograd does not take the result for an input's view.
-    return _WithHistory.apply(tensor, [value]) if is_differentiated(tensor) else value
+    return bare_apply(_WithHistory)(tensor, [value]) if is_differentiated(tensor) else value
 
 
 class _WithHistory(LinearMap):
