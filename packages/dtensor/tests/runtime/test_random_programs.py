@@ -1,7 +1,7 @@
 """Random programs give the plain answer, whatever the process has run before.
 
 Each program runs in several settings, one after another on the same ranks, so that its calls meet
-what the caches kept of similar ones. `nox -s sanitizers` runs this file under AddressSanitizer.
+what the caches kept of similar ones. `nox -s sanitizers-dtensor` runs it under AddressSanitizer.
 """
 
 import functools
