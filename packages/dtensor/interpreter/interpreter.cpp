@@ -22,6 +22,7 @@ PyObject* configure(PyObject*, PyObject* objects) {
     return nullptr;                                                    \
   }
   CONFIGURED(READ)
+  reinterpret_cast<PyTypeObject*>(sharded_class)->tp_as_mapping->mp_subscript = indexed;
   return Py_NewRef(Py_None);
 }
 

@@ -63,6 +63,12 @@ class Call {
     } else if (PyFloat_CheckExact(arg)) {
       add(Py_NewRef(type));
       if (!is_pointwise_) add(call_method(arg, name::hex));
+    } else if (PySlice_Check(arg)) {  // Only an index has one.
+      add(Py_NewRef(type));
+      const auto* slice = reinterpret_cast<PySliceObject*>(arg);
+      for (PyObject* bound : {slice->start, slice->stop, slice->step}) {
+        add(bound == Py_None || PyLong_CheckExact(bound) ? Py_NewRef(bound) : nullptr);
+      }
     } else if (type == generator_class) {
       add(Py_NewRef(type));
     } else if (Py_TYPE(arg)->tp_flags & Py_TPFLAGS_HEAPTYPE) {
@@ -104,7 +110,7 @@ class Call {
     // A copy, since Python runs meanwhile, and another thread may change a list.
     Ref items = PySequence_Tuple(list);
     if (!items || depth_ == kDeepest) return decline();
-    add(Py_NewRef(&PyList_Type));
+    add(Py_NewRef(PyList_Check(list) ? &PyList_Type : &PyTuple_Type));
     add(PyLong_FromSsize_t(PyTuple_GET_SIZE(items.get())));
     ++depth_;
     Ref local = unwrap_items(items, PyList_New(PyTuple_GET_SIZE(items.get())));

@@ -28,18 +28,18 @@ class Ref {
 };
 
 // What `configure` is given, by these names. They live as long as the process.
-#define CONFIGURED(X)                                                                        \
-  X(programs) X(records) X(sharded_class) X(tensor_class) X(parameter_class) X(layout_class) \
-  X(generator_class) X(strided) X(make_shell) X(share_storage) X(increment_versions)         \
-  X(is_ordinary) X(get_rank) X(default_dtype) X(grad_enabled) X(inference_enabled)           \
-  X(skips_versions) X(listeners) X(forward_ad) X(keep_gradient_plain) X(learn)           \
-  X(apparent_class)
+#define CONFIGURED(X)                                                                           \
+  X(programs) X(records) X(sharded_class) X(tensor_class) X(parameter_class) X(layout_class)    \
+  X(generator_class) X(strided) X(make_shell) X(share_storage) X(as_subclass) X(subscript)      \
+  X(increment_versions) X(is_ordinary) X(get_rank) X(default_dtype) X(grad_enabled)             \
+  X(inference_enabled) X(skips_versions) X(unobserved) X(listeners) X(forward_ad)               \
+  X(keep_gradient_plain) X(learn) X(apparent_class)
 
-#define ATTRIBUTES(X)                                                                       \
-  X(_local_tensor) X(_layout) X(_mirror) X(_memory) X(_data_mesh) X(_shared_memory)         \
-  X(_note_write) X(_current_level) X(exposed_mirrors) X(handler) X(is_pointwise) X(shape)   \
-  X(stride) X(offset) X(dtype) X(device) X(requires_grad) X(is_inference) X(hex) \
-  X(is_cpu) X(__name__)
+#define ATTRIBUTES(X)                                                                           \
+  X(_local_tensor) X(_layout) X(_mirror) X(_memory) X(_data_mesh) X(_shared_memory)             \
+  X(_note_write) X(_current_level) X(exposed_mirrors) X(handler) X(is_pointwise) X(shape)       \
+  X(stride) X(offset) X(dtype) X(device) X(requires_grad) X(is_inference) X(is_cpu) X(_is_view) \
+  X(hex) X(__name__) X(__enter__) X(__exit__)
 
 #define DECLARE(identifier) PyObject* identifier;
 CONFIGURED(DECLARE)

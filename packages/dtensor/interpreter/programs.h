@@ -39,8 +39,9 @@ bool may_write(PyObject* tensor, PyObject* local) {
          call_method(local, name::is_inference) == Py_False && call(skips_versions, {}) == Py_False;
 }
 
+// A call that is not below autograd has come by a shortcut, which for a view is that of `method`.
 PyObject* execute(PyObject* program, const Call& local, PyObject* args, PyObject* kwargs,
-                  bool is_below) {
+                  bool is_below, PyObject* method = nullptr) {
   if (!program || !PyTuple_Check(program) || PyTuple_GET_SIZE(program) != 4) return declined();
   PyObject *kernel = PyTuple_GET_ITEM(program, 0), *results = PyTuple_GET_ITEM(program, 1);
   PyObject* constants = PyTuple_GET_ITEM(program, 3);
@@ -48,9 +49,14 @@ PyObject* execute(PyObject* program, const Call& local, PyObject* args, PyObject
   if (effect == kComposes || PyTuple_GET_SIZE(args) == 0) return declined();
   PyObject *first = PyTuple_GET_ITEM(args, 0), *part = PyTuple_GET_ITEM(local.positional.get(), 0);
   if (effect == kUpdates && !is_below && !may_write(first, part)) return declined();
-  if (effect == kViews && call(inference_enabled, {}) != Py_False &&
-      call_method(first, name::is_inference) != Py_True) {
-    return declined();
+  Ref view;
+  if (effect == kViews && !is_below) {
+    // With gradients on, a later write may have autograd replay the view, as it was dispatched.
+    if (method && call(grad_enabled, {}) == Py_False) view = shell_by(method, args, kwargs);
+    if (!view) return declined();
+  } else if (effect == kViews && call(inference_enabled, {}) != Py_False &&
+             call_method(first, name::is_inference) != Py_True) {
+    return declined();  // Its shell has to be made outside inference mode.
   }
 
   const bool is_as_given = constants == Py_None;
@@ -60,6 +66,7 @@ PyObject* execute(PyObject* program, const Call& local, PyObject* args, PyObject
   // A local tensor that lies differently in memory may not have this view, and needs a mirror.
   if (!made) return effect == kViews ? declined() : nullptr;
   if (effect == kUpdates) return note_write(first, part, is_below) ? Py_NewRef(first) : nullptr;
+  if (view) return filled(std::move(view), made, results, first).release();
   if (PyCallable_Check(results)) return call(results, {made, args, as_dict(kwargs)}).release();
   return wrap(made, results, effect == kViews ? first : nullptr).release();
 }

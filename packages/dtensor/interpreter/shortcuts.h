@@ -9,17 +9,16 @@
 
 namespace {
 
-// `closure` is PyTorch's method, and whether its operator is pointwise.
-PyObject* call_with_shortcut(PyObject* closure, PyObject* args, PyObject* kwargs) {
-  PyObject* method = PyTuple_GET_ITEM(closure, 0);
+PyObject* call_with_shortcut(PyObject* method, bool is_pointwise, PyObject* args,
+                             PyObject* kwargs) {
   if (witness) witness->calls += 2;  // A method that calls another is no operator's.
   Ref key;
   if (PyTuple_GET_SIZE(args) && is_a(PyTuple_GET_ITEM(args, 0), sharded_class) && !is_observed()) {
     const bool refuses_grad = call(grad_enabled, {}) != Py_False;
-    Call local(method, PyTuple_GET_ITEM(closure, 1) == Py_True, refuses_grad, args, kwargs);
+    Call local(method, is_pointwise, refuses_grad, args, kwargs);
     key = local.key(true);
     if (Ref program = look_up(programs, key)) {
-      Ref result = execute(program, local, args, kwargs, false);
+      Ref result = execute(program, local, args, kwargs, false, method);
       if (result != Py_NotImplemented) return result.release();
       key = Ref();
     }
@@ -41,6 +40,18 @@ PyObject* call_with_shortcut(PyObject* closure, PyObject* args, PyObject* kwargs
   return result.release();
 }
 
+// `closure` has the arguments of `wrap_method`.
+PyObject* wrapped(PyObject* closure, PyObject* args, PyObject* kwargs) {
+  const bool is_pointwise = PyTuple_GET_ITEM(closure, 1) == Py_True;
+  return call_with_shortcut(PyTuple_GET_ITEM(closure, 0), is_pointwise, args, kwargs);
+}
+
+// As a method, it would also make the class a sequence, and `torch.tensor([scalar])` empty.
+PyObject* indexed(PyObject* self, PyObject* index) {
+  Ref args = PyTuple_Pack(2, self, index);
+  return args ? call_with_shortcut(subscript, false, args, nullptr) : nullptr;
+}
+
 template <typename Function>
 PyCFunction erased(Function function) {
   return reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(function));
@@ -52,7 +63,7 @@ PyObject* wrap_method(PyObject*, PyObject* closure) {
   if (!PyArg_ParseTuple(closure, "O!O", &PyMethodDescr_Type, &method, &is_pointwise)) return {};
   // It has to outlive the function, which stays on its class.
   auto* definition = new PyMethodDef(*reinterpret_cast<PyMethodDescrObject*>(method)->d_method);
-  definition->ml_meth = erased(call_with_shortcut);
+  definition->ml_meth = erased(wrapped);
   definition->ml_flags = METH_VARARGS | METH_KEYWORDS;
   Ref function = PyCFunction_New(definition, closure);
   return function ? PyInstanceMethod_New(function) : nullptr;

@@ -8,12 +8,32 @@
 
 namespace {
 
-// Makes `view` an alias of `base`, as Sharded._view does.
-bool link_view(PyObject* view, PyObject* view_fields, PyObject* base) {
-  if (!call(share_storage, {view, base})) return false;
+// Gives a shell its fields. With a `base` it is an alias of that, as after Sharded._view.
+Ref filled(Ref shell, PyObject* local, PyObject* layout, PyObject* base) {
+  Ref fields = shell ? PyObject_GenericGetDict(shell, nullptr) : nullptr;
+  if (!fields || PyDict_SetItem(fields, name::_local_tensor, local) < 0 ||
+      PyDict_SetItem(fields, name::_layout, layout) < 0) {
+    return {};
+  }
+  if (!base) return shell;
   Ref memory = field(Ref(PyObject_GenericGetDict(base, nullptr)), name::_memory);
   if (!memory) memory = call_method(base, name::_shared_memory);
-  return memory && PyDict_SetItem(view_fields, name::_memory, memory) == 0;
+  return memory && PyDict_SetItem(fields, name::_memory, memory) == 0 ? std::move(shell) : Ref();
+}
+
+// The shell of a view, which PyTorch's own `method` makes of its base's, as of a plain tensor with
+// no data. So autograd knows all about it, with no call of `__torch_dispatch__`.
+Ref shell_by(PyObject* method, PyObject* args, PyObject* kwargs) {
+  Ref guard = call(unobserved, {});
+  if (!call_method(guard, name::__enter__)) return {};
+  Ref view = PyObject_Call(method, args, kwargs);
+  if (!view) PyErr_Clear();  // The dispatcher raises it again.
+  PyObject* leaving[] = {guard, Py_None, Py_None, Py_None};
+  if (!Ref(PyObject_VectorcallMethod(name::__exit__, leaving, 4, nullptr))) return {};
+  // `as_subclass` makes a view for autograd, which the result of `detach` must not become.
+  const bool is_alike = call_method(view, name::_is_view) == Py_True ||
+                        call_method(view, name::is_inference) == Py_True;
+  return is_alike ? call(as_subclass, {view, sharded_class}) : Ref();
 }
 
 // Whether these are the strides that PyTorch gives a new tensor of this shape.
@@ -63,11 +83,8 @@ Ref wrap(PyObject* local, PyObject* layouts, PyObject* base) {
   }
   if (local == Py_None) return Py_NewRef(local);
   Ref result = shell(layouts, local);
-  Ref fields = result ? PyObject_GenericGetDict(result, nullptr) : nullptr;
-  const bool done = fields && PyDict_SetItem(fields, name::_local_tensor, local) == 0 &&
-                    PyDict_SetItem(fields, name::_layout, layouts) == 0 &&
-                    (base == nullptr || link_view(result, fields, base));
-  return done ? std::move(result) : Ref();
+  if (base && !call(share_storage, {result, base})) return {};
+  return filled(std::move(result), local, layouts, base);
 }
 
 }  // namespace

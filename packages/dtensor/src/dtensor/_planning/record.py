@@ -48,7 +48,7 @@ class Record:
     """Whether the rule is a user's, and must be tried on values before it is believed."""
     blind_to: Literal["no size", "unsplit sizes", "all sizes"] = "unsplit sizes"
     """What the rule's choice never depends on. A plan then serves a family of calls."""
-    local_view: Callable[[Tensor, Sequence[int]], Tensor] | None = None
+    local_view: Callable[..., Tensor] | None = None
     """For a view whose arguments are sizes: what makes the local view, given its shape."""
     kernel: Callable[..., Callable[..., Any] | None] | None = None
     """From a call's arguments to a quicker function that does the operator's local work."""
@@ -56,8 +56,8 @@ class Record:
     """The overload whose arguments `torch.<name>` takes too, and reads in half the time."""
     trusts_strides: bool = False
     """Whether its kernel may take an operand to be dense, which a slice of a replica is not."""
-    symbol: str | None = None
-    """Its name as one of Python's operators, where that is another: "truediv" for `/`."""
+    methods: tuple[str, ...] = ()
+    """Those of Tensor that come down to it, besides the ones that have its name."""
 
     meta: Callable[..., Any] | None = None
     """A meta kernel, where PyTorch has none."""
@@ -108,7 +108,7 @@ OF_THE_RULE = {
 }
 """The fields that a new rule replaces together."""
 
-_INHERITED = {*OF_THE_RULE, "symbol", "accumulates", "divisor", "value_check", "overwrites"}
+_INHERITED = {*OF_THE_RULE, "methods", "accumulates", "divisor", "value_check", "overwrites"}
 
 declared: dict[Key, dict[str, Any]] = {}
 

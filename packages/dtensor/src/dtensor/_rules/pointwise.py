@@ -83,7 +83,7 @@ def _masked_fill(call: Call) -> Signature:
 @rule(
     aten.div,
     divisor="other",
-    symbol="truediv",
+    methods=("__truediv__", "__itruediv__"),
     binding="Tensor",
     blind_to="all sizes",
     value_check=_BY_ZERO,

@@ -5,10 +5,12 @@ the memory allows. On some dozens of tokens it is a tenth to a fifth slower than
 hundred it is as fast, and is left to do the work.
 """
 
+import math
+
 import torch
 from torch import Tensor
 
-from dtensor._torch import is_ordinary, is_traced
+from dtensor._torch import is_traced
 
 try:
     from dtensor._products import times_matrix, times_vector
@@ -18,6 +20,7 @@ else:
     is_available = torch.backends.mkl.is_available()
 
 _FEWEST_WEIGHTS = 2**15  # A smaller matrix is likely to be in the cache, where nothing is gained.
+_PLAIN = (Tensor, torch.nn.Parameter)
 _FEW_TOKENS = range(4, 193)
 
 
@@ -58,26 +61,23 @@ def _product(
 ) -> Tensor | None:
     """None where PyTorch has to do it: a graph would not record our kernels."""
     *leading, width = left.shape
-    if width != depth or torch.get_num_threads() != 1 or is_traced():
+    rows = math.prod(leading)
+    if width != depth or not rows * depth * columns or torch.get_num_threads() != 1 or is_traced():
         return None
-    if not ((first := _address(left)) and (second := _address(right))):
+    # `suit` has seen their dtype.
+    is_plain = type(left) in _PLAIN and type(right) in _PLAIN and left.is_cpu and right.is_cpu
+    if not is_plain or left.is_neg() or right.is_neg():
         return None
-    rows = left.numel() // depth
     if rows == 1 and (left_steps[1], *right_steps) != (1, 1, depth):
         return None
-    if not (target := _address(result := left.new_empty(*leading, columns))):
+    first, second, result = left.data_ptr(), right.data_ptr(), left.new_empty(*leading, columns)
+    # A tensor that is known to be zero has no memory, and a new one may be fake.
+    if not (first and second and type(result) is Tensor):
         return None
     if rows == 1:
-        times_vector(second, first, target, columns, depth)
+        times_vector(second, first, result.data_ptr(), columns, depth)
     else:
-        times_matrix(first, left_steps, second, right_steps, target, rows, depth, columns)
+        times_matrix(
+            first, left_steps, second, right_steps, result.data_ptr(), rows, depth, columns
+        )
     return result
-
-
-def _address(tensor: Tensor) -> int:
-    """Where the first of its float32 values lies; 0 if it has none that a kernel can read."""
-    plain = type(tensor) in _PLAIN and tensor.is_cpu and is_ordinary(tensor) and not tensor.is_neg()
-    return tensor.data_ptr() if plain and tensor.dtype is torch.float32 and tensor.numel() else 0
-
-
-_PLAIN = (Tensor, torch.nn.Parameter)

@@ -87,7 +87,8 @@ def reshaping(before: Sequence[int], after: Sequence[int], **options: Any) -> Si
     return moving([old.terms], [new.terms], sizes=sizes, whole=whole, **options)
 
 
-@rule([aten.view, aten.squeeze, aten.unsqueeze], blind_to="all sizes", local_view=torch.Tensor.view)
+@rule(aten.view, blind_to="all sizes", local_view=torch.Tensor.view, methods=("reshape", "flatten"))
+@rule([aten.squeeze, aten.unsqueeze], blind_to="all sizes", local_view=torch.Tensor.view)
 @rule(aten._reshape_alias)
 def _view(call: Call) -> Signature:
     return reshaping(

@@ -4,8 +4,8 @@ Its functions take an operator and its arguments. They give NotImplemented for a
 program yet, or that needs the interpreter in Python. Without the module, every call does.
 
 One rule gives a method a shortcut: it has the name of an operator, and the dispatcher has been seen
-to turn it into one call with the same arguments, which made no view. The method's key then gets
-that call's program. The shortcut is taken only while autograd has no work and nothing listens.
+to turn it into one call with the same arguments, and one tensor as its result. The method's key
+then gets that call's program. It is taken only while autograd has no work and nothing listens.
 """
 
 import types
@@ -65,6 +65,9 @@ def configure() -> None:
                 "strided": torch.strided,
                 "make_shell": make_shell,
                 "share_storage": _torch.share_storage,
+                "as_subclass": Tensor.as_subclass,
+                "subscript": Tensor.__getitem__,
+                "unobserved": _torch.unobserved,
                 "increment_versions": _torch.increment_versions,
                 "is_ordinary": _torch.is_ordinary,
                 "get_rank": funcol.get_rank,
@@ -84,10 +87,10 @@ def configure() -> None:
 def add_shortcuts(record: Record) -> None:
     """Wrap the methods that are named after an operator, once it has a program."""
     schema, name = record.schema, record.op.overloadpacket.__name__
-    if not is_available or record.handler or schema.is_view or schema.names[:1] != ("self",):
+    if not is_available or record.handler or schema.names[:1] != ("self",):
         return
-    symbol = (record.symbol or name).removesuffix("_")
-    for each in (name, f"__i{symbol}__" if schema.is_inplace else f"__{symbol}__"):
+    symbol = f"__i{name[:-1]}__" if schema.is_inplace else f"__{name}__"
+    for each in (name, symbol, *record.methods):
         if isinstance(method := getattr(Sharded, each, None), types.MethodDescriptorType):
             setattr(Sharded, each, _interpreter.wrap_method(method, record.is_pointwise))
 
@@ -97,13 +100,13 @@ def _learn(key: Any, given: tuple[Any, Any], seen: tuple[Any, Any], program: Pro
     args, kwargs = seen
     tensors = [arg for arg in flattened(given) if isinstance(arg, Tensor)]
     found: Program | None = program
-    if program.effect is Effect.VIEWS or not _ignores_data_mesh(program, tensors):
+    if not _ignores_data_mesh(program, tensors):
         found = None
     elif not _are_same(given, seen):
         # The binding has respelt them, as it makes a list of one dimension. Floats may vary.
         varies = any(isinstance(arg, Tensor | float) for arg in flattened((given[0][1:], given[1])))
         is_fixed = not (varies or kwargs) and type(program.results) is Layout
-        found = program._replace(constants=args[1:]) if is_fixed else None
+        found = program._replace(constants=program.constants or args[1:]) if is_fixed else None
     remember(programs, key, found)
 
 

@@ -73,8 +73,8 @@ def _local_kernel(plan: Plan, coordinate: Coordinate, share: Share) -> Kernel:
         signature.always or signature.when is None or share.is_divided(*signature.when)
     ):
         kernel = functools.partial(signature.local, share)
-    if signature.arguments is not None:
-        kernel = _with_arguments(kernel, plan, signature.arguments(share))
+    if signature.arguments is not None and (replaced := signature.arguments(share)):
+        kernel = _with_arguments(kernel, plan, replaced)
     return kernel
 
 

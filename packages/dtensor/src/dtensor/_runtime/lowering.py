@@ -195,7 +195,10 @@ def local_view(
     """The program of a view that needs no move."""
     if record.local_view is None or coordinate is None or type(results) is not Layout:
         return Program(kernel, results, Effect.VIEWS)
-    return Program(record.local_view, results, Effect.VIEWS, (results.local_shape(coordinate),))
+    # Sizes are read faster one by one.
+    return Program(
+        record.local_view, results, Effect.VIEWS, results.local_shape(coordinate) or ((),)
+    )
 
 
 def _view_program(

@@ -70,7 +70,7 @@ def _describe(record: Record, args: Sequence[Any], key: list[Any]) -> None:
         elif isinstance(arg, Sharded):
             key.append(arg._layout)
         elif isinstance(arg, list | tuple):
-            key += (list, len(arg))
+            key += (list if isinstance(arg, list) else tuple, len(arg))
             _describe(record, arg, key)
         elif isinstance(arg, Tensor):
             refuse_sparse(arg, record.op, "was given")
