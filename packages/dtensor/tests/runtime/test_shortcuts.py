@@ -269,23 +269,3 @@ print(compiled.is_available, funcol.simulate(run, 2))
         [sys.executable, "-c", script], capture_output=True, text=True, timeout=120
     )
     assert ran.stdout == "False [True, True]\n", ran.stderr
-
-
-def test_dynamo_takes_a_method_with_a_shortcut_for_pytorchs():
-    def run():
-        plain = here(torch.randn(4, 6))
-        x = distribute_tensor(plain, init_device_mesh(device_type(), (1,)), [Shard(0)])
-
-        def calls(x):
-            return x.sin().add(x, alpha=2).sum(1) * x.sum(1)
-
-        for function in (
-            calls,
-            calls,
-            calls,
-            torch.compile(calls, backend="eager", fullgraph=True),
-        ):
-            assert_close(function(x).full_tensor(), calls(plain))
-        assert (x.sin.__name__, x.sin.__doc__) == ("sin", plain.sin.__doc__)
-
-    funcol.simulate(run, 1)

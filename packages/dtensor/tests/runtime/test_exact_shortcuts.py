@@ -1,0 +1,88 @@
+"""A call that skips the dispatcher is one that PyTorch's tools could not tell from any other."""
+
+import torch
+from oracle import device_type, here, on_every_device
+from torch import Tensor, nn
+from torch.testing import assert_close
+
+import funcol
+from dtensor import Shard, distribute_tensor, init_device_mesh
+from dtensor.parallel import ColwiseParallel, parallelize_module
+
+pytestmark = on_every_device
+
+
+def test_dynamo_takes_a_method_with_a_shortcut_for_pytorchs():
+    def run():
+        plain = here(torch.randn(4, 6))
+        x = distribute_tensor(plain, init_device_mesh(device_type(), (1,)), [Shard(0)])
+
+        def calls(x):
+            return x.sin().add(x, alpha=2).sum(1) * x.sum(1)
+
+        for function in (
+            calls,
+            calls,
+            calls,
+            torch.compile(calls, backend="eager", fullgraph=True),
+        ):
+            assert_close(function(x).full_tensor(), calls(plain))
+        assert (x.sin.__name__, x.sin.__doc__) == ("sin", plain.sin.__doc__)
+
+    funcol.simulate(run, 1)
+
+
+def test_indices_that_look_alike_keep_their_meanings():
+    indices = [(0, 1), [0, 1], (0, True), (slice(1), 1), (slice(1, None), 1), (..., 1), (None, 1)]
+
+    @torch.no_grad()
+    def run():
+        plain = here(torch.randn(3, 4, 6))
+        x = distribute_tensor(plain, init_device_mesh(device_type(), (2,)), [Shard(2)])
+        for index in [0, 1, True, *indices] * 4:
+            assert_close(x[index].full_tensor(), plain[index])
+
+    funcol.simulate(run, 2)
+
+
+def test_autograd_knows_a_repeated_view_as_it_knows_a_plain_one():
+    views = [Tensor.detach, lambda x: x.detach(), lambda x: x.view(torch.int32), lambda x: x[:, 1:]]
+
+    def facts(x, view):
+        result = view(x)
+        return result._base is x, result.requires_grad, result.storage_offset(), result.stride()
+
+    @torch.no_grad()
+    def run():
+        plain = here(torch.randn(4, 6)).requires_grad_()
+        x = distribute_tensor(plain.detach(), init_device_mesh(device_type(), (2,)), [Shard(0)])
+        for view in views * 4:
+            assert facts(x.requires_grad_(), view) == facts(plain, view)
+
+    funcol.simulate(run, 2)
+
+
+def test_a_repeated_view_can_be_the_input_of_a_graph():
+    @torch.no_grad()
+    def run():
+        plain = here(torch.randn(4, 6))
+        x = distribute_tensor(plain, init_device_mesh(device_type(), (1,)), [Shard(0)])
+        view = [x[:, 2:].t() for _ in range(4)][-1]
+        doubled = torch.compile(lambda v: v * 2, backend="aot_eager", fullgraph=True)(view)
+        assert_close(doubled.full_tensor(), plain[:, 2:].t() * 2)
+
+    funcol.simulate(run, 1)
+
+
+def test_a_layer_whose_bias_is_computed_takes_no_other_layers_shortcut():
+    @torch.no_grad()
+    def run():
+        mesh, x = init_device_mesh(device_type(), (2,)), here(torch.randn(3, 4))
+        layer = parallelize_module(here(nn.Linear(4, 6, bias=False)), mesh, ColwiseParallel())
+        bare = [layer(x).full_tensor() for _ in range(3)][-1]
+        del layer.bias
+        layer.bias = here(torch.arange(6.0))  # As pruning leaves it: no parameter.
+        for _ in range(3):
+            assert_close(layer(x).full_tensor(), bare + layer.bias)
+
+    funcol.simulate(run, 2)
