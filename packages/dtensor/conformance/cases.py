@@ -133,6 +133,9 @@ def plain(values, arrangement):
     return placing.copy_of(values)
 
 
+_COMPARISONS = (operator.eq, operator.ne, operator.lt, operator.le, operator.gt, operator.ge)
+
+
 def spellings(case):
     """Other ways to write the call, which may skip the dispatcher: a method, and an operator.
 
@@ -145,6 +148,8 @@ def spellings(case):
         return [operator.getitem]
     name = op.name + "_" * case.is_in_place
     symbol = op.inplace_operator_variant if case.is_in_place else op.operator_variant
+    if symbol in _COMPARISONS and getattr(case.leaves[0], "arrangement", None) is None:
+        symbol = None  # Python turns `plain < subclass` round, which is another call.
     is_own = getattr(DTensor, name, None) is not getattr(Tensor, name, None)
     return [_method(name)] * is_own + [symbol] * (symbol is not None)
 

@@ -37,6 +37,14 @@ HIDDEN_VIEWS = dict.fromkeys(
     ["unsafe_chunk", "unsafe_split"],
     "its schema does not say that it returns views, so aliasing is not compared",
 )
+UNREPEATABLE = dict.fromkeys(
+    ["linalg.lstsq", "linalg.lstsq.grad_oriented"],
+    "with the driver gelsy, plain tensors get other last bits in each run, so runs are not "
+    "compared with each other in their values",
+)
+UNCOUNTED = dict.fromkeys(
+    ["kron"], "PyTorch counts no write to a plain out=, so counts of writes are not compared there"
+)
 NO_OPERATOR = dict.fromkeys(
     [name for name in OPERATORS if name.startswith("jiterator")],
     "not tried: it launches a CUDA kernel on raw memory, and calls no operator",

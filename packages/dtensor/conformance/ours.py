@@ -16,7 +16,7 @@ import funcol
 from conformance import placing
 from conformance.cases import run, spellings
 from conformance.devices import BrokenDevice, synchronize
-from conformance.operators import HIDDEN_VIEWS, has_values
+from conformance.operators import HIDDEN_VIEWS, UNCOUNTED, UNREPEATABLE, has_values
 from conformance.selection import Selection
 from conformance.verdicts import Fault, compare, described, is_sparse, judge
 from dtensor import DTensor, ShardingError, init_device_mesh
@@ -104,6 +104,7 @@ class _Reference(NamedTuple):
     def of(cls, case, expected):
         operands = [x.values for x in case.operands]
         values = expected.error is None and has_values(case.name, operands, expected.results)
+        values &= not (case.name in UNREPEATABLE and "gelsy" in case.leaves)
         state = expected.state(values)
         others = [] if expected.error else spellings(case)
         alike = [f for f in others if not difference(run(case, function=f).state(values), state)]
@@ -149,7 +150,9 @@ def _on_rank(case, expected, reference, collectives):
     if fault is not None and not fault.may_be_rounding:
         return fault
     if later is None and actual.error is None:
-        later = difference_from_plain(first, reference.state, aliases=case.name not in HIDDEN_VIEWS)
+        aliases = case.name not in HIDDEN_VIEWS
+        writes = not (case.name in UNCOUNTED and case.variant == "out")
+        later = difference_from_plain(first, reference.state, aliases=aliases, writes=writes)
     return fault if later is None else Fault(later)
 
 

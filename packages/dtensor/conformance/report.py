@@ -8,6 +8,8 @@ from conformance.operators import (
     HIDDEN_VIEWS,
     NO_OPERATOR,
     OPERATORS,
+    UNCOUNTED,
+    UNREPEATABLE,
     UNSPECIFIED,
     dtype_for,
 )
@@ -33,7 +35,7 @@ def report_cases(findings, options):
     _list("Cut short, because a call on plain tensors broke the GPU", cut_short)
 
     print("\nExclusions")
-    reasons = UNSPECIFIED | GROWING | HIDDEN_VIEWS | NO_OPERATOR
+    reasons = UNSPECIFIED | GROWING | HIDDEN_VIEWS | UNREPEATABLE | UNCOUNTED | NO_OPERATOR
     for reason in dict.fromkeys(reasons.values()):
         _list(reason, [name for name in findings if reasons.get(name) == reason])
     sparse = [name for name, found in findings.items() if found.notes["sparse"]]

@@ -75,7 +75,7 @@ def difference(got, wanted, only=None):
     return None
 
 
-def difference_from_plain(got, plain, *, aliases=True):
+def difference_from_plain(got, plain, *, aliases=True, writes=True):
     """What can be asked of any call, besides values: of its "operand"s and its "result"s.
 
     Strides and counts of writes are not among it. PyTorch's kernels for the CPU differ in them
@@ -87,7 +87,7 @@ def difference_from_plain(got, plain, *, aliases=True):
 
     fields = ["requires_grad", "is_inference"] + ["first alias"] * aliases
     found = difference(*among("operand", "result"), fields)
-    return found or difference(*among("operand"), ["is_written"])
+    return found or (difference(*among("operand"), ["is_written"]) if writes else None)
 
 
 def bits(tensor):

@@ -162,6 +162,14 @@ def test_outputs_are_resized_and_converted():
     check_all(program, sample(4, 3, dtype=torch.float32), grad=False)
 
 
+@pytest.mark.parametrize("placement", [R, S0])
+def test_an_empty_out_gets_memory_of_its_own_where_the_result_would_be_the_input(placement):
+    def program(x):
+        return torch.conj_physical(x, out=x.new_empty(0)).add_(1), x
+
+    check(program, sample(4, 3), placements=[placement], grad=False)
+
+
 def test_autograd_notices_a_write_through_a_view_that_took_communication():
     def rank(mesh):
         y = place(sample(4, 6).requires_grad_(), mesh, S0).exp()
