@@ -58,7 +58,7 @@ COMPAT_TESTS = (
 )
 BENCHMARKS = (
     *("calls", "planning", "against_mpi", "against_gloo", "decode", "generation", "train"),
-    *("optimizers", "trace_time", "dispatch", "growth", "scaling", "imports", "loading"),
+    *("agreement", "optimizers", "trace_time", "dispatch", "growth", "scaling", "imports", "loading"),
 )
 TORCH_RELEASES = {"oldest": "torch==2.11.*", "newest": "torch"}
 TWO_WORKERS = ("-n", "2", "--dist", "loadgroup")

@@ -16,8 +16,8 @@ MAY_IMPORT = {
     "dtensor": {"subclass_core", "proxy_trace", "funcol"},
 }
 
-# The one private module that other packages may import.
-SHARED = "subclass_core._internals"
+# The private modules that other packages may import.
+SHARED = ("subclass_core._internals", "funcol._internals")
 
 # The modules and folders of a package or folder. Each may import only those before it.
 LAYERS = {
@@ -28,8 +28,8 @@ LAYERS = {
     """,
     "funcol": """
         _engine _cuda _errors _torch _extension _backend _arguments _calls _check _coordination
-        _transports _profiling _world _in_flight _async_tensor _operators _collectives _variants
-        _replicas _launch _distributed __init__ _command __main__
+        _transports _profiling _agreement _world _in_flight _async_tensor _operators _collectives
+        _variants _replicas _internals _launch _distributed __init__ _command __main__
     """,
     "dtensor": """
         _interpreter _products _errors _caches _torch _layout _planning _moves _rules
@@ -141,7 +141,8 @@ def complaint(source: str, name: str) -> str | None:
         allowed = ", ".join(sorted(MAY_IMPORT[package])) or "no other package"
         return f"{package} imports {top}, but may import {allowed}. Move the code or pass it in."
     member = _member(name, top)
-    if member.startswith("_") and not member.endswith("__") and not _is_within(name, SHARED):
+    is_shared = any(_is_within(name, module) for module in SHARED)
+    if member.startswith("_") and not member.endswith("__") and not is_shared:
         return f"{package} imports {top}.{member}, which is private. Use a public name."
     return None
 

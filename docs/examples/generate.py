@@ -67,7 +67,7 @@ def generate(model, prompt_ids, count, warm_up=True):
 
 def load_sharded(name, plan):
     mesh = init_device_mesh("cpu", (funcol.get_world_size(),))
-    # Every rank has read the same weights, so none need to be sent.
+    # Every rank has read the same weights, so they are checked and not sent.
     return parallelize_module(load(name), mesh, plan, src_data_rank=None)
 
 

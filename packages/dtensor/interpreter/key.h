@@ -25,7 +25,8 @@ class Call {
   Ref key(bool is_method = false) {
     if (is_method && has_data_mesh) add(Py_NewRef(Py_Ellipsis));
     if (declined_) return {};
-    parts_[0] = call(get_rank, {});
+    ledger = attribute(here, name::ledger);
+    parts_[0] = ledger != Py_None ? attribute(ledger, name::rank) : Ref();
     parts_[2] = call(default_dtype, {});
     Ref key = parts_[0] && parts_[2] ? PyTuple_New(parts_.size()) : nullptr;
     for (std::size_t i = 0; key && i < parts_.size(); ++i) {
@@ -34,7 +35,8 @@ class Call {
     return key;
   }
 
-  Ref positional, named;
+  Ref positional, named, ledger;
+  std::vector<Ref> sharded, values;  // The DTensors; and the plain tensors and floats.
   bool has_data_mesh = false;
 
  private:
@@ -60,7 +62,9 @@ class Call {
       add(Py_NewRef(arg));
     } else if (PyObject_TypeCheck(arg, reinterpret_cast<PyTypeObject*>(tensor_class))) {
       describe_plain(arg);
+      values.emplace_back(Py_NewRef(arg));
     } else if (PyFloat_CheckExact(arg)) {
+      values.emplace_back(Py_NewRef(arg));
       add(Py_NewRef(type));
       if (!is_pointwise_) add(call_method(arg, name::hex));
     } else if (PySlice_Check(arg)) {  // Only an index has one.
@@ -85,6 +89,8 @@ class Call {
     Ref fields = PyObject_GenericGetDict(tensor, nullptr);
     Ref local = field(fields, name::_local_tensor);
     if (!local || !is_a(local, tensor_class) || field(fields, name::_mirror)) return decline();
+    if (field(fields, name::_is_doubted) == Py_True) return decline();
+    sharded.emplace_back(Py_NewRef(tensor));
     if (Ref memory = field(fields, name::_memory)) {
       // A write to a mirror may have yet to reach this tensor.
       Ref mirrors = attribute(memory, name::exposed_mirrors);

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "key.h"
+#include "labels.h"
 #include "objects.h"
 #include "wrap.h"
 
@@ -42,13 +43,21 @@ bool may_write(PyObject* tensor, PyObject* local) {
 // A call that is not below autograd has come by a shortcut, which for a view is that of `method`.
 PyObject* execute(PyObject* program, const Call& local, PyObject* args, PyObject* kwargs,
                   bool is_below, PyObject* method = nullptr) {
-  if (!program || !PyTuple_Check(program) || PyTuple_GET_SIZE(program) != 4) return declined();
+  if (!program || !PyTuple_Check(program) || PyTuple_GET_SIZE(program) != 5) return declined();
   PyObject *kernel = PyTuple_GET_ITEM(program, 0), *results = PyTuple_GET_ITEM(program, 1);
   PyObject* constants = PyTuple_GET_ITEM(program, 3);
   const long effect = PyLong_AsLong(PyTuple_GET_ITEM(program, 2));
   if (effect == kComposes || PyTuple_GET_SIZE(args) == 0) return declined();
   PyObject *first = PyTuple_GET_ITEM(args, 0), *part = PyTuple_GET_ITEM(local.positional.get(), 0);
   if (effect == kUpdates && !is_below && !may_write(first, part)) return declined();
+  PyObject* step = PyTuple_GET_ITEM(program, 4);
+  const bool is_labelled = step != Py_None && attribute(local.ledger, name::is_on) == Py_True;
+  if (is_labelled) {
+    if (PyTuple_GET_ITEM(step, kIsUsual) != Py_True) return declined();
+    // A graph has to record the claims.
+    const bool may_be_traced = is_below && !local.values.empty();
+    if (may_be_traced && PyObject_IsTrue(call(count_modes, {}))) return declined();
+  }
   Ref view;
   if (effect == kViews && !is_below) {
     // With gradients on, a later write may have autograd replay the view, as it was dispatched.
@@ -59,16 +68,27 @@ PyObject* execute(PyObject* program, const Call& local, PyObject* args, PyObject
     return declined();  // Its shell has to be made outside inference mode.
   }
 
+  Ref label;
+  if (is_labelled && effect != kViews && !(label = label_call(step, local))) return nullptr;
   const bool is_as_given = constants == Py_None;
   Ref given = is_as_given ? Ref(Py_NewRef(local.positional.get())) : prepended(part, constants);
   PyObject* named = is_as_given ? local.named.get() : nullptr;
-  Ref made = given ? PyObject_Call(kernel, given, named) : nullptr;
+  Ref made = given ? carrying(label, step, kernel, given, named) : Ref();
   // A local tensor that lies differently in memory may not have this view, and needs a mirror.
   if (!made) return effect == kViews ? declined() : nullptr;
-  if (effect == kUpdates) return note_write(first, part, is_below) ? Py_NewRef(first) : nullptr;
-  if (view) return filled(std::move(view), made, results, first).release();
-  if (PyCallable_Check(results)) return call(results, {made, args, as_dict(kwargs)}).release();
-  return wrap(made, results, effect == kViews ? first : nullptr).release();
+  PyObject* base = effect == kViews ? first : nullptr;
+  Ref result;
+  if (effect == kUpdates) {
+    result = note_write(first, part, is_below) ? Py_NewRef(first) : nullptr;
+  } else if (view) {
+    result = filled(std::move(view), made, results, first);
+  } else if (PyCallable_Check(results)) {
+    result = call(results, {made, args, as_dict(kwargs)});
+  } else {
+    result = wrap(made, results, base);
+  }
+  return result && is_labelled && !label_results(result, label, step, base) ? nullptr
+                                                                            : result.release();
 }
 
 // What the dispatcher has brought here while a method was running on this thread.

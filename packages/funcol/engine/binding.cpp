@@ -122,10 +122,14 @@ void channel_dealloc(PyObject* self) {
 }
 
 PyObject* channel_run(PyObject* self, PyObject* const* args, Py_ssize_t count) {
-  if (count != 5) return fail(PyExc_TypeError, "run takes plan, source, target, watch, context.");
+  if (count != 6) {
+    return fail(PyExc_TypeError, "run takes plan, source, target, watch, context, stamp.");
+  }
   const void* source = PyLong_AsVoidPtr(args[1]);
   void* target = PyLong_AsVoidPtr(args[2]);
-  return PyErr_Occurred() ? nullptr : run_plan(self, args[0], source, target, args[3], args[4]);
+  const std::uint64_t stamp = PyLong_AsUnsignedLongLongMask(args[5]);
+  if (PyErr_Occurred()) return nullptr;
+  return run_plan(self, args[0], source, target, args[3], args[4], stamp);
 }
 
 PyObject* channel_late(PyObject* self, PyObject*) {
@@ -172,13 +176,14 @@ PyObject* advise_huge_pages(PyObject*, PyObject* args) {
 
 PyMethodDef channel_methods[] = {
     {"run", as_method(channel_run), METH_FASTCALL,
-     "run(plan, source, target, watch, context)\n\n"
-     "Run a collective between two addresses, and return whether the ranks' calls agreed.\n"
+     "run(plan, source, target, watch, context, stamp)\n\n"
+     "Run a collective between two addresses, and return whether the ranks' calls agreed; None\n"
+     "if only their stamps did not.\n"
      "While it sleeps it calls watch(context, seconds). An exception from that or from a signal\n"
      "handler ends the wait and breaks the channel: later calls raise ConnectionAbortedError."},
     {"repeater", make_repeater, METH_VARARGS,
-     "repeater(vars(group), calls, watch, fail, exchange, layout, grad_enabled, types, settings,\n"
-     "         listeners, marks)\n\n"
+     "repeater(vars(group), calls, watch, fail, settle, exchange, layout, grad_enabled, types,\n"
+     "         settings, listeners, marks)\n\n"
      "Return a function of a request and a tensor that runs a call found in `calls`, or gives\n"
      "None. Return None if `exchange`, the tensors' DLPack capsule, is of no use.\n"
      "`funcol._world.repeating` describes the other arguments."},
@@ -210,8 +215,11 @@ int add_types(PyObject* module) {
 PyMethodDef module_methods[] = {
     {"advise_huge_pages", advise_huge_pages, METH_VARARGS,
      "advise_huge_pages(address, length)\n\nAsk for huge pages in a range about to be filled."},
+    {"derive", as_method(derive_label), METH_FASTCALL, "derive(salt, *labels)\n\nA new label."},
     {"instruction_sets", instruction_sets, METH_NOARGS, "What this CPU runs, best first."},
     {"segment_bytes", segment_bytes, METH_VARARGS, "The shared memory for a group of this size."},
+    {"summarizer", make_summarizer, METH_O,
+     "summarizer(exchange)\n\nA function from a tensor to its summary, or None as for repeater."},
     {nullptr, nullptr, 0, nullptr},
 };
 
@@ -225,7 +233,7 @@ PyModuleDef module_definition = {
 }  // namespace
 
 PyObject* run_plan(PyObject* channel, PyObject* encoded, const void* source, void* target,
-                   PyObject* watch, PyObject* context) {
+                   PyObject* watch, PyObject* context, std::uint64_t stamp) {
   State& state = state_of(channel);
   char* words;
   Py_ssize_t length;
@@ -248,12 +256,13 @@ PyObject* run_plan(PyObject* channel, PyObject* encoded, const void* source, voi
     if (!state.broken.load(std::memory_order_relaxed)) {
       state.holder.store(std::this_thread::get_id(), std::memory_order_relaxed);
       state.count.fetch_add(1, std::memory_order_relaxed);
-      status = state.collectives.run(*plan, source, target, watcher);
+      status = state.collectives.run(*plan, source, target, watcher, stamp);
       state.broken.store(status == Status::kAbandoned, std::memory_order_relaxed);
       state.holder.store({}, std::memory_order_relaxed);
     }
   }
   watcher.take_gil();
+  if (status == Status::kStampsDiffer) return Py_NewRef(Py_None);
   if (status != Status::kAbandoned) return PyBool_FromLong(status == Status::kOk);
   if (PyErr_Occurred()) return nullptr;
   return fail(PyExc_ConnectionAbortedError, "An earlier collective was abandoned.");

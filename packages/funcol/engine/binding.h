@@ -3,6 +3,7 @@
 
 #include "stable_abi.h"
 
+#include <cstdint>
 #include <memory>
 
 namespace funcol {
@@ -21,11 +22,22 @@ inline PyCFunction as_method(FastFunction function) {
   return reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(function));
 }
 
+// An error in a question is left for the ordinary way to meet again. Ctrl-C would not come again.
+inline PyObject* decline() {
+  if (PyErr_Occurred() && !PyErr_ExceptionMatches(PyExc_Exception)) return nullptr;
+  PyErr_Clear();
+  return Py_NewRef(Py_None);
+}
+
 // `Channel.run`, with the addresses unpacked.
 PyObject* run_plan(PyObject* channel, PyObject* plan, const void* source, void* target,
-                   PyObject* watch, PyObject* context);
+                   PyObject* watch, PyObject* context, std::uint64_t stamp);
 
 // `Channel.repeater`.
 PyObject* make_repeater(PyObject* channel, PyObject* args);
+
+// `summarizer` and `derive`.
+PyObject* make_summarizer(PyObject* module, PyObject* capsule);
+PyObject* derive_label(PyObject* module, PyObject* const* args, Py_ssize_t count);
 
 }  // namespace funcol

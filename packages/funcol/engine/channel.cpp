@@ -83,16 +83,20 @@ Status Channel::step(const Description& own, Watcher& watcher) {
   }
   if (!wait_for_peers(watcher)) return Status::kAbandoned;
 
-  bool same = true;
+  constexpr std::uint64_t kLeeway = 0x0040004000400040, kFar = 0xff80ff80ff80ff80;
+  const std::uint64_t first = flag(0).description.stamp;
+  bool same = true, near = true;
   std::uint64_t balance = 0;
   longest_ = 0;
   for (int rank = 0; rank < size_; ++rank) {
     const Description& theirs = flag(rank).description;
     same &= theirs.digest == own.digest;
+    near &= ((theirs.stamp - first + kLeeway) & kFar) == 0;
     balance += theirs.balance;
     longest_ = std::max<std::size_t>(longest_, theirs.longest);
   }
-  return same && balance == 0 ? Status::kOk : Status::kMismatch;
+  if (!same || balance != 0) return Status::kMismatch;
+  return near ? Status::kOk : Status::kStampsDiffer;
 }
 
 std::vector<int> Channel::late() const {

@@ -22,8 +22,9 @@ namespace funcol {
 
 enum class Status {
   kOk,
-  kMismatch,   // Every rank gets this at the same step, so the channel stays usable.
-  kAbandoned,  // The watcher ended a wait. The ranks are out of step for good.
+  kMismatch,      // Every rank gets this at the same step, so the channel stays usable.
+  kStampsDiffer,  // So does this, where the calls themselves fit together.
+  kAbandoned,     // The watcher ended a wait. The ranks are out of step for good.
 };
 
 // What the ranks have of the processors, which decides how they wait.
@@ -47,6 +48,7 @@ struct Description {
   std::uint64_t digest;
   std::uint64_t balance;
   std::uint64_t longest;  // The most bytes that it has for any one peer.
+  std::uint64_t stamp;    // See `stamps_agree` in `_check.py`.
 };
 
 class Channel {

@@ -59,6 +59,7 @@ struct Collectives::Job {
   Split sent;
   Split received;
   Kernel kernel;
+  std::uint64_t stamp;
 };
 
 Collectives::Collectives(void* segment, int rank, int size, Cores cores, KernelFinder find_kernel)
@@ -77,7 +78,8 @@ bool Collectives::supports(const Plan& plan) const {
   return false;
 }
 
-Status Collectives::run(const Plan& plan, const void* source, void* target, Watcher& watcher) {
+Status Collectives::run(const Plan& plan, const void* source, void* target, Watcher& watcher,
+                        std::uint64_t stamp) {
   const int size = channel_.size();
   const Job job{plan,
                 static_cast<const std::byte*>(source),
@@ -85,7 +87,8 @@ Status Collectives::run(const Plan& plan, const void* source, void* target, Watc
                 watcher,
                 plan.source(size),
                 plan.target(size),
-                find_kernel_(plan.element, plan.reduction)};
+                find_kernel_(plan.element, plan.reduction),
+                stamp};
   if (plan.algorithm == Algorithm::kGather) return gather(job);
   if (plan.algorithm != Algorithm::kAllReduce) return scatter(job);
   const bool one_shot = size == 2 || job.received.row_bytes() <= kOneShotBytes;
@@ -189,7 +192,7 @@ Status Collectives::scatter(const Job& job) {
 }
 
 Status Collectives::step(const Job& job, std::size_t longest) {
-  return channel_.step({job.plan.digest, job.plan.balance, longest}, job.watcher);
+  return channel_.step({job.plan.digest, job.plan.balance, longest, job.stamp}, job.watcher);
 }
 
 // This rank's part comes from `own`: its copy in the buffer is in the peers' caches by now.

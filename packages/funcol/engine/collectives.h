@@ -21,7 +21,8 @@ class Collectives {
 
   // Nothing is written to `target` until the calls have been compared. So that they always are,
   // a collective takes at least one step, even with no data.
-  Status run(const Plan& plan, const void* source, void* target, Watcher& watcher);
+  Status run(const Plan& plan, const void* source, void* target, Watcher& watcher,
+             std::uint64_t stamp = 0);
 
  private:
   struct Job;

@@ -26,13 +26,6 @@ bool are_equal(PyObject* one, PyObject* other) {
   return one == other || (one && other && PyObject_RichCompareBool(one, other, Py_EQ) == 1);
 }
 
-// An error in a question is left for the ordinary way to meet again. Ctrl-C would not come again.
-PyObject* decline() {
-  if (PyErr_Occurred() && !PyErr_ExceptionMatches(PyExc_Exception)) return nullptr;
-  PyErr_Clear();
-  return Py_NewRef(Py_None);
-}
-
 // A variable in a Python namespace, and the value that it must have.
 struct Setting {
   Owned variables, key, value;
@@ -45,7 +38,7 @@ struct Known {
 };
 
 struct Repeater {
-  Owned channel, group, calls, watch, fail, layout, grad_enabled;
+  Owned channel, group, calls, watch, fail, settle, layout, grad_enabled;
   const TensorExchange* exchange;
   std::vector<Owned> types, listeners, marks;
   std::vector<Setting> settings;
@@ -127,11 +120,14 @@ struct Repeater {
     Owned result(PyObject_CallNoArgs(known->allocate.get()));
     if (!result || exchange->view(result.get(), &target) != 0) return nullptr;
     const Owned agreed(run_plan(channel.get(), known->plan.get(), source.address(),
-                                target.address(), watch.get(), known->call.get()));
+                                target.address(), watch.get(), known->call.get(), 0));
     if (agreed.get() == Py_True) return result.release();
     // Not in a destructor: a dying tensor takes the GIL anew, which may unwind a daemon thread.
     PyObject* const unfilled = result.release();
     Py_DECREF(unfilled);
+    if (agreed.get() == Py_None) {  // It raises, or has the caller take the ordinary way.
+      return PyObject_CallFunctionObjArgs(settle.get(), known->call.get(), nullptr);
+    }
     return report_failure(known->call.get());
   }
 };
@@ -159,16 +155,16 @@ std::vector<Owned> items_of(PyObject* tuple) {
 }  // namespace
 
 PyObject* make_repeater(PyObject* channel, PyObject* args) try {
-  PyObject *group, *calls, *watch, *fail, *exchange, *layout, *grad_enabled;
+  PyObject *group, *calls, *watch, *fail, *settle, *exchange, *layout, *grad_enabled;
   PyObject *types, *settings, *listeners, *marks;
   PyTypeObject *const dict = &PyDict_Type, *const tuple = &PyTuple_Type;
-  if (!PyArg_ParseTuple(args, "O!O!OOOOOO!O!O!O!", dict, &group, dict, &calls, &watch, &fail,
-                        &exchange, &layout, &grad_enabled, tuple, &types, tuple, &settings, tuple,
-                        &listeners, tuple, &marks)) {
+  if (!PyArg_ParseTuple(args, "O!O!OOOOOOO!O!O!O!", dict, &group, dict, &calls, &watch, &fail,
+                        &settle, &exchange, &layout, &grad_enabled, tuple, &types, tuple, &settings,
+                        tuple, &listeners, tuple, &marks)) {
     return nullptr;
   }
   std::unique_ptr<Repeater> repeater(new Repeater{
-      keep(channel), keep(group), keep(calls), keep(watch), keep(fail), keep(layout),
+      keep(channel), keep(group), keep(calls), keep(watch), keep(fail), keep(settle), keep(layout),
       keep(grad_enabled), TensorExchange::in(exchange), items_of(types), items_of(listeners),
       items_of(marks), {}, nullptr});
   if (repeater->exchange == nullptr || !repeater->exchange->is_usable()) return decline();

@@ -23,7 +23,11 @@ struct TensorView {
 
   std::byte* address() const { return data + byte_offset; }
 
-  bool is_complex() const { return kind == 5; }  // kDLComplex
+  // The codes of `DLDataTypeCode`.
+  bool is_exact() const { return kind == 0 || kind == 1 || kind == 6; }  // Integers and bools.
+  bool is_float() const { return kind == 2; }
+  bool is_bfloat() const { return kind == 4; }
+  bool is_complex() const { return kind == 5; }
 
   bool is_contiguous_on_cpu() const {
     constexpr std::int32_t kCpu = 1;

@@ -26,6 +26,7 @@ from dtensor._layout.mesh import DeviceMesh, rebuild_mesh
 from dtensor._layout.mesh_sources import as_mesh
 from dtensor._layout.placement import Placement
 from dtensor._runtime import compiled
+from dtensor._runtime.labels import born, confirm_read, label_of, relabel
 from dtensor._runtime.sharded import Sharded, replicated_layout
 from dtensor._torch import Operator
 from dtensor._torch.dynamo import graph_node, may_break_graph
@@ -90,7 +91,7 @@ class DTensor(CompilerHooks, CheckpointHooks, DirectAccess):
                 f"dtype is {dtype}, but the local tensor has {local.dtype}. Convert it first."
             )
         local, layout = fitted(local, as_mesh(device_mesh), placements, shape, stride, None)
-        return boundary.sharing(local, layout).requires_grad_(requires_grad)  # type: ignore[no-any-return]
+        return born(boundary.sharing(local, layout)).requires_grad_(requires_grad)  # type: ignore[no-any-return]
 
     @staticmethod
     def from_local(
@@ -208,8 +209,14 @@ class DTensor(CompilerHooks, CheckpointHooks, DirectAccess):
         Raises:
             ShardingError: `grad_placements` do not fit the mesh or the tensor.
         """
-        target, placements = layout_of(self).replicated(), _of_gradient(self, grad_placements)
-        result: Tensor = boundary.copy_to_local(self, target, placements)
+        result = DTensor._whole(self, _of_gradient(self, grad_placements))
+        if isinstance(self, DTensor):  # A transform's wrapper is not.
+            confirm_read(self)
+        return result
+
+    def _whole(self, grad_placements: Sequence[Placement] | None = None) -> Tensor:
+        """`full_tensor`, where the program does not read the values."""
+        result: Tensor = boundary.copy_to_local(self, layout_of(self).replicated(), grad_placements)
         return result
 
     @property
@@ -264,16 +271,20 @@ class DTensor(CompilerHooks, CheckpointHooks, DirectAccess):
             source = cut_like(self, source) if source.ndim == self.ndim else source
         if not isinstance(source, DTensor):
             source = self._wrap(source.detach(), replicated_layout(source, self._layout.mesh))
+            source._label, source._is_doubted = label_of(self), True
         memory, mirror = source._shared_memory(), source._mirror
         super().assign_data(source)
         self._memory, self._mirror = memory, mirror
+        self._path, self._is_doubted = source._path, source._is_doubted
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         self._current()
         result = super().__deepcopy__(memo)
         if self._is_param:
             result._is_param = True  # Copying the mark alone would leave out its hook.
-        return result
+        relabel(result, label_of(self))
+        result._is_doubted = self._is_doubted
+        return born(result) if self._is_param else result
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         self._current()
@@ -283,6 +294,7 @@ class DTensor(CompilerHooks, CheckpointHooks, DirectAccess):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(pickling.claim(state))
+        born(self)
 
     if not TYPE_CHECKING:
         _local_tensor = pickling.UnclaimedPart()
@@ -323,7 +335,7 @@ def _from_local(
     grad_placements = checked_local_gradient(grad_placements, layout)
     if run_check:
         local = broadcast_replicas(local, layout)
-    result: DTensor = boundary.from_local(local, layout, grad_placements)
+    result: DTensor = born(boundary.from_local(local, layout, grad_placements))
     return result
 
 

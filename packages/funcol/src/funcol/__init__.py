@@ -1,6 +1,7 @@
 """Functional collectives for PyTorch, on a native shared-memory engine."""
 
 from funcol import _replicas  # noqa: F401 (defines operators that saved graphs hold)
+from funcol._agreement.switch import check_ranks
 from funcol._async_tensor import AsyncCollectiveTensor, wait_tensor
 from funcol._backend import native_funcol_enabled, use_backend
 from funcol._collectives import (
@@ -21,6 +22,7 @@ from funcol._errors import (
     NotInitializedError,
     PeerLostError,
     RankFailedError,
+    ReplicaMismatchError,
 )
 from funcol._launch.pretend import is_pretending, pretend
 from funcol._launch.simulate import is_simulating, simulate
@@ -65,6 +67,7 @@ __all__ = [
     "NotInitializedError",
     "PeerLostError",
     "RankFailedError",
+    "ReplicaMismatchError",
     "all_gather_into_tensor_coalesced",
     "all_gather_single",
     "all_gather_single_autograd",
@@ -76,6 +79,7 @@ __all__ = [
     "all_to_all_single",
     "all_to_all_single_autograd",
     "broadcast",
+    "check_ranks",
     "fresh_store",
     "get_group_ranks",
     "get_rank",

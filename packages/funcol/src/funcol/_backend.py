@@ -82,8 +82,8 @@ def use_backend(name: Backend) -> AbstractContextManager[None]:
     return restore
 
 
-def environment_flag(name: str) -> bool:
-    return os.environ.get(name, "").lower() not in ("", "0", "false", "no", "off")
+def environment_flag(name: str, default: str = "0") -> bool:
+    return (os.environ.get(name) or default).lower() not in ("0", "false", "no", "off")
 
 
 @final

@@ -68,6 +68,8 @@ class Call:
     allocate: Callable[[], torch.Tensor] | None = None
     # Its description, filled in at its first use on a GPU, which hands that back with a fault.
     text: str = ""
+    # Set for one run at a time, by `_agreement/audit.py`.
+    stamp: int = 0
 
     def __post_init__(self) -> None:
         dtype, shape, rank, _ = self.operand
@@ -87,8 +89,9 @@ class Call:
         )
 
     def signed_words(self) -> list[int]:
-        """Return the digest and the balance as an int64 tensor can hold them."""
-        return [word - WORD * (word >= WORD // 2) for word in (self.digest, self.balance)]
+        """Return the digest, the balance and the stamp as an int64 tensor can hold them."""
+        words = self.digest, self.balance, self.stamp
+        return [word - WORD * (word >= WORD // 2) for word in words]
 
     def __str__(self) -> str:
         arguments = {

@@ -32,7 +32,21 @@ def calls_agree(digests: Iterable[int], balances: Iterable[int]) -> bool:
     return len(set(digests)) == 1 and sum(balances) % WORD == 0
 
 
-def report(call: Call, frame: FrameType | None = None) -> str:
+LEEWAY = 64
+_LANES = 0x0001_0001_0001_0001
+
+
+class StampsDiffer(Exception):
+    """All ranks' calls fit together, apart from their stamps. Nothing has been exchanged."""
+
+
+def stamps_agree(stamps: Sequence[int]) -> bool:
+    """Whether each of a stamp's four 16-bit lanes is within `LEEWAY` of the first rank's."""
+    far = (2**16 - 2 * LEEWAY) * _LANES
+    return not any((stamp - stamps[0] + LEEWAY * _LANES) & far for stamp in stamps)
+
+
+def report(call: object, frame: FrameType | None = None) -> str:
     """Describe a call and the user's line that made it, in this thread or below `frame`."""
     return f"{call}    {origin.line or user_line(frame)}"
 

@@ -20,7 +20,7 @@ class CollectiveMismatchError(CollectiveError):
     """The ranks of a group made calls that do not fit together.
 
     Every rank raises it, and the message shows each one's call. With CPU tensors the group stays
-    usable. Real ranks on the legacy back end compare calls only under `FUNCOL_CHECK_CALLS=1`.
+    usable. The calls of `dtensor` also differ if they carry different tensors.
 
     Example:
         >>> import torch, funcol
@@ -34,6 +34,13 @@ class CollectiveMismatchError(CollectiveError):
           rank 0: all_reduce(sum) float32[2]    ...
           rank 1: all_reduce(sum) float32[3]    ...
         Every rank must call the same collectives in the same order.
+    """
+
+
+class ReplicaMismatchError(CollectiveMismatchError):
+    """A plain tensor or a number that counts as replicated differs between ranks.
+
+    Every rank of the group raises it, at the group's next collective or before a value is read.
     """
 
 

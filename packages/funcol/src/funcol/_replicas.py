@@ -6,6 +6,7 @@ them each rank has all of it. Both only copy in the forward pass. They are defin
 so that a saved graph needs no other.
 
 A graph that lacks them has other gradients than one device, and `forward_only` refuses those.
+`expect_equal` is how a graph claims that all ranks have the same tensor: see `_agreement`.
 """
 
 from typing import Any
@@ -13,8 +14,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from funcol._agreement.labels import ANONYMOUS
 from funcol._async_tensor import wait_tensor
 from funcol._collectives import all_reduce
+from funcol._operators.ordering import AFTER, TAGS, keep_in_order
+from funcol._world.context import current_world, is_initialized
 
 _LIBRARY = torch.library.Library("shardwise", "DEF")
 
@@ -62,3 +66,22 @@ for _name, _arguments, _kernel, _backward in (
     torch.library.register_autograd(
         f"shardwise::{_name}", _backward, setup_context=_save, lib=_LIBRARY
     )
+
+
+def _expect_equal(tensor: Tensor, ranks: list[int], what: str, after: Any = None) -> Tensor:
+    # A graph with no collective also runs where there is no job, or in a job of another size.
+    world = current_world() if is_initialized() else None
+    if world and world.ledger.is_on and world.rank in ranks and max(ranks) < world.size:
+        world.ledger.expect_equal(wait_tensor(tensor), tuple(ranks), what, ANONYMOUS)
+    return _nothing(tensor)
+
+
+def _nothing(tensor: Tensor, *_: Any) -> Tensor:
+    return tensor.new_empty(0)
+
+
+_LIBRARY.define(f"expect_equal(Tensor input, int[] ranks, str what, {AFTER}) -> Tensor", tags=TAGS)
+_LIBRARY.impl("expect_equal", _expect_equal, "CompositeExplicitAutograd")
+expect_equal = torch.ops.shardwise.expect_equal.default
+torch.library.register_fake(expect_equal, _nothing, lib=_LIBRARY)
+keep_in_order(expect_equal, lib=_LIBRARY)

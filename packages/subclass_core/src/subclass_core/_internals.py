@@ -190,6 +190,9 @@ without_modes: Callable[[], Any] = _python_dispatch._disable_current_modes
 # Hides operators from dispatch modes and subclasses, which would count, trace or fake them (2.0+).
 unobserved: Callable[[], Any] = torch._C._DisableTorchDispatch
 
+# Hides `torch.func`'s transforms (2.0+).
+without_transforms: Callable[[], Any] = torch._C._DisableFuncTorch
+
 # Hides calls from function modes and from every `__torch_function__` (2.0+).
 without_torch_function: Callable[[], Any] = torch._C.DisableTorchFunction
 

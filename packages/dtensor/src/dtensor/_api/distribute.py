@@ -6,13 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from dtensor._api.replicas import check_source
 from dtensor._conversion import boundary
 from dtensor._conversion.replicas import broadcast_values
 from dtensor._conversion.transforms import layout_of
-from dtensor._errors import ShardingError
 from dtensor._layout.checks import checked_layout
 from dtensor._layout.mesh_sources import as_mesh
-from dtensor._layout.placement import Placement
+from dtensor._layout.placement import REPLICATE, Placement
 from dtensor._tensor import DTensor
 from dtensor._torch import transforms_active
 from dtensor._torch.dynamo import graph_node
@@ -64,11 +64,7 @@ def _distributed(
     tensor: Tensor, mesh: Any, placements: Any, src_data_rank: int | None, order: Any
 ) -> DTensor:
     mesh = as_mesh(mesh)
-    if src_data_rank is not None and src_data_rank not in range(mesh.size()):
-        raise ShardingError(
-            f"src_data_rank is {src_data_rank!r}, but {mesh} has {mesh.size()} ranks. Give a "
-            "position in it, or None to use each rank's own values."
-        )
+    check_source(src_data_rank, mesh)
     is_leaf = getattr(tensor, "is_leaf", True) and not transforms_active()  # It wraps any tensor.
     with torch.set_grad_enabled(torch.is_grad_enabled() and not is_leaf):
         whole = DTensor.from_local(tensor, mesh)
@@ -76,7 +72,9 @@ def _distributed(
         if src_data_rank is not None and mesh.get_coordinate() is not None:
             values = broadcast_values(boundary.to_local(whole), src_data_rank, mesh.ranks)
             whole = DTensor.from_local(values, mesh)
-        result: DTensor = boundary.redistribute(whole, target, whole.dtype)
+        result: DTensor = boundary.redistribute(boundary.trusted(whole), target, whole.dtype)
+    if src_data_rank is None and isinstance(result, DTensor) and REPLICATE in target.placements:
+        result._is_doubted = True
     if is_leaf and tensor.requires_grad:
         result.requires_grad_()
     return result

@@ -12,6 +12,7 @@ from dtensor._layout.layout import Layout
 from dtensor._layout.mesh_sources import as_mesh
 from dtensor._layout.placement import Placement
 from dtensor._moves.moves import move
+from dtensor._runtime.labels import born
 from dtensor._tensor import DTensor
 from dtensor._torch.dynamo import graph_node
 
@@ -163,7 +164,7 @@ def _made(size: Any, dtype: Any, layout: Any, mesh: Any, placements: Any, *fill:
     )
     if fill:
         local = move(local.fill_(*fill), target.reduced(), target)
-    return DTensor._wrap(local, target)
+    return born(DTensor._wrap(local, target), *fill)
 
 
 def _shape_of(size: Sequence[Any]) -> tuple[int, ...]:

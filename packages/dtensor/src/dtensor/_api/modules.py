@@ -10,9 +10,10 @@ from torch import Tensor, nn
 
 from dtensor._api.distribute import distribute_tensor
 from dtensor._api.parameters import Holders, Slot, inherit, refill
+from dtensor._api.replicas import has_peers, make_alike, plain_tensors, share_generators
 from dtensor._conversion.optimizer_state import cut_like
 from dtensor._errors import ShardingError
-from dtensor._layout.mesh import DeviceMesh
+from dtensor._layout.mesh import DeviceMesh, rebuild_mesh
 from dtensor._layout.mesh_sources import as_mesh
 from dtensor._tensor import DTensor
 
@@ -79,6 +80,7 @@ def distribute_module(
     for name, parameter in module.named_parameters():
         holders.check(parameter, name)
     if partition_fn is not None:
+        make_alike(plain_tensors(module), mesh, 0)  # It may cut the parts from a rank's own values.
         for path, submodule in module.named_modules():
             partition_fn(path, submodule, mesh)
     for tensor, places in ties:
@@ -87,6 +89,7 @@ def distribute_module(
         if not isinstance(tensor, DTensor):
             setattr(*places[0], _replica(tensor, mesh))
             _tie_again(tensor, places, holders)
+    _share_generators(module, mesh)
     for owner in filter(_tensors_of, module.modules()):
         shard_assigned_state(owner)
 
@@ -96,6 +99,15 @@ def distribute_module(
         module.register_forward_hook(lambda this, inputs, outputs: after(this, outputs, mesh))
     setattr(module, _MARK, True)
     return module
+
+
+def _share_generators(module: nn.Module, mesh: DeviceMesh) -> None:
+    """Along the dimensions that split a parameter. Along the others, ranks may draw own batches."""
+    layouts = [p._layout for p in module.parameters() if isinstance(p, DTensor)]
+    dims = sorted({m for layout in layouts if layout.mesh == mesh for m, _ in layout.splits})
+    if dims and has_peers(mesh):
+        ranks = mesh.ranks_along(mesh.get_coordinate() or (), dims)
+        share_generators(rebuild_mesh(mesh.device_type, ranks, (len(ranks),)))
 
 
 def shard_assigned_state(module: nn.Module) -> None:

@@ -14,6 +14,7 @@ import funcol
 from dtensor._conversion.gradients import take_over_hooks
 from dtensor._conversion.optimizer_state import cut_like, cut_moments
 from dtensor._errors import ShardingError
+from dtensor._runtime.labels import born
 from dtensor._tensor import DTensor
 from dtensor._torch import children_of, parameters_of
 
@@ -32,7 +33,7 @@ def refill(parameter: nn.Parameter, value: DTensor) -> None:
     Raises:
         RuntimeError: It has to change its class or leave the meta device, and a graph holds it.
     """
-    parameter.grad = None
+    parameter.grad, value = None, born(value)
     if isinstance(parameter, DTensor) and parameter.is_meta == value.is_meta:
         parameter.data = value
     else:

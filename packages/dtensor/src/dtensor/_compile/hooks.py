@@ -10,6 +10,7 @@ from dtensor._compile import alias_markers, fakes, symbolic, tangents, view_chai
 from dtensor._conversion.recorded import forward_only
 from dtensor._layout import guards
 from dtensor._layout.layout import Layout
+from dtensor._runtime.labels import labelling_graph
 from dtensor._runtime.sharded import Sharded
 from dtensor._torch import FakeTensor, is_being_faked
 from dtensor._torch.frames import (
@@ -19,7 +20,7 @@ from dtensor._torch.frames import (
     module_assigns_data,
     storage_being_faked,
 )
-from subclass_core import count_written_inputs, skip_dynamo
+from subclass_core import count_written_inputs, skip_dynamo, wrap_compiled_graph
 
 
 @final
@@ -72,6 +73,7 @@ class CompilerHooks(Sharded):
             symbolic.pin_fixed_sizes(local, layout)
             symbolic.keep_local_sizes(local)
             count_written_inputs()
+            wrap_compiled_graph(labelling_graph)
         guards.guard_on_situation()
         tangents.accept_plain_gradients(cls)
         tensor = cls._wrap(local, layout)

@@ -15,16 +15,18 @@ from torch.compiler import is_exporting
 from dtensor._caches import cached
 from dtensor._conversion import recorded
 from dtensor._conversion.data_mesh import dims_within
-from dtensor._conversion.transforms import LinearMap, layout_of
+from dtensor._conversion.transforms import LinearMap, innermost, layout_of
 from dtensor._errors import ShardingError
 from dtensor._layout.launch import get_rank
 from dtensor._layout.layout import Layout
 from dtensor._layout.placement import REPLICATE, Partial, Placement, Shard
 from dtensor._moves.control import Control
-from dtensor._moves.moves import Move, move, mover
+from dtensor._moves.moves import Move, mover
 from dtensor._moves.runs import run_of
+from dtensor._runtime.labels import claim_replicas, label_of, relabel, sending
 from dtensor._runtime.sharded import Sharded, replicated_layout
 from dtensor._torch import bare_apply, is_differentiated, is_transformed
+from funcol._internals import derive
 from subclass_core import skip_dynamo
 
 _Placements = Sequence[Placement] | None
@@ -47,6 +49,15 @@ def sharing(local: Tensor, layout: Layout) -> Any:
     """A leaf in the memory of `local`, which the program keeps."""
     tensor = Sharded._wrap(local.detach(), layout)
     tensor._is_exposed = True
+    if REPLICATE in layout.placements:
+        tensor._is_doubted = True
+    return tensor
+
+
+def trusted(tensor: Any) -> Any:
+    """`tensor`, of whose replicas each rank will read only what it alone keeps."""
+    if isinstance(inner := innermost(tensor), Sharded):
+        inner._is_doubted = False
     return tensor
 
 
@@ -66,7 +77,7 @@ def copy_to_local(tensor: Any, target: Layout, grad_placements: _Placements = No
     if is_exporting() and recorded.is_wanted():
         return recorded.to_local(tensor, target, grad_placements, True)
     if not is_differentiated(tensor):
-        return mover(tensor._layout, target, get_rank(), True)(tensor._current())
+        return sending(tensor, mover(tensor._layout, target, get_rank(), True), tensor._current())
     return _ToLocal.run(tensor, target, grad_placements, True)
 
 
@@ -109,7 +120,11 @@ def is_moved(tensor: Sharded) -> bool:
 
 def _moved(tensor: Sharded, target: Layout) -> Sharded:
     copy, layout = _copying(tensor._layout, target, get_rank())
-    result = tensor._wrap(copy(tensor._current()), layout)
+    result = tensor._wrap(sending(tensor, copy, tensor._current()), layout)
+    if layout.mesh.ranks == tensor._layout.mesh.ranks:
+        result._label = label_of(tensor)
+    else:  # A sub-mesh's tensor counts as replicated along the other dimensions.
+        result._is_doubted = True
     if tensor._data_mesh is not None:
         result._data_mesh = tensor._data_mesh
     return result
@@ -233,7 +248,7 @@ class _ToLocal(LinearMap):
     def compute(tensor: Sharded, target: Layout, grad_placements: _Placements, copy: bool) -> Any:
         local = tensor._current()
         if copy:
-            return move(local, tensor._layout, target, copy=True).detach()
+            return sending(tensor, mover(tensor._layout, target, get_rank(), True), local).detach()
         # As a view, autograd refuses to write to it, which would bypass the DTensor's history.
         tensor._expose(view := local.view_as(local))
         return view
@@ -265,6 +280,9 @@ class _ToLocal(LinearMap):
         layout = Layout.of(target.mesh, placements, target.shape, grad.dtype, order=target.order)
         terms = _second_derivative_of_terms(target, layout) if is_differentiated(grad) else None
         sharded = from_local(grad.resolve_conj().resolve_neg(), layout, terms)
+        if isinstance(sharded, Sharded):
+            relabel(sharded, derive(1, ctx.label))
+            claim_replicas(sharded)
         if copy:
             sharded = like_gradient_of(ctx.source, sharded)
         if ctx.data_mesh is not None:

@@ -12,6 +12,7 @@ from dtensor._conversion.boxes import boxes, cut, local_part
 from dtensor._errors import CheckpointError
 from dtensor._layout.placement import Partial
 from dtensor._moves.pieces import fill_with_identity
+from dtensor._runtime.labels import born, confirm_read
 from dtensor._runtime.sharded import Sharded
 from dtensor._torch.frames import STAGING, stager_has_own_thread
 from subclass_core import Transient
@@ -39,6 +40,8 @@ class CheckpointHooks(Sharded):
                 "use_async_staging=False, or save its redistribute() or clone()."
             )
         values = settled(self)
+        if not stager_has_own_thread():
+            confirm_read(self)
         self._reduced = id(self), None if values is self else local_part(values)
 
     def __create_write_items__(self, fqn: str, tensor: Any) -> list[Any]:
@@ -66,7 +69,7 @@ class CheckpointHooks(Sharded):
                 "communication. Use dtensor.checkpoint.load, or load into a clone() and copy_() it."
             )
         self._reduced = None
-        self._note_write()
+        born(self)._note_write()
         torch.autograd.graph.increment_version(self)
         coordinate = self._layout.mesh.get_coordinate()
         # One term holds the value and the others leave it as it is. An average takes copies.

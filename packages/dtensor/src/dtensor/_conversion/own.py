@@ -1,5 +1,6 @@
 """From a global tensor to each rank's own copy, and from ranks' own gradients to their mean."""
 
+import functools
 import math
 from typing import Any
 
@@ -13,6 +14,7 @@ from dtensor._layout.mesh import DeviceMesh
 from dtensor._layout.meshes import root_of
 from dtensor._layout.placement import REPLICATE, Partial
 from dtensor._moves.moves import move
+from dtensor._runtime.labels import sending
 from dtensor._runtime.sharded import Sharded
 from subclass_core import skip_dynamo
 
@@ -27,7 +29,7 @@ def own_copy(tensor: Any, data: DeviceMesh, cause: str) -> Any:
         return tensor
     layout = tensor._layout
     target, own = _gathered(layout, data)
-    local = move(tensor._current(), layout, target, cause=cause)
+    local = sending(tensor, functools.partial(move, cause=cause), tensor._current(), layout, target)
     return local if own is None else tensor._wrap(local, own)
 
 

@@ -22,6 +22,7 @@ from dtensor._layout.launch import has_job, has_no_peers
 from dtensor._layout.layout import Layout
 from dtensor._moves.control import Control, digest
 from dtensor._moves.runs import run_of
+from dtensor._runtime.labels import confirm_read, sending
 from dtensor._runtime.sharded import Sharded
 from dtensor._torch import PARAMETER_MARK, default_store
 from dtensor._torch.frames import pickling_caller
@@ -89,10 +90,12 @@ def sign(tensor: Sharded, state: dict[str, Any]) -> None:
     if has_job() and not has_no_peers() and run_of(tensor._local_tensor).has_values:
         state[_SAVED_BY] = rank = funcol.get_rank()
         group = _holders(tensor._layout, rank)
-        if len(group) > 1 and not _thread.saves_parts:
+        if not _thread.saves_parts:
             caller, destination = pickling_caller()
             if not f"{caller}.".startswith(_CARRIERS):
-                _save_together(tensor._layout, group, destination)
+                if len(group) > 1:
+                    sending(tensor, _save_together, tensor._layout, group, destination)
+                confirm_read(tensor)
 
 
 def claim(state: dict[str, Any]) -> dict[str, Any]:
@@ -155,8 +158,11 @@ def _save_together(layout: Layout, group: tuple[int, ...], destination: Any) -> 
     described = digest((tuple(layout.shape), layout.dtype, layout.placements))
     try:
         rows = control.rows(described, *_file_of(destination))
+    except funcol.ReplicaMismatchError:
+        raise
     except funcol.CollectiveError as error:
-        raise _alone(layout, group, "They did not.") from error
+        finding = "They are saving another tensor." if "different tensors" in str(error) else ""
+        raise _alone(layout, group, finding or "They did not.") from error
     if any(row[0] != described for row in rows):
         raise _alone(layout, group, "They are saving another tensor.")
     files = [tuple(row[1:]) for row in rows if any(row[1:])]

@@ -14,7 +14,7 @@ from dtensor._layout.launch import has_no_peers
 from dtensor._layout.layout import Layout
 from dtensor._layout.mesh import DeviceMesh
 from dtensor._layout.placement import Shard
-from dtensor._moves.control import Control
+from dtensor._moves.control import Control, digest
 from dtensor._moves.runs import Run, run_of
 
 
@@ -37,7 +37,14 @@ def agree_on_shape(
         own = torch.tensor([local.shape], dtype=torch.long, device=mesh.device_type)
         shapes = funcol.wait_tensor(funcol.all_gather_tensor(own, 0, mesh.ranks)).tolist()
     else:
-        shapes = Control("comparing shapes", mesh.ranks, mesh.device_type, run).rows(*local.shape)
+        control = Control("comparing shapes", mesh.ranks, mesh.device_type, run)
+        rows = control.rows(digest(local.dtype), *local.shape)
+        if len({row[0] for row in rows}) > 1:
+            raise ShardingError(
+                f"The ranks' local tensors have different dtypes; this one has {local.dtype}. "
+                "Convert them to one."
+            )
+        shapes = [row[1:] for row in rows]
     if run is Run.PREDICTED:
         return shape
     if shape is None:

@@ -15,6 +15,7 @@ import funcol
 from dtensor._errors import ShardingError
 from dtensor._layout.layout import Layout
 from dtensor._layout.placement import REPLICATE, Shard
+from dtensor._runtime.labels import label_of
 from dtensor._runtime.sharded import Sharded
 from dtensor._torch import (
     bare_apply,
@@ -26,6 +27,7 @@ from dtensor._torch import (
     unwrapped,
     with_tangents,
 )
+from funcol._internals import ANONYMOUS
 from subclass_core import skip_dynamo
 
 
@@ -44,6 +46,12 @@ def layout_of(tensor: Any) -> Any:
     kept = [REPLICATE if p.is_shard(dim) else p for p in layout.placements]
     placements = [p.along(p.dim - (p.dim > dim)) if isinstance(p, Shard) else p for p in kept]
     return Layout.of(layout.mesh, placements, tensor.shape, layout.dtype, order=layout.order)
+
+
+def innermost(tensor: Tensor) -> Tensor:
+    while is_wrapper(tensor):
+        tensor = unwrapped(tensor)
+    return tensor
 
 
 def is_dtensor(value: Any) -> bool:
@@ -66,7 +74,8 @@ def refuse_if_transformed() -> None:
 class LinearMap(torch.autograd.Function):
     """A Function of one tensor and some options, linear in the tensor.
 
-    Its context has those `options`, and the tensor's `shape`, `source` layout and `data_mesh`.
+    Its context has those `options`, and the tensor's `shape`, `source` layout, `data_mesh` and
+    `label`.
     """
 
     compute: ClassVar[Callable[..., Any]]
@@ -80,10 +89,7 @@ class LinearMap(torch.autograd.Function):
     def run(cls, tensor: Tensor, *options: Any) -> Any:
         if not is_transformed():
             return bare_apply(cls)(tensor, *options)
-        inner = tensor
-        while is_wrapper(inner):
-            inner = unwrapped(inner)
-        if getattr(inner, "_data_mesh", None) is not None:
+        if getattr(innermost(tensor), "_data_mesh", None) is not None:
             refuse_if_transformed()
         return _Transformed.apply(tensor, cls, *options)  # type: ignore[no-untyped-call]
 
@@ -103,6 +109,7 @@ class LinearMap(torch.autograd.Function):
 def _note(ctx: Any, tensor: Tensor, options: Any) -> None:
     ctx.options, ctx.shape, ctx.source = options, tensor.shape, layout_of(tensor)
     ctx.data_mesh = getattr(tensor, "_data_mesh", None)
+    ctx.label = label_of(tensor) if isinstance(tensor, Sharded) else ANONYMOUS
 
 
 class _Transformed(torch.autograd.Function):

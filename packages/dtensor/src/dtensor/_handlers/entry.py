@@ -9,17 +9,26 @@ from dtensor._handlers import composites, draws, foreach, geometry, layers, outs
 from dtensor._handlers.own_batches import data_mesh_of, run_beside_batches
 from dtensor._planning.declaring import declare
 from dtensor._planning.record import declared, record_of
-from dtensor._planning.schema import describe
+from dtensor._planning.schema import describe, overloads
 from dtensor._runtime.calls import run
+from dtensor._runtime.labels import labelled, step_of
 from dtensor._torch import Operator, is_composite, run_composite
 
 
 def dispatch(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    way = record_of(op).handler or run
+    record = record_of(op)
+    way = record.handler or run
+    if record.handler and not record.labels_within:
+        way = _handle
     data = data_mesh_of((*args, *kwargs.values()) if kwargs else args)
     return (
         way(op, args, kwargs) if data is None else run_beside_batches(way, data, op, args, kwargs)
     )
+
+
+def _handle(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    record = record_of(op)
+    return labelled(step_of(record, args, kwargs), record, record.handler or run, args, kwargs)
 
 
 def _is_taken_apart(op: Operator) -> bool:
@@ -32,8 +41,11 @@ def take_apart(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any
 
 
 # Of these, the first that accepts an operator counts.
-declare(foreach.takes_lists, handler=foreach.run_over_lists)
-declare(_is_taken_apart, handler=take_apart)
+declare(foreach.takes_lists, handler=foreach.run_over_lists, labels_within=True)
+declare(_is_taken_apart, handler=take_apart, labels_within=True)
 declare(lambda op: torch.Tag.inplace_view in op.tags, handler=geometry.change_view)
 declare(draws.may_draw, is_random=True, handler=draws.run_in_step)
 declare(lambda op: bool(describe(op).outs), handler=outs.run_with_outs)
+
+_COPIES = "detach alias clone _to_copy copy_ new_empty_strided"
+declare(overloads(_COPIES), keeps_label=True)

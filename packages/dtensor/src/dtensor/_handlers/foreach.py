@@ -6,7 +6,7 @@ Otherwise each index is handled in turn, with its tensors moved to where its fir
 
 import functools
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, final
 
 import torch
@@ -23,7 +23,9 @@ from dtensor._moves.moves import move
 from dtensor._moves.pieces import copy_into
 from dtensor._planning.call import flattened
 from dtensor._planning.declaring import declare
+from dtensor._planning.record import record_of
 from dtensor._planning.schema import describe, overloads
+from dtensor._runtime.labels import active_ledger, label_call, label_results, sending, step_of
 from dtensor._runtime.plain import keep_gradient_plain
 from dtensor._runtime.sharded import Sharded, replicated_layout
 from dtensor._runtime.terms import may_be_infinite
@@ -69,8 +71,11 @@ def _one_by_one(name: str, single: Callable[..., Tensor]) -> None:
     declare(overloads(name), handler=run)
 
 
-declare(overloads("_fused_adam_ _fused_adamw_ _fused_sgd_ _fused_adagrad_"), handler=_fused_step)
-declare(overloads("_amp_foreach_non_finite_check_and_unscale_"), handler=_unscale)
+_FUSED = "_fused_adam_ _fused_adamw_ _fused_sgd_ _fused_adagrad_"
+declare(overloads(_FUSED), handler=_fused_step, labels_within=True)
+declare(
+    overloads("_amp_foreach_non_finite_check_and_unscale_"), handler=_unscale, labels_within=True
+)
 declare(overloads("_foreach_norm"), handler=lambda op, args, kwargs: list_norms(*args, **kwargs))
 # With one list, and a finite factor that is the same for all terms, these keep a sum pending.
 # `_foreach_mul` could too, but its rounded terms no longer cancel, and Adagrad divides what is left
@@ -123,9 +128,30 @@ class _ListCall:
         self.linear = len(self.columns) == 1 and is_linear
 
     def run(self) -> Any:
+        record, calls = record_of(self.op), []
+        for indices, args in self._by_mesh() if active_ledger() is not None else ():
+            step = step_of(record, args, self.kwargs)
+            if step is not None and (label := label_call(step, record, args, self.kwargs)):
+                calls.append((indices, args, step, label))
         if (results := self._run_together()) is NotImplemented:
-            return [self._run_index(index) for index in range(self.length)]
+            results = [self._run_index(index) for index in range(self.length)]
+        for indices, args, step, label in calls:
+            made = None if self.written else [results[index] for index in indices]
+            label_results(step, label, record, args, self.kwargs, made)
         return results
+
+    def _by_mesh(self) -> Iterator[tuple[Sequence[int], list[Any]]]:
+        """The part of the call that is on each mesh. An index with no DTensor is the rank's own."""
+        cls, meshes = Sharded._public, {}
+        for place in reversed(self.columns):
+            column = enumerate(self.args[place])
+            meshes |= {index: t._layout.mesh.ranks for index, t in column if type(t) is cls}
+        for ranks in dict.fromkeys(meshes.values()):
+            indices = sorted(index for index, own in meshes.items() if own == ranks)
+            is_all = len(indices) == self.length
+            lists = (isinstance(arg, list) and arg and not is_all for arg in self.args)
+            pairs = zip(self.args, lists, strict=True)
+            yield indices, [[arg[i] for i in indices] if cuts else arg for arg, cuts in pairs]
 
     def _whole(self, arg: Any) -> Any:
         """A tensor that all indices share, such as a factor or a learning rate."""
@@ -133,7 +159,8 @@ class _ListCall:
             if isinstance(arg, Tensor) and arg.requires_grad:
                 keep_gradient_plain(arg)
             return arg
-        return move(arg._current(), arg._layout, arg._layout.replicated(), cause=self.op)
+        gather = functools.partial(move, cause=self.op)
+        return sending(arg, gather, arg._current(), arg._layout, arg._layout.replicated())
 
     def _run(self, args: list[Any]) -> Any:
         # CUDA's kernels compare the strides even of empty parts, which can have any.

@@ -16,6 +16,7 @@ from dtensor._handlers.composites import Onward, ahead_of_autograd
 from dtensor._moves.runs import is_bare
 from dtensor._rules import embedding, linear
 from dtensor._runtime import compiled
+from dtensor._runtime.labels import make_opaque
 from dtensor._runtime.sharded import Sharded
 from dtensor._torch import (
     autocast_enabled,
@@ -58,7 +59,7 @@ def _product(onward: Onward, *operands: Tensor) -> Any:
     if (result := compiled.shortcut(onward.op, operands, None)) is not NotImplemented:
         return result
     # Other people's modes see the operators that they would on one device.
-    return onward(*operands) if is_traced() else onward.below_autograd(*operands)
+    return make_opaque(onward(*operands)) if is_traced() else onward.below_autograd(*operands)
 
 
 class _Linear(torch.autograd.Function):
@@ -81,11 +82,14 @@ class _Linear(torch.autograd.Function):
         # Second derivatives, autocast, modes and transforms know only PyTorch's operators.
         if torch.is_grad_enabled() or autocast_enabled() or is_traced() or is_transformed():
             of_input, of_weight = linear.input_gradient, linear.weight_gradient
+        products = (
+            of_input(grad, weight) if for_input else None,
+            of_weight(grad, tensor) if for_weight else None,
+        )
         leading = tuple(range(grad.ndim - 1))
         return (
             None,
-            of_input(grad, weight) if for_input else None,
-            of_weight(grad, tensor) if for_weight else None,
+            *(map(make_opaque, products) if is_traced() else products),
             *[(grad.sum(leading) if leading else grad) if needed else None for needed in for_bias],
         )
 

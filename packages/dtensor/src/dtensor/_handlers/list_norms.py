@@ -16,7 +16,9 @@ from dtensor._layout.placement import REPLICATE, Partial
 from dtensor._moves.batch import Batch, dealt
 from dtensor._moves.events import CommEvent, announce
 from dtensor._planning.route import communicates
+from dtensor._runtime.labels import label_of, sending_all
 from dtensor._runtime.sharded import Sharded
+from funcol._internals import derive
 
 
 def list_norms(
@@ -33,10 +35,12 @@ def list_norms(
         else:
             norms[index] = torch.linalg.vector_norm(tensor, ord, dtype=dtype)
     for (mesh, mesh_dims), batch in batches.items():
-        roots = _norms(list(batch.values()), ord, dtype, mesh, mesh_dims)
+        members = list(batch.values())
+        roots = sending_all(members, mesh, _norms, members, ord, dtype, mesh, mesh_dims)
         for (index, tensor), root in zip(batch.items(), roots, strict=True):
             layout = Layout.of(mesh, (REPLICATE,) * mesh.ndim, (), dtype or tensor.dtype)
-            norms[index] = tensor._wrap(root.to(layout.dtype, copy=True), layout)
+            norms[index] = norm = tensor._wrap(root.to(layout.dtype, copy=True), layout)
+            norm._label = derive(1, label_of(tensor))
     return [norms[index] for index in range(len(tensors))]
 
 

@@ -10,6 +10,7 @@ from dtensor._errors import ShardingError
 from dtensor._moves.events import asked_for
 from dtensor._moves.moves import move
 from dtensor._planning.declaring import declare
+from dtensor._runtime.labels import confirm_read, sending
 from dtensor._runtime.sharded import Sharded
 from dtensor._torch import Operator
 
@@ -26,7 +27,9 @@ def whole_value(tensor: Tensor) -> Tensor:
             f"This rank is not in {layout.mesh}, so it cannot read a tensor that lies there. Check "
             "the mesh's get_coordinate() first, or redistribute() to a mesh that has this rank."
         )
-    return move(tensor._current(), layout, layout.replicated())
+    whole = sending(tensor, move, tensor._current(), layout, layout.replicated())
+    confirm_read(tensor)
+    return whole
 
 
 def _of_values(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -46,8 +49,9 @@ def _same_extent(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> b
     return bool(first == second)
 
 
-declare([aten._local_scalar_dense, aten.allclose], handler=_of_values)
-declare(aten.equal, handler=_equal)
+declare([aten._local_scalar_dense, aten.allclose], handler=_of_values, labels_within=True)
+declare(aten.equal, handler=_equal, labels_within=True)
+declare([aten.is_same_size, aten._has_same_storage_numel], labels_within=True)
 declare(aten.is_same_size, handler=lambda op, args, kwargs: bool(args[0].shape == args[1].shape))
 declare(aten._has_same_storage_numel, handler=_same_extent)
 # PyTorch's own CTC kernel has a rule. Even asking about cuDNN's would gather the scores.

@@ -77,8 +77,15 @@ class Record:
     """Whether it makes a tensor in the likeness of its operand, and takes no values from that."""
     overwrites: bool = False
     """Whether, in place, it writes to its first operand without reading it."""
+    ignores: tuple[str, ...] = ()
+    """Further arguments that may hold any values, since it does not read them."""
     updates: tuple[str, ...] = ()
     """Statistics that it writes to unless `training` is False, whatever its schema says."""
+
+    keeps_label: bool = False
+    """Whether it only copies or aliases, as autograd may do on some ranks and not on others."""
+    labels_within: bool = False
+    """Whether its handler sees to the labels, by itself or through the operators that it calls."""
 
     is_random: bool = False
     switch: str | None = None

@@ -76,7 +76,7 @@ def _rows_here(
     return aten.embedding_dense_backward(grad, rows, count + 1, count, scaled)[:count]
 
 
-@rule(TABLE_GRADIENT)
+@rule(TABLE_GRADIENT, ignores=("weight",))
 def _backward_by_rows(call: Call) -> Signature:
     inputs = [*_batch_of(call["index"].ndim, call["scaled"]), "v d"]
     return Signature(

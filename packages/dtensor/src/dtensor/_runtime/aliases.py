@@ -34,11 +34,11 @@ class Memory:
 
     __slots__ = (
         *("__weakref__", "alias_group", "exposed_mirrors", "is_exposed", "is_parameter"),
-        *("layout", "local", "marker", "mirrors", "writes"),
+        *("label", "layout", "local", "marker", "mirrors", "writes"),
     )
 
-    def __init__(self, local: Tensor, layout: Layout, is_exposed: bool) -> None:
-        self.local, self.layout, self.writes = local, layout, 0
+    def __init__(self, local: Tensor, layout: Layout, is_exposed: bool, label: bytes) -> None:
+        self.local, self.layout, self.label, self.writes = local, layout, label, 0
         self.mirrors = 0
         self.is_exposed = is_exposed  # Whether the program has had a plain alias of `local`.
         self.exposed_mirrors: tuple[Mirror, ...] = ()  # Those that it may still write to.

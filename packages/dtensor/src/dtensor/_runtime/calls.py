@@ -1,5 +1,6 @@
 """The path of a call: its key, the program for that key, and running it."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,8 +13,9 @@ from dtensor._planning.record import record_of
 from dtensor._runtime import compiled
 from dtensor._runtime.decomposed import decomposing
 from dtensor._runtime.families import family_of
+from dtensor._runtime.labels import Step, labelled, step_of
 from dtensor._runtime.lowering import lower
-from dtensor._runtime.program import execute, key_of, programs
+from dtensor._runtime.program import Program, execute, key_of, programs
 from dtensor._runtime.rule_check import check_rule
 from dtensor._runtime.sharded import Sharded, replicated_layout
 from dtensor._torch import Operator
@@ -26,19 +28,26 @@ def run(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """Run a call by its operator's rule."""
     if (result := compiled.run(op, tuple(args), kwargs)) is not NotImplemented:
         return result
-    key = key_of(record_of(op), args, kwargs)
+    key = key_of(record := record_of(op), args, kwargs)
     if (program := recall(programs, key)) is not None:
-        return execute(program, op, args, kwargs)
+        return labelled(program.step, record, functools.partial(execute, program), args, kwargs)
+    step = step_of(record, args, kwargs)
+    return labelled(step, record, functools.partial(_answer_miss, key, step), args, kwargs)
+
+
+def _answer_miss(
+    key: tuple[Any, ...], step: Step | None, op: Operator, args: Sequence[Any], kwargs: Any
+) -> Any:
     family = family_of(key, args, kwargs)
     if family is not None and (answer := family.answer()) is not None:
-        remember(programs, key, answer[0])
+        remember(programs, key, Program(*answer[0][:-1], step))
         return execute(answer[1], op, args, kwargs)
     plan = _plan(key, op, args, kwargs)
     program, first = lower(plan, key[0], args, kwargs)
     if plan.is_last_resort and (decomposed := decomposing(plan, program)) is not None:
         program = first = decomposed
     result = execute(first, op, args, kwargs)
-    remember(programs, key, program)
+    remember(programs, key, program._replace(step=step))
     compiled.add_shortcuts(key[1])
     if family is not None:
         family.learn(plan, program)

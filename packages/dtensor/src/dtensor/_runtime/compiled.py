@@ -15,7 +15,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-import funcol
 from dtensor import _torch
 from dtensor._caches import remember
 from dtensor._layout.layout import Layout
@@ -25,6 +24,7 @@ from dtensor._runtime.plain import keep_gradient_plain
 from dtensor._runtime.program import Effect, Program, programs
 from dtensor._runtime.sharded import Sharded
 from dtensor._torch.frames import apparent_class
+from funcol._internals import ANONYMOUS, derive, here
 from subclass_core import make_shell
 
 _Entry = Callable[[Any, tuple[Any, ...], Any], Any]
@@ -70,7 +70,10 @@ def configure() -> None:
                 "unobserved": _torch.unobserved,
                 "increment_versions": _torch.increment_versions,
                 "is_ordinary": _torch.is_ordinary,
-                "get_rank": funcol.get_rank,
+                "here": here,
+                "derive": derive,
+                "anonymous": ANONYMOUS,
+                "count_modes": _torch.count_dispatch_modes,
                 "default_dtype": torch.get_default_dtype,
                 "grad_enabled": torch.is_grad_enabled,
                 "inference_enabled": torch.is_inference_mode_enabled,
@@ -120,7 +123,7 @@ def _ignores_data_mesh(program: Program, tensors: list[Any]) -> bool:
 
 def _are_same(given: Any, seen: Any) -> bool:
     if isinstance(given, dict) and isinstance(seen, dict):
-        return given.keys() == seen.keys() and all(_are_same(given[n], seen[n]) for n in given)
+        return list(given) == list(seen) and all(_are_same(given[n], seen[n]) for n in given)
     if isinstance(given, list | tuple) and isinstance(seen, list | tuple):
         return len(given) == len(seen) and all(map(_are_same, given, seen))
     is_number = type(given) in (int, float) and type(given) is type(seen)

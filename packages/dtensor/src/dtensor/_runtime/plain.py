@@ -72,7 +72,7 @@ def function_of(hook: Hook) -> Hook:
 @unserializable_hook  # type: ignore[untyped-decorator]
 @skip_dynamo
 def made_plain(grad: Any) -> Any:
-    return grad.full_tensor() if isinstance(grad, Sharded) else None  # type: ignore[attr-defined]
+    return grad._whole() if isinstance(grad, Sharded) else None  # type: ignore[attr-defined]
 
 
 @skip_dynamo

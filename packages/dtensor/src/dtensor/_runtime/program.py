@@ -18,6 +18,7 @@ from dtensor._layout.layout import Layout
 from dtensor._layout.sizes import SYMBOLS
 from dtensor._planning.record import Record
 from dtensor._runtime import view_chains
+from dtensor._runtime.labels import Step
 from dtensor._runtime.plain import keep_gradient_plain
 from dtensor._runtime.sharded import Sharded
 from dtensor._runtime.views import mirror_of
@@ -46,6 +47,7 @@ class Program(NamedTuple):
     effect: Effect = Effect.MAKES
     constants: tuple[Any, ...] | None = None
     """If given, the kernel gets the first local tensor and these, and no other argument."""
+    step: Step | None = None
 
 
 programs: dict[Any, Program | None] = new_table()
@@ -110,7 +112,7 @@ def _local(args: Sequence[Any]) -> list[Any]:
 
 
 def execute(program: Program, op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    kernel, results, effect, constants = program
+    kernel, results, effect, constants, _ = program
     if effect is Effect.COMPOSES:
         return kernel(*args, **kwargs)
     if effect is Effect.VIEWS:

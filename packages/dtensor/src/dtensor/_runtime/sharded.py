@@ -12,6 +12,7 @@ from dtensor._layout.mesh import DeviceMesh
 from dtensor._layout.placement import REPLICATE
 from dtensor._runtime.aliases import Memory, Mirror
 from dtensor._torch import increment_versions, share_storage, unobserved
+from funcol._internals import ANONYMOUS, Label
 from subclass_core import Transient, WrapperTensor, make_shell, set_geometry
 
 _make_shell: Any = make_shell  # Positional arguments are parsed faster.
@@ -26,6 +27,12 @@ class Sharded(WrapperTensor):
     _mirror: Transient[Mirror | None] = None
     _is_exposed: Transient[bool] = False
     """Whether the program has had a plain alias of the local tensor. `_memory` takes this over."""
+    _label: Transient[Label] = ANONYMOUS
+    """Which tensor this is, to the other ranks; see `labels.py`. `_memory` takes this over."""
+    _path: Transient[int] = 0
+    """For a view, a hash of the operators that lead to it."""
+    _is_doubted: Transient[bool] = False
+    """Whether the program has supplied its replicas, and no one has claimed that they are equal."""
     _view_chain: Transient[Any] = None
     """How a traced view was made; see `view_chains.py`."""
     _gathered: Transient[dict[Any, Any] | None] = None
@@ -71,7 +78,7 @@ class Sharded(WrapperTensor):
 
     def _shared_memory(self) -> Memory:
         if self._memory is None:
-            self._memory = Memory(self._local_tensor, self._layout, self._is_exposed)
+            self._memory = Memory(self._local_tensor, self._layout, self._is_exposed, self._label)
         return self._memory
 
     def _current(self) -> Tensor:
@@ -119,7 +126,8 @@ class Sharded(WrapperTensor):
         set_geometry(self, layout.shape, layout.stride, layout.offset)
         self._local_tensor, self._layout = other._local_tensor, layout
         self._memory, self._mirror = other._shared_memory(), other._mirror
-        self._view_chain = other._view_chain
+        self._view_chain, self._path = other._view_chain, other._path
+        self._is_doubted = other._is_doubted
 
 
 def replicated_layout(tensor: Tensor, mesh: DeviceMesh) -> Layout:

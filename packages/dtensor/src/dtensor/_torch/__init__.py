@@ -27,6 +27,7 @@ from subclass_core._internals import FakeTensor as FakeTensor
 from subclass_core._internals import Operator as Operator
 from subclass_core._internals import OperatorPacket as OperatorPacket
 from subclass_core._internals import accumulation_hooks as accumulation_hooks
+from subclass_core._internals import count_dispatch_modes as count_dispatch_modes
 from subclass_core._internals import default_store as default_store
 from subclass_core._internals import gradient_hooks as gradient_hooks
 from subclass_core._internals import honouring_conjugates as honouring_conjugates
@@ -42,6 +43,7 @@ from subclass_core._internals import version_of as version_of
 from subclass_core._internals import view_base as view_base
 from subclass_core._internals import without_autocast as without_autocast
 from subclass_core._internals import without_modes as without_modes
+from subclass_core._internals import without_transforms as without_transforms
 
 tree_flatten, tree_unflatten = _internals.pytree.tree_flatten, _internals.pytree.tree_unflatten
 
@@ -140,8 +142,7 @@ def is_differentiated(tensor: torch.Tensor) -> bool:
     return is_tracked or transforms_active() or forward_ad._current_level >= 0
 
 
-# Contexts that hide `torch.func`'s transforms, and that turn forward-mode autograd on (2.0+).
-without_transforms: Callable[[], Any] = torch._C._DisableFuncTorch
+# A context that turns forward-mode autograd on (2.0+).
 with_tangents: Callable[[], Any] = functools.partial(forward_ad._set_fwd_grad_enabled, True)
 
 

@@ -12,6 +12,7 @@ from torch import Tensor
 from dtensor._conversion.boxes import Region
 from dtensor._conversion.checkpoint_hooks import is_partial
 from dtensor._errors import CheckpointError
+from dtensor._runtime.labels import born
 from dtensor._tensor import DTensor
 from dtensor.checkpoint._casts import may_lose, require_room
 from dtensor.checkpoint._checksums import Digest, Saved, own_share, saved_in, verify_all
@@ -88,7 +89,7 @@ class Filling:
         for saved in needed.values():
             saved.digests.clear()
         for tensor in self._overwritten:
-            tensor._note_write()
+            born(tensor)._note_write()
             torch.autograd.graph.increment_version(tensor)
         with team.together(activity, HALF_LOADED):
             for read, _, is_new in self._reads:

@@ -87,6 +87,7 @@ def save_safetensors(
             if name in meshes and not set(meshes[name].ranks) <= set(team.ranks):
                 raise only_a_part(name, "save_safetensors")
         implied = _implied(model, tensors)
+    team.confirm(tensors)
     everyone = team.gather((list(tensors), meshes, implied))
     if any(names != list(tensors) for names, _, _ in everyone):
         raise CheckpointError(f"Cannot {activity}: the ranks' models have different tensors.")

@@ -1,7 +1,7 @@
 """The ranks that save or load together, and fail together."""
 
 import errno
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, TypeVar, final
 
@@ -10,6 +10,7 @@ import torch.distributed as dist
 import funcol
 from dtensor._errors import CheckpointError
 from dtensor._moves.control import Control, Failure
+from dtensor._runtime.labels import confirm_save
 
 T = TypeVar("T")
 
@@ -32,6 +33,21 @@ class Team:
     def gather(self, value: T) -> list[T]:
         """Every rank's `value`."""
         return [value] if self.size == 1 else self._control.values(value)
+
+    def confirm(self, state: Mapping[str, Any]) -> None:
+        """Raise on all ranks unless they agree on the DTensors that they are about to save.
+
+        They must have just met, since one that is late would count as absent.
+        """
+        if self.size > 1:
+            try:
+                confirm_save(state)
+            except funcol.CollectiveMismatchError as error:
+                found: tuple[type[Exception], str] | None = type(error), str(error)
+            else:
+                found = None
+            if (first := self._control.failure(found)) is not None:
+                raise first.kind(first.text)
 
     @contextmanager
     def together(self, activity: str, outcome: str = "") -> Iterator[None]:

@@ -66,6 +66,7 @@ def write(state: dict[str, Any], folder: Path, team: Team) -> Metadata:
         planner.set_up_planner(state, is_coordinator=team.rank == 0)
         local_plan = planner.create_local_plan()
     planner.state_dict = {name: settled(value) for name, value in planner.state_dict.items()}
+    team.confirm(planner.state_dict)
     local_plans = team.gather(local_plan)
     with team.together(activity):
         plans, metadata = planner.create_global_plan(local_plans)

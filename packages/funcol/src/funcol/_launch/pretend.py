@@ -35,11 +35,12 @@ def pretend(rank: int, world_size: int) -> Iterator[None]:
         (5, 64)
     """
     check_rank(rank, world_size)
-    before, context.thread.world = context.thread.world, _LoneRank(rank, world_size)
+    before = context.thread.world
+    context.become(_LoneRank(rank, world_size))
     try:
         yield
     finally:
-        context.thread.world = before
+        context.become(before)
 
 
 def is_pretending() -> bool:
@@ -49,6 +50,9 @@ def is_pretending() -> bool:
 
 @final
 class _LoneRank(ThreadWorld):
+    def roll_call(self, group: Group, stamp: int) -> None:
+        return None
+
     def connect(self, group: Group, backend: Backend, on_cpu: bool) -> Transport:
         raise CollectiveError(
             f"This thread only pretends to be rank {self.rank}, so group {list(group.ranks)} "

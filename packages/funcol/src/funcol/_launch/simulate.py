@@ -17,8 +17,8 @@ from torch import Tensor
 
 from funcol._arguments import check_world_size
 from funcol._backend import Backend, switch
-from funcol._calls import Call
-from funcol._check import calls_agree, mismatch_error, report
+from funcol._calls import Call, Operand, all_reduce
+from funcol._check import StampsDiffer, calls_agree, mismatch_error, report, stamps_agree
 from funcol._coordination.deadline import name_collective, name_ranks, peer_lost_error
 from funcol._errors import BackendError, CollectiveError, CollectiveMismatchError
 from funcol._launch.stalls import LOOK_EVERY_SECONDS, StallWatch
@@ -28,12 +28,18 @@ from funcol._transports.arithmetic import evaluate
 from funcol._transports.interface import Transport
 from funcol._world import context
 from funcol._world.groups import Group
+from subclass_core._internals import unrecorded, without_transforms
 
 T = TypeVar("T")
 
 # Each rank holds a list of its group's ranks, so time and memory grow with the square of this.
 _MOST_THREADS = 4096
 _SECONDS_TO_END = 5.0
+_ROLL_CALL = "roll call"
+
+
+class _UnansweredError(Exception):
+    """Some members will not come to a roll call."""
 
 
 def simulate(fn: Callable[..., T], world_size: int, *, args: Sequence[Any] = ()) -> list[T]:
@@ -118,6 +124,19 @@ class _Rank(ThreadWorld):
 
     def connect(self, group: Group, backend: Backend, on_cpu: bool) -> Transport:
         return _SimulatedTransport(self, group)
+
+    def roll_call(self, group: Group, stamp: int) -> bool | None:
+        """A collective of a group of its own, which ends once no other rank can get there."""
+        call = all_reduce(Operand(torch.float32, (0,), group.rank, group.size), "sum")
+        call.stamp, aside = stamp, self.find(group.ranks, _ROLL_CALL)
+        try:
+            with unrecorded(), without_transforms():
+                self.simulation.meet(self, aside, call, torch.empty(0, device="cpu").float())
+        except StampsDiffer:
+            return False
+        except _UnansweredError:
+            return None
+        return True
 
     def report(self) -> str:
         assert self.waiting is not None, "only a waiting rank has a call to report"
@@ -235,7 +254,7 @@ class _Simulation(Generic[T]):
         return outcome
 
     def main(self, rank: _Rank) -> None:
-        context.thread.world = rank
+        context.become(rank)
         # PyTorch holds the cache's lock during a cast, and a subclass's cast may communicate.
         torch.set_autocast_cache_enabled(False)
         try:
@@ -271,16 +290,18 @@ class _Simulation(Generic[T]):
                 "Call use_backend on every rank at the same point."
             )
             outcomes = [BackendError(message) for _ in members]
-        elif calls_agree([call.digest for call in calls], [call.balance for call in calls]):
+        elif not calls_agree([call.digest for call in calls], [call.balance for call in calls]):
+            reports = [rank.report() for rank in members]
+            number = self._counts[group.name]
+            outcomes = [mismatch_error(number, group.ranks, reports) for _ in members]
+        elif not stamps_agree([call.stamp for call in calls]):
+            outcomes = [StampsDiffer() for _ in members]
+        else:
             try:
                 # Another rank's input may require grad, whatever this rank's does.
                 outcomes = evaluate(calls, [x.detach() if x.requires_grad else x for x in inputs])
             except Exception as error:
                 outcomes = [error] * group.size
-        else:
-            reports = [rank.report() for rank in members]
-            number = self._counts[group.name]
-            outcomes = [mismatch_error(number, group.ranks, reports) for _ in members]
         for index, rank in enumerate(members):
             rank.wake(outcomes[index])
 
@@ -294,6 +315,11 @@ class _Simulation(Generic[T]):
         stuck = [rank for rank in self._ranks if not rank.finished]
         if not stuck:
             return None
+        for rank in stuck:
+            if rank.waiting and rank.waiting[0].name.endswith(f"#{_ROLL_CALL}"):
+                self._arrived[rank.waiting[0].name] -= 1
+                rank.wake(_UnansweredError())
+                return rank
         errors = [self._why_stuck(rank, stuck) for rank in stuck]
         self._arrived.clear()
         for rank, error in zip(stuck, errors, strict=True):

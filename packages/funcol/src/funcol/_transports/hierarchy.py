@@ -16,7 +16,15 @@ from torch import Tensor
 from funcol import _calls
 from funcol._arguments import with_length
 from funcol._calls import Call, Kind, Operand
-from funcol._check import REPORT_BYTES, calls_agree, decode_reports, encode_report, mismatch_error
+from funcol._check import (
+    REPORT_BYTES,
+    StampsDiffer,
+    calls_agree,
+    decode_reports,
+    encode_report,
+    mismatch_error,
+    stamps_agree,
+)
 from funcol._coordination.deadline import out_of_step_error
 from funcol._coordination.open_files import require_files
 from funcol._coordination.rendezvous import Rendezvous
@@ -70,17 +78,19 @@ class HierarchicalTransport(Transport):
             self._in_step = False
             try:
                 self._detector.begin(call)
-                agreed, layouts = self._compare(call)
+                agreed, are_near, layouts = self._compare(call)
                 self._detector.compared = True
-                if agreed:
+                if agreed and are_near:
                     result = self._carry_out(call, tensor.detach(), layouts)
-                else:
+                elif not agreed:
                     reports = self._gather(encode_report(call), [REPORT_BYTES] * len(self._ranks))
                 self._detector.finish()
             except BaseException as error:
                 self._detector.give_up(error)
                 raise
             self._in_step = True
+            if agreed and not are_near:
+                raise StampsDiffer
             if agreed:
                 return result
             texts = decode_reports(torch.cat(reports))
@@ -92,18 +102,20 @@ class HierarchicalTransport(Transport):
         self._detector.close()
         self._bridge = None
 
-    def _compare(self, call: Call) -> tuple[bool, Tensor]:
-        """Return whether all calls fit, and what each rank of this host sends and receives."""
+    def _compare(self, call: Call) -> tuple[bool, bool, Tensor]:
+        """Return whether all calls and all stamps fit, and what this host's ranks send and get."""
         size = len(self._ranks)
         words = call.signed_words()
         words += [*call.sent, *call.received] if call.kind is Kind.ALL_TO_ALL else [0] * 2 * size
         rows = self._locally(_calls.all_gather, torch.tensor([words], device="cpu"), 0, None)
-        verdict = rows.new_zeros(1)
+        verdict = rows.new_zeros(2)
         if self._bridge:
-            own = rows[:, :2].flatten()
-            parts = self._bridge.swap([own] * len(self._hosts), [2 * len(h) for h in self._hosts])
-            verdict[0] = calls_agree(*torch.cat(list(parts)).view(size, 2).T.tolist())
-        return bool(self._locally(_calls.broadcast, verdict, 0)), rows[:, 2:]
+            own = rows[:, :3].flatten()
+            parts = self._bridge.swap([own] * len(self._hosts), [3 * len(h) for h in self._hosts])
+            digests, balances, stamps = torch.cat(list(parts)).view(size, 3).T.tolist()
+            verdict = rows.new_tensor([calls_agree(digests, balances), stamps_agree(stamps)])
+        agreed, are_near = self._locally(_calls.broadcast, verdict, 0).tolist()
+        return bool(agreed), bool(are_near), rows[:, 3:]
 
     def _carry_out(self, call: Call, tensor: Tensor, layouts: Tensor) -> Tensor:
         if call.kind is Kind.ALL_REDUCE:

@@ -17,7 +17,15 @@ from torch import Tensor
 from funcol import _torch
 from funcol._arguments import with_length
 from funcol._calls import Call, Kind
-from funcol._check import calls_agree, decode_reports, encode_report, mismatch_error, refuse_fault
+from funcol._check import (
+    StampsDiffer,
+    calls_agree,
+    decode_reports,
+    encode_report,
+    mismatch_error,
+    refuse_fault,
+    stamps_agree,
+)
 from funcol._coordination.deadline import LONG_WAIT_SECONDS, Deadline, name_collective
 from funcol._errors import CollectiveError
 from funcol._transports.arithmetic import ACCUMULATORS, as_bytes, concatenate, reduce
@@ -56,6 +64,9 @@ class ProcessGroupTransport(Transport):
         if not tensor.is_cpu and is_staged(group, tensor.device):
             finish_on_cpu, device = self.start(call, tensor.cpu()), tensor.device
             return lambda: finish_on_cpu().to(device)
+        if tensor.is_cpu and not _torch.serves_cpu(group):
+            finish_there = self.start(call, tensor.to(torch.accelerator.current_accelerator()))
+            return lambda: finish_there().cpu()
         self._count += 1
         number = self._count
         if self._check_calls:
@@ -79,9 +90,11 @@ class ProcessGroupTransport(Transport):
             self._wait(group.allgather([list(rows)], [row]), call, number, row.is_cpu)
             return rows
 
-        words = call.signed_words()
-        if not calls_agree(*gather(torch.tensor(words, device="cpu")).T.tolist()):
+        *words, stamps = gather(torch.tensor(call.signed_words(), device="cpu")).T.tolist()
+        if not calls_agree(*words):
             raise mismatch_error(number, self._ranks, decode_reports(gather(encode_report(call))))
+        if not stamps_agree(stamps):
+            raise StampsDiffer
 
     def _wait(self, work: Any, call: Call, number: int, on_cpu: bool) -> None:
         # A wait that times out leaves gloo's work running, but aborts NCCL's.

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from funcol import _calls
 from funcol._calls import Call, Operand
-from funcol._check import REPORT_BYTES, decode_reports, encode_report, mismatch_error
+from funcol._check import REPORT_BYTES, StampsDiffer, decode_reports, encode_report, mismatch_error
 from funcol._coordination.deadline import name_collective, out_of_step_error
 from funcol._coordination.rendezvous import Rendezvous
 from funcol._errors import CollectiveError
@@ -51,9 +51,11 @@ class SharedMemoryTransport(Transport):
         result = call.allocate()
         source, target = tensor.data_ptr(), result.data_ptr()
         try:
-            agreed = self._channel.run(call.plan, source, target, self._watch, call)
+            agreed = self._channel.run(call.plan, source, target, self._watch, call, call.stamp)
         except BaseException as error:
             self._fail(call, error)
+        if agreed is None:
+            raise StampsDiffer
         if not agreed:
             self._fail(call, None)
         return result
@@ -96,6 +98,6 @@ class SharedMemoryTransport(Transport):
         reports = own.new_zeros(len(self._ranks), REPORT_BYTES)
         self._asides += 1
         self._channel.run(
-            self._gather_reports, own.data_ptr(), reports.data_ptr(), self._watch, call
+            self._gather_reports, own.data_ptr(), reports.data_ptr(), self._watch, call, 0
         )
         return mismatch_error(number, self._ranks, decode_reports(reports))

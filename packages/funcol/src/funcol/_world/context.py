@@ -8,6 +8,7 @@ from typing import final
 import torch.distributed as dist
 from torch.compiler import is_dynamo_compiling
 
+from funcol._agreement.ledger import here
 from funcol._errors import NotInitializedError
 from funcol._torch import constant_when_compiling, process_groups
 from funcol._world.groups import Group, GroupLike, World
@@ -36,6 +37,15 @@ def current_world() -> World:
     if process is not None and process[1]() is process_groups.default_pg:
         return process[0]
     return _join()
+
+
+def become(world: World | None) -> None:
+    """Make this thread a rank of `world`; or with None, of the process's job."""
+    thread.world = world
+    if world is None:
+        del here.ledger
+    else:
+        here.ledger = world.ledger
 
 
 def is_initialized() -> bool:
@@ -118,7 +128,7 @@ def find_group(group: GroupLike, tag: str = "") -> Group:
 def leave_world(_: object = None) -> None:
     """Drop all that was set up for the default process group."""
     global _process
-    process, _process = _process, None
+    process, _process, type(here).ledger = _process, None, None
     if process is not None:
         process[0].close()
 
@@ -160,6 +170,7 @@ def _join() -> World:
             )
         world = ProcessWorld(default)
         _process = (world, weakref.ref(default, leave_world))
+        type(here).ledger = world.ledger
         return world
 
 

@@ -13,8 +13,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from funcol._agreement.audit import Audit
+from funcol._agreement.ledger import Ledger
 from funcol._arguments import one_per_rank
-from funcol._backend import Backend
+from funcol._backend import Backend, current_backend
 from funcol._calls import Call, Operand
 from funcol._profiling import profiled, profiled_wait
 from funcol._torch import profiler_state
@@ -75,6 +77,9 @@ class Group:
         # Keyed by the back end, and by whether the tensor is on the CPU.
         self._transports: dict[tuple[Backend, bool], Transport] = {}
         self._connecting = threading.Lock()
+        # A tag, or a process group of the user's, may serve a thread that runs beside the others.
+        is_audited = self.size > 1 and name.startswith(_RANKS) and "#" not in name
+        self.audit = Audit(self, world.ledger) if is_audited else None
 
     def run(self, request: Request, tensor: Tensor) -> Tensor:
         """Carry out a collective on the native back end."""
@@ -87,8 +92,10 @@ class Group:
             transport = self.transport("native", tensor.is_cpu)
         self.begun += 1
         if profiler_state._is_profiler_enabled:
-            return profiled(transport.run, call, tensor, self.name)
-        return transport.run(call, tensor.contiguous())
+            return profiled(functools.partial(self._begin, transport.run), call, tensor, self.name)
+        if self.audit is None:  # `_begin`, written out.
+            return transport.run(call, tensor.contiguous())
+        return self.audit.run(transport.run, call, tensor.contiguous())
 
     def start(self, request: Request, tensor: Tensor) -> tuple[Call, Finish]:
         """Begin a collective on the legacy back end."""
@@ -98,10 +105,23 @@ class Group:
         call = self._calls.get(key) or self._describe(key)
         transport = self.transport("legacy", tensor.is_cpu)
         self.begun += 1
+        begin = functools.partial(self._begin, transport.start)
         if profiler_state._is_profiler_enabled:
-            finish = profiled(transport.start, call, tensor, self.name)
-            return call, functools.partial(profiled_wait, finish)
-        return call, transport.start(call, tensor.contiguous())
+            return call, functools.partial(profiled_wait, profiled(begin, call, tensor, self.name))
+        return call, begin(call, tensor.contiguous())
+
+    def _begin(self, step: Callable[[Call, Tensor], Any], call: Call, tensor: Tensor) -> Any:
+        return step(call, tensor) if self.audit is None else self.audit.run(step, call, tensor)
+
+    def between_hosts(self) -> Transport:
+        """The transport for CPU tensors."""
+        return self.transport(self.backend or current_backend(), True)
+
+    def settle(self, call: Call) -> None:
+        """The engine has repeated `call` with no stamp, and other ranks had one."""
+        assert self.audit is not None, "only an audit makes stamps"
+        self.audit.settle(call)
+        self.begun -= 1  # The caller begins it again.
 
     def transport(self, backend: Backend, on_cpu: bool) -> Transport:
         """Change to a back end and open its transport, as far as needed, with all members."""
@@ -113,7 +133,9 @@ class Group:
             if route not in self._transports:
                 transport = SoloTransport() if solo else self.world.connect(self, *route)
                 self._transports[route] = transport
-                repeater = transport.repeater(self, self._calls, conditions_for(self))
+                repeater = transport.repeater(
+                    self, self._calls, conditions_for(self, self.world.ledger)
+                )
                 self.repeat = repeater or self.repeat
             return self._transports[route]
 
@@ -142,6 +164,7 @@ class World(abc.ABC):
     def __init__(self, rank: int, size: int) -> None:
         self.rank = rank
         self.size = size
+        self.ledger = Ledger(rank)
         # Keyed by name, and by tuple of ranks.
         self.groups: dict[Any, Group] = {}
         # By the `id` of a live process group, which is slow to tell its name.
@@ -162,6 +185,15 @@ class World(abc.ABC):
     @abc.abstractmethod
     def adopt(self, name: str) -> Group:
         """Return the group for the process group of that name."""
+
+    @abc.abstractmethod
+    def roll_call(self, group: Group, stamp: int) -> bool | None:
+        """Tell whether the members' stamps agree; None if some are not making a roll call."""
+
+    def confirm(self, ranks: tuple[int, ...]) -> bool:
+        """Compare the claims about `ranks` if they are all about to. Returns whether they were."""
+        group = self.find(ranks)
+        return group.audit is None or group.audit.confirm(functools.partial(self.roll_call, group))
 
     def close(self) -> None:
         self.by_identity.clear()

@@ -12,6 +12,7 @@ from funcol._backend import Backend, environment_flag
 from funcol._coordination.deadline import Deadline
 from funcol._coordination.open_files import require_files
 from funcol._coordination.rendezvous import Rendezvous, meet
+from funcol._coordination.roll_call import roll_call
 from funcol._errors import BackendError, CollectiveWarning
 from funcol._transports.gpu.routes import DeviceTransport
 from funcol._transports.heartbeats import HeartbeatError
@@ -61,7 +62,7 @@ class ProcessWorld(World):
         if switching is None:
             self._switching[group] = switching = Switching(group, meeting)
             meeting.deadline.detect_failure = switching.watch
-        check_calls = backend == "native" or environment_flag("FUNCOL_CHECK_CALLS")
+        check_calls = backend == "native" or environment_flag("FUNCOL_CHECK_CALLS", "1")
         choice = f"{backend} for {'CPU' if on_cpu else 'device'} tensors"
         choices = meeting.exchange(f"{choice}, {'with' if check_calls else 'without'} call checks")
         if len(set(choices)) > 1:
@@ -100,6 +101,12 @@ class ProcessWorld(World):
 
     def agree_on_backend(self, group: Group, backend: Backend) -> None:
         self._switching[group].agree(backend, self._timeout(group))
+
+    def roll_call(self, group: Group, stamp: int) -> bool | None:
+        try:
+            return roll_call(_internals.default_store(), group.name, group.ranks, group.rank, stamp)
+        except dist.DistNetworkError:  # The store has ended with the rank that held it.
+            return None
 
     def _meet(self, group: Group, purpose: str, switching: Switching | None = None) -> Rendezvous:
         deadline = Deadline(self._timeout(group))

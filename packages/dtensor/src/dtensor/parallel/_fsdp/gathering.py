@@ -15,6 +15,7 @@ from dtensor._moves.batch import Batch
 from dtensor._moves.moves import move
 from dtensor._moves.pieces import take
 from dtensor._moves.runs import run_of
+from dtensor._runtime.labels import sending_all
 from dtensor._tensor import DTensor
 from dtensor._torch import unrecorded, version_of
 from dtensor.parallel._fsdp.placing import batches, deal
@@ -63,7 +64,9 @@ class Gathered:
                     batch = Batch(list(deals.values()), self.data)
                     block = batch.pack(self.parameters[i]._current().to(dtype) for i in deals)
                     self._sent.update(zip(deals, batch.unpack(block), strict=True))
-                    found.update(zip(deals, batch.wholes(batch.all_gather(block)), strict=True))
+                    buffer = sending_all(self.parameters, self.data, batch.all_gather, block)
+                    found.update(zip(deals, batch.wholes(buffer), strict=True))
+                    del buffer
                 self.values = [found[index] for index in range(len(found))]
         return self.values
 
@@ -80,7 +83,7 @@ class Gathered:
                 local = tensor._local_tensor if isinstance(tensor, DTensor) else tensor
                 is_cast = local.dtype != parameter.dtype == self.dtypes[index]
                 if is_cast or local.shape != values[index].shape:
-                    whole = tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+                    whole = tensor._whole() if isinstance(tensor, DTensor) else tensor
                     parameter.data = whole.detach()
                 elif version_of(tensor) != versions[index]:
                     values[index] = local.detach().to(self.dtypes[index])

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from dtensor._api.parameters import Slot, refill
+from dtensor._api.replicas import make_alike
 from dtensor._conversion.gradients import GRADIENT_SCALE
 from dtensor._conversion.own import averaged, own_copy
 from dtensor._errors import ShardingError
@@ -14,6 +15,7 @@ from dtensor._layout.layout import Layout
 from dtensor._layout.mesh import DeviceMesh
 from dtensor._layout.placement import REPLICATE, Placement, Shard
 from dtensor._moves.moves import move
+from dtensor._runtime.labels import born
 from dtensor._tensor import DTensor
 from dtensor._torch import children_of, parameters_of
 from dtensor.parallel._fsdp.layers import IGNORED, MANAGED, adopt, hooks_of
@@ -117,7 +119,8 @@ def part_of(parameter: nn.Parameter, layout: Layout, data: DeviceMesh) -> DTenso
     whole = parameter._current() if isinstance(parameter, DTensor) else parameter.detach()
     local = move(whole, _present(parameter, data), layout)
     device = "meta" if local.is_meta else data.device_type
-    return DTensor._wrap(local.to(device, copy=True, memory_format=torch.contiguous_format), layout)
+    local = local.to(device, copy=True, memory_format=torch.contiguous_format)
+    return born(DTensor._wrap(local, layout))
 
 
 def _present(parameter: nn.Parameter, data: DeviceMesh) -> Layout:
@@ -149,6 +152,7 @@ def _shard_in_place(parameter: nn.Parameter, data: DeviceMesh) -> None:
         # It may have been computed from another parameter, and lie in any way.
         whole = own_copy(parameter, data, "fully_shard")
         layout, grad = layout_for(whole, data, None), parameter.grad
+        make_alike({"": whole}, data, 0)
         part = part_of(whole, layout, data)
         del whole
         try:

@@ -20,6 +20,7 @@ from dtensor._layout.placement import REPLICATE, Partial, Shard
 from dtensor._moves.batch import Batch, Deal, dealt
 from dtensor._moves.moves import move
 from dtensor._moves.runs import Run, run_of
+from dtensor._runtime.labels import sending_all
 from dtensor._tensor import DTensor
 from dtensor.parallel._fsdp.placing import batches
 
@@ -129,13 +130,17 @@ class _Bucket:
 
     def scatter(self) -> None:
         if self.unsent is not None:
-            block, self.unsent = self.batch.reduce_scatter(self.unsent), None
+            block = sending_all(self.parameters, self.data, self.batch.reduce_scatter, self.unsent)
+            self.unsent = None
             self.received = block if self.received is None else self.received + block
 
     def finish(self) -> list[DTensor | None]:
         assert self.received is not None, "scatter() comes first"
         copies = set(range(self.data.ndim)) - set(self.batch.split_dims)
-        *parts, flags = self.batch.unpack(self.batch.all_reduce(self.received, copies))
+        total = sending_all(
+            self.parameters, self.data, self.batch.all_reduce, self.received, copies
+        )
+        *parts, flags = self.batch.unpack(total)
         # Reading waits for the device.
         is_known = all(self.used) or run_of(flags) in (Run.PREDICTED, Run.META)
         used = self.used if is_known else flags.tolist()[0]

@@ -3,10 +3,12 @@
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, TypeVar
 
-from torch import nn
+from torch import Tensor, nn
 
 from dtensor._api.modules import shard_assigned_state
 from dtensor._api.parameters import Holders, Slot, inherit
+from dtensor._api.replicas import check_source, make_alike
+from dtensor._conversion.own import is_own
 from dtensor._errors import ShardingError
 from dtensor._layout.layout import Layout
 from dtensor._layout.placement import Placement
@@ -34,12 +36,13 @@ def fully_shard(
     mp_policy: MixedPrecisionPolicy = MixedPrecisionPolicy(),  # noqa: B008
     offload_policy: OffloadPolicy = OffloadPolicy(),  # noqa: B008
     ignored_params: Collection[nn.Parameter] | None = None,
+    src_data_rank: int | None = 0,
 ) -> _Modules:
     """Shard the parameters of `module` in place, gather them while it runs, and return it.
 
     Call it on the blocks of a model, and then on the model. Each call makes a *unit* of the
-    parameters that no earlier one has, and those are gathered together. Each rank cuts its part
-    from its own values. A parameter that is added or replaced later is sharded at the next call.
+    parameters that no earlier one has, and those are gathered together. They and the buffers get
+    one rank's values. A parameter that is added or replaced later is sharded at the next call.
 
     A batch that is a DTensor on `mesh` gives one device's results. With plain tensors each rank
     has a batch of its own and plain outputs, and the ranks' gradients are averaged.
@@ -54,13 +57,15 @@ def fully_shard(
         mp_policy: The dtypes of computation and of communication.
         offload_policy: Shards stay on the mesh's device, so only CPUs take `CPUOffloadPolicy`.
         ignored_params: Parameters to leave as they are. Their gradients are not averaged.
+        src_data_rank: The position in the mesh of the rank whose values are used. With None
+            nothing is sent, and the ranks' values are checked to be equal.
 
     Returns:
         `module`, which is now also an `FSDPModule`.
 
     Raises:
-        ShardingError: An argument is unsuitable, the caller is not in the mesh, or the module is
-            already part of a unit. The model is then unchanged.
+        ShardingError: An argument is unsuitable, the caller is not in the mesh, the module is
+            already part of a unit, or values that are not sent differ. The model is then unchanged.
 
     Example:
         Each rank has a batch of its own, and gets its rows of the averaged gradient:
@@ -80,6 +85,7 @@ def fully_shard(
     data = checked_mesh(mesh)
     reshards = checked_resharding(reshard_after_forward, data)
     precision = checked_policies(mp_policy, offload_policy, data)
+    check_source(src_data_rank, data)
     holders = Holders(modules)
     layers = dict(_unmanaged(modules))
     ignored = set(map(id, ignored_params or ()))
@@ -95,6 +101,7 @@ def fully_shard(
                 layouts[id(parameter)] = parameter, layout_for(parameter, data, shard_placement_fn)
             except ShardingError as error:
                 raise ShardingError(f"Cannot shard {path + name!r}. {error}") from None
+    make_alike(_own_tensors(layers, ignored, data), data, src_data_rank)
 
     for parameter, layout in layouts.values():
         if not is_sharded(parameter):
@@ -116,8 +123,19 @@ def fully_shard(
     return module
 
 
+def _own_tensors(layers: dict[nn.Module, str], ignored: set[int], data: Any) -> dict[str, Tensor]:
+    """Those of which each rank of `data` has its own copy, by name."""
+    found: dict[int, tuple[str, Tensor]] = {}
+    for layer, path in layers.items():
+        named = (*layer.named_parameters(recurse=False), *layer.named_buffers(recurse=False))
+        for name, tensor in named:
+            if id(tensor) not in ignored and is_own(tensor, data):
+                found.setdefault(id(tensor), (path + name, tensor))
+    return dict(found.values())
+
+
 def _unmanaged(modules: Sequence[nn.Module]) -> Iterator[tuple[nn.Module, str]]:
-    for module in modules:
-        for path, layer in module.named_modules():
+    for index, module in enumerate(modules):
+        for path, layer in module.named_modules(prefix=str(index) if len(modules) > 1 else ""):
             if not getattr(layer, MANAGED, False):
                 yield layer, f"{path}." if path else ""

@@ -7,6 +7,7 @@ from typing import Any, ClassVar, final
 import torch
 from torch import Tensor, nn
 
+from dtensor._conversion import boundary
 from dtensor._conversion.transforms import is_dtensor
 from dtensor._errors import ShardingError
 from dtensor._layout.checks import check_fit
@@ -15,6 +16,7 @@ from dtensor._layout.placement import REPLICATE, Placement, Replicate, Shard
 from dtensor._layout.split import on_first_rank
 from dtensor._tensor import DTensor
 from dtensor._torch import transforms_active
+from dtensor._torch.dynamo import graph_node
 from dtensor.parallel._tensor.forward import LayerForward
 from dtensor.parallel._tensor.inputs import as_dtensor, before_autocast, placed_along, whole_along
 from dtensor.parallel._tensor.style import ParallelStyle
@@ -220,10 +222,15 @@ class RowwiseParallel(_LayerStyle):
             if tensor.size(-1) == 0:
                 tensor = nn.functional.pad(tensor, (0, width))
             if tensor.size(-1) == width:
-                return placed_along(DTensor.from_local(tensor, mesh), mesh, self.features)
+                return placed_along(_first_ranks(tensor, mesh), mesh, self.features)
         elif tensor.size(-1) == width:
             return DTensor.from_local(tensor, mesh) if transforms_active() else tensor
         return DTensor.from_local(tensor, mesh, [self.features], shape=shape)
+
+
+@graph_node
+def _first_ranks(tensor: Tensor, mesh: DeviceMesh) -> Any:
+    return boundary.trusted(DTensor.from_local(tensor, mesh))
 
 
 def follow_tied_weight(embedding: nn.Embedding, mesh: DeviceMesh) -> None:

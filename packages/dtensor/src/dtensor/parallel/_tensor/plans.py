@@ -11,6 +11,13 @@ from torch import nn
 
 from dtensor._api.modules import shard_assigned_state
 from dtensor._api.parameters import Holders, inherit
+from dtensor._api.replicas import (
+    check_source,
+    keep_alike,
+    make_alike,
+    plain_tensors,
+    share_generators,
+)
 from dtensor._errors import ShardingError
 from dtensor._layout.mesh import DeviceMesh
 from dtensor._layout.mesh_sources import as_mesh
@@ -30,18 +37,22 @@ def parallelize_module(
 ) -> _Module:
     """Shard `module` in place, and return it. Weights that were tied stay tied.
 
+    All its parameters and buffers, sharded or not, get one rank's values. The ranks' default
+    generators get the first rank's state, so that dropout and sampling agree.
+
     Args:
         module: The model.
         device_mesh: A 1-D mesh, such as `mesh["tp"]`; by default that of a `with mesh:` block.
         parallelize_plan: A style for `module` itself, or styles by submodule name. Each part of a
             name may hold shell wildcards, as in `"layers.*.mlp.up_proj"`. Of several styles that
             shard one layer, the last counts.
-        src_data_rank: The position in the mesh of the rank whose weights are used. With None each
-            rank cuts its part from its own weights.
+        src_data_rank: The position in the mesh of the rank whose weights are used. With None
+            nothing is sent, and the ranks' weights are checked to be equal.
 
     Raises:
         ShardingError: The mesh has several dimensions, the plan holds something other than styles,
-            a key matches no module, or a style does not fit. The model is then unchanged.
+            a key matches no module, a style does not fit, or weights that are not sent differ. The
+            model is then unchanged.
 
     Example:
         >>> import copy, torch, dtensor, funcol
@@ -68,6 +79,9 @@ def parallelize_module(
         _check(name, layer, style, mesh)
         for path, parameter in layer.named_parameters(name):
             holders.check(parameter, path)
+    check_source(src_data_rank, mesh)
+    if src_data_rank is None:
+        make_alike(plain_tensors(module), mesh, None)
     for _, layer, given in steps:
         style = copy.copy(given)
         style.src_data_rank = src_data_rank
@@ -83,6 +97,10 @@ def parallelize_module(
         shard_assigned_state(owner)
         if isinstance(owner, nn.Embedding) and getattr(owner.weight, "device_mesh", None) == mesh:
             follow_tied_weight(owner, mesh)
+    if src_data_rank is not None:
+        make_alike(plain_tensors(module), mesh, src_data_rank)
+    share_generators(mesh)
+    keep_alike(module, mesh)
     return module
 
 
@@ -115,7 +133,9 @@ def _matched(module: nn.Module, plan: Any) -> list[tuple[str, nn.Module, Paralle
             )
         for name in names:  # A module that has two names is still sharded once.
             steps.setdefault((id(layers[name]), id(style)), (name, layers[name], style))
-    return list(steps.values())
+    # Sharding communicates, and the ranks' plans may list their keys in different orders.
+    places = {id(layer): place for place, layer in enumerate(module.modules())}
+    return sorted(steps.values(), key=lambda step: places[id(step[1])])
 
 
 def matches(name: str, key: str) -> bool:

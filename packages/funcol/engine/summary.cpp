@@ -1,0 +1,203 @@
+// Summaries of tensors, and labels. `funcol/_agreement` describes both, and has their twins.
+
+#include <algorithm>
+#include <cmath>
+#include <cstring>
+
+#include "binding.h"
+#include "formats.h"
+#include "tensor_view.h"
+
+namespace funcol {
+namespace {
+
+constexpr int kSums = 3, kWidth = 32;
+constexpr std::size_t kRowsAtOnce = 1024;  // Sums of more would lose digits in a float.
+constexpr std::uint64_t kOdd = 0x9E3779B97F4A7C15, kFirstColumn = 1ull << 40;
+
+struct Summary {
+  std::uint64_t exact = 0, bits = 0;
+  double norm = 0, sums[kSums] = {};
+};
+
+inline std::uint64_t scrambled(std::uint64_t word) {
+  word *= kOdd;
+  return (word ^ (word >> 32)) * kOdd;
+}
+
+inline std::uint64_t placed(std::uint64_t word, std::uint64_t index) {
+  word = scrambled(word ^ scrambled(index + 1));
+  return scrambled(word ^ (word >> 32));
+}
+
+// From 0.5 to 1.5, of either sign, so that no element goes unseen.
+inline float weight(std::uint64_t word, int sum) {
+  const float fraction = static_cast<std::int16_t>(word >> (16 * (sum + 1))) / 32768.0f;
+  return fraction + std::copysign(0.5f, fraction);
+}
+
+// The elements lie in rows of `kWidth`. Each has the product of its row's and its column's weight.
+template <class Real, class Read>
+__attribute__((always_inline)) inline void add_up(Summary& summary, std::size_t count, Read read) {
+  double squares = 0;
+  for (std::size_t row = 0; row * kWidth < count;) {
+    Real columns[kSums + 1][kWidth] = {};
+    const auto add_row = [&](int width) __attribute__((always_inline)) {
+      const std::uint64_t word = scrambled(row + 1);
+      const Real first = weight(word, 0), second = weight(word, 1), third = weight(word, 2);
+      for (int at = 0; at < width; ++at) {
+        const Real value = read(row * kWidth + at);
+        columns[0][at] += value * first;
+        columns[1][at] += value * second;
+        columns[2][at] += value * third;
+        columns[3][at] += value * value;
+      }
+      ++row;
+    };
+    const std::size_t end = std::min(row + kRowsAtOnce, count / kWidth);
+    while (row < end) add_row(kWidth);
+    if (row == count / kWidth) add_row(count % kWidth);
+    for (int at = 0; at < kWidth; ++at) {
+      const std::uint64_t word = scrambled(kFirstColumn + at);
+      for (int sum = 0; sum < kSums; ++sum) {
+        summary.sums[sum] += double{columns[sum][at]} * weight(word, sum);
+      }
+      squares += columns[kSums][at];
+    }
+  }
+  summary.norm = std::sqrt(squares);
+}
+
+template <class Format>
+struct Reader {
+  const typename Format::Stored* data;
+  __attribute__((always_inline)) auto operator()(std::size_t at) const {
+    return Format::widen(data[at]);
+  }
+};
+
+#ifdef __x86_64__
+template <class Format>
+__attribute__((target("avx2"))) void add_up_with_avx2(Summary& summary, std::size_t count,
+                                                      Reader<Format> read) {
+  add_up<typename Format::Wide>(summary, count, read);
+}
+#endif
+
+template <class Format>
+void summarize_floats(Summary& summary, const void* data, std::size_t count) {
+  const Reader<Format> read{static_cast<const typename Format::Stored*>(data)};
+  Summary quick = summary;
+#ifdef __x86_64__
+  if (__builtin_cpu_supports("avx2")) {
+    add_up_with_avx2(quick, count, read);
+  } else
+#endif
+    add_up<typename Format::Wide>(quick, count, read);
+  if (quick.norm > 1e-12 && quick.norm < 1e18) {
+    summary = quick;
+    return;
+  }
+  // The squares may have overflowed or vanished, or an element is not finite.
+  double largest = 0;
+  for (std::size_t at = 0; at < count; ++at) {
+    const double size = std::abs(double{read(at)});
+    if (std::isfinite(size)) {
+      largest = std::max(largest, size);
+    } else {
+      summary.exact += placed(0, at);
+    }
+  }
+  if (largest == 0) return;
+  add_up<double>(summary, count, [=](std::size_t at) {
+    const double value = read(at);
+    return std::isfinite(value) ? value / largest : 0;
+  });
+  for (double& sum : summary.sums) sum /= summary.norm;
+  summary.norm = std::min(summary.norm * largest, 1e300);
+  for (double& sum : summary.sums) sum *= summary.norm;
+}
+
+void summarize_bytes(Summary& summary, const std::byte* data, std::size_t bytes) {
+  std::uint64_t word = 0;
+  for (std::size_t at = 0; at < bytes / 8; ++at) {
+    std::memcpy(&word, data + 8 * at, 8);
+    summary.exact += placed(word, at);
+  }
+  if (bytes % 8 == 0) return;
+  word = 0;
+  std::memcpy(&word, data + bytes / 8 * 8, bytes % 8);
+  summary.exact += placed(word, bytes / 8);
+}
+
+template <class Value>
+PyObject* as_bytes(const Value& value) {
+  return PyBytes_FromStringAndSize(reinterpret_cast<const char*>(&value), sizeof value);
+}
+
+PyObject* summarize(PyObject* capsule, PyObject* tensor) {
+  TensorView view;
+  if (TensorExchange::in(capsule)->view(tensor, &view) != 0) return decline();
+  Summary summary;
+  std::size_t count = 1;
+  for (int dim = 0; dim < view.ndim; ++dim) {
+    count *= view.shape[dim];
+    summary.exact += placed(view.shape[dim], kFirstColumn + dim);
+  }
+  if (!view.is_contiguous_on_cpu() || view.data == nullptr) return decline();
+  const std::byte* data = view.address();
+  summary.bits = view.is_exact() ? 0 : view.bits;
+  if (view.is_exact()) {
+    summarize_bytes(summary, data, count * view.bits / 8);
+  } else if (view.is_bfloat() && view.bits == 16) {
+    summarize_floats<BFloat16>(summary, data, count);
+  } else if (view.is_float() && view.bits == 16) {
+    summarize_floats<Float16>(summary, data, count);
+  } else if (view.is_float() && view.bits == 32) {
+    summarize_floats<Plain<float>>(summary, data, count);
+  } else if (view.is_float() && view.bits == 64) {
+    summarize_floats<Plain<double>>(summary, data, count);
+  } else {
+    return decline();
+  }
+  return as_bytes(summary);
+}
+
+PyMethodDef summarize_definition = {"summarize", summarize, METH_O,
+                                    "summarize(tensor)\n\nIts summary, or None."};
+
+struct Label {
+  std::uint32_t hashes[3], is_opaque;
+  std::uint64_t latest;
+};
+
+}  // namespace
+
+PyObject* make_summarizer(PyObject*, PyObject* capsule) {
+  const TensorExchange* exchange = TensorExchange::in(capsule);
+  if (exchange == nullptr || !exchange->is_usable()) return decline();
+  return PyCFunction_New(&summarize_definition, capsule);
+}
+
+PyObject* derive_label(PyObject*, PyObject* const* args, Py_ssize_t count) {
+  if (count == 0) return PyErr_Format(PyExc_TypeError, "derive takes a salt, and labels.");
+  const auto salt = static_cast<std::uint32_t>(PyLong_AsUnsignedLongLongMask(args[0]));
+  if (PyErr_Occurred()) return nullptr;
+  Label derived{{salt, salt, salt}, 0, 0}, given;
+  for (Py_ssize_t index = 1; index < count; ++index) {
+    char* bytes;
+    Py_ssize_t length;
+    if (PyBytes_AsStringAndSize(args[index], &bytes, &length) != 0) return nullptr;
+    if (length != sizeof given) return PyErr_Format(PyExc_ValueError, "These bytes are no label.");
+    std::memcpy(&given, bytes, sizeof given);
+    for (int at = 0; at < 3; ++at) {
+      const std::uint32_t product = (derived.hashes[at] * 5 + given.hashes[at] + 1) * 0x9E3779B1u;
+      derived.hashes[at] = product ^ (product >> 15);
+    }
+    derived.is_opaque |= given.is_opaque;
+    derived.latest = std::max(derived.latest, given.latest);
+  }
+  return as_bytes(derived);
+}
+
+}  // namespace funcol

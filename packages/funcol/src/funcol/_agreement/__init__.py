@@ -1,0 +1,1 @@
+"""Whether the ranks agree: on the values that count as equal, and on what a collective carries."""

@@ -1,0 +1,158 @@
+"""A rank's claims that values are equal on some ranks, kept until a collective compares them."""
+
+import sys
+import threading
+from collections import Counter, deque
+from collections.abc import Hashable
+from typing import Any, final
+from zlib import crc32
+
+import torch
+from torch import Tensor
+from torch.nn import Parameter
+
+from funcol._agreement import summaries
+from funcol._agreement.labels import Label, pack, unpack
+from funcol._agreement.places import Place, present_place
+from funcol._agreement.summaries import of_number, of_tensor, quickly
+from subclass_core._internals import unrecorded
+
+KEPT = 4096
+"""How many claims an account keeps singly. Older ones count only in its total."""
+_PLACED = 1024  # Finding the user's line takes many times as long as a small summary.
+_DEPTH = 10
+
+Ranks = tuple[int, ...]
+Claim = tuple[str, Label, bytes | None, Place | None]
+"""What takes the value, the label beside it, its summary, and where that was. A claim with no
+summary is about the label."""
+
+
+@final
+class Account:
+    """The claims about one set of ranks. Each group within that set compares them."""
+
+    def __init__(self, ranks: Ranks) -> None:
+        self.ranks, self.members = ranks, frozenset(ranks)
+        self.claims: deque[Claim] = deque(maxlen=KEPT)
+        self.count = self.total = 0
+        # By group. That of None is for all the members, and so for any other group.
+        self.marks: dict[object, tuple[int, int]] = {None: (0, 0)}
+        self.confirmed = 0  # The ledger's clock when all the members last agreed.
+        self.is_sampled = True  # Whether an accelerator's tensors are summarized at present.
+        self.unfinished: deque[tuple[Claim, Tensor, Any]] = deque(maxlen=KEPT)
+
+    def add(self, claim: Claim) -> None:
+        self.claims.append(claim)
+        self.count += 1
+        self.total += crc32(claim[2] or claim[1][:8])
+
+    @staticmethod
+    def weight_of(claim: Claim) -> int:
+        """What `add` has added to the total."""
+        return crc32(claim[2] or claim[1][:8])
+
+    def is_ready(self) -> bool:
+        """Whether `finish` would return at once."""
+        return all(event.query() for _, _, event in list(self.unfinished))
+
+    def finish(self) -> None:
+        """Add the claims whose summaries an accelerator was making."""
+        while self.unfinished:
+            (what, beside, _, place), words, event = self.unfinished.popleft()
+            event.synchronize()
+            self.add((what, beside, summaries.finished(words), place))
+
+
+@final
+class Ledger:
+    """One rank's."""
+
+    is_on = True
+
+    def __init__(self, rank: int) -> None:
+        self.rank = rank
+        self.accounts: dict[Ranks, Account] = {}
+        self.clock = 0
+        # What comparing has shown: last bits that differ, and floats of 16 bits.
+        self.is_noisy = self.is_coarse = False
+        # By set of ranks: how often they have differed by more than their last bits.
+        self.drifts: Counter[frozenset[int]] = Counter()
+        self.lone_lines: set[str] = set()  # Where this rank has read a value without the others.
+        self._births: Counter[Hashable] = Counter()
+
+    def new_label(self, kind: Hashable, salt: int) -> Label:
+        """For a tensor that comes from no other. `salt` is a hash of what all ranks know of it."""
+        frame, steps = sys._getframe(1), []
+        while frame.f_back is not None and len(steps) < _DEPTH:
+            steps.append((frame := frame.f_back).f_lineno)
+        births, place = self._births, hash(tuple(steps))
+        births[kind] += 1
+        births[kind, place] += 1
+        by_order, by_place = hash((salt, births[kind])), hash((salt, place, births[kind, place]))
+        return pack(by_order % 2**32, 0, by_place % 2**32, 0, 0)
+
+    def expect_equal(
+        self, value: Tensor | float, ranks: Ranks, what: str, beside: Label, is_whole: bool = True
+    ) -> Label:
+        """Claim that `ranks` give `what` this plain tensor or number, beside the label `beside`.
+
+        It returns that label with the value in it. Unless `is_whole`, the value's bits stay out,
+        as they must if the label goes to more ranks, or if some rank may not make this claim.
+        """
+        by_order, content, by_place, is_opaque, latest = unpack(beside)
+        account = self.accounts.get(ranks) or self._open(ranks)
+        self.clock = clock = self.clock + 1
+        place = present_place() if clock <= _PLACED else None
+        if isinstance(value, float):
+            summary = of_number(value)
+        elif is_at_hand(value):
+            summary = (type(value) is not Parameter and quickly(value)) or of_tensor(value)
+            latest = clock
+        else:
+            is_taken = _begin(account, value, (what, beside, None, place))
+            return pack(by_order, content, by_place, is_opaque, clock) if is_taken else beside
+        account.add((what, beside, summary, place))
+        content = crc32(summary, content) if is_whole else content
+        return pack(by_order, content, by_place, is_opaque, latest)
+
+    def expect_same(self, label: Label, ranks: Ranks, what: str) -> None:
+        """Claim that those of `ranks` which have something called `what` have this very tensor."""
+        (self.accounts.get(ranks) or self._open(ranks)).add((what, label, None, None))
+
+    def now(self) -> Label:
+        """A label for what may come from any claim so far."""
+        return pack(0, 0, 0, 0, self.clock)
+
+    def _open(self, ranks: Ranks) -> Account:
+        return self.accounts.setdefault(ranks, Account(ranks))
+
+
+is_at_hand = Tensor.is_cpu.__get__  # type: ignore[attr-defined]
+"""Whether the host can read a tensor without waiting."""
+
+
+def is_capturing(tensor: Tensor) -> bool:
+    return tensor.is_cuda and torch.cuda.is_current_stream_capturing()
+
+
+def _begin(account: Account, tensor: Tensor, claim: Claim) -> bool:
+    if not account.is_sampled or tensor.is_meta or is_capturing(tensor):
+        return False
+    with unrecorded():
+        words = summaries.begun(tensor).to("cpu", non_blocking=True)
+    event = torch.get_device_module(tensor.device).Event()
+    event.record(torch.get_device_module(tensor.device).current_stream(tensor.device))
+    account.unfinished.append((claim, words, event))
+    return True
+
+
+@final
+class _Here(threading.local):
+    ledger: Ledger | None = None
+    """This thread's rank's. The class has that of the process, once it has joined a job."""
+    subject: tuple[Label, Ranks] | None = None
+    """The label of what this thread's collectives carry, and the ranks that all have it."""
+
+
+here = _Here()

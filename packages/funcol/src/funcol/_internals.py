@@ -1,0 +1,42 @@
+"""What dtensor uses of the check that ranks agree. It is no public interface."""
+
+from torch import Tensor
+
+from funcol._agreement.labels import ANONYMOUS as ANONYMOUS
+from funcol._agreement.labels import OPAQUE as OPAQUE
+from funcol._agreement.labels import Label as Label
+from funcol._agreement.labels import derive as derive
+from funcol._agreement.labels import unpack
+from funcol._agreement.ledger import Ledger as Ledger
+from funcol._agreement.ledger import Ranks
+from funcol._agreement.ledger import here as here
+from funcol._agreement.summaries import Summary, of_tensor
+from funcol._agreement.verdict import COARSE, FINE
+from funcol._check import user_line
+from funcol._replicas import expect_equal as expect_equal_in_graph  # noqa: F401
+from funcol._world.context import current_world
+
+
+def confirm(ranks: Ranks, label: Label | None = None) -> None:
+    """Compare the claims about `ranks`, or some of them, on which `label` rests; by default all.
+
+    A rank that is alone here goes on, since it has what one device would make of its own values.
+    """
+    world = current_world()
+    ledger, members = world.ledger, set(ranks)
+    for account in sorted(ledger.accounts.values(), key=lambda a: (-len(a.ranks), a.ranks)):
+        is_open = account.unfinished or account.marks[None][0] != account.count
+        is_needed = label is None or unpack(label)[-1] > account.confirmed
+        if not (is_open and is_needed and account.members <= members):
+            continue
+        if (line := user_line()) not in ledger.lone_lines and not world.confirm(account.ranks):
+            ledger.lone_lines.add(line)
+
+
+def summary_of(tensor: Tensor) -> Summary:
+    return Summary.of(of_tensor(tensor))
+
+
+def are_near(one: Summary, other: Summary) -> bool:
+    """Whether two tensors differ by no more than rounding."""
+    return one.distance(other) <= one.norm * (COARSE if one.bits == 16 else FINE).tolerated
