@@ -57,7 +57,7 @@ endfunction()
 
 if(FUNCOL_PYTHON)
   find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
-  add_module(_engine engine/binding.cpp engine/repeat.cpp engine/summary.cpp)
+  add_module(_engine engine/binding.cpp engine/repeat.cpp engine/ledger.cpp engine/summary.cpp)
   target_link_libraries(_engine PRIVATE funcol_core)
 endif()
 

@@ -5,7 +5,6 @@
 #include "objects.h"
 
 #include <utility>
-#include <vector>
 
 namespace {
 
@@ -14,9 +13,10 @@ class Call {
   // `tag` is the operator's record, or a method. With `refuses_grad`, no operand may require one.
   Call(PyObject* tag, bool is_pointwise, bool refuses_grad, PyObject* args, PyObject* kwargs)
       : is_pointwise_(is_pointwise), refuses_grad_(refuses_grad) {
-    parts_.reserve(16);
-    parts_.resize(3);  // The first and the third wait for `key`, as the call may be declined.
-    parts_[1] = Py_NewRef(tag);
+    parts_.add({});  // The rank and the default dtype wait for `key`, as the call may be declined.
+    parts_.add(Py_NewRef(tag));
+    parts_.add({});
+    labels.add({});
     positional = unwrap_items(args, PyTuple_New(PyTuple_GET_SIZE(args)));
     if (kwargs && PyDict_Check(kwargs) && PyDict_GET_SIZE(kwargs)) named = unwrap_values(kwargs);
   }
@@ -26,17 +26,19 @@ class Call {
     if (is_method && has_data_mesh) add(Py_NewRef(Py_Ellipsis));
     if (declined_) return {};
     ledger = attribute(here, name::ledger);
-    parts_[0] = ledger != Py_None ? attribute(ledger, name::rank) : Ref();
-    parts_[2] = call(default_dtype, {});
+    parts_[0] = ledger != Py_None ? attribute(ledger, name::rank).release() : nullptr;
+    parts_[2] = call(default_dtype, {}).release();
     Ref key = parts_[0] && parts_[2] ? PyTuple_New(parts_.size()) : nullptr;
     for (std::size_t i = 0; key && i < parts_.size(); ++i) {
-      PyTuple_SET_ITEM(key.get(), i, parts_[i].release());
+      PyTuple_SET_ITEM(key.get(), i, std::exchange(parts_[i], nullptr));
     }
     return key;
   }
 
   Ref positional, named, ledger;
-  std::vector<Ref> sharded, values;  // The DTensors; and the plain tensors and floats.
+  Refs labels;  // A place for a salt, and then each DTensor's, as `label_of` gives it.
+  Refs values;  // The plain tensors and the floats.
+  Ref path;     // The first operand's.
   bool has_data_mesh = false;
 
  private:
@@ -47,7 +49,7 @@ class Call {
 
   void add(Ref part) {
     if (part) {
-      parts_.push_back(std::move(part));
+      parts_.add(std::move(part));
     } else {
       decline();
     }
@@ -62,9 +64,9 @@ class Call {
       add(Py_NewRef(arg));
     } else if (PyObject_TypeCheck(arg, reinterpret_cast<PyTypeObject*>(tensor_class))) {
       describe_plain(arg);
-      values.emplace_back(Py_NewRef(arg));
+      values.add(Py_NewRef(arg));
     } else if (PyFloat_CheckExact(arg)) {
-      values.emplace_back(Py_NewRef(arg));
+      values.add(Py_NewRef(arg));
       add(Py_NewRef(type));
       if (!is_pointwise_) add(call_method(arg, name::hex));
     } else if (PySlice_Check(arg)) {  // Only an index has one.
@@ -90,12 +92,20 @@ class Call {
     Ref local = field(fields, name::_local_tensor);
     if (!local || !is_a(local, tensor_class) || field(fields, name::_mirror)) return decline();
     if (field(fields, name::_is_doubted) == Py_True) return decline();
-    sharded.emplace_back(Py_NewRef(tensor));
+    Ref label, steps;
     if (Ref memory = field(fields, name::_memory)) {
       // A write to a mirror may have yet to reach this tensor.
       Ref mirrors = attribute(memory, name::exposed_mirrors);
       if (!mirrors || PyObject_IsTrue(mirrors)) return decline();
+      label = attribute(memory, name::label);
+      steps = field(fields, name::_path);
+      if (steps && PyObject_IsTrue(steps)) label = call(derive, {steps, label});
+    } else if (!(label = field(fields, name::_label))) {
+      label = Py_NewRef(anonymous);
     }
+    if (!label) return decline();
+    if (labels.size() == 1) path = std::move(steps);
+    labels.add(std::move(label));
     add(field(fields, name::_layout));
     if (field(fields, name::_data_mesh)) has_data_mesh = true;
     return local;
@@ -146,7 +156,7 @@ class Call {
   }
 
   static constexpr int kDeepest = 2;  // A method may be given any list, even one that holds itself.
-  std::vector<Ref> parts_;
+  Refs parts_;
   bool is_pointwise_, refuses_grad_, declined_ = false;
   int depth_ = 0;
 };

@@ -5,38 +5,29 @@
 #include "key.h"
 #include "objects.h"
 
+#include <algorithm>
 #include <cstdint>
-#include <vector>
 
 namespace {
 
 // The fields of a `Step`.
-enum { kSalt, kRanks, kWhat, kIsUsual };
-
-Ref label_of(PyObject* tensor) {
-  Ref fields = PyObject_GenericGetDict(tensor, nullptr);
-  Ref memory = field(fields, name::_memory), path = field(fields, name::_path);
-  Ref label = memory ? attribute(memory, name::label) : field(fields, name::_label);
-  if (!label && !memory) label = Py_NewRef(anonymous);
-  return path && PyObject_IsTrue(path) ? call(derive, {path, label}) : std::move(label);
-}
+enum { kSalt, kRanks, kWhat, kIsUsual, kMaySend };
 
 // Makes the call's claims.
-Ref label_call(PyObject* step, const Call& local) {
-  std::vector<Ref> labels;
-  std::vector<PyObject*> given{PyTuple_GET_ITEM(step, kSalt)};
-  bool is_kept = !PyObject_IsTrue(given[0]);
-  for (PyObject* tensor : local.sharded) {
-    given.push_back(labels.emplace_back(label_of(tensor)));
-    if (!given.back()) return {};
-    is_kept = is_kept && PyObject_RichCompareBool(given[1], given.back(), Py_EQ) == 1;
-  }
-  Ref label = is_kept ? labels[0].release()
-                      : PyObject_Vectorcall(derive, given.data(), given.size(), nullptr);
+Ref label_call(PyObject* step, Call& local) {
+  Refs& given = local.labels;
+  given[0] = Py_NewRef(PyTuple_GET_ITEM(step, kSalt));
+  const auto is_the_first = [&](PyObject* label) {
+    return PyObject_RichCompareBool(label, given[1], Py_EQ) == 1;
+  };
+  const bool is_kept =
+      !PyObject_IsTrue(given[0]) && std::all_of(given.begin() + 1, given.end(), is_the_first);
+  Ref label = is_kept ? Py_NewRef(given[1])
+                      : PyObject_Vectorcall(derive, given.begin(), given.size(), nullptr);
   for (PyObject* value : local.values) {
     PyObject* claim[] = {local.ledger, value, PyTuple_GET_ITEM(step, kRanks),
                          PyTuple_GET_ITEM(step, kWhat), label};
-    if (label) label = PyObject_VectorcallMethod(name::expect_equal, claim, 5, nullptr);
+    if (label) label = PyObject_VectorcallMethod(name::claim, claim, 5, nullptr);
   }
   return label;
 }
@@ -49,8 +40,8 @@ bool relabel(PyObject* tensor, PyObject* label) {
   return fields && PyDict_SetItem(fields, name::_label, label) == 0;
 }
 
-bool label_view(PyObject* view, PyObject* base, PyObject* step, Py_ssize_t index) {
-  const Ref before = field(Ref(PyObject_GenericGetDict(base, nullptr)), name::_path);
+// `before` is the path of its base, or null.
+bool label_view(PyObject* view, PyObject* before, PyObject* step, Py_ssize_t index) {
   std::uint32_t path = before ? PyLong_AsUnsignedLong(before) : 0;
   if (const auto salt = PyLong_AsUnsignedLong(PyTuple_GET_ITEM(step, kSalt))) {
     path = path * 31 + salt + index;
@@ -59,25 +50,26 @@ bool label_view(PyObject* view, PyObject* base, PyObject* step, Py_ssize_t index
   return fields && number && PyDict_SetItem(fields, name::_path, number) == 0;
 }
 
-// With a `base`, the results are its views, and `label` is not needed.
-bool label_results(PyObject* result, PyObject* label, PyObject* step, PyObject* base) {
+// With no `label`, the results are views of the first operand.
+bool label_results(PyObject* result, PyObject* label, PyObject* step, const Call& local) {
   if (is_a(result, sharded_class)) {
-    return base ? label_view(result, base, step, 0) : relabel(result, label);
+    return label ? relabel(result, label) : label_view(result, local.path, step, 0);
   }
   if (!PyTuple_Check(result) && !PyList_Check(result)) return true;
   for (Py_ssize_t index = 0; index < PySequence_Fast_GET_SIZE(result); ++index) {
     PyObject* tensor = PySequence_Fast_GET_ITEM(result, index);
     if (!is_a(tensor, sharded_class)) continue;
-    const bool is_done = base ? label_view(tensor, base, step, index)
-                              : relabel(tensor, call(derive, {Ref(PyLong_FromSsize_t(index)), label}));
-    if (!is_done) return false;
+    const Ref own = label ? call(derive, {Ref(PyLong_FromSsize_t(index)), label}) : Ref();
+    if (!(label ? relabel(tensor, own) : label_view(tensor, local.path, step, index))) return false;
   }
   return true;
 }
 
-// Calls `kernel`, whose collectives carry what has `label`. One of PyTorch's makes none.
+// Calls `kernel`, whose collectives carry what has `label`.
 Ref carrying(PyObject* label, PyObject* step, PyObject* kernel, PyObject* args, PyObject* kwargs) {
-  if (!label || PyCFunction_Check(kernel)) return PyObject_Call(kernel, args, kwargs);
+  if (!label || PyTuple_GET_ITEM(step, kMaySend) != Py_True) {
+    return PyObject_Call(kernel, args, kwargs);
+  }
   Ref outer = attribute(here, name::subject);
   Ref subject = outer ? PyTuple_Pack(2, label, PyTuple_GET_ITEM(step, kRanks)) : nullptr;
   if (!subject || PyObject_SetAttr(here, name::subject, subject) < 0) return {};

@@ -6,6 +6,7 @@
 
 #include <initializer_list>
 #include <utility>
+#include <vector>
 
 namespace {
 
@@ -27,6 +28,30 @@ class Ref {
   PyObject* object_;
 };
 
+// Owned references in a row. The first few take no allocation, which would cost as much as the rest.
+class Refs {
+ public:
+  Refs() = default;
+  Refs(const Refs&) = delete;
+  ~Refs() {
+    for (PyObject* item : *this) Py_XDECREF(item);
+  }
+  void add(Ref item) {
+    if (size_ == kFew) many_.assign(few_, few_ + kFew);
+    (size_++ < kFew ? few_[size_ - 1] : many_.emplace_back()) = item.release();
+  }
+  std::size_t size() const { return size_; }
+  PyObject** begin() { return size_ <= kFew ? few_ : many_.data(); }
+  PyObject** end() { return begin() + size_; }
+  PyObject*& operator[](std::size_t index) { return begin()[index]; }
+
+ private:
+  static constexpr std::size_t kFew = 20;
+  PyObject* few_[kFew];
+  std::vector<PyObject*> many_;
+  std::size_t size_ = 0;
+};
+
 // What `configure` is given, by these names. They live as long as the process.
 #define CONFIGURED(X)                                                                           \
   X(programs) X(records) X(sharded_class) X(tensor_class) X(parameter_class) X(layout_class)    \
@@ -40,7 +65,7 @@ class Ref {
   X(_note_write) X(_current_level) X(exposed_mirrors) X(handler) X(is_pointwise) X(shape)       \
   X(stride) X(offset) X(dtype) X(device) X(requires_grad) X(is_inference) X(is_cpu) X(_is_view) \
   X(hex) X(__name__) X(__enter__) X(__exit__) X(_label) X(_path) X(_is_doubted) X(label)        \
-  X(ledger) X(rank) X(is_on) X(subject) X(expect_equal)
+  X(ledger) X(rank) X(is_on) X(subject) X(claim)
 
 #define DECLARE(identifier) PyObject* identifier;
 CONFIGURED(DECLARE)

@@ -41,7 +41,7 @@ bool may_write(PyObject* tensor, PyObject* local) {
 }
 
 // A call that is not below autograd has come by a shortcut, which for a view is that of `method`.
-PyObject* execute(PyObject* program, const Call& local, PyObject* args, PyObject* kwargs,
+PyObject* execute(PyObject* program, Call& local, PyObject* args, PyObject* kwargs,
                   bool is_below, PyObject* method = nullptr) {
   if (!program || !PyTuple_Check(program) || PyTuple_GET_SIZE(program) != 5) return declined();
   PyObject *kernel = PyTuple_GET_ITEM(program, 0), *results = PyTuple_GET_ITEM(program, 1);
@@ -55,7 +55,7 @@ PyObject* execute(PyObject* program, const Call& local, PyObject* args, PyObject
   if (is_labelled) {
     if (PyTuple_GET_ITEM(step, kIsUsual) != Py_True) return declined();
     // A graph has to record the claims.
-    const bool may_be_traced = is_below && !local.values.empty();
+    const bool may_be_traced = is_below && local.values.size();
     if (may_be_traced && PyObject_IsTrue(call(count_modes, {}))) return declined();
   }
   Ref view;
@@ -76,7 +76,6 @@ PyObject* execute(PyObject* program, const Call& local, PyObject* args, PyObject
   Ref made = given ? carrying(label, step, kernel, given, named) : Ref();
   // A local tensor that lies differently in memory may not have this view, and needs a mirror.
   if (!made) return effect == kViews ? declined() : nullptr;
-  PyObject* base = effect == kViews ? first : nullptr;
   Ref result;
   if (effect == kUpdates) {
     result = note_write(first, part, is_below) ? Py_NewRef(first) : nullptr;
@@ -85,10 +84,10 @@ PyObject* execute(PyObject* program, const Call& local, PyObject* args, PyObject
   } else if (PyCallable_Check(results)) {
     result = call(results, {made, args, as_dict(kwargs)});
   } else {
-    result = wrap(made, results, base);
+    result = wrap(made, results, effect == kViews ? first : nullptr);
   }
-  return result && is_labelled && !label_results(result, label, step, base) ? nullptr
-                                                                            : result.release();
+  if (result && is_labelled && !label_results(result, label, step, local)) return nullptr;
+  return result.release();
 }
 
 // What the dispatcher has brought here while a method was running on this thread.

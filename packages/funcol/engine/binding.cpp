@@ -182,8 +182,8 @@ PyMethodDef channel_methods[] = {
      "While it sleeps it calls watch(context, seconds). An exception from that or from a signal\n"
      "handler ends the wait and breaks the channel: later calls raise ConnectionAbortedError."},
     {"repeater", make_repeater, METH_VARARGS,
-     "repeater(vars(group), calls, watch, fail, settle, exchange, layout, grad_enabled, types,\n"
-     "         settings, listeners, marks)\n\n"
+     "repeater(vars(group), calls, watch, fail, audit, settle, exchange, layout, grad_enabled,\n"
+     "         types, settings, listeners, marks)\n\n"
      "Return a function of a request and a tensor that runs a call found in `calls`, or gives\n"
      "None. Return None if `exchange`, the tensors' DLPack capsule, is of no use.\n"
      "`funcol._world.repeating` describes the other arguments."},
@@ -215,6 +215,10 @@ int add_types(PyObject* module) {
 PyMethodDef module_methods[] = {
     {"advise_huge_pages", advise_huge_pages, METH_VARARGS,
      "advise_huge_pages(address, length)\n\nAsk for huge pages in a range about to be filled."},
+    {"claimer", make_claimer, METH_VARARGS,
+     "claimer(vars(ledger), in_python, exchange, tensor_type, placed)\n\n"
+     "A function that makes the usual claims after the first `placed`, and passes the others to\n"
+     "`in_python`; or None as for repeater."},
     {"derive", as_method(derive_label), METH_FASTCALL, "derive(salt, *labels)\n\nA new label."},
     {"instruction_sets", instruction_sets, METH_NOARGS, "What this CPU runs, best first."},
     {"segment_bytes", segment_bytes, METH_VARARGS, "The shared memory for a group of this size."},

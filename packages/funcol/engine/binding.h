@@ -36,7 +36,8 @@ PyObject* run_plan(PyObject* channel, PyObject* plan, const void* source, void* 
 // `Channel.repeater`.
 PyObject* make_repeater(PyObject* channel, PyObject* args);
 
-// `summarizer` and `derive`.
+// `claimer`, `summarizer` and `derive`.
+PyObject* make_claimer(PyObject* module, PyObject* closure);
 PyObject* make_summarizer(PyObject* module, PyObject* capsule);
 PyObject* derive_label(PyObject* module, PyObject* const* args, Py_ssize_t count);
 

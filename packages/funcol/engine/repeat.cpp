@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "binding.h"
+#include "ledger.h"
 #include "tensor_view.h"
 
 namespace funcol {
@@ -38,7 +39,7 @@ struct Known {
 };
 
 struct Repeater {
-  Owned channel, group, calls, watch, fail, settle, layout, grad_enabled;
+  Owned channel, group, calls, watch, fail, audit, settle, layout, grad_enabled;
   const TensorExchange* exchange;
   std::vector<Owned> types, listeners, marks;
   std::vector<Setting> settings;
@@ -110,25 +111,33 @@ struct Repeater {
 
   PyObject* run(PyObject* request, PyObject* tensor) {
     const Owned dtype(is_unobserved(tensor) ? PyObject_GetAttr(tensor, dtype_name.get()) : nullptr);
-    TensorView source, target;
+    TensorView source;
     if (!dtype || exchange->view(tensor, &source) != 0) return decline();
     if (!source.is_contiguous_on_cpu() || source.is_complex()) return decline();
     const auto known = find(request, dtype.get(), source);
     if (!known) return decline();
+    Stamping stamping(audit.get());
+    if (!stamping.is_usual()) return decline();
+    PyObject* const result = carry_out(*known, tensor, source, stamping);
+    if (stamping.end()) return result;
+    Py_XDECREF(result);
+    return nullptr;
+  }
 
+  PyObject* carry_out(const Known& known, PyObject* tensor, const TensorView& source,
+                      Stamping& stamping) {
+    TensorView target;
     if (!count_as_begun()) return nullptr;
-    Owned result(PyObject_CallNoArgs(known->allocate.get()));
+    Owned result(PyObject_CallNoArgs(known.allocate.get()));
     if (!result || exchange->view(result.get(), &target) != 0) return nullptr;
-    const Owned agreed(run_plan(channel.get(), known->plan.get(), source.address(),
-                                target.address(), watch.get(), known->call.get(), 0));
-    if (agreed.get() == Py_True) return result.release();
+    const Owned agreed(run_plan(channel.get(), known.plan.get(), source.address(), target.address(),
+                                watch.get(), known.call.get(), stamping.stamp()));
+    if (agreed.get() == Py_True && stamping.mark()) return result.release();
     // Not in a destructor: a dying tensor takes the GIL anew, which may unwind a daemon thread.
     PyObject* const unfilled = result.release();
     Py_DECREF(unfilled);
-    if (agreed.get() == Py_None) {  // It raises, or has the caller take the ordinary way.
-      return PyObject_CallFunctionObjArgs(settle.get(), known->call.get(), nullptr);
-    }
-    return report_failure(known->call.get());
+    if (agreed.get() != Py_None) return report_failure(known.call.get());
+    return PyObject_CallFunctionObjArgs(settle.get(), known.call.get(), tensor, nullptr);
   }
 };
 
@@ -155,18 +164,18 @@ std::vector<Owned> items_of(PyObject* tuple) {
 }  // namespace
 
 PyObject* make_repeater(PyObject* channel, PyObject* args) try {
-  PyObject *group, *calls, *watch, *fail, *settle, *exchange, *layout, *grad_enabled;
+  PyObject *group, *calls, *watch, *fail, *audit, *settle, *exchange, *layout, *grad_enabled;
   PyObject *types, *settings, *listeners, *marks;
   PyTypeObject *const dict = &PyDict_Type, *const tuple = &PyTuple_Type;
-  if (!PyArg_ParseTuple(args, "O!O!OOOOOOO!O!O!O!", dict, &group, dict, &calls, &watch, &fail,
-                        &settle, &exchange, &layout, &grad_enabled, tuple, &types, tuple, &settings,
-                        tuple, &listeners, tuple, &marks)) {
+  if (!PyArg_ParseTuple(args, "O!O!OOOOOOOO!O!O!O!", dict, &group, dict, &calls, &watch, &fail,
+                        &audit, &settle, &exchange, &layout, &grad_enabled, tuple, &types, tuple,
+                        &settings, tuple, &listeners, tuple, &marks)) {
     return nullptr;
   }
   std::unique_ptr<Repeater> repeater(new Repeater{
-      keep(channel), keep(group), keep(calls), keep(watch), keep(fail), keep(settle), keep(layout),
-      keep(grad_enabled), TensorExchange::in(exchange), items_of(types), items_of(listeners),
-      items_of(marks), {}, nullptr});
+      keep(channel), keep(group), keep(calls), keep(watch), keep(fail), keep(audit), keep(settle),
+      keep(layout), keep(grad_enabled), TensorExchange::in(exchange), items_of(types),
+      items_of(listeners), items_of(marks), {}, nullptr});
   if (repeater->exchange == nullptr || !repeater->exchange->is_usable()) return decline();
   for (const Owned& setting : items_of(settings)) {
     PyObject *variables, *key, *value;

@@ -1,12 +1,10 @@
-// Summaries of tensors, and labels. `funcol/_agreement` describes both, and has their twins.
+#include "summary.h"
 
 #include <algorithm>
 #include <cmath>
 #include <cstring>
 
-#include "binding.h"
 #include "formats.h"
-#include "tensor_view.h"
 
 namespace funcol {
 namespace {
@@ -14,11 +12,6 @@ namespace {
 constexpr int kSums = 3, kWidth = 32;
 constexpr std::size_t kRowsAtOnce = 1024;  // Sums of more would lose digits in a float.
 constexpr std::uint64_t kOdd = 0x9E3779B97F4A7C15, kFirstColumn = 1ull << 40;
-
-struct Summary {
-  std::uint64_t exact = 0, bits = 0;
-  double norm = 0, sums[kSums] = {};
-};
 
 inline std::uint64_t scrambled(std::uint64_t word) {
   word *= kOdd;
@@ -35,6 +28,16 @@ inline float weight(std::uint64_t word, int sum) {
   const float fraction = static_cast<std::int16_t>(word >> (16 * (sum + 1))) / 32768.0f;
   return fraction + std::copysign(0.5f, fraction);
 }
+
+struct ColumnWeights {
+  double of[kSums][kWidth];
+  ColumnWeights() {
+    for (int at = 0; at < kSums * kWidth; ++at) {
+      of[at / kWidth][at % kWidth] = weight(scrambled(kFirstColumn + at % kWidth), at / kWidth);
+    }
+  }
+};
+const ColumnWeights kColumns;
 
 // The elements lie in rows of `kWidth`. Each has the product of its row's and its column's weight.
 template <class Real, class Read>
@@ -58,9 +61,8 @@ __attribute__((always_inline)) inline void add_up(Summary& summary, std::size_t 
     while (row < end) add_row(kWidth);
     if (row == count / kWidth) add_row(count % kWidth);
     for (int at = 0; at < kWidth; ++at) {
-      const std::uint64_t word = scrambled(kFirstColumn + at);
       for (int sum = 0; sum < kSums; ++sum) {
-        summary.sums[sum] += double{columns[sum][at]} * weight(word, sum);
+        summary.sums[sum] += columns[sum][at] * kColumns.of[sum][at];
       }
       squares += columns[kSums][at];
     }
@@ -130,21 +132,17 @@ void summarize_bytes(Summary& summary, const std::byte* data, std::size_t bytes)
   summary.exact += placed(word, bytes / 8);
 }
 
-template <class Value>
-PyObject* as_bytes(const Value& value) {
-  return PyBytes_FromStringAndSize(reinterpret_cast<const char*>(&value), sizeof value);
-}
+}  // namespace
 
-PyObject* summarize(PyObject* capsule, PyObject* tensor) {
+bool summarize_tensor(const TensorExchange& exchange, void* tensor, Summary& summary) {
   TensorView view;
-  if (TensorExchange::in(capsule)->view(tensor, &view) != 0) return decline();
-  Summary summary;
+  if (exchange.view(tensor, &view) != 0) return false;
   std::size_t count = 1;
   for (int dim = 0; dim < view.ndim; ++dim) {
     count *= view.shape[dim];
     summary.exact += placed(view.shape[dim], kFirstColumn + dim);
   }
-  if (!view.is_contiguous_on_cpu() || view.data == nullptr) return decline();
+  if (!view.is_contiguous_on_cpu() || (view.data == nullptr && count != 0)) return false;
   const std::byte* data = view.address();
   summary.bits = view.is_exact() ? 0 : view.bits;
   if (view.is_exact()) {
@@ -158,46 +156,14 @@ PyObject* summarize(PyObject* capsule, PyObject* tensor) {
   } else if (view.is_float() && view.bits == 64) {
     summarize_floats<Plain<double>>(summary, data, count);
   } else {
-    return decline();
+    return false;
   }
-  return as_bytes(summary);
+  return true;
 }
 
-PyMethodDef summarize_definition = {"summarize", summarize, METH_O,
-                                    "summarize(tensor)\n\nIts summary, or None."};
-
-struct Label {
-  std::uint32_t hashes[3], is_opaque;
-  std::uint64_t latest;
-};
-
-}  // namespace
-
-PyObject* make_summarizer(PyObject*, PyObject* capsule) {
-  const TensorExchange* exchange = TensorExchange::in(capsule);
-  if (exchange == nullptr || !exchange->is_usable()) return decline();
-  return PyCFunction_New(&summarize_definition, capsule);
-}
-
-PyObject* derive_label(PyObject*, PyObject* const* args, Py_ssize_t count) {
-  if (count == 0) return PyErr_Format(PyExc_TypeError, "derive takes a salt, and labels.");
-  const auto salt = static_cast<std::uint32_t>(PyLong_AsUnsignedLongLongMask(args[0]));
-  if (PyErr_Occurred()) return nullptr;
-  Label derived{{salt, salt, salt}, 0, 0}, given;
-  for (Py_ssize_t index = 1; index < count; ++index) {
-    char* bytes;
-    Py_ssize_t length;
-    if (PyBytes_AsStringAndSize(args[index], &bytes, &length) != 0) return nullptr;
-    if (length != sizeof given) return PyErr_Format(PyExc_ValueError, "These bytes are no label.");
-    std::memcpy(&given, bytes, sizeof given);
-    for (int at = 0; at < 3; ++at) {
-      const std::uint32_t product = (derived.hashes[at] * 5 + given.hashes[at] + 1) * 0x9E3779B1u;
-      derived.hashes[at] = product ^ (product >> 15);
-    }
-    derived.is_opaque |= given.is_opaque;
-    derived.latest = std::max(derived.latest, given.latest);
-  }
-  return as_bytes(derived);
+bool summarize_number(double number, Summary& summary) {
+  summary = {1, 64, std::abs(number), {number, 0, 0}};
+  return summary.norm < 1e300;
 }
 
 }  // namespace funcol

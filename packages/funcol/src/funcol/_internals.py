@@ -25,7 +25,7 @@ def confirm(ranks: Ranks, label: Label | None = None) -> None:
     world = current_world()
     ledger, members = world.ledger, set(ranks)
     for account in sorted(ledger.accounts.values(), key=lambda a: (-len(a.ranks), a.ranks)):
-        is_open = account.unfinished or account.marks[None][0] != account.count
+        is_open = account.unfinished or account.mark[0] != account.count
         is_needed = label is None or unpack(label)[-1] > account.confirmed
         if not (is_open and is_needed and account.members <= members):
             continue

@@ -14,7 +14,7 @@ from dtensor._runtime import compiled
 from dtensor._runtime.decomposed import decomposing
 from dtensor._runtime.families import family_of
 from dtensor._runtime.labels import Step, labelled, step_of
-from dtensor._runtime.lowering import lower
+from dtensor._runtime.lowering import lower, own_kernel
 from dtensor._runtime.program import Program, execute, key_of, programs
 from dtensor._runtime.rule_check import check_rule
 from dtensor._runtime.sharded import Sharded, replicated_layout
@@ -47,6 +47,8 @@ def _answer_miss(
     if plan.is_last_resort and (decomposed := decomposing(plan, program)) is not None:
         program = first = decomposed
     result = execute(first, op, args, kwargs)
+    if step is not None and program.kernel is not own_kernel(key[1], args, kwargs):
+        step = step._replace(may_send=True)
     remember(programs, key, program._replace(step=step))
     compiled.add_shortcuts(key[1])
     if family is not None:

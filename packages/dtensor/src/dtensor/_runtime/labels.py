@@ -53,6 +53,8 @@ class Step(NamedTuple):
     is_usual: bool
     """Whether all DTensors are on the mesh, each plain tensor and float is claimed singly, and
     nothing but the result is written to."""
+    may_send: bool
+    """Whether the kernel may make a collective."""
     mesh: DeviceMesh
 
 
@@ -114,7 +116,7 @@ def step_of(record: Record, args: Sequence[Any], kwargs: dict[str, Any]) -> Step
         is_usual = False
     if is_usual and (values := [item for item in items if _is_value(item)]):
         is_usual = list(map(id, values)) == list(map(id, _claimed(record, args, kwargs)))
-    return Step(salt, mesh.ranks, what, is_usual, mesh)
+    return Step(salt, mesh.ranks, what, is_usual, False, mesh)
 
 
 def _is_value(item: Any) -> bool:
@@ -291,7 +293,11 @@ def sending(tensor: Sharded, send: Callable[..., _T], /, *args: Any) -> _T:
         return send(*args)
     if tensor._is_doubted:
         claim_replicas(tensor)
-    return carrying(label_of(tensor), tensor._layout.mesh.ranks, send, *args)
+    outer, here.subject = here.subject, (label_of(tensor), tensor._layout.mesh.ranks)
+    try:  # `carrying`, written out.
+        return send(*args)
+    finally:
+        here.subject = outer
 
 
 def sending_all(

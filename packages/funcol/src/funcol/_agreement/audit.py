@@ -17,7 +17,16 @@ from torch import Tensor
 
 from funcol import _calls
 from funcol._agreement.labels import ANONYMOUS, Label, derive, fields_of
-from funcol._agreement.ledger import KEPT, Account, Claim, Ledger, here, is_at_hand, is_capturing
+from funcol._agreement.ledger import (
+    KEPT,
+    Account,
+    Claim,
+    Ledger,
+    here,
+    is_at_hand,
+    is_capturing,
+    weight_of,
+)
 from funcol._agreement.places import present_place
 from funcol._agreement.summaries import Summary
 from funcol._agreement.verdict import Basis, Entry, Fault, Manner, Report, Verdict, judge
@@ -69,17 +78,14 @@ class Audit:
         self._opened = 0  # How many accounts the ledger had when those were chosen.
         self._is_within: dict[tuple[int, ...], bool] = {}
         self._peaks: dict[tuple[str, int], float] = {}
-        self._turn = threading.RLock()
+        self.turn = threading.RLock()
         # An accelerator's collectives: their count, and one label for those not yet compared.
         self._launched, self._carried = 0, ANONYMOUS
+        self.usual = self._describe_usual()
 
     def run(self, step: Callable[[Call, Tensor], _T], call: Call, tensor: Tensor) -> _T:
         """`step(call, tensor)`, which begins a collective."""
-        label = None
-        if (subject := here.subject) is not None:
-            if (is_within := self._is_within.get(subject[1])) is None:
-                is_within = self._is_within[subject[1]] = self._members.issubset(subject[1])
-            label = subject[0] if is_within else None
+        label = self._subject()
         if is_at_hand(tensor):
             return self._stamped(step, call, tensor, label)
         if self._ledger.is_on and not is_capturing(tensor):
@@ -91,7 +97,7 @@ class Audit:
 
         `roll_call` gets a stamp, and tells whether all agree; None if some are not there.
         """
-        with self._turn:
+        with self.turn:
             for account in self._present_accounts():
                 account.finish()
             clock, (stamp, snapshot) = self._ledger.clock, self._stamp(None)
@@ -103,13 +109,31 @@ class Audit:
             return agreed is not None
 
     def settle(self, call: Call) -> None:
-        """For a rank that gave no stamp, where others did."""
-        self._settle(call, None, [])
+        """For a call that the engine has stamped."""
+        with self.turn:
+            self._settle(call, label := self._subject(), self._stamp(label)[1])
+
+    def _subject(self) -> Label | None:
+        if (subject := here.subject) is None:
+            return None
+        if (is_within := self._is_within.get(subject[1])) is None:
+            is_within = self._is_within[subject[1]] = self._members.issubset(subject[1])
+        return subject[0] if is_within else None
+
+    def _describe_usual(self) -> tuple[Any, ...] | None:
+        """What `engine/ledger.cpp` needs, if stamps are exact and only our own account counts."""
+        part, (account, *others) = self._part, self._accounts or [None]
+        if others or part.stop - (part.start or 0) != 8:
+            return None
+        if account is not None and account.members != self._members:
+            return None
+        own = account and vars(account)
+        return here, vars(self._ledger), self._opened, own, self._group.ranks, part.start
 
     def _stamped(
         self, step: Callable[[Call, Tensor], _T], call: Call, tensor: Tensor, label: Label | None
     ) -> _T:
-        is_contended = not self._turn.acquire(False) and self._turn.acquire()
+        is_contended = not self.turn.acquire(False) and self.turn.acquire()
         try:
             stamp, snapshot = self._stamp(label)
             is_contended = is_contended and label is not None
@@ -126,18 +150,19 @@ class Audit:
             self._settle(call, label, snapshot, is_contended)
             return step(call, tensor)
         finally:
-            self._turn.release()
+            self.turn.release()
 
     def _present_accounts(self) -> list[Account]:
         if self._opened != len(accounts := self._ledger.accounts):
             self._opened = len(accounts)
             self._accounts = [a for a in list(accounts.values()) if self._members <= a.members]
+            self.usual = self._describe_usual()
         return self._accounts
 
     def _stamp(self, label: Label | None) -> tuple[int, _Snapshot]:
-        exact, near, snapshot = int.from_bytes(label[self._part]) if label else 0, 0, []
+        exact, near, snapshot = int.from_bytes(label[self._part], "little") if label else 0, 0, []
         for account in self._present_accounts():
-            count, total = account.marks.get(self) or account.marks[None]
+            count, total = account.marks.get(self) or account.mark
             if count != account.count:
                 snapshot.append((account, (account.count, account.total)))
                 if self._manner.precision is None:
@@ -171,7 +196,7 @@ class Audit:
             if len(account.members) > len(self._members):
                 account.marks[self] = mark
             else:
-                account.marks = {None: mark}
+                account.mark, account.marks = mark, {}
                 if mark[0] == account.count and not account.unfinished:
                     account.confirmed = self._ledger.clock
 
@@ -198,11 +223,11 @@ class Audit:
         """Exchange the claims, and raise unless they differ harmlessly."""
         ledger, claims, entries, lost = self._ledger, [], [], [0, 0]
         for account, (count, total) in snapshot:
-            before, earlier = account.marks.get(self) or account.marks[None]
+            before, earlier = account.marks.get(self) or account.mark
             claims += (kept := _latest(account, account.count - before)[: count - before])
             entries += [self._entry(account, claim) for claim in kept]
             lost[0] += count - before - len(kept)
-            lost[1] += total - earlier - sum(map(account.weight_of, kept))
+            lost[1] += total - earlier - sum(map(weight_of, kept))
             widths = (Summary.of(c[2]).bits for c in list(account.claims) if c[2] is not None)
             ledger.is_coarse = ledger.is_coarse or (not ledger.is_noisy and 16 in widths)
         ledger.is_coarse |= torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled("cuda")
@@ -217,6 +242,7 @@ class Audit:
             raise self._error(verdict, reports, claims)
         self._manner = manner = verdict.manner
         self._part = _PARTS.get((manner.basis, manner.precision is None), slice(0))
+        self.usual = self._describe_usual()
         ledger.is_noisy |= manner.precision is not None
         if verdict.has_drifted:
             ledger.drifts[self._members] += 1

@@ -5,16 +5,15 @@ import threading
 from collections import Counter, deque
 from collections.abc import Hashable
 from typing import Any, final
-from zlib import crc32
 
 import torch
 from torch import Tensor
-from torch.nn import Parameter
 
 from funcol._agreement import summaries
 from funcol._agreement.labels import Label, pack, unpack
 from funcol._agreement.places import Place, present_place
-from funcol._agreement.summaries import of_number, of_tensor, quickly
+from funcol._agreement.summaries import of_number, of_tensor
+from funcol._extension import engine
 from subclass_core._internals import unrecorded
 
 KEPT = 4096
@@ -28,6 +27,11 @@ Claim = tuple[str, Label, bytes | None, Place | None]
 summary is about the label."""
 
 
+def weight_of(claim: Claim) -> int:
+    """A hash of what must be the same on all ranks, as long as their last bits are."""
+    return int.from_bytes(claim[2] or claim[1][:8], "little") % (2**32 - 5)
+
+
 @final
 class Account:
     """The claims about one set of ranks. Each group within that set compares them."""
@@ -35,22 +39,19 @@ class Account:
     def __init__(self, ranks: Ranks) -> None:
         self.ranks, self.members = ranks, frozenset(ranks)
         self.claims: deque[Claim] = deque(maxlen=KEPT)
+        self.append = self.claims.append
         self.count = self.total = 0
-        # By group. That of None is for all the members, and so for any other group.
-        self.marks: dict[object, tuple[int, int]] = {None: (0, 0)}
+        # Those two at the latest comparison of all members, and at later ones of smaller groups.
+        self.mark = (0, 0)
+        self.marks: dict[object, tuple[int, int]] = {}
         self.confirmed = 0  # The ledger's clock when all the members last agreed.
         self.is_sampled = True  # Whether an accelerator's tensors are summarized at present.
         self.unfinished: deque[tuple[Claim, Tensor, Any]] = deque(maxlen=KEPT)
 
     def add(self, claim: Claim) -> None:
-        self.claims.append(claim)
+        self.append(claim)
         self.count += 1
-        self.total += crc32(claim[2] or claim[1][:8])
-
-    @staticmethod
-    def weight_of(claim: Claim) -> int:
-        """What `add` has added to the total."""
-        return crc32(claim[2] or claim[1][:8])
+        self.total += weight_of(claim)
 
     def is_ready(self) -> bool:
         """Whether `finish` would return at once."""
@@ -80,6 +81,9 @@ class Ledger:
         self.drifts: Counter[frozenset[int]] = Counter()
         self.lone_lines: set[str] = set()  # Where this rank has read a value without the others.
         self._births: Counter[Hashable] = Counter()
+        terms = vars(self), self.expect_equal, summaries.EXCHANGE, Tensor, _PLACED
+        self.claim = (engine and engine.claimer(*terms)) or self.expect_equal
+        """`expect_equal` of four arguments, which `engine/ledger.cpp` speeds up."""
 
     def new_label(self, kind: Hashable, salt: int) -> Label:
         """For a tensor that comes from no other. `salt` is a hash of what all ranks know of it."""
@@ -107,13 +111,13 @@ class Ledger:
         if isinstance(value, float):
             summary = of_number(value)
         elif is_at_hand(value):
-            summary = (type(value) is not Parameter and quickly(value)) or of_tensor(value)
+            summary = of_tensor(value)
             latest = clock
         else:
             is_taken = _begin(account, value, (what, beside, None, place))
             return pack(by_order, content, by_place, is_opaque, clock) if is_taken else beside
-        account.add((what, beside, summary, place))
-        content = crc32(summary, content) if is_whole else content
+        account.add(claim := (what, beside, summary, place))
+        content = (content * 0x9E3779B1 + weight_of(claim)) % 2**32 if is_whole else content
         return pack(by_order, content, by_place, is_opaque, latest)
 
     def expect_same(self, label: Label, ranks: Ranks, what: str) -> None:

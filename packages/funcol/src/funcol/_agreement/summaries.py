@@ -48,12 +48,10 @@ class Summary(NamedTuple):
         return max(math.dist(self.sums, other.sums) / 2, abs(self.norm - other.norm))
 
 
-def _in_engine() -> Callable[[Tensor], bytes | None]:
-    exchange = getattr(Tensor, "__dlpack_c_exchange_api__", None)
-    return (engine and engine.summarizer(exchange)) or (lambda tensor: None)
-
-
-quickly = _in_engine()
+EXCHANGE = getattr(Tensor, "__dlpack_c_exchange_api__", None)
+quickly: Callable[[Tensor], bytes | None] = (engine and engine.summarizer(EXCHANGE)) or (
+    lambda tensor: None
+)
 """The summary of a contiguous CPU tensor; or None."""
 
 # For a large parameter: its state, and the summary of the latest view of it.

@@ -117,11 +117,11 @@ class Group:
         """The transport for CPU tensors."""
         return self.transport(self.backend or current_backend(), True)
 
-    def settle(self, call: Call) -> None:
-        """The engine has repeated `call` with no stamp, and other ranks had one."""
+    def settle(self, call: Call, tensor: Tensor) -> Tensor:
+        """Go on with a call that the engine was repeating, when the ranks' stamps differed."""
         assert self.audit is not None, "only an audit makes stamps"
         self.audit.settle(call)
-        self.begun -= 1  # The caller begins it again.
+        return self.between_hosts().run(call, tensor)
 
     def transport(self, backend: Backend, on_cpu: bool) -> Transport:
         """Change to a back end and open its transport, as far as needed, with all members."""
@@ -133,9 +133,7 @@ class Group:
             if route not in self._transports:
                 transport = SoloTransport() if solo else self.world.connect(self, *route)
                 self._transports[route] = transport
-                repeater = transport.repeater(
-                    self, self._calls, conditions_for(self, self.world.ledger)
-                )
+                repeater = transport.repeater(self, self._calls, conditions_for(self))
                 self.repeat = repeater or self.repeat
             return self._transports[route]
 

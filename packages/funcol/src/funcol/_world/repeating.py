@@ -5,7 +5,6 @@ as long as the collective. The conditions here are those under which that Python
 find the call and allocate its result. They include all of `can_skip_dispatcher`.
 """
 
-import functools
 from typing import Any
 
 import torch
@@ -13,7 +12,6 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from funcol import _torch
-from funcol._agreement.ledger import Ledger, here
 from funcol._backend import switch
 from funcol._transports.gpu import watch
 from subclass_core import _internals
@@ -40,12 +38,9 @@ def never_repeat(request: Any, tensor: Tensor) -> None:
     return None
 
 
-def conditions_for(group: Any, ledger: Ledger) -> tuple[object, ...]:
+def conditions_for(group: Any) -> tuple[object, ...]:
     """Return the last arguments of `Channel.repeater`."""
     exchange = getattr(Tensor, "__dlpack_c_exchange_api__", None)
     settings = (*_SETTINGS, (vars(group), "backend", "native"))
-    # The engine's repeats have no stamp.
-    stamped = (functools.partial(getattr, here, "subject"), functools.partial(len, ledger.accounts))
-    listeners = (*_LISTENERS, *(stamped if group.audit else ()))
     described = exchange, torch.strided, torch.is_grad_enabled, (Tensor, Parameter)
-    return group.settle, *described, settings, listeners, _MARKS
+    return group.audit and vars(group.audit), group.settle, *described, settings, _LISTENERS, _MARKS

@@ -7,9 +7,12 @@ import torch
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
+from dtensor._conversion import boundary
+from dtensor._layout.layout import Layout
 from dtensor._layout.mesh import DeviceMesh
 from dtensor._layout.placement import Placement
 from dtensor._runtime import compiled
+from dtensor._tensor import DTensor
 from dtensor._torch import parameters_of
 from dtensor.parallel._tensor.inputs import first_argument, output_layout, placed_along
 
@@ -19,6 +22,10 @@ _LINEAR, _LINEAR_FORWARD = torch.ops.aten.linear.default, nn.Linear.forward
 @final
 class LayerForward:
     """Its method `forward` is the layer's. Unlike a closure, it can be copied and pickled."""
+
+    # Of the latest shortcut: how an input lay that needed no move; and the result, and its target.
+    _ready: Layout | None = None
+    _latest: tuple[Any, Any] = (None, None)
 
     def __init__(
         self,
@@ -32,28 +39,43 @@ class LayerForward:
         self.output, self.local_output = output, local_output
         self.inner, self.keyword = vars(layer).get("forward"), first_argument(layer)
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if not name.startswith("_")}
+
     def forward(self, *args: Any, **kwargs: Any) -> Any:
+        forward = type(self.layer).forward
+        is_linear = forward is _LINEAR_FORWARD and self.inner is None and not is_dynamo_compiling()
+        if is_linear and args and type(args[0]) is DTensor and args[0]._layout is self._ready:
+            output = self._shortcut(args, kwargs)
+            if output is not None:
+                return output
         if args:
-            args = (self.prepare(args[0]), *args[1:])
+            given, args = args[0], (self.prepare(args[0]), *args[1:])
         elif self.keyword in kwargs:
             kwargs[self.keyword] = self.prepare(kwargs[self.keyword])
-        forward = type(self.layer).forward
+        if is_linear and args and (output := self._shortcut(args, kwargs)) is not None:
+            if args[0] is given and type(given) is DTensor:
+                self._ready = given._layout
+            return output
         if self.inner is not None:
             output = self.inner(*args, **kwargs)
-        elif forward is _LINEAR_FORWARD and (output := self._shortcut(args, kwargs)) is not None:
-            layout = output._layout
-            if not self.local_output and output_layout(layout, self.mesh, self.output) is layout:
-                return output
         else:
             output = forward(self.layer, *args, **kwargs)
         return placed_along(output, self.mesh, self.output, self.local_output)
 
     def _shortcut(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Like a method of DTensor, that of `nn.Linear` may run a program before the dispatcher."""
-        if is_dynamo_compiling():
-            return None
         # One that is computed, as by pruning, is not among them. No program has such a key.
         weight, bias = map(parameters_of(self.layer).get, ("weight", "bias"), (..., ...))
         operands = (*args, weight) if bias is None else (*args, weight, bias)
-        output = compiled.shortcut(_LINEAR, operands, kwargs)
-        return None if output is NotImplemented else output
+        if (output := compiled.shortcut(_LINEAR, operands, kwargs)) is NotImplemented:
+            return None
+        layout, target = self._latest
+        if output._layout is not layout:
+            layout = output._layout
+            self._latest = layout, (target := output_layout(layout, self.mesh, self.output))
+        if not self.local_output:
+            return output if target is layout else boundary.redistribute(output, target)
+        if target is not layout and target.is_replicated:
+            return boundary.copy_to_local(output, target)
+        return placed_along(output, self.mesh, self.output, True)
