@@ -172,6 +172,9 @@ def compiled(compiler):
     assert total(pair[0]) == 28
     with pytest.raises(CollectiveMismatchError, match="different tensors"):
         total(pair[get_rank()])
+    own = 0.5 + get_rank()
+    with pytest.raises(ReplicaMismatchError, match="mul in a compiled function"):
+        torch.compile(lambda x: x * own, backend=compiler, fullgraph=True)(pair[0]).full_tensor()
     shifted = torch.compile(lambda x, y: x + y, backend=compiler, fullgraph=True)
     with pytest.raises(ReplicaMismatchError):
         shifted(dtensor.ones(2, device_mesh=mesh), torch.full((2,), get_rank())).tolist()

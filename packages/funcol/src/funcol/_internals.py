@@ -13,8 +13,10 @@ from funcol._agreement.ledger import here as here
 from funcol._agreement.summaries import Summary, of_tensor
 from funcol._agreement.verdict import COARSE, FINE
 from funcol._check import user_line
-from funcol._replicas import expect_equal as expect_equal_in_graph  # noqa: F401
+from funcol._replicas import expect_equal
 from funcol._world.context import current_world
+
+expect_equal_in_graph = expect_equal
 
 
 def confirm(ranks: Ranks, label: Label | None = None) -> None:

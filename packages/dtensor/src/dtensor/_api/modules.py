@@ -12,6 +12,7 @@ from dtensor._api.distribute import distribute_tensor
 from dtensor._api.parameters import Holders, Slot, inherit, refill
 from dtensor._api.replicas import has_peers, make_alike, plain_tensors, share_generators
 from dtensor._conversion.optimizer_state import cut_like
+from dtensor._conversion.transforms import layout_of
 from dtensor._errors import ShardingError
 from dtensor._layout.mesh import DeviceMesh, rebuild_mesh
 from dtensor._layout.mesh_sources import as_mesh
@@ -103,7 +104,7 @@ def distribute_module(
 
 def _share_generators(module: nn.Module, mesh: DeviceMesh) -> None:
     """Along the dimensions that split a parameter. Along the others, ranks may draw own batches."""
-    layouts = [p._layout for p in module.parameters() if isinstance(p, DTensor)]
+    layouts = [layout for layout in map(layout_of, module.parameters()) if layout is not None]
     dims = sorted({m for layout in layouts if layout.mesh == mesh for m, _ in layout.splits})
     if dims and has_peers(mesh):
         ranks = mesh.ranks_along(mesh.get_coordinate() or (), dims)

@@ -142,7 +142,7 @@ class _ListCall:
 
     def _by_mesh(self) -> Iterator[tuple[Sequence[int], list[Any]]]:
         """The part of the call that is on each mesh. An index with no DTensor is the rank's own."""
-        cls, meshes = Sharded._public, {}
+        cls, meshes = Sharded._public, dict[int, tuple[int, ...]]()
         for place in reversed(self.columns):
             column = enumerate(self.args[place])
             meshes |= {index: t._layout.mesh.ranks for index, t in column if type(t) is cls}

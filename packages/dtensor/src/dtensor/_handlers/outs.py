@@ -136,7 +136,8 @@ def _run_whole(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> lis
 def _write(out: Tensor, result: Tensor) -> None:
     if out.shape != result.shape:
         if isinstance(out, Sharded) and isinstance(result, Sharded) and out.numel() == 0:
-            out._become(result.clone())  # The result may be an input, as of `conj_physical`.
+            copy: Any = result.clone()  # The result may be an input, as of `conj_physical`.
+            out._become(copy)
             return
         out.resize_(result.shape)
     out.copy_(result)

@@ -15,7 +15,7 @@ from dtensor._runtime.decomposed import decomposing
 from dtensor._runtime.families import family_of
 from dtensor._runtime.labels import Step, labelled, step_of
 from dtensor._runtime.lowering import lower, own_kernel
-from dtensor._runtime.program import Program, execute, key_of, programs
+from dtensor._runtime.program import execute, key_of, programs
 from dtensor._runtime.rule_check import check_rule
 from dtensor._runtime.sharded import Sharded, replicated_layout
 from dtensor._torch import Operator
@@ -40,7 +40,7 @@ def _answer_miss(
 ) -> Any:
     family = family_of(key, args, kwargs)
     if family is not None and (answer := family.answer()) is not None:
-        remember(programs, key, Program(*answer[0][:-1], step))
+        remember(programs, key, answer[0]._replace(step=step))
         return execute(answer[1], op, args, kwargs)
     plan = _plan(key, op, args, kwargs)
     program, first = lower(plan, key[0], args, kwargs)

@@ -13,6 +13,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 from zlib import crc32
 
+import torch
 from torch import Tensor
 from torch.nn import Parameter
 
@@ -26,7 +27,15 @@ from dtensor._moves.runs import Run, run_of
 from dtensor._planning.call import flattened
 from dtensor._planning.record import Record
 from dtensor._runtime.sharded import Sharded
-from dtensor._torch import FakeTensor, FunctionalTensor, Operator, is_ordinary, version_of
+from dtensor._torch import (
+    FakeTensor,
+    FunctionalTensor,
+    Operator,
+    is_ordinary,
+    unrecorded,
+    version_of,
+)
+from dtensor._torch.dynamo import nodes_and_values
 from funcol._internals import (
     ANONYMOUS,
     OPAQUE,
@@ -335,6 +344,7 @@ def confirm_save(state: Mapping[str, Any]) -> None:
 
 def labelling_graph(module: Any, compiled: Callable[..., Any]) -> Callable[..., Any]:
     """A compiled graph is one operation, whose operands are its inputs on the first one's mesh."""
+    constants = _constants_of(module)
 
     def run(*inputs: Any) -> Any:
         if (ledger := active_ledger()) is None:
@@ -344,6 +354,8 @@ def labelling_graph(module: Any, compiled: Callable[..., Any]) -> Callable[..., 
         for tensor in operands:
             if tensor._is_doubted:
                 claim_replicas(tensor)
+        for constant, ranks, what in constants:
+            ledger.claim(constant, ranks, what, ANONYMOUS)
         ranks = operands[0]._layout.mesh.ranks if operands else ()
         labels = [label_of(each) for each in operands if each._layout.mesh.ranks == ranks]
         outputs = carrying(label := derive(0, OPAQUE, *labels), ranks, compiled, *inputs)
@@ -354,3 +366,19 @@ def labelling_graph(module: Any, compiled: Callable[..., Any]) -> Callable[..., 
         return outputs
 
     return skip_dynamo(run)
+
+
+def _constants_of(module: torch.fx.GraphModule) -> list[tuple[Tensor, tuple[int, ...], str]]:
+    """The numbers that a graph of Dynamo's gives to calls whose results are DTensors."""
+    found: dict[tuple[Any, ...], Tensor] = {}
+    for node, value in nodes_and_values(module):
+        if isinstance(value, Sharded) and (mesh := value._layout.mesh).size() > 1:
+            what = f"{getattr(node.target, '__name__', node.target)} in a compiled function"
+            for number in flattened((node.args, node.kwargs)):
+                if type(number) in (int, float) and mesh.coordinate_of(get_rank()) is not None:
+                    with unrecorded():
+                        dtype = torch.int64 if type(number) is int else torch.float64
+                        found[mesh.ranks, what, number] = torch.tensor(
+                            number, dtype=dtype, device="cpu"
+                        )
+    return [(constant, ranks, what) for (ranks, what, _), constant in found.items()]

@@ -156,11 +156,16 @@ def guard_on_function_state(cls: type, attribute: str, update: Callable[..., Non
 
 def operators_and_values(module: torch.fx.GraphModule) -> tuple[list[Any], list[Any]]:
     """What of `torch.ops` a graph of Dynamo's and its subgraphs name, and their stand-ins."""
-    graphs = [each.graph for each in module.modules() if isinstance(each, torch.fx.GraphModule)]
-    nodes = [node for graph in graphs for node in graph.nodes]
-    named = tree_flatten([(node.target, node.args) for node in nodes])[0]
-    values = tree_flatten([node.meta.get("example_value") for node in nodes])[0]
+    nodes = nodes_and_values(module)
+    named = tree_flatten([(node.target, node.args) for node, _ in nodes])[0]
+    values = tree_flatten([value for _, value in nodes])[0]
     return [item for item in named if isinstance(item, Operator | OperatorPacket)], values
+
+
+def nodes_and_values(module: torch.fx.GraphModule) -> list[tuple[torch.fx.Node, Any]]:
+    """The nodes of a graph of Dynamo's and of its subgraphs, with their stand-ins."""
+    graphs = [each.graph for each in module.modules() if isinstance(each, torch.fx.GraphModule)]
+    return [(node, node.meta.get("example_value")) for graph in graphs for node in graph.nodes]
 
 
 def keep_as_graph_input(size: Any) -> None:

@@ -122,12 +122,12 @@ class Audit:
 
     def _describe_usual(self) -> tuple[Any, ...] | None:
         """What `engine/ledger.cpp` needs, if stamps are exact and only our own account counts."""
-        part, (account, *others) = self._part, self._accounts or [None]
-        if others or part.stop - (part.start or 0) != 8:
+        part, accounts = self._part, self._accounts
+        if part.stop - (part.start or 0) != 8 or len(accounts) > 1:
             return None
-        if account is not None and account.members != self._members:
+        if accounts and accounts[0].members != self._members:
             return None
-        own = account and vars(account)
+        own = vars(accounts[0]) if accounts else None
         return here, vars(self._ledger), self._opened, own, self._group.ranks, part.start
 
     def _stamped(

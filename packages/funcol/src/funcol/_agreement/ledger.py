@@ -1,7 +1,9 @@
 """A rank's claims that values are equal on some ranks, kept until a collective compares them."""
 
+import itertools
 import sys
 import threading
+import traceback
 from collections import Counter, deque
 from collections.abc import Hashable
 from typing import Any, final
@@ -87,10 +89,8 @@ class Ledger:
 
     def new_label(self, kind: Hashable, salt: int) -> Label:
         """For a tensor that comes from no other. `salt` is a hash of what all ranks know of it."""
-        frame, steps = sys._getframe(1), []
-        while frame.f_back is not None and len(steps) < _DEPTH:
-            steps.append((frame := frame.f_back).f_lineno)
-        births, place = self._births, hash(tuple(steps))
+        callers = itertools.islice(traceback.walk_stack(sys._getframe(2)), _DEPTH)
+        births, place = self._births, hash(tuple([line for _, line in callers]))
         births[kind] += 1
         births[kind, place] += 1
         by_order, by_place = hash((salt, births[kind])), hash((salt, place, births[kind, place]))

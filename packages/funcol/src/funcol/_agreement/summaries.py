@@ -145,7 +145,7 @@ def _counted(rows: Tensor, start: int) -> Tensor:
 
 
 def _weights(numbers: Tensor) -> Tensor:
-    fractions = _scrambled(numbers).view(torch.int16).view(-1, 4)[:, 1:].double() / 2**15
+    fractions: Tensor = _scrambled(numbers).view(torch.int16).view(-1, 4)[:, 1:].double() / 2**15
     return fractions + (fractions >= 0) - 0.5
 
 

@@ -7,7 +7,7 @@ import reprlib
 import threading
 import weakref
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, Protocol, final
+from typing import Any, Protocol, TypeVar, final
 
 import torch
 import torch.distributed as dist
@@ -24,6 +24,8 @@ from funcol._transports.gpu.watch import raise_faults, watches
 from funcol._transports.interface import Finish, Repeater, Transport
 from funcol._transports.solo import SoloTransport
 from funcol._world.repeating import conditions_for, never_repeat
+
+_T = TypeVar("_T")
 
 
 class Mesh(Protocol):
@@ -110,7 +112,7 @@ class Group:
             return call, functools.partial(profiled_wait, profiled(begin, call, tensor, self.name))
         return call, begin(call, tensor.contiguous())
 
-    def _begin(self, step: Callable[[Call, Tensor], Any], call: Call, tensor: Tensor) -> Any:
+    def _begin(self, step: Callable[[Call, Tensor], _T], call: Call, tensor: Tensor) -> _T:
         return step(call, tensor) if self.audit is None else self.audit.run(step, call, tensor)
 
     def between_hosts(self) -> Transport:
