@@ -1,4 +1,4 @@
-// The claims and the labels of a usual call, as in _runtime/labels.py.
+// The claims and the labels of a usual call, as in _runtime/steps.py.
 
 #pragma once
 

@@ -26,7 +26,8 @@ from dtensor._layout.mesh import DeviceMesh, rebuild_mesh
 from dtensor._layout.mesh_sources import as_mesh
 from dtensor._layout.placement import Placement
 from dtensor._runtime import compiled
-from dtensor._runtime.labels import born, confirm_read, label_of, relabel
+from dtensor._runtime.claims import confirm_read
+from dtensor._runtime.labels import born, label_of, relabel
 from dtensor._runtime.sharded import Sharded, replicated_layout
 from dtensor._torch import Operator
 from dtensor._torch.dynamo import graph_node, may_break_graph

@@ -10,7 +10,7 @@ from dtensor._compile import alias_markers, fakes, symbolic, tangents, view_chai
 from dtensor._conversion.recorded import forward_only
 from dtensor._layout import guards
 from dtensor._layout.layout import Layout
-from dtensor._runtime.labels import labelling_graph
+from dtensor._runtime.claims import labelling_graph
 from dtensor._runtime.sharded import Sharded
 from dtensor._torch import FakeTensor, is_being_faked
 from dtensor._torch.frames import (

@@ -23,7 +23,8 @@ from dtensor._layout.placement import REPLICATE, Partial, Placement, Shard
 from dtensor._moves.control import Control
 from dtensor._moves.moves import Move, mover
 from dtensor._moves.runs import run_of
-from dtensor._runtime.labels import claim_replicas, label_of, relabel, sending
+from dtensor._runtime.claims import claim_replicas, sending
+from dtensor._runtime.labels import label_of, relabel
 from dtensor._runtime.sharded import Sharded, replicated_layout
 from dtensor._torch import bare_apply, is_differentiated, is_transformed
 from funcol._internals import derive

@@ -12,7 +12,8 @@ from dtensor._conversion.boxes import boxes, cut, local_part
 from dtensor._errors import CheckpointError
 from dtensor._layout.placement import Partial
 from dtensor._moves.pieces import fill_with_identity
-from dtensor._runtime.labels import born, confirm_read
+from dtensor._runtime.claims import confirm_read
+from dtensor._runtime.labels import born
 from dtensor._runtime.sharded import Sharded
 from dtensor._torch.frames import STAGING, stager_has_own_thread
 from subclass_core import Transient

@@ -14,7 +14,7 @@ from dtensor._layout.mesh import DeviceMesh
 from dtensor._layout.meshes import root_of
 from dtensor._layout.placement import REPLICATE, Partial
 from dtensor._moves.moves import move
-from dtensor._runtime.labels import sending
+from dtensor._runtime.claims import sending
 from dtensor._runtime.sharded import Sharded
 from subclass_core import skip_dynamo
 

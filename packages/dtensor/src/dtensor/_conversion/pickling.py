@@ -22,7 +22,7 @@ from dtensor._layout.launch import has_job, has_no_peers
 from dtensor._layout.layout import Layout
 from dtensor._moves.control import Control, digest
 from dtensor._moves.runs import run_of
-from dtensor._runtime.labels import confirm_read, sending
+from dtensor._runtime.claims import confirm_read, sending
 from dtensor._runtime.sharded import Sharded
 from dtensor._torch import PARAMETER_MARK, default_store
 from dtensor._torch.frames import pickling_caller

@@ -11,7 +11,7 @@ from dtensor._planning.declaring import declare
 from dtensor._planning.record import declared, record_of
 from dtensor._planning.schema import describe, overloads
 from dtensor._runtime.calls import run
-from dtensor._runtime.labels import labelled, step_of
+from dtensor._runtime.steps import labelled, step_of
 from dtensor._torch import Operator, is_composite, run_composite
 
 

@@ -25,9 +25,11 @@ from dtensor._planning.call import flattened
 from dtensor._planning.declaring import declare
 from dtensor._planning.record import record_of
 from dtensor._planning.schema import describe, overloads
-from dtensor._runtime.labels import active_ledger, label_call, label_results, sending, step_of
+from dtensor._runtime.claims import sending
+from dtensor._runtime.labels import active_ledger
 from dtensor._runtime.plain import keep_gradient_plain
 from dtensor._runtime.sharded import Sharded, replicated_layout
+from dtensor._runtime.steps import label_call, label_results, step_of
 from dtensor._runtime.terms import may_be_infinite
 from dtensor._torch import Operator
 

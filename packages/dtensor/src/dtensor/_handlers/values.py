@@ -10,7 +10,7 @@ from dtensor._errors import ShardingError
 from dtensor._moves.events import asked_for
 from dtensor._moves.moves import move
 from dtensor._planning.declaring import declare
-from dtensor._runtime.labels import confirm_read, sending
+from dtensor._runtime.claims import confirm_read, sending
 from dtensor._runtime.sharded import Sharded
 from dtensor._torch import Operator
 

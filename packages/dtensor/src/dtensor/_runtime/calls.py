@@ -13,11 +13,11 @@ from dtensor._planning.record import record_of
 from dtensor._runtime import compiled
 from dtensor._runtime.decomposed import decomposing
 from dtensor._runtime.families import family_of
-from dtensor._runtime.labels import Step, labelled, step_of
 from dtensor._runtime.lowering import lower, own_kernel
 from dtensor._runtime.program import execute, key_of, programs
 from dtensor._runtime.rule_check import check_rule
 from dtensor._runtime.sharded import Sharded, replicated_layout
+from dtensor._runtime.steps import Step, labelled, step_of
 from dtensor._torch import Operator
 
 # By a key without its rank, for the ranks that one process simulates.

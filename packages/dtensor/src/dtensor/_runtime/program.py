@@ -18,9 +18,9 @@ from dtensor._layout.layout import Layout
 from dtensor._layout.sizes import SYMBOLS
 from dtensor._planning.record import Record
 from dtensor._runtime import view_chains
-from dtensor._runtime.labels import Step
 from dtensor._runtime.plain import keep_gradient_plain
 from dtensor._runtime.sharded import Sharded
+from dtensor._runtime.steps import Step
 from dtensor._runtime.views import mirror_of
 from dtensor._torch import Operator
 

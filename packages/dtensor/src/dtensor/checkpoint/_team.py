@@ -10,7 +10,7 @@ import torch.distributed as dist
 import funcol
 from dtensor._errors import CheckpointError
 from dtensor._moves.control import Control, Failure
-from dtensor._runtime.labels import confirm_save
+from dtensor._runtime.claims import confirm_save
 
 T = TypeVar("T")
 
