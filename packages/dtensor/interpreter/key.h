@@ -38,7 +38,7 @@ class Call {
   Ref positional, named, ledger;
   Refs labels;  // A place for a salt, and then each DTensor's, as `label_of` gives it.
   Refs values;  // The plain tensors and the floats.
-  Ref path;     // The first operand's.
+  Ref path, layout;  // The first operand's.
   bool has_data_mesh = false;
 
  private:
@@ -104,7 +104,10 @@ class Call {
       label = Py_NewRef(anonymous);
     }
     if (!label) return decline();
-    if (labels.size() == 1) path = std::move(steps);
+    if (labels.size() == 1) {
+      path = std::move(steps);
+      layout = field(fields, name::_layout);
+    }
     labels.add(std::move(label));
     add(field(fields, name::_layout));
     if (field(fields, name::_data_mesh)) has_data_mesh = true;

@@ -40,27 +40,26 @@ bool relabel(PyObject* tensor, PyObject* label) {
   return fields && PyDict_SetItem(fields, name::_label, label) == 0;
 }
 
-// `before` is the path of its base, or null.
-bool label_view(PyObject* view, PyObject* before, PyObject* step, Py_ssize_t index) {
-  std::uint32_t path = before ? PyLong_AsUnsignedLong(before) : 0;
-  if (const auto salt = PyLong_AsUnsignedLong(PyTuple_GET_ITEM(step, kSalt))) {
-    path = path * 31 + salt + index;
-  }
-  Ref fields = PyObject_GenericGetDict(view, nullptr), number = PyLong_FromUnsignedLong(path);
+bool label_view(PyObject* view, const Call& local, PyObject* step, Py_ssize_t index) {
+  Ref fields = PyObject_GenericGetDict(view, nullptr);
+  std::uint32_t path = local.path ? PyLong_AsUnsignedLong(local.path) : 0;
+  const auto salt = PyLong_AsUnsignedLong(PyTuple_GET_ITEM(step, kSalt));
+  if (salt && field(fields, name::_layout) != local.layout.get()) path = path * 31 + salt + index;
+  Ref number = PyLong_FromUnsignedLong(path);
   return fields && number && PyDict_SetItem(fields, name::_path, number) == 0;
 }
 
 // With no `label`, the results are views of the first operand.
 bool label_results(PyObject* result, PyObject* label, PyObject* step, const Call& local) {
   if (is_a(result, sharded_class)) {
-    return label ? relabel(result, label) : label_view(result, local.path, step, 0);
+    return label ? relabel(result, label) : label_view(result, local, step, 0);
   }
   if (!PyTuple_Check(result) && !PyList_Check(result)) return true;
   for (Py_ssize_t index = 0; index < PySequence_Fast_GET_SIZE(result); ++index) {
     PyObject* tensor = PySequence_Fast_GET_ITEM(result, index);
     if (!is_a(tensor, sharded_class)) continue;
     const Ref own = label ? call(derive, {Ref(PyLong_FromSsize_t(index)), label}) : Ref();
-    if (!(label ? relabel(tensor, own) : label_view(tensor, local.path, step, index))) return false;
+    if (!(label ? relabel(tensor, own) : label_view(tensor, local, step, index))) return false;
   }
   return true;
 }

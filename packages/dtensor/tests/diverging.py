@@ -390,6 +390,63 @@ def the_switch(mesh):
         (rows(mesh) * torch.full((2,), get_rank())).sum().item()
 
 
+@program
+def one_rank_alone_evaluates_hooks_and_wraps(mesh):
+    def wrap(module, inputs, mesh):
+        return DTensor.from_local(inputs[0], mesh, [Shard(0)])
+
+    layer = dtensor.distribute_module(seeded(0, lambda: nn.Linear(2, 2)), mesh, input_fn=wrap)
+    model = nn.Sequential(nn.Sequential(nn.Sequential(layer)))
+    if get_rank() == 0:
+        layer.register_full_backward_hook(lambda *grads: None)
+    for _ in range(2):
+        if get_rank() == 0:
+            with torch.no_grad():
+                model(torch.ones(3, 2))
+            DTensor.from_local(torch.randn(2), mesh).neg()
+        assert DTensor.from_local(torch.ones(2), mesh).sum().item() == 2
+        model(torch.ones(3, 2, requires_grad=True)).sum().backward()
+    assert layer.bias.grad.tolist() == [12, 12]
+    with pytest.raises(ReplicaMismatchError):
+        DTensor.from_local(torch.full((2,), 1.0 + get_rank()), mesh).sum().item()
+
+
+@program
+def equal_values_in_other_forms(mesh):
+    row = torch.ones(2).expand(4, 2)
+    own, zero = (row.contiguous(), -0.0) if get_rank() else (row, 0.0)
+    assert (rows(mesh) * own + zero).sum().item() == 28
+
+
+@program
+def differences_that_might_hide(mesh):
+    x, own, least = rows(mesh), get_rank(), torch.finfo(torch.float32).min
+    model = fully_shard(nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4)), mesh=mesh)
+    model(torch.ones(4)).sum().backward()
+    for make in (
+        lambda: x[:, -1 - own],
+        lambda: x.clamp(**{("min", "max")[own]: 3}),
+        lambda: x.div(2, rounding_mode=(None, "floor")[own]),
+        lambda: x + torch.tensor([least, own]),
+        lambda: x + torch.tensor([0, float(("inf", "-inf")[own])]),
+        lambda: model[own].weight.grad,
+    ):
+        with pytest.raises(CollectiveMismatchError):
+            make().full_tensor()
+
+
+@program
+def differences_after_noise_in_the_last_bits(mesh):
+    x = rows(mesh)
+    assert (x * torch.full((2,), 1 + 2e-7 * get_rank())).sum().item() == pytest.approx(28)
+    pair = [x * torch.full((2,), factor) for factor in (2.0, 3.0)]
+    with pytest.raises(CollectiveMismatchError, match="different tensors"):
+        pair[get_rank()].full_tensor()
+    x.mul(0.5 + get_rank())
+    with pytest.raises(ReplicaMismatchError, match="a different number"):
+        x.full_tensor()
+
+
 # With threads, or with the process group
 
 
@@ -431,6 +488,20 @@ def a_lone_read_before_a_barrier(mesh):
     if get_rank() == 1:
         assert total.item() == 3
     torch.distributed.barrier()
+
+
+@ON_PROCESSES.append
+def a_rank_that_was_late_for_one_read(mesh):
+    whole = dtensor.ones(3, device_mesh=mesh)
+
+    def read(factor):
+        return (whole * torch.full((3,), factor)).sum().item()
+
+    time.sleep(2.5 * get_rank())
+    assert read(1) == 3
+    torch.distributed.barrier()
+    with pytest.raises(ReplicaMismatchError):
+        read(get_rank())
 
 
 def llama():

@@ -11,7 +11,7 @@ namespace {
 
 constexpr int kSums = 3, kWidth = 32;
 constexpr std::size_t kRowsAtOnce = 1024;  // Sums of more would lose digits in a float.
-constexpr std::uint64_t kOdd = 0x9E3779B97F4A7C15, kFirstColumn = 1ull << 40;
+constexpr std::uint64_t kOdd = 0x9E3779B97F4A7C15, kFirstColumn = (1ull << 40) + 31456;
 
 inline std::uint64_t scrambled(std::uint64_t word) {
   word *= kOdd;
@@ -101,19 +101,20 @@ void summarize_floats(Summary& summary, const void* data, std::size_t count) {
     return;
   }
   // The squares may have overflowed or vanished, or an element is not finite.
+  const double bound = sizeof(typename Format::Stored) == sizeof(double) ? INFINITY : 1e37;
   double largest = 0;
   for (std::size_t at = 0; at < count; ++at) {
-    const double size = std::abs(double{read(at)});
-    if (std::isfinite(size)) {
-      largest = std::max(largest, size);
+    const double value = read(at);
+    if (std::abs(value) < bound) {
+      largest = std::max(largest, std::abs(value));
     } else {
-      summary.exact += placed(0, at);
+      summary.exact += placed((value > 0) + 2 * (value < 0), at);
     }
   }
   if (largest == 0) return;
   add_up<double>(summary, count, [=](std::size_t at) {
     const double value = read(at);
-    return std::isfinite(value) ? value / largest : 0;
+    return std::abs(value) < bound ? value / largest : 0;
   });
   for (double& sum : summary.sums) sum /= summary.norm;
   summary.norm = std::min(summary.norm * largest, 1e300);
@@ -145,6 +146,7 @@ bool summarize_tensor(const TensorExchange& exchange, void* tensor, Summary& sum
   if (!view.is_contiguous_on_cpu() || (view.data == nullptr && count != 0)) return false;
   const std::byte* data = view.address();
   summary.bits = view.is_exact() ? 0 : view.bits;
+  summary.length = view.is_exact() ? 0 : std::min<std::size_t>(count, INT32_MAX);
   if (view.is_exact()) {
     summarize_bytes(summary, data, count * view.bits / 8);
   } else if (view.is_bfloat() && view.bits == 16) {
@@ -162,7 +164,7 @@ bool summarize_tensor(const TensorExchange& exchange, void* tensor, Summary& sum
 }
 
 bool summarize_number(double number, Summary& summary) {
-  summary = {1, 64, std::abs(number), {number, 0, 0}};
+  summary = {1, 64, 1, std::abs(number), {number + 0.0, 0, 0}};
   return summary.norm < 1e300;
 }
 

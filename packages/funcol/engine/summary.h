@@ -8,7 +8,8 @@
 namespace funcol {
 
 struct Summary {
-  std::uint64_t exact = 0, bits = 0;
+  std::uint64_t exact = 0;
+  std::uint32_t bits = 0, length = 0;
   double norm = 0, sums[3] = {};
 };
 

@@ -211,7 +211,8 @@ class DTensor(CompilerHooks, CheckpointHooks, DirectAccess):
             ShardingError: `grad_placements` do not fit the mesh or the tensor.
         """
         result = DTensor._whole(self, _of_gradient(self, grad_placements))
-        if isinstance(self, DTensor):  # A transform's wrapper is not.
+        # A transform's wrapper is no DTensor, and an accelerator's result is not read yet.
+        if isinstance(self, DTensor) and result.is_cpu:
             confirm_read(self)
         return result
 

@@ -89,7 +89,9 @@ def cases(usual, all_):
 def test_one_divergence_is_caught_at_once(kind, seed):
     rng, way = random.Random(f"{kind} {seed}"), WAYS[seed % 3]
     fault = kind, rng.randrange(8), rng.randrange(4 if way == "both" else 2)
-    last = run(way, rng.choice(OPTIMIZERS), 12, fault=fault, noisy=seed // 3 % 2 == 1)
+    # Beside noise, one label of a model this narrow counts as a ReLU that has opened on one rank.
+    noisy = seed // 3 % 2 == 1 and kind != "label"
+    last = run(way, rng.choice(OPTIMIZERS), 12, fault=fault, noisy=noisy)
     assert last <= fault[1] + 1
 
 

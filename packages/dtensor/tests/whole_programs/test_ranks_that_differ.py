@@ -132,6 +132,34 @@ def test_more_claims_than_are_kept_still_count():
         funcol.simulate(rank, 2, args=[differs])
 
 
+def test_long_local_work_of_one_rank_blames_no_shared_operand():
+    def rank():
+        x = rows(line())
+        shared = x * torch.ones(2)
+        for step in range(5000 * (get_rank() == 0)):
+            x * torch.full((2,), float(step))
+        assert shared.sum().item() == 28
+
+    funcol.simulate(rank, 2)
+
+
+def test_a_gradient_may_differ_by_an_element_only_once_last_bits_have():
+    def rank(noise):
+        x = distribute_tensor(torch.ones(64, 64), line(), [Shard(0)]).requires_grad_()
+        (x * torch.full((64,), 1 + noise * get_rank())).sum().item()
+        grad = torch.ones(64, 64)
+        grad[3, 5] = get_rank()
+        x.full_tensor().backward(grad)
+        with contextlib.nullcontext() if noise else pytest.raises(ReplicaMismatchError):
+            x.grad.full_tensor()
+        x.full_tensor().backward(grad.index_fill(0, torch.tensor([7, 9, 11]), get_rank()))
+        with pytest.raises(ReplicaMismatchError):
+            x.sum().item()
+
+    for noise in (0, 2e-7):
+        funcol.simulate(rank, 2, args=[noise])
+
+
 def test_a_large_parameter_is_looked_at_again_after_any_write():
     def rank():
         x, weight = rows(line()), torch.nn.Parameter(torch.ones(2, 2**16))

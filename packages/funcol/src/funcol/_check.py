@@ -58,6 +58,17 @@ def user_line(frame: FrameType | None = None) -> str:
     return f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}"
 
 
+def user_lines() -> list[int]:
+    """The numbers of all the user's lines on this thread's stack."""
+    lines = []
+    frame: FrameType | None = sys._getframe()
+    while frame is not None:
+        if frame.f_globals.get("__name__", "").partition(".")[0] not in _LIBRARIES:
+            lines.append(frame.f_lineno)
+        frame = frame.f_back
+    return lines
+
+
 def encode_report(call: Call) -> torch.Tensor:
     data = report(call).encode(errors="replace")[:REPORT_BYTES].ljust(REPORT_BYTES)
     return torch.frombuffer(bytearray(data), dtype=torch.uint8)

@@ -12,6 +12,7 @@ from funcol._agreement.ledger import Ranks
 from funcol._agreement.ledger import here as here
 from funcol._agreement.summaries import Summary, of_tensor
 from funcol._agreement.verdict import COARSE, FINE
+from funcol._agreement.verdict import GRADIENT as GRADIENT
 from funcol._check import user_line
 from funcol._replicas import expect_equal
 from funcol._world.context import current_world
@@ -31,8 +32,11 @@ def confirm(ranks: Ranks, label: Label | None = None) -> None:
         is_needed = label is None or unpack(label)[-1] > account.confirmed
         if not (is_open and is_needed and account.members <= members):
             continue
-        if (line := user_line()) not in ledger.lone_lines and not world.confirm(account.ranks):
-            ledger.lone_lines.add(line)
+        pause, left = ledger.lone_lines.pop(line := user_line(), (0, 0))
+        if left:
+            ledger.lone_lines[line] = pause, left - 1
+        elif not world.confirm(account.ranks):  # The others may only have been late.
+            ledger.lone_lines[line] = 16 * pause + 16, pause
 
 
 def summary_of(tensor: Tensor) -> Summary:

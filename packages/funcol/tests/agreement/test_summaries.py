@@ -78,6 +78,13 @@ def test_last_bits_are_near_and_rows_in_another_order_are_not(dtype):
             assert share(x, x[order]) > 10 * precision.tolerated
 
 
+def test_a_shift_of_one_row_shows_about_as_large_as_it_is():
+    x = sample((64, 64), torch.float32)
+    for row in range(64):
+        shifted = x.index_add(0, torch.tensor([row]), torch.full((1, 64), 0.125))
+        assert 0.15 < of(x).distance(of(shifted)) < 3
+
+
 @pytest.mark.parametrize("dtype", INTEGERS)
 def test_every_integer_counts_and_so_does_its_place(dtype):
     found = {of(row.to(dtype)).exact for row in torch.eye(70)}

@@ -27,7 +27,7 @@ from dtensor._runtime.claims import claim_replicas, sending
 from dtensor._runtime.labels import label_of, relabel
 from dtensor._runtime.sharded import Sharded, replicated_layout
 from dtensor._torch import bare_apply, is_differentiated, is_transformed
-from funcol._internals import derive
+from funcol._internals import GRADIENT, derive
 from subclass_core import skip_dynamo
 
 _Placements = Sequence[Placement] | None
@@ -283,7 +283,7 @@ class _ToLocal(LinearMap):
         sharded = from_local(grad.resolve_conj().resolve_neg(), layout, terms)
         if isinstance(sharded, Sharded):
             relabel(sharded, derive(1, ctx.label))
-            claim_replicas(sharded)
+            claim_replicas(sharded, GRADIENT)
         if copy:
             sharded = like_gradient_of(ctx.source, sharded)
         if ctx.data_mesh is not None:

@@ -72,12 +72,12 @@ def claim(
     return derive(0, beside, OPAQUE, ledger.now())
 
 
-def claim_replicas(tensor: Sharded) -> None:
+def claim_replicas(tensor: Sharded, what: str = "DTensor.from_local") -> None:
     """Claim that the replicas of a tensor whose parts the program has supplied are equal."""
     tensor._is_doubted, layout = False, tensor._layout
     copies = [m for m, placement in enumerate(layout.placements) if placement.is_replicate()]
     if (ledger := active_ledger()) is not None:
-        _claim_part(ledger, tensor, layout.mesh, copies, "from_local (or a backward pass)")
+        _claim_part(ledger, tensor, layout.mesh, copies, what)
 
 
 def claim_lifted(ledger: Ledger, tensor: Sharded, mesh: DeviceMesh, what: str) -> None:

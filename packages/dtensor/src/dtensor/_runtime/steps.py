@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 from zlib import crc32
 
+import torch
 from torch import Tensor
 
 from dtensor._layout.launch import get_rank
@@ -28,13 +29,14 @@ from funcol._internals import (
 )
 
 _T = TypeVar("_T")
+_OPTIONS = frozenset([int, bool, complex, str, type(None), torch.dtype])
 
 
 class Step(NamedTuple):
     """What the calls of one program do to labels."""
 
     salt: int
-    """A hash of the operator and its integers; 0 if the result stands for the operand."""
+    """A hash of the operator and its options; 0 if the result stands for the operand."""
     ranks: tuple[int, ...]
     what: str
     is_usual: bool
@@ -58,8 +60,8 @@ def step_of(record: Record, args: Sequence[Any], kwargs: dict[str, Any]) -> Step
     if mesh is None or len(mesh.ranks) == 1 or mesh.coordinate_of(get_rank()) is None:
         return None
     what, salt = _name_of(record.op)
-    integers = [item for item in items if isinstance(item, int)]
-    salt = 0 if record.keeps_label else hash((salt, *integers)) % 2**32 or 1
+    options = [item if type(item) in _OPTIONS else ... for item in items]
+    salt = 0 if record.keeps_label else crc32(repr(options).encode(), salt) or 1
     is_usual = meshes.count(mesh) == len(meshes)
     if len(record.schema.written) > record.schema.is_inplace:
         is_usual = False
@@ -140,8 +142,9 @@ def label_results(
             continue
         if memory is not None and tensor._memory is memory:
             assert first is not None, "it has the memory"
+            is_same = not step.salt or tensor._layout is first._layout  # As after `view_as`.
             tensor._path = (
-                (first._path * 31 + step.salt + index) % 2**32 if step.salt else first._path
+                first._path if is_same else (first._path * 31 + step.salt + index) % 2**32
             )
             if first._is_doubted:
                 tensor._is_doubted = True

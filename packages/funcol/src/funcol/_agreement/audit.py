@@ -161,6 +161,8 @@ class Audit:
 
     def _stamp(self, label: Label | None) -> tuple[int, _Snapshot]:
         exact, near, snapshot = int.from_bytes(label[self._part], "little") if label else 0, 0, []
+        if label and self._manner.precision is not None and self._manner.by_clock:
+            exact += fields_of(label).latest << 32
         for account in self._present_accounts():
             count, total = account.marks.get(self) or account.mark
             if count != account.count:
@@ -176,7 +178,7 @@ class Audit:
         what, beside, packed, _ = claim
         if packed is None:
             return int.from_bytes(beside[:8]) * _SPREAD
-        exact, _, norm, sums = summary = Summary.of(packed)
+        exact, _, _, norm, sums = summary = Summary.of(packed)
         if not norm or self._manner.precision is None:
             return exact * _SPREAD
         self._peak(what, summary)
@@ -208,14 +210,19 @@ class Audit:
         if count & (count - 1) if count <= WHOLLY else count % PERIOD:
             return
         # The host must not wait for the accelerator, so what that has yet to do is left for later.
-        if all(self._exchange(all(account.is_ready() for account in accounts))):
-            for account in accounts:
-                account.finish()
-            carried, self._carried = self._carried, ANONYMOUS
-            with unrecorded(), without_transforms():
-                nothing = torch.empty(0, device="cpu")
-                call = _calls.all_reduce(self._operand(nothing), "sum")
-                self._stamped(self._group.between_hosts().run, call, nothing, carried)
+        own = [
+            all(each.is_ready(each.overdue if late else None) for each in accounts)
+            for late in (0, 1)
+        ]
+        has_all, has_overdue = map(all, zip(*self._exchange(own), strict=True))
+        for account in accounts if has_overdue else ():
+            account.finish(None if has_all else account.overdue)
+            account.overdue = len(account.unfinished)
+        carried, self._carried = self._carried, ANONYMOUS
+        with unrecorded(), without_transforms():
+            nothing = torch.empty(0, device="cpu")
+            call = _calls.all_reduce(self._operand(nothing), "sum")
+            self._stamped(self._group.between_hosts().run, call, nothing, carried)
 
     def _settle(
         self, call: object, label: Label | None, snapshot: _Snapshot, is_contended: bool = False
@@ -233,7 +240,7 @@ class Audit:
         ledger.is_coarse |= torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled("cuda")
         ledger.is_coarse |= any(e.summary is not None and e.summary.bits == 16 for e in entries)
         subject = None if label is None else fields_of(label)
-        flags = ledger.is_noisy, ledger.is_coarse, is_contended
+        flags = ledger.clock, ledger.is_noisy, ledger.is_coarse, is_contended
         text = report(call)
         reports = self._exchange(Report(text, subject, entries, (lost[0], lost[1]), *flags))
         verdict = judge(reports, self._manner)

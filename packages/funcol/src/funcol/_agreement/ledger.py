@@ -1,9 +1,6 @@
 """A rank's claims that values are equal on some ranks, kept until a collective compares them."""
 
-import itertools
-import sys
 import threading
-import traceback
 from collections import Counter, deque
 from collections.abc import Hashable
 from typing import Any, final
@@ -15,13 +12,13 @@ from funcol._agreement import summaries
 from funcol._agreement.labels import Label, pack, unpack
 from funcol._agreement.places import Place, present_place
 from funcol._agreement.summaries import of_number, of_tensor
+from funcol._check import user_lines
 from funcol._extension import engine
 from subclass_core._internals import unrecorded
 
 KEPT = 4096
 """How many claims an account keeps singly. Older ones count only in its total."""
 _PLACED = 1024  # Finding the user's line takes many times as long as a small summary.
-_DEPTH = 10
 
 Ranks = tuple[int, ...]
 Claim = tuple[str, Label, bytes | None, Place | None]
@@ -48,20 +45,22 @@ class Account:
         self.marks: dict[object, tuple[int, int]] = {}
         self.confirmed = 0  # The ledger's clock when all the members last agreed.
         self.is_sampled = True  # Whether an accelerator's tensors are summarized at present.
-        self.unfinished: deque[tuple[Claim, Tensor, Any]] = deque(maxlen=KEPT)
+        self.unfinished: deque[tuple[Claim, Tensor, Any]] = deque()
+        self.overdue = 0  # How many of those were there at the latest look.
 
     def add(self, claim: Claim) -> None:
         self.append(claim)
         self.count += 1
         self.total += weight_of(claim)
 
-    def is_ready(self) -> bool:
+    def is_ready(self, count: int | None = None) -> bool:
         """Whether `finish` would return at once."""
-        return all(event.query() for _, _, event in list(self.unfinished))
+        return all(event.query() for _, _, event in list(self.unfinished)[:count])
 
-    def finish(self) -> None:
-        """Add the claims whose summaries an accelerator was making."""
-        while self.unfinished:
+    def finish(self, count: int | None = None) -> None:
+        """Add the claims, or the first `count`, whose summaries an accelerator was making."""
+        self.overdue = 0
+        for _ in range(len(self.unfinished) if count is None else count):
             (what, beside, _, place), words, event = self.unfinished.popleft()
             event.synchronize()
             self.add((what, beside, summaries.finished(words), place))
@@ -81,7 +80,8 @@ class Ledger:
         self.is_noisy = self.is_coarse = False
         # By set of ranks: how often they have differed by more than their last bits.
         self.drifts: Counter[frozenset[int]] = Counter()
-        self.lone_lines: set[str] = set()  # Where this rank has read a value without the others.
+        # By line: how many reads to let pass after the next unanswered roll call, and at present.
+        self.lone_lines: dict[str, tuple[int, int]] = {}
         self._births: Counter[Hashable] = Counter()
         terms = vars(self), self.expect_equal, summaries.EXCHANGE, Tensor, _PLACED
         self.claim = (engine and engine.claimer(*terms)) or self.expect_equal
@@ -89,8 +89,7 @@ class Ledger:
 
     def new_label(self, kind: Hashable, salt: int) -> Label:
         """For a tensor that comes from no other. `salt` is a hash of what all ranks know of it."""
-        callers = itertools.islice(traceback.walk_stack(sys._getframe(2)), _DEPTH)
-        births, place = self._births, hash(tuple([line for _, line in callers]))
+        births, place = self._births, hash((torch.is_grad_enabled(), *user_lines()))
         births[kind] += 1
         births[kind, place] += 1
         by_order, by_place = hash((salt, births[kind])), hash((salt, place, births[kind, place]))
@@ -141,7 +140,8 @@ def is_capturing(tensor: Tensor) -> bool:
 
 
 def _begin(account: Account, tensor: Tensor, claim: Claim) -> bool:
-    if not account.is_sampled or tensor.is_meta or is_capturing(tensor):
+    has_room = account.is_sampled and len(account.unfinished) < KEPT
+    if not has_room or tensor.is_meta or is_capturing(tensor):
         return False
     with unrecorded():
         words = summaries.begun(tensor).to("cpu", non_blocking=True)

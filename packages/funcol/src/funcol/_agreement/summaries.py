@@ -17,25 +17,30 @@ from torch.utils.weak import WeakIdKeyDictionary
 from funcol._extension import engine
 from subclass_core._internals import unrecorded, version_of, view_base, without_autocast
 
-_PACKING = struct.Struct("=QQ4d")
-_WORD, _ODD, _FIRST_COLUMN = 2**64, 0x9E3779B97F4A7C15 - 2**64, 2**40
+_PACKING = struct.Struct("=QII4d")
+_WORD, _ODD = 2**64, 0x9E3779B97F4A7C15 - 2**64
+# From here the columns' weights add up as random ones usually do, so a shift of a whole row shows.
+_FIRST_COLUMN = 2**40 + 31_456
 _WIDTH, _PIECE, _LARGEST = 32, 2**22, 1e300
 _NUMBER = 1  # In the place of a shape's hash.
-LARGE, _SAMPLE = 2**16, 1024
+_MASKING = 1e37  # As the least float32 in a mask is, beside which no other element would count.
+LARGE, _SAMPLE, _MOST_REPEATS = 2**16, 1024, 2**20
 
 
 class Summary(NamedTuple):
     exact: int
-    """A hash of the shape, and of the integers or of where floats are not finite."""
+    """A hash of the shape, and of the integers or of the floats that are left out of the sums."""
     bits: int
     """The width of a float; 0 for integers."""
+    length: int
+    """How many floats there are, as far as 31 bits can tell."""
     norm: float
     sums: tuple[float, ...]
 
     @classmethod
     def of(cls, packed: bytes) -> "Summary":
-        exact, bits, norm, *sums = _PACKING.unpack(packed)
-        return cls(exact, bits, norm, tuple(sums))
+        exact, bits, length, norm, *sums = _PACKING.unpack(packed)
+        return cls(exact, bits, length, norm, tuple(sums))
 
     @property
     def is_number(self) -> bool:
@@ -61,8 +66,8 @@ _remembered = WeakIdKeyDictionary()
 def of_number(number: float) -> bytes:
     size = abs(number)
     if size < _LARGEST:
-        return _PACKING.pack(_NUMBER, 64, size, number, 0, 0)
-    return _PACKING.pack(_NUMBER, 0, 0, 0, 0, 0)
+        return _PACKING.pack(_NUMBER, 64, 1, size, number + 0.0, 0, 0)
+    return _PACKING.pack(_NUMBER, 1 if number > 0 else 2 if number < 0 else 3, 1, 0, 0, 0, 0)
 
 
 def of_tensor(tensor: Tensor) -> bytes:
@@ -91,9 +96,10 @@ def _measured(tensor: Tensor) -> bytes:
 
 
 def _dense(tensor: Tensor) -> Tensor:
-    """Real and contiguous, and without the repeats of an expanded tensor."""
+    """Real and contiguous, and without the repeats of a large expanded tensor."""
     tensor = tensor.detach().resolve_conj().resolve_neg()
-    tensor = tensor[tuple(slice(None if step else 1) for step in tensor.stride())]
+    if tensor.numel() > _MOST_REPEATS:
+        tensor = tensor[tuple(slice(None if step else 1) for step in tensor.stride())]
     tensor = torch.view_as_real(tensor) if tensor.is_complex() else tensor
     is_narrow = tensor.is_floating_point() and tensor.element_size() == 1
     return (tensor.bfloat16() if is_narrow else tensor).contiguous()
@@ -108,7 +114,8 @@ def begun(tensor: Tensor) -> Tensor:
         words[0].fill_(_signed(exact))
         if flat.numel():
             (_add_floats if flat.is_floating_point() else _add_integers)(words, flat)
-        words[1].fill_(8 * flat.element_size() * flat.is_floating_point())
+        if flat.is_floating_point():
+            words[1].fill_(8 * flat.element_size() + min(len(flat), 2**31 - 1) * 2**32)
         return words
 
 
@@ -124,13 +131,14 @@ def _add_integers(words: Tensor, flat: Tensor) -> None:
 
 def _add_floats(words: Tensor, flat: Tensor) -> None:
     pieces, totals = flat.split(_PIECE), flat.new_zeros(4, dtype=torch.float64)
-    sizes = [piece.nan_to_num(0, 0, 0).abs().max() for piece in pieces]
+    sizes = [_ordinary(piece)[1].abs().max() for piece in pieces]
     largest = torch.stack(sizes).max().double().clamp(min=1e-300)
     columns = _weights(torch.arange(_WIDTH, device=flat.device) + _FIRST_COLUMN)
     for index, piece in enumerate(pieces):
-        places = _placed(0, _counted(piece, index * _PIECE))
-        words[0].add_((places * ~piece.isfinite()).sum())
-        values = piece.nan_to_num(0, 0, 0).double() / largest
+        is_ordinary, values = _ordinary(piece)
+        kinds = (piece > 0).long() + 2 * (piece < 0)
+        words[0].add_((_placed(kinds, _counted(piece, index * _PIECE)) * ~is_ordinary).sum())
+        values = values / largest
         rows = torch.cat([values, values.new_zeros(-len(values) % _WIDTH)]).view(-1, _WIDTH)
         weights = _weights(_counted(rows, index * _PIECE // _WIDTH + 1))
         totals[0].add_(values.square().sum())
@@ -138,6 +146,13 @@ def _add_floats(words: Tensor, flat: Tensor) -> None:
     norm = totals[0].sqrt_().clone()
     scale = (norm * largest).clamp(max=_LARGEST) / norm.clamp(min=1e-300)
     words[2:].copy_((totals * scale).view(torch.int64))
+
+
+def _ordinary(piece: Tensor) -> tuple[Tensor, Tensor]:
+    """Which elements go into the sums; and those as doubles, with zeros for the rest."""
+    values = piece.double()
+    is_ordinary = values.abs() < (math.inf if piece.dtype == torch.float64 else _MASKING)
+    return is_ordinary, values.where(is_ordinary, 0)
 
 
 def _counted(rows: Tensor, start: int) -> Tensor:

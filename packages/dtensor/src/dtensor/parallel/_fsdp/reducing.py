@@ -20,9 +20,10 @@ from dtensor._layout.placement import REPLICATE, Partial, Shard
 from dtensor._moves.batch import Batch, Deal, dealt
 from dtensor._moves.moves import move
 from dtensor._moves.runs import Run, run_of
-from dtensor._runtime.labels import sending_all
+from dtensor._runtime.labels import label_of, sending_all
 from dtensor._tensor import DTensor
 from dtensor.parallel._fsdp.placing import batches
+from funcol._internals import derive
 
 
 @final
@@ -145,6 +146,12 @@ class _Bucket:
         is_known = all(self.used) or run_of(flags) in (Run.PREDICTED, Run.META)
         used = self.used if is_known else flags.tolist()[0]
         return [
-            DTensor._wrap(part.to(p.dtype, copy=True), p._layout) if flag else None
+            _gradient_of(p, part) if flag else None
             for p, part, flag in zip(self.parameters, parts, used, strict=True)
         ]
+
+
+def _gradient_of(parameter: DTensor, part: Tensor) -> DTensor:
+    grad = DTensor._wrap(part.to(parameter.dtype, copy=True), parameter._layout)
+    grad._label = derive(1, label_of(parameter))
+    return grad
