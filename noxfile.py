@@ -22,7 +22,7 @@ from environments import (
     torch_folder,
     transformers_folder,
     wheel,
-    wheel_arguments,
+    wheel_arguments
 )
 
 nox.needs_version = ">=2026.10.20"

@@ -16,7 +16,6 @@ class Call {
     parts_.add({});  // The rank and the default dtype wait for `key`, as the call may be declined.
     parts_.add(Py_NewRef(tag));
     parts_.add({});
-    labels.add({});
     positional = unwrap_items(args, PyTuple_New(PyTuple_GET_SIZE(args)));
     if (kwargs && PyDict_Check(kwargs) && PyDict_GET_SIZE(kwargs)) named = unwrap_values(kwargs);
   }
@@ -36,9 +35,8 @@ class Call {
   }
 
   Ref positional, named, ledger;
-  Refs labels;  // A place for a salt, and then each DTensor's, as `label_of` gives it.
-  Refs values;  // The plain tensors and the floats.
-  Ref path, layout;  // The first operand's.
+  Refs sharded;  // The attributes of each DTensor.
+  Refs values;   // The plain tensors and the floats.
   bool has_data_mesh = false;
 
  private:
@@ -92,25 +90,14 @@ class Call {
     Ref local = field(fields, name::_local_tensor);
     if (!local || !is_a(local, tensor_class) || field(fields, name::_mirror)) return decline();
     if (field(fields, name::_is_doubted) == Py_True) return decline();
-    Ref label, steps;
     if (Ref memory = field(fields, name::_memory)) {
       // A write to a mirror may have yet to reach this tensor.
       Ref mirrors = attribute(memory, name::exposed_mirrors);
       if (!mirrors || PyObject_IsTrue(mirrors)) return decline();
-      label = attribute(memory, name::label);
-      steps = field(fields, name::_path);
-      if (steps && PyObject_IsTrue(steps)) label = call(derive, {steps, label});
-    } else if (!(label = field(fields, name::_label))) {
-      label = Py_NewRef(anonymous);
     }
-    if (!label) return decline();
-    if (labels.size() == 1) {
-      path = std::move(steps);
-      layout = field(fields, name::_layout);
-    }
-    labels.add(std::move(label));
     add(field(fields, name::_layout));
     if (field(fields, name::_data_mesh)) has_data_mesh = true;
+    sharded.add(std::move(fields));
     return local;
   }
 

@@ -13,10 +13,25 @@ namespace {
 // The fields of a `Step`.
 enum { kSalt, kRanks, kWhat, kIsUsual, kMaySend };
 
+Ref label_of(PyObject* fields) {
+  const Ref memory = field(fields, name::_memory);
+  if (!memory) {
+    Ref label = field(fields, name::_label);
+    return label ? label.release() : Py_NewRef(anonymous);
+  }
+  Ref label = attribute(memory, name::label), path = field(fields, name::_path);
+  return path && PyObject_IsTrue(path) ? call(derive, {path, label}) : std::move(label);
+}
+
 // Makes the call's claims.
 Ref label_call(PyObject* step, Call& local) {
-  Refs& given = local.labels;
-  given[0] = Py_NewRef(PyTuple_GET_ITEM(step, kSalt));
+  Refs given;
+  given.add(Py_NewRef(PyTuple_GET_ITEM(step, kSalt)));
+  for (PyObject* fields : local.sharded) {
+    Ref label = label_of(fields);
+    if (!label) return {};
+    given.add(std::move(label));
+  }
   const auto is_the_first = [&](PyObject* label) {
     return PyObject_RichCompareBool(label, given[1], Py_EQ) == 1;
   };
@@ -40,17 +55,19 @@ bool relabel(PyObject* tensor, PyObject* label) {
   return fields && PyDict_SetItem(fields, name::_label, label) == 0;
 }
 
-bool label_view(PyObject* view, const Call& local, PyObject* step, Py_ssize_t index) {
+bool label_view(PyObject* view, Call& local, PyObject* step, Py_ssize_t index) {
   Ref fields = PyObject_GenericGetDict(view, nullptr);
-  std::uint32_t path = local.path ? PyLong_AsUnsignedLong(local.path) : 0;
+  PyObject* base = local.sharded[0];
+  const Ref before = field(base, name::_path), layout = field(base, name::_layout);
+  std::uint32_t path = before ? PyLong_AsUnsignedLong(before) : 0;
   const auto salt = PyLong_AsUnsignedLong(PyTuple_GET_ITEM(step, kSalt));
-  if (salt && field(fields, name::_layout) != local.layout.get()) path = path * 31 + salt + index;
+  if (salt && field(fields, name::_layout) != layout.get()) path = path * 31 + salt + index;
   Ref number = PyLong_FromUnsignedLong(path);
   return fields && number && PyDict_SetItem(fields, name::_path, number) == 0;
 }
 
 // With no `label`, the results are views of the first operand.
-bool label_results(PyObject* result, PyObject* label, PyObject* step, const Call& local) {
+bool label_results(PyObject* result, PyObject* label, PyObject* step, Call& local) {
   if (is_a(result, sharded_class)) {
     return label ? relabel(result, label) : label_view(result, local, step, 0);
   }

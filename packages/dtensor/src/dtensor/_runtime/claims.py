@@ -19,13 +19,7 @@ from dtensor._moves.runs import Run, run_of
 from dtensor._planning.call import flattened
 from dtensor._runtime.labels import active_ledger, carrying, label_of, relabel
 from dtensor._runtime.sharded import Sharded
-from dtensor._torch import (
-    FakeTensor,
-    FunctionalTensor,
-    is_ordinary,
-    unrecorded,
-    version_of,
-)
+from dtensor._torch import FakeTensor, FunctionalTensor, is_ordinary, unrecorded, version_of
 from dtensor._torch.dynamo import nodes_and_values
 from funcol._internals import (
     ANONYMOUS,

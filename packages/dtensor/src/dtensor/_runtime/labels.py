@@ -15,13 +15,7 @@ from dtensor._caches import cached
 from dtensor._layout.layout import Layout
 from dtensor._layout.mesh import DeviceMesh
 from dtensor._runtime.sharded import Sharded
-from funcol._internals import (
-    OPAQUE,
-    Label,
-    Ledger,
-    derive,
-    here,
-)
+from funcol._internals import OPAQUE, Label, Ledger, derive, here
 
 _T = TypeVar("_T")
 _REAL = (Tensor, Parameter)

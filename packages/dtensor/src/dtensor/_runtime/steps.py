@@ -20,13 +20,8 @@ from dtensor._planning.record import Record
 from dtensor._runtime.claims import claim, claim_lifted, claim_replicas
 from dtensor._runtime.labels import active_ledger, carrying, label_of, relabel
 from dtensor._runtime.sharded import Sharded
-from dtensor._torch import (
-    Operator,
-)
-from funcol._internals import (
-    Label,
-    derive,
-)
+from dtensor._torch import Operator
+from funcol._internals import Label, derive
 
 _T = TypeVar("_T")
 _OPTIONS = frozenset([int, bool, complex, str, type(None), torch.dtype])
