@@ -28,7 +28,7 @@ class Ref {
   PyObject* object_;
 };
 
-// Owned references in a row. The first few take no allocation, which would cost as much as the rest.
+// Owned references in a row. The first few take no allocation, which is slow beside a call.
 class Refs {
  public:
   Refs() = default;

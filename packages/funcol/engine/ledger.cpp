@@ -9,7 +9,8 @@ namespace funcol {
 namespace {
 
 // The interned string, which lives as long as the process.
-#define NAME(text) ([] { static PyObject* name = PyUnicode_InternFromString(#text); return name; }())
+#define NAME(text) \
+  ([] { static PyObject* name = PyUnicode_InternFromString(#text); return name; }())
 
 constexpr std::uint32_t kOdd = 0x9E3779B1;
 
