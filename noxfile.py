@@ -22,7 +22,7 @@ from environments import (
     torch_folder,
     transformers_folder,
     wheel,
-    wheel_arguments
+    wheel_arguments,
 )
 
 nox.needs_version = ">=2026.10.20"
@@ -58,7 +58,8 @@ COMPAT_TESTS = (
 )
 BENCHMARKS = (
     *("calls", "planning", "against_mpi", "against_gloo", "decode", "generation", "train"),
-    *("agreement", "optimizers", "trace_time", "dispatch", "growth", "scaling", "imports", "loading"),
+    *("agreement", "optimizers", "trace_time", "dispatch", "growth", "scaling", "imports"),
+    "loading",
 )
 TORCH_RELEASES = {"oldest": "torch==2.11.*", "newest": "torch"}
 TWO_WORKERS = ("-n", "2", "--dist", "loadgroup")

@@ -27,4 +27,4 @@ def test_each_variable_of_the_product_is_described():
 
 
 def test_each_described_variable_exists():
-    assert not DESCRIBED - variables("src/**/*.py", "tests/*.py", "benchmarks/*.py")
+    assert not DESCRIBED - variables("src/**/*.py", "tests/**/*.py", "benchmarks/*.py")

@@ -19,6 +19,7 @@ Way = EXTENSION["Way"]
 SHARDED = {
     "add": lambda x: x.add_(x),
     "mm": lambda x: x @ torch.ones(6, 2),
+    "linear": lambda x: aten.linear(x, torch.ones(2, 6)),
     "median.dim": lambda x: x.median(1),
     "t": lambda x: x.t_(),
     "uniform": lambda x: x.uniform_(),
@@ -27,7 +28,7 @@ SHARDED = {
     "cos": lambda x: torch.cos(x, out=torch.empty_like(x)),
 }
 COMPOSITE = {
-    "linear": lambda x: aten.linear(x, torch.ones(2, 6)),
+    "outer": lambda x: aten.outer(x[:, 0], torch.ones(2)),
     "softmax": lambda x: aten.softmax(x, 1),
     "max.other": lambda x: aten.max.other(x, x),
 }

@@ -35,7 +35,8 @@ class Share:
     """
 
     def __init__(self, plan: Plan, coordinate: Coordinate) -> None:
-        self.op, self.plan = plan.call.op, plan
+        self.op = plan.call.op
+        self.plan = plan
         self.before_collective: Callable[[], None] | None = None
         self.is_alone = False  # In a dry run, the others are taken to have this rank's values.
         self.shapes = [
