@@ -22,50 +22,43 @@ def tensors_in(value: Any) -> Iterator[Tensor]:
 
 def tensors_held(value: Any, passed: Any) -> list[Tensor]:
     """The tensors in `value` and in the attributes of its objects, but for those also `passed`."""
-    found, waiting, items = [], [value], _opener(passed)
-    while waiting:
-        if isinstance(holder := waiting.pop(), Tensor):
-            found.append(holder)
-        else:
-            waiting += reversed(items(holder).values())
+    found = []
+
+    def note(tensor: Tensor) -> Tensor:
+        found.append(tensor)
+        return tensor
+
+    change_held(value, note, passed)
     return found
 
 
 def change_held(value: Any, change: Callable[[Tensor], Tensor], passed: Any) -> Any:
     """Change the `tensors_held` by `value` in place. Only tuples are made anew."""
-    waiting, items = [], _opener(passed)
-
-    def changed(item: Any) -> Any:
-        if isinstance(item, Tensor):
-            return change(item)
-        if isinstance(item, tuple):
-            parts = list(map(changed, item))
-            is_same = all(map(operator.is_, parts, item))
-            return item if is_same else getattr(item, "_make", type(item))(parts)
-        waiting.append(item)
-        return item
-
-    result = changed(value)
+    # Each object is opened once, and none of what was `passed`, such as a cache.
+    seen = {id(leaf): leaf for leaf in _leaves(passed)}
+    waiting: list[Any] = []
+    result = _changed(value, change, waiting)
     while waiting:
-        for key, item in items(holder := waiting.pop()).items():
-            if (new := changed(item)) is not item:
+        if isinstance(holder := waiting.pop(), _NO_OUTPUTS) or id(holder) in seen:
+            continue
+        seen[id(holder)] = holder
+        content = _items(holder) if isinstance(holder, Mapping | list) else _attributes(holder)
+        for key, item in content.items():
+            if (new := _changed(item, change, waiting)) is not item:
                 _put(holder, key, new)
     return result
 
 
-def _opener(passed: Any) -> Callable[[Any], dict[Any, Any]]:
-    """It gives each object's content once, and none of what was `passed`, such as a cache."""
-    seen = {id(leaf): leaf for leaf in _leaves(passed)}
-
-    def items(holder: Any) -> dict[Any, Any]:
-        if isinstance(holder, tuple):
-            return _items(holder)
-        if isinstance(holder, _NO_OUTPUTS) or id(holder) in seen:
-            return {}
-        seen[id(holder)] = holder
-        return _items(holder) if isinstance(holder, Mapping | list) else _attributes(holder)
-
-    return items
+def _changed(item: Any, change: Callable[[Tensor], Tensor], waiting: list[Any]) -> Any:
+    """As a closure that calls itself, this would keep the outputs until the next collection."""
+    if isinstance(item, Tensor):
+        return change(item)
+    if isinstance(item, tuple):
+        parts = [_changed(part, change, waiting) for part in item]
+        is_same = all(map(operator.is_, parts, item))
+        return item if is_same else getattr(item, "_make", type(item))(parts)
+    waiting.append(item)
+    return item
 
 
 def _attributes(holder: object) -> dict[str, Any]:
