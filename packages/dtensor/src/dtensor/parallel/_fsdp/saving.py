@@ -4,8 +4,10 @@ For a view of one, or for autocast's copy of one, the graph gets a note of how t
 No memory is taken from under a tensor: an output that aliases a parameter stays valid.
 """
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple, final
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any, final
 
 import torch
 from torch import Tensor
@@ -17,14 +19,6 @@ from dtensor._tensor import DTensor
 from dtensor._torch import current_saved_tensors_hooks, is_ordinary, version_of, view_base
 from dtensor.parallel._fsdp.gathering import Gathered
 from subclass_core import skip_dynamo
-
-
-class _Note(NamedTuple):
-    gathered: Gathered
-    place: int
-    dtype: torch.dtype
-    geometry: tuple[Any, ...]
-    layout: Layout | None
 
 
 @final
@@ -41,28 +35,26 @@ class Saving:
             for index, tensor in enumerate(tensors)
             if tensor.requires_grad
         }
-        self.hooks: saved_tensors_hooks | None = saved_tensors_hooks(self._pack, self._unpack)
 
-    def __enter__(self) -> None:
-        assert self.hooks is not None, "it serves one forward pass"
-        self.hooks.__enter__()
-
-    def __exit__(self, *exception: object) -> None:
-        assert self.hooks is not None, "it serves one forward pass"
-        self.hooks.__exit__(*exception)
-        # The graph keeps this object, which must keep neither the values nor the graph.
-        self.hooks, self.storages, self.by_storage, self.by_edge = None, [], {}, {}
+    @contextlib.contextmanager
+    def hooks(self) -> Iterator[None]:
+        try:
+            with saved_tensors_hooks(self._pack, _unpack):
+                yield
+        finally:  # The graph keeps this object, which must keep neither the values nor the graph.
+            self.storages, self.by_storage, self.by_edge = [], {}, {}
 
     @skip_dynamo
-    def _pack(self, tensor: Tensor) -> Any:
+    def _pack(self, tensor: Tensor) -> Callable[[], Tensor]:
+        """What gives `tensor` back."""
         local = tensor._local_tensor if isinstance(tensor, DTensor) else tensor
         if (index := self._source(tensor, local)) is not None:
             geometry = (local.shape, local.stride(), local.storage_offset())
             layout = tensor._layout if isinstance(tensor, DTensor) else None
-            return _Note(self.gathered, index, local.dtype, geometry, layout)
+            return partial(self._made_again, index, local.dtype, geometry, layout)
         if self.outer is not None:
-            return (self.outer[0](tensor),)
-        return tensor.detach(), version_of(tensor)
+            return partial(self.outer[1], self.outer[0](tensor))
+        return partial(_unchanged, tensor.detach(), version_of(tensor))
 
     def _source(self, tensor: Tensor, local: Tensor) -> int | None:
         """The parameter from which `tensor` can be made again."""
@@ -81,20 +73,24 @@ class Saving:
         fits = same == (value.shape, value.stride(), value.device, local.dtype, 0)
         return index if fits and copy.untyped_storage() is local.untyped_storage() else None
 
-    @skip_dynamo
-    def _unpack(self, saved: Any) -> Any:
-        if type(saved) is _Note:
-            gathered, index, dtype, geometry, layout = saved
-            if not gathered.is_current(index):
-                raise _modified(gathered.parameters[index])
-            local = gathered.fetch()[index].to(dtype).as_strided(*geometry)
-            return local if layout is None else DTensor._wrap(local, layout)
-        if self.outer is not None:
-            return self.outer[1](saved[0])
-        tensor, version = saved
-        if version_of(tensor) != version:  # Autograd leaves this check to whoever has hooks.
-            raise _modified(tensor)
-        return tensor
+    def _made_again(
+        self, index: int, dtype: torch.dtype, geometry: tuple[Any, ...], layout: Layout | None
+    ) -> Tensor:
+        if not self.gathered.is_current(index):
+            raise _modified(self.gathered.parameters[index])
+        local = self.gathered.fetch()[index].to(dtype).as_strided(*geometry)
+        return local if layout is None else DTensor._wrap(local, layout)
+
+
+@skip_dynamo
+def _unpack(packed: Callable[[], Tensor]) -> Tensor:
+    return packed()
+
+
+def _unchanged(tensor: Tensor, version: int) -> Tensor:
+    if version_of(tensor) != version:  # Autograd leaves this check to whoever has hooks.
+        raise _modified(tensor)
+    return tensor
 
 
 def _modified(tensor: Tensor) -> RuntimeError:

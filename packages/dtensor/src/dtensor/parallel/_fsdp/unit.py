@@ -97,7 +97,7 @@ class Unit:
         try:
             with (
                 self._showing(use, tensors),
-                Saving(use.gathered, tensors) if saves else contextlib.nullcontext(),
+                Saving(use.gathered, tensors).hooks() if saves else contextlib.nullcontext(),
             ):
                 yield finish
         finally:
