@@ -1,6 +1,5 @@
 """How rules, and the other fields of operators' records, are declared."""
 
-import dataclasses
 import functools
 from collections.abc import Callable
 from types import FunctionType
@@ -12,7 +11,7 @@ from dtensor._caches import forget_all
 from dtensor._errors import ShardingError
 from dtensor._planning.call import Call
 from dtensor._planning.options import Options
-from dtensor._planning.record import OF_THE_RULE, Key, Record, declared, records
+from dtensor._planning.record import DEFAULTS, OF_THE_RULE, Key, declared, records
 from dtensor._planning.schema import describe
 from dtensor._planning.signature import Linearity, Signature, check_names, parse
 from dtensor._torch import CustomOpDef, Operator, OperatorPacket, custom_overload
@@ -20,12 +19,11 @@ from dtensor._torch import CustomOpDef, Operator, OperatorPacket, custom_overloa
 Rule = Callable[[Call], Signature | Options | None]
 _Rule = TypeVar("_Rule", bound=Callable[..., Signature | Options | None])
 
-_FIELDS = {field.name for field in dataclasses.fields(Record)}
-
 
 def declare(ops: Any, /, **fields: Any) -> None:
     """Set fields in the records of `ops`, or of the operators that a function `ops` accepts."""
-    fields = OF_THE_RULE | fields if "rule" in fields else fields
+    if "rule" in fields:
+        fields = {name: DEFAULTS[name] for name in OF_THE_RULE} | fields
     for key in [ops] if isinstance(ops, FunctionType) else keys_of(ops):
         declared[key] = declared.get(key, {}) | fields
     records.clear()
@@ -41,7 +39,7 @@ def rule(ops: Any, signature: str | None = None, /, **options: Any) -> Any:
 
     The other options go to the `Signature`, or to the decorated function, after the call.
     """
-    fields = {name: options.pop(name) for name in _FIELDS & options.keys()}
+    fields = {name: options.pop(name) for name in DEFAULTS.keys() & options.keys()}
 
     def register(function: _Rule) -> _Rule:
         declare(ops, rule=functools.partial(function, **options), **fields)

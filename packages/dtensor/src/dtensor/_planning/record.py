@@ -106,13 +106,8 @@ class Record:
         return bool(args[place] if place < len(args) else kwargs.get(self.switch, default))
 
 
-OF_THE_RULE = {
-    "rule": None,
-    "is_checked": False,
-    "blind_to": "unsplit sizes",
-    "local_view": None,
-    "draws_whole": False,
-}
+DEFAULTS = {name: field.default for name, field in Record.__dataclass_fields__.items()}
+OF_THE_RULE = ("rule", "is_checked", "blind_to", "local_view", "draws_whole")
 """The fields that a new rule replaces together."""
 
 _INHERITED = {*OF_THE_RULE, "methods", "accumulates", "divisor", "value_check", "overwrites"}
