@@ -56,11 +56,8 @@ def redistribute(
     tensor: Tensor, where: str, dtype: torch.dtype, backward_dtype: torch.dtype | None
 ) -> Any:
     sharded = _checked(tensor)
-    if backward_dtype is None:
-        result = boundary.redistribute(sharded, _placed(sharded._layout, where))
-    else:
-        target = _placed(sharded._layout.dense(dtype), where)
-        result = boundary.redistribute(sharded, target, backward_dtype)
+    like = sharded._layout if backward_dtype is None else sharded._layout.dense(dtype)
+    result = boundary.redistribute(sharded, _placed(like, where), backward_dtype)
     if not result._layout.same_as(sharded._layout):  # It is new, and so has no alias yet.
         result._local_tensor = recorded.forward_only(result._local_tensor)
     return result

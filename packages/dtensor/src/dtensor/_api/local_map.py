@@ -9,7 +9,6 @@ from torch import Tensor
 from dtensor._conversion.replicas import agree_on_shape
 from dtensor._conversion.transforms import is_dtensor, layout_of
 from dtensor._errors import ShardingError
-from dtensor._layout import split
 from dtensor._layout.checks import checked_layout
 from dtensor._layout.layout import Layout
 from dtensor._layout.mesh_sources import as_mesh
@@ -142,11 +141,8 @@ def _wrapped_output(item: Tensor, placements: _Placements, mesh: Any, inputs: li
 
 
 def _is_even(layout: Layout) -> bool:
-    lengths = list(layout.shape)
+    """No part is larger than the first, so all are equal if enough of it make up the whole."""
+    lengths = list(layout.local_shape((0,) * layout.mesh.ndim))
     for mesh_dim, shard in layout.splits:
-        ways = layout.mesh.shape[mesh_dim]
-        first = split.local_length(shard, lengths[shard.dim], ways, 0)
-        if first * ways != lengths[shard.dim]:
-            return False
-        lengths[shard.dim] = first
-    return True
+        lengths[shard.dim] *= layout.mesh.shape[mesh_dim]
+    return lengths == list(layout.shape)

@@ -11,7 +11,7 @@ import torch
 from torch import SymInt, Tensor
 
 from dtensor._compile import view_chains
-from dtensor._layout.layout import Layout
+from dtensor._layout.layout import Layout, read_placement, spell
 from dtensor._layout.placement import Shard
 from dtensor._layout.sizes import is_static, known
 from dtensor._moves.pieces import blank
@@ -32,7 +32,7 @@ def _contents(tensor: Sharded) -> tuple[Any, Any]:
     """The placements and the view chain, as nested values in which each symbol is an item."""
     placements: tuple[Any, ...] = tensor._layout.placements
     if type(tensor._layout) is not Layout:
-        placements = tuple((p.dim, p.unit, p.period) if _is_open(p) else p for p in placements)
+        placements = tuple(spell(p) if _is_open(p) else p for p in placements)
     return placements, view_chains.stored(tensor)
 
 
@@ -63,9 +63,7 @@ def closed(placements: Any, chain: Any, numbers: Tensor) -> tuple[Any, Any]:
         return next(sizes) - next(sizes) if type(item) is str and item == _SYMBOL else item
 
     placements, chain = map_nested(filled, (placements, chain))
-    return [
-        Shard(p[0], unit=p[1], period=p[2]) if type(p) is tuple else p for p in placements
-    ], chain
+    return [read_placement(p) if type(p) is tuple else p for p in placements], chain
 
 
 def tracked(sizes: Sequence[int]) -> list[int]:

@@ -37,17 +37,10 @@ def change_view(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> An
 
 def _as_strided(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     tensor, call = args[0], call_of(op, args, kwargs)
-    offset = call["storage_offset"]
-    layout = tensor._layout
-    geometry = Layout.of(
-        layout.mesh,
-        layout.replicated().placements,
-        call["size"],
-        layout.dtype,
-        stride=call["stride"],
-        offset=layout.offset if offset is None else offset,
-    )
-    if geometry.same_as(layout.replicated()):
+    whole = tensor._layout.replicated()
+    offset = whole.offset if call["storage_offset"] is None else call["storage_offset"]
+    geometry = whole.resized(tuple(call["size"]), tuple(call["stride"]), offset)
+    if geometry.same_as(whole):
         return aten.alias.default(tensor)
     if not _fits(tensor, geometry):
         raise RuntimeError(
@@ -87,7 +80,7 @@ def _grown(tensor: Sharded, length: int) -> Sharded:
     """New, replicated memory that starts with all the memory of `tensor`."""
     layout = tensor._layout
     known = reach(tensor._shared_memory().layout) // layout.dtype.itemsize
-    whole = Layout.of(layout.mesh, layout.replicated().placements, [length], layout.dtype)
+    whole = layout.replicated().resized((length,), (1,))
     inside = layout.mesh.get_coordinate() is not None
     grown = tensor._wrap(tensor._local_tensor.new_empty(length if inside else 0), whole)
     if known:

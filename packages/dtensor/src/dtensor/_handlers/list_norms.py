@@ -71,7 +71,7 @@ def _norms(
     batch = Batch([dealt(())] * len(terms), mesh)
     powers = batch.pack(terms).pow(ord)
     pending = [Partial() if m in mesh_dims else REPLICATE for m in range(mesh.ndim)]
-    source = Layout.like(powers, mesh, pending)
+    source = Layout.like(powers, mesh).placed(pending)
     if communicates(source, target := source.replicated()):
         announce(CommEvent("aten._foreach_norm", [(source, target)]))
     return batch.unpack(batch.all_reduce(powers, mesh_dims).pow(1 / ord))

@@ -93,21 +93,15 @@ class Layout:
         return _intern(arrangement, shape, stride, offset)
 
     @staticmethod
-    def like(
-        tensor: torch.Tensor,
-        mesh: DeviceMesh,
-        placements: Sequence[Placement] | None = None,
-        order: Sequence[int] | None = None,
-    ) -> Layout:
-        """The layout of a global tensor with the metadata of `tensor`; by default replicated."""
+    def like(tensor: torch.Tensor, mesh: DeviceMesh) -> Layout:
+        """The layout of a replicated tensor with the metadata of `tensor`."""
         return Layout.of(
             mesh,
-            (REPLICATE,) * mesh.ndim if placements is None else placements,
+            (REPLICATE,) * mesh.ndim,
             tensor.shape,
             tensor.dtype,
             stride=tensor.stride(),
             offset=tensor.storage_offset(),  # type: ignore[arg-type]
-            order=order,
         )
 
     def placed(
