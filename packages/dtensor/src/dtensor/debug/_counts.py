@@ -4,7 +4,7 @@ import contextlib
 import functools
 import json
 import os
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self, final
@@ -17,7 +17,7 @@ from dtensor._moves.events import CommEvent, Event, listening
 from dtensor._planning.call import flattened
 from dtensor._tensor import DTensor
 from dtensor._torch import DispatchMode, Operator, is_traced, without_modes
-from dtensor.debug._counting.activity import Activity, as_data, as_table
+from dtensor.debug._counting.reports import as_data, as_table
 from dtensor.debug._counting.scopes import Scope, Scopes
 from dtensor.debug._origins import Origin, Origins
 from subclass_core import skip_dynamo
@@ -101,7 +101,6 @@ class CommDebugMode(DispatchMode):
         self.comm_counts = Counts()
         self._last_resorts: Counter[str] = Counter()
         self._origins, self._scopes = Origins(), Scopes()
-        self._activities: defaultdict[Scope, Activity] = defaultdict(Activity)
         self._is_open = False
 
     def get_comm_counts(self) -> Counts:
@@ -127,24 +126,24 @@ class CommDebugMode(DispatchMode):
         for scope in self._scopes.root.with_children():
             passes = found.setdefault(scope.name, {"forward": Counts(), "backward": Counts()})
             for name, counts in passes.items():
-                counts.update(self._activities[scope].collectives[name])
+                counts.update(scope.collectives[name])
         return found
 
     def get_parameter_info(self) -> dict[str, dict[str, Tensor]]:
         """By module that ran, its own parameters, detached."""
         with without_modes():
             return {
-                scope.name: {name: _detached(p) for name, p in activity.parameters.items()}
-                for scope, activity in self._current().items()
-                if activity.parameters
+                scope.name: {name: _detached(p) for name, p in scope.parameters.items()}
+                for scope in self._current().with_children()
+                if scope.parameters
             }
 
     def get_sharding_info(self) -> dict[str, tuple[Placement, ...]]:
         """The placements of those parameters that are DTensors, as by "MLP.up.weight"."""
         return {
             f"{scope.name}.{name}": placements
-            for scope, activity in self._current().items()
-            for name, placements in activity.placements.items()
+            for scope in self._current().with_children()
+            for name, placements in scope.placements.items()
         }
 
     def generate_comm_debug_tracing_table(self, noise_level: int = 3) -> str:
@@ -157,7 +156,7 @@ class CommDebugMode(DispatchMode):
         Raises:
             TypeError: `noise_level` is not an integer.
         """
-        return as_table(as_data(self._scopes.root, self._current(), noise_level))
+        return as_table(as_data(self._current(), noise_level))
 
     def log_comm_debug_tracing_table_to_file(
         self, file_name: str | os.PathLike[str] = "comm_mode_log.txt", noise_level: int = 3
@@ -186,14 +185,14 @@ class CommDebugMode(DispatchMode):
         Raises:
             TypeError: `noise_level` is not an integer.
         """
-        tree = as_data(self._scopes.root, self._current(), noise_level)
+        tree = as_data(self._current(), noise_level)
         Path(file_name).write_text(json.dumps(tree, indent=4), encoding="utf-8")
 
-    def _current(self) -> Mapping[Scope, Activity]:
+    def _current(self) -> Scope:
         if self._is_open:
             for scope in self._scopes.root.with_children():
-                self._activities[scope].read_parameters(scope.module)
-        return self._activities
+                scope.read_parameters()
+        return self._scopes.root
 
     def __enter__(self) -> Self:
         self._reset()
@@ -220,7 +219,7 @@ class CommDebugMode(DispatchMode):
         self.comm_counts[name] += 1
         which = "forward" if origin.phase == "forward" else "backward"
         for scope in self._scopes.of(origin).with_parents():
-            self._activities[scope].collectives[which][name] += 1
+            scope.collectives[which][name] += 1
 
     @skip_dynamo
     def on_undispatched_collective(self, name: str) -> None:
@@ -241,7 +240,7 @@ class CommDebugMode(DispatchMode):
         kwargs = kwargs or {}
         operands = flattened((args, kwargs))
         origin = self._origins.note_operator(func, operands)
-        self._activities[self._scopes.of(origin)].add_operator(func, operands, origin.phase)
+        self._scopes.of(origin).add_operator(func, operands, origin.phase)
         if isinstance(func, Operator):
             if any(hasattr(kind, "__tensor_flatten__") for kind in types):
                 return NotImplemented  # A DTensor, or what may wrap one, runs with this mode on.

@@ -1,24 +1,49 @@
 """The tree of modules as they call each other, by which `CommDebugMode` sorts what it counts."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass, field
-from typing import final
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple, final
 
-from torch import nn
+from torch import Tensor, nn
 
-from dtensor.debug._origins import Origin
+from dtensor._layout.layout import Layout
+from dtensor._layout.placement import Placement
+from dtensor._tensor import DTensor
+from dtensor.debug._origins import Origin, Phase
+
+
+class Operation(NamedTuple):
+    operator: Any
+    layouts: tuple[Layout, ...]
+    phase: Phase
 
 
 @final
-@dataclass(eq=False, repr=False)
 class Scope:
-    """A module, as called from one parent. The root stands for all code outside modules."""
+    """A module, as called from one parent. The root stands for all code outside modules.
 
-    name: str
-    """Such as "Llama.layers.0.mlp": the outermost module's class, then the path from it."""
-    module: nn.Module | None = None
-    parent: "Scope | None" = None
-    children: dict[int, "Scope"] = field(default_factory=dict)
+    It has the module's own operators and parameters, and the collectives of all that it called.
+    Its name is such as "Llama.layers.0.mlp": the outermost module's class, then the path from it.
+    """
+
+    def __init__(self, name: str, module: nn.Module | None, parent: "Scope | None") -> None:
+        self.name, self.module, self.parent = name, module, parent
+        self.children: dict[int, Scope] = {}
+        self.collectives: dict[str, Counter[str]] = {"forward": Counter(), "backward": Counter()}
+        self.operations: list[Operation] = []
+        self.parameters: dict[str, Tensor] = {}
+        self.placements: dict[str, tuple[Placement, ...]] = {}
+
+    def add_operator(self, operator: Any, operands: Sequence[Any], phase: Phase) -> None:
+        """Keep the layouts of the DTensors among `operands`, and no tensor."""
+        layouts = tuple(tensor._layout for tensor in operands if isinstance(tensor, DTensor))
+        self.operations.append(Operation(operator, layouts, phase))
+
+    def read_parameters(self) -> None:
+        if self.module is not None:
+            self.parameters = dict(self.module.named_parameters(recurse=False))
+            named = self.parameters.items()
+            self.placements = {name: p.placements for name, p in named if isinstance(p, DTensor)}
 
     def with_parents(self) -> Iterator["Scope"]:
         scope: Scope | None = self
@@ -37,7 +62,7 @@ class Scopes:
     """The tree, which grows as modules are called."""
 
     def __init__(self) -> None:
-        self.root = Scope("Global")
+        self.root = Scope("Global", None, None)
         # Each entry keeps its module alive, so that the id is not used again.
         self._names: dict[int, tuple[str, nn.Module]] = {}
         self._latest: dict[int, Scope] = {}
