@@ -12,9 +12,9 @@ def numbered(ndim: int, *, whole: Collection[int] = ()) -> list[Term]:
     return [None if dim in whole else dim for dim in range(ndim)]
 
 
-def along(call: Call, **options: Any) -> Signature:
-    """An operator that works along its `dim`, on tensors that correspond in the others."""
-    dims = numbered(call.operands[0].ndim, whole=call.dims())
+def along(call: Call, whole: Collection[int] | None = None, **options: Any) -> Signature:
+    """An operator whose tensors correspond, apart from the dimensions `whole`: by default `dim`."""
+    dims = numbered(call.operands[0].ndim, whole=call.dims() if whole is None else whole)
     return Signature([dims] * len(call.operands), [dims], **options)
 
 

@@ -12,7 +12,7 @@ from dtensor._planning.declaring import rule
 from dtensor._planning.signature import Dims, Signature, Term
 from dtensor._planning.terms import FLOAT16
 from dtensor._rules.contiguous import on_contiguous
-from dtensor._rules.dims import leading, numbered
+from dtensor._rules.dims import along, leading
 from dtensor._rules.reductions import summation_dtype
 
 aten = torch.ops.aten
@@ -87,6 +87,4 @@ def _over_groups(call: Call) -> Signature | None:
 @rule([aten._weight_norm_interface, aten._weight_norm_interface_backward], local=on_contiguous)
 @rule(aten.renorm)
 def _over_all_but_one(call: Call, **options: Any) -> Signature:
-    ndim = call.operands[0].ndim
-    dims = numbered(ndim, whole=set(range(ndim)) - {call.dim()})
-    return Signature([dims] * len(call.operands), [dims], **options)
+    return along(call, set(range(call.operands[0].ndim)) - {call.dim()}, **options)

@@ -10,7 +10,7 @@ from dtensor._moves.share import Share
 from dtensor._planning.call import Call
 from dtensor._planning.declaring import rule
 from dtensor._planning.signature import JOINT, Signature, Term
-from dtensor._rules.dims import numbered, reduced
+from dtensor._rules.dims import along, numbered, reduced
 from dtensor._rules.views import input_sizes, moving
 
 aten = torch.ops.aten
@@ -78,8 +78,7 @@ _PADS = [f"{kind}_pad{ndim}d" for kind in ("reflection", "replication") for ndim
 @rule([getattr(aten, f"{name}_backward") for name in _PADS], linear="grad_output", unread="self")
 def _padded(call: Call, **options: Any) -> Signature:
     ndim, padding = call["self"].ndim, call.get("pad", call.get("padding"))
-    dims = numbered(ndim, whole=[ndim - 1 - place // 2 for place, n in enumerate(padding) if n])
-    return Signature([dims] * len(call.operands), [dims], **options)
+    return along(call, [ndim - 1 - place // 2 for place, n in enumerate(padding) if n], **options)
 
 
 @rule(aten.constant_pad_nd)

@@ -10,7 +10,7 @@ from dtensor._layout.sizes import is_static, known, simplest
 from dtensor._planning.call import Call
 from dtensor._planning.declaring import rule
 from dtensor._planning.signature import Factor, Signature, Term
-from dtensor._rules.dims import numbered
+from dtensor._rules.dims import along
 from dtensor._rules.views import moving
 
 aten = torch.ops.aten
@@ -110,5 +110,4 @@ def _reshaped(call: Call) -> Signature:
 def _view_as_dtype(call: Call) -> Signature:
     tensor = call["self"]
     resized = tensor.dtype.itemsize != call["dtype"].itemsize
-    dims = numbered(tensor.ndim, whole=[tensor.ndim - 1] if resized else [])
-    return Signature([dims], [dims])
+    return along(call, [tensor.ndim - 1] if resized else [])

@@ -10,7 +10,7 @@ from dtensor._moves.share import Share
 from dtensor._planning.call import Call
 from dtensor._planning.declaring import rule
 from dtensor._planning.signature import Signature
-from dtensor._rules.dims import numbered
+from dtensor._rules.dims import along
 from dtensor._rules.reductions import summation_dtype
 from dtensor._rules.statistics import largest
 
@@ -22,9 +22,7 @@ def _along_rows(call: Call, local: Any, **options: Any) -> Signature | None:
     # The meta kernels accept integers, and operands that only broadcast.
     if not call.results[0].dtype.is_floating_point or call.operands[-1].shape != first.shape:
         return None
-    dims = numbered(first.ndim)
-    inputs = [dims] * len(call.operands)
-    return Signature(inputs, [dims], local=local, when=[call.dim()], communicates=True, **options)
+    return along(call, whole=(), local=local, when=[call.dim()], communicates=True, **options)
 
 
 @rule([aten._softmax, aten._safe_softmax, aten._log_softmax], blind_to="all sizes")

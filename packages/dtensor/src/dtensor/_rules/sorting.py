@@ -45,8 +45,7 @@ def _cumsum(call: Call) -> Signature:
                 sums += totals.narrow(dim, place, 1)
         return sums.to(dtype)
 
-    dims = numbered(tensor.ndim)
-    return Signature([dims], [dims], linear="self", local=scan, when=[dim], communicates=True)
+    return along(call, whole=(), linear="self", local=scan, when=[dim], communicates=True)
 
 
 @rule([aten.kthvalue, aten.median.dim, aten.nanmedian.dim, aten.mode])
