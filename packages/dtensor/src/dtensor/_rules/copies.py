@@ -1,48 +1,19 @@
-"""The forms of views that return a copy, and their inverses, which write into a copy."""
+"""`narrow_copy`, and the inverses of views, which write into a copy."""
 
-import dataclasses
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from dtensor._moves.share import Share
-from dtensor._planning.call import Call, map_nested
-from dtensor._planning.declaring import Rule, rule
-from dtensor._planning.record import record_of
+from dtensor._planning.call import Call
+from dtensor._planning.declaring import rule
 from dtensor._planning.signature import Signature, Window
-from dtensor._rules import reshapes  # noqa: F401  # Its rules are read below.
 from dtensor._rules.dims import numbered, reduced, replaced
 from dtensor._rules.joins import local_bounds, window_of_slice
 from dtensor._rules.views import moving
 
 aten = torch.ops.aten
-
-
-def _copying(of_view: Rule) -> Rule:
-    def of_copy(call: Call) -> Any:
-        signature = of_view(call)
-        if not isinstance(signature, Signature) or (view := signature.local) is None:
-            return signature
-
-        def copy(share: Share, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
-            views = view(share, tensor.contiguous(), *args, **kwargs)
-            return map_nested(lambda each: each.clone(), views)
-
-        return dataclasses.replace(signature, local=copy)
-
-    return of_copy
-
-
-for _view in (
-    *(aten.alias.default, aten.detach.default, aten.lift_fresh.default, aten.t.default),
-    *(aten.permute.default, aten.transpose.int, aten.expand.default, aten.diagonal.default),
-    *(aten.unfold.default, aten.slice.Tensor, aten.select.int, aten.unbind.int, aten.split.Tensor),
-    *(aten.split_with_sizes.default, aten.squeeze.default, aten.unsqueeze.default),
-    *(aten.view_as_real.default, aten.view_as_complex.default),
-):
-    if (_rule := record_of(_view).rule) is not None:
-        rule(getattr(aten, f"{_view.overloadpacket.__name__}_copy"))(_copying(_rule))
 
 
 @rule(aten.narrow_copy)

@@ -46,6 +46,7 @@ def _windows(ndim: int, dim: int, lengths: Sequence[int]) -> list[list[Term]]:
 
 
 @rule(aten.slice, blind_to="all sizes")
+@rule(aten.slice_copy)
 def _slice(call: Call) -> Signature:
     tensor, dim = call["self"], call.dim()
     window = window_of_slice(call, dim, tensor.shape[dim], call.results[0].shape[dim])
@@ -68,7 +69,7 @@ def _slice_backward(call: Call) -> Signature:
 
 
 @rule(aten.select, blind_to="all sizes")
-@rule(aten.unbind)
+@rule([aten.unbind, aten.select_copy, aten.unbind_copy])
 def _select(call: Call) -> Signature:
     ndim, dim = call["self"].ndim, call.dim()
     return moving([numbered(ndim, whole=[dim])], [reduced(ndim, [dim], False)])
@@ -84,11 +85,13 @@ def _stack(call: Call, **options: Any) -> Signature:
 
 
 @rule([aten.split, aten.split_with_sizes, aten.unsafe_split, aten.unsafe_split_with_sizes])
-def _split(call: Call) -> Signature:
+@rule([aten.split_copy, aten.split_with_sizes_copy], copies=True)
+def _split(call: Call, copies: bool = False) -> Signature:
     ndim, dim = call["self"].ndim, call.dim()
 
     def split(share: Share, tensor: Tensor, *_: Any) -> Any:
-        return tensor.split_with_sizes([shape[dim] for shape in share.shapes if shape], dim)
+        views = tensor.split_with_sizes([shape[dim] for shape in share.shapes if shape], dim)
+        return [x.clone(memory_format=torch.contiguous_format) for x in views] if copies else views
 
     pieces = _windows(ndim, dim, [result.shape[dim] for result in call.results])
     return moving([numbered(ndim)], pieces, local=split)

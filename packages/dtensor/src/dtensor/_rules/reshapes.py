@@ -1,10 +1,11 @@
 """Reshapes. Both shapes are written as products of common factors, which then pass through."""
 
 import math
-from collections.abc import Sequence
-from typing import Any, final
+from collections.abc import Callable, Sequence
+from typing import final
 
 import torch
+from torch import Tensor
 
 from dtensor._layout.sizes import is_static, known, simplest
 from dtensor._planning.call import Call
@@ -51,7 +52,17 @@ def _divisor_among(first: int, second: int) -> int | None:
     return None
 
 
-def reshaping(before: Sequence[int], after: Sequence[int], **options: Any) -> Signature:
+def _copy(tensor: Tensor, shape: Sequence[int]) -> Tensor:
+    return tensor.reshape(shape).clone(memory_format=torch.contiguous_format)
+
+
+@rule(aten.view, blind_to="all sizes", local_view=Tensor.view, methods=("reshape", "flatten"))
+@rule([aten.squeeze, aten.unsqueeze], blind_to="all sizes", local_view=Tensor.view)
+@rule(aten._reshape_alias)
+@rule(aten._unsafe_view, reshape=Tensor.reshape)
+@rule([aten.view_copy.default, aten.squeeze_copy, aten.unsqueeze_copy], reshape=_copy)
+def _reshaped(call: Call, reshape: Callable[..., Tensor] = Tensor.view) -> Signature:
+    before, after = call["self"].shape, call.results[0].shape
     old, new = _Side(before), _Side(after)
     sizes: dict[Factor, int] = {}
     whole: list[Factor] = []
@@ -84,25 +95,12 @@ def reshaping(before: Sequence[int], after: Sequence[int], **options: Any) -> Si
                 side = old if taken[old] <= taken[new] else new
                 taken[side] *= side.left
                 whole.append(share(side.left, side))
-    return moving([old.terms], [new.terms], sizes=sizes, whole=whole, **options)
-
-
-@rule(aten.view, blind_to="all sizes", local_view=torch.Tensor.view, methods=("reshape", "flatten"))
-@rule([aten.squeeze, aten.unsqueeze], blind_to="all sizes", local_view=torch.Tensor.view)
-@rule(aten._reshape_alias)
-def _view(call: Call) -> Signature:
-    return reshaping(
-        call["self"].shape, call.results[0].shape, local=lambda s, x, *_: x.view(s.shape)
-    )
-
-
-@rule([aten._unsafe_view, aten.view_copy.default])
-def _reshaped(call: Call) -> Signature:
-    copies = call.op is aten.view_copy.default
-    return reshaping(
-        call["self"].shape,
-        call.results[0].shape,
-        local=lambda s, x, *_: x.reshape(s.shape).clone() if copies else x.reshape(s.shape),
+    return moving(
+        [old.terms],
+        [new.terms],
+        sizes=sizes,
+        whole=whole,
+        local=lambda s, x, *_: reshape(x, s.shape),
     )
 
 
