@@ -28,7 +28,7 @@ class Scope:
 
     def __init__(self, name: str, module: nn.Module | None, parent: "Scope | None") -> None:
         self.name, self.module, self.parent = name, module, parent
-        self.children: dict[int, Scope] = {}
+        self.children: dict[nn.Module, Scope] = {}
         self.collectives: dict[str, Counter[str]] = {"forward": Counter(), "backward": Counter()}
         self.operations: list[Operation] = []
         self.parameters: dict[str, Tensor] = {}
@@ -63,27 +63,23 @@ class Scopes:
 
     def __init__(self) -> None:
         self.root = Scope("Global", None, None)
-        # Each entry keeps its module alive, so that the id is not used again.
-        self._names: dict[int, tuple[str, nn.Module]] = {}
-        self._latest: dict[int, Scope] = {}
+        self._names: dict[nn.Module, str] = {}
+        self._latest: dict[nn.Module, Scope] = {}
 
     def of(self, origin: Origin) -> Scope:
         scope, modules = self.root, [module for module, _ in origin.modules]
         # A module that runs again for a checkpoint has lost the callers that it had.
-        if origin.phase != "forward" and modules and id(modules[-1]) in self._latest:
-            scope = self._latest[id(modules.pop())]
+        if origin.phase != "forward" and modules and modules[-1] in self._latest:
+            scope = self._latest[modules.pop()]
         for module in reversed(modules):
             scope = self._enter(scope, module)
         return scope
 
     def _enter(self, parent: Scope, module: nn.Module) -> Scope:
-        if (scope := parent.children.get(id(module))) is None:
-            if id(module) not in self._names:
-                self._name(module)
-            scope = parent.children[id(module)] = Scope(self._names[id(module)][0], module, parent)
-        self._latest[id(module)] = scope
+        if module not in self._names:
+            for name, inner in module.named_modules(prefix=type(module).__name__):
+                self._names.setdefault(inner, name)
+        if module not in parent.children:
+            parent.children[module] = Scope(self._names[module], module, parent)
+        self._latest[module] = scope = parent.children[module]
         return scope
-
-    def _name(self, outermost: nn.Module) -> None:
-        for name, module in outermost.named_modules(prefix=type(outermost).__name__):
-            self._names.setdefault(id(module), (name, module))
