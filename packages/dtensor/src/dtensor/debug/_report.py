@@ -1,6 +1,7 @@
 """What `explain` returns."""
 
 import dataclasses
+import json
 from typing import Any, NamedTuple, final
 
 from dtensor.debug._explaining import tables
@@ -90,15 +91,18 @@ class Explanation:
 
     def to_dict(self) -> dict[str, Any]:
         """All but `output`, as data that comes back from JSON unchanged."""
-        return {
+        data = {
             "rank": self.rank,
             "is_predicted": self.is_predicted,
             "total_bytes": self.total_bytes,
             "parameter_bytes": self.parameter_bytes,
-            "parameter_bytes_by_rank": {str(r): n for r, n in self.parameter_bytes_by_rank.items()},
-            "collectives": [_plain(vars(collective)) for collective in self.collectives],
-            "notes": list(self.notes),
+            "parameter_bytes_by_rank": self.parameter_bytes_by_rank,
+            "collectives": [
+                vars(c) | {"stack": [line._asdict() for line in c.stack]} for c in self.collectives
+            ],
+            "notes": self.notes,
         }
+        return dict(json.loads(json.dumps(data)))
 
     def table(self, max_rows: int | None = 40) -> str:
         """The text that `print` shows.
@@ -114,11 +118,3 @@ class Explanation:
 
     def _repr_html_(self) -> str:
         return tables.as_html(tables.blocks(self, 200))
-
-
-def _plain(value: Any) -> Any:
-    if isinstance(value, Line):
-        return value._asdict()
-    if isinstance(value, dict):
-        return {key: _plain(item) for key, item in value.items()}
-    return [_plain(item) for item in value] if isinstance(value, tuple) else value

@@ -1,7 +1,5 @@
 """The private PyTorch names that only `explain` uses, with the reason. Written against 2.13."""
 
-import contextlib
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -13,13 +11,11 @@ from subclass_core._internals import FakeTensorMode, accumulation_hooks
 READ_VALUE, READ_DEVICE = torch.ops.aten._local_scalar_dense.default, torch.ops.prim.device.default
 
 
-@contextlib.contextmanager
-def faking() -> Iterator[Any]:
-    """Make new tensors fake, in place of any fake mode that is on, and yield the mode (2.0+)."""
+def faking() -> Any:
+    """A mode that makes new tensors fake, in place of any fake mode that is on (2.0+)."""
     mode: Any = FakeTensorMode(allow_non_fake_inputs=True)
     mode.only_counts = True  # It records no graph, so calls may take their eager way.
-    with mode:
-        yield mode
+    return mode
 
 
 def copy_accumulation_hooks(source: torch.Tensor, target: torch.Tensor) -> None:
