@@ -45,11 +45,9 @@ def splits_for(layers: Sequence[Tensor]) -> list[Shard] | None:
 def _stretches(groups: Tensor, numbers: dict[int, int]) -> list[_Stretch]:
     """Groups are numbered in the order in which they first appear."""
     runs, lengths = groups.unique_consecutive(return_counts=True)
-    found: list[list[int]] = []
+    found: list[_Stretch] = []
     for group, unit in zip(runs.tolist(), lengths.tolist(), strict=True):
         number = numbers.setdefault(group, len(numbers))
-        if found and found[-1][1] == number and found[-1][2] == unit:
-            found[-1][1] += 1
-        else:
-            found.append([number, number + 1, unit])
-    return [_Stretch(*stretch) for stretch in found]
+        continues = found and found[-1].stop == number and found[-1].unit == unit
+        found.append(_Stretch(found.pop().start if continues else number, number + 1, unit))
+    return found

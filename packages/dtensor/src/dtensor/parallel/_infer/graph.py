@@ -1,5 +1,6 @@
 """A traced model's nodes, and the calls of the layers that a style can shard."""
 
+from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple, final
 
@@ -35,7 +36,7 @@ class Trace:
     """The nodes of a graph, and which of them are inside a layer.
 
     Attributes:
-        position: The place of each node in the order of running.
+        nodes: In the order of running, which is also how they compare.
         calls: The layers' calls in that order, if they took one tensor and returned one.
         inside: For each node that a layer ran, that layer's call.
         arguments: The nodes of the example's tensors.
@@ -45,8 +46,7 @@ class Trace:
     def __init__(
         self, graph: Graph, layers: Sequence[tuple[str, nn.Module]], weights: Sequence[Tensor]
     ) -> None:
-        self.position = {node: index for index, node in enumerate(graph.nodes)}
-        self.nodes: list[Node] = list(self.position)
+        self.nodes: list[Node] = list(graph.nodes)
         self.calls: list[LayerCall] = []
         self.inside: dict[Node, LayerCall] = {}
         entered: dict[int, Node] = {}
@@ -57,7 +57,7 @@ class Trace:
             elif (start := entered.pop(number, None)) is not None:
                 name, layer = layers[number]
                 self.calls.append(call := LayerCall(name, layer, start.all_input_nodes[0], tensor))
-                run = self.nodes[self.position[start] : self.position[mark] + 1]
+                run = self.nodes[bisect_left(self.nodes, start) : bisect_right(self.nodes, mark)]
                 self.inside |= dict.fromkeys(run, call)
         inputs = graph.find_nodes(op="placeholder")
         self.arguments: list[Node] = inputs[len(weights) :]

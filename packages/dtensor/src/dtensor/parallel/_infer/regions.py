@@ -7,7 +7,7 @@ from typing import Any, final
 
 import torch
 from torch import Tensor, nn
-from torch.fx import Node
+from torch.fx import Node, map_arg
 
 from dtensor._layout.layout import Layout
 from dtensor._layout.mesh import DeviceMesh
@@ -42,12 +42,12 @@ class Region:
         self._nodes: list[Node] = []
         self._groups = Groups()
         self._labels: dict[Node, Any] = {}
-        self._waiting: list[int] = []
+        self._waiting: list[Node] = []
         for call in columns:
             *batch, features = call.output.meta["val"].shape
             self._reach(call.output, self._groups.new([*[1] * len(batch), features]))
         while self._waiting:
-            node = trace.nodes[heapq.heappop(self._waiting)]
+            node = heapq.heappop(self._waiting)
             if node not in self._labels and (labels := self._follow(node)) is not None:
                 self._nodes.append(node)
                 self._reach(node, labels)
@@ -59,7 +59,7 @@ class Region:
         for user in node.users:
             call = self.trace.inside.get(user)
             if call is None and user.op == "call_function":
-                heapq.heappush(self._waiting, self.trace.position[user])
+                heapq.heappush(self._waiting, user)
             elif call is not None and call.output is not node and call not in self.rows:
                 if call.input is not node or isinstance(call.layer, nn.Embedding):
                     raise Unshardable(f"{call.name} needs all of its features")
@@ -83,17 +83,13 @@ class Region:
 
     def _passes_a_row(self, node: Node) -> bool:
         """Whether `node` also reads something that a row has computed."""
-        position = self.trace.position
-        outputs = {row.output for row in self.rows if position[row.output] < position[node]}
-        earliest = min(map(position.__getitem__, outputs), default=position[node])
-        seen = reached([node], lambda x: (y for y in x.all_input_nodes if position[y] >= earliest))
+        outputs = {row.output for row in self.rows if row.output < node}
+        earliest = min(outputs, default=node)
+        seen = reached([node], lambda x: (y for y in x.all_input_nodes if y >= earliest))
         return not outputs.isdisjoint(seen)
 
     def _call(self, node: Node, value: Callable[[Node], Any]) -> Call:
-        arguments = map_nested(
-            lambda arg: value(arg) if isinstance(arg, Node) else arg, (node.args, node.kwargs)
-        )
-        return Call(node.target, *arguments)  # type: ignore[arg-type]
+        return Call(node.target, *map_arg((node.args, node.kwargs), value))  # type: ignore[arg-type]
 
     def _whole(self, node: Node) -> Any:
         """The replicated layout of each of a node's tensors."""
