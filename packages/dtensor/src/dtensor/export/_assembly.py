@@ -22,9 +22,7 @@ def assembled(
     weights: Mapping[str, Any],
 ) -> ExportedProgram:
     graph, signature = builder.graph, copy.deepcopy(program.graph_signature)
-    for node in reversed(graph.nodes):
-        if node.op == "call_function" and not node.users and not node.is_impure():
-            graph.erase_node(node)
+    graph.eliminate_dead_code()
     state = {name: weights.get(name, value) for name, value in program.state_dict.items()}
     distinct = {id(value): value for value in (*state.values(), *program.constants.values())}
     own = {key: _copy(value) for key, value in distinct.items()}  # Tied tensors stay tied.

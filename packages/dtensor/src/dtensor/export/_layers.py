@@ -17,7 +17,6 @@ def sharded_outline(program: ExportedProgram, mesh: DeviceMesh, strategies: Any)
     """A tree of modules that holds the program's parameters, sharded. It cannot be called."""
     weights = _parameters(program)
     kinds = _kinds(program, weights)
-    paths = dict.fromkeys(["", *kinds, *(name.rpartition(".")[0] for name in weights)])
     modules: dict[str, nn.Module] = {}
 
     def module_at(path: str) -> nn.Module:
@@ -30,12 +29,12 @@ def sharded_outline(program: ExportedProgram, mesh: DeviceMesh, strategies: Any)
                 module_at(parent)._modules[name] = modules[path]
         return modules[path]
 
-    for path in paths:
+    for path in kinds:
         module_at(path)
     for full_name, weight in weights.items():
         path, _, name = full_name.rpartition(".")
-        modules[path]._parameters[name] = weight
-    return parallelize_module(modules[""], mesh, _instances(strategies), src_data_rank=None)
+        module_at(path)._parameters[name] = weight
+    return parallelize_module(module_at(""), mesh, _instances(strategies), src_data_rank=None)
 
 
 def calls_of(node: Node) -> dict[str, str]:
