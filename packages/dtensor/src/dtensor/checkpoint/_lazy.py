@@ -4,6 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
+from functools import reduce
 from itertools import accumulate
 from typing import final
 
@@ -83,9 +84,7 @@ class Joined(Lazy):
         self._parts, self._dim = parts, dim
         self._starts = list(accumulate((part.shape[dim] for part in parts), initial=0))
         self.shape = (*first[:dim], self._starts[-1], *first[dim + 1 :])
-        self.dtype = parts[0].dtype
-        for dtype in {part.dtype for part in parts} - {self.dtype}:
-            self.dtype = torch.promote_types(self.dtype, dtype)
+        self.dtype = reduce(torch.promote_types, {part.dtype for part in parts})
         self.piece_bytes = max(part.piece_bytes for part in parts)
 
     def read(self, region: Region) -> Tensor:
