@@ -79,7 +79,7 @@ def measure(name, rounds):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=job.MODEL, help="Hub name, or a folder")
-    parser.add_argument("--rounds", type=int, default=150)
+    parser.add_argument("--rounds", type=int, default=400)
     options = parser.parse_args()
     if options.rounds < 2:
         parser.error("--rounds must be at least 2")

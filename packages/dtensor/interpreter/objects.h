@@ -57,13 +57,13 @@ class Refs {
   X(programs) X(records) X(sharded_class) X(tensor_class) X(parameter_class) X(layout_class)    \
   X(generator_class) X(strided) X(make_shell) X(share_storage) X(as_subclass) X(subscript)      \
   X(increment_versions) X(is_ordinary) X(default_dtype) X(grad_enabled) X(inference_enabled)    \
-  X(skips_versions) X(unobserved) X(listeners) X(count_modes) X(forward_ad) X(learn)            \
-  X(keep_gradient_plain) X(apparent_class) X(here) X(derive) X(anonymous)
+  X(skips_versions) X(only_views) X(listeners) X(count_modes) X(forward_ad) X(learn)            \
+  X(keep_gradient_plain) X(apparent_class) X(here) X(derive) X(anonymous) X(as_strided)
 
 #define ATTRIBUTES(X)                                                                           \
   X(_local_tensor) X(_layout) X(_mirror) X(_memory) X(_data_mesh) X(_shared_memory)             \
   X(_note_write) X(_current_level) X(exposed_mirrors) X(handler) X(is_pointwise) X(shape)       \
-  X(stride) X(offset) X(dtype) X(device) X(requires_grad) X(is_inference) X(is_cpu) X(_is_view) \
+  X(stride) X(offset) X(dtype) X(device) X(requires_grad) X(is_inference) X(is_cpu) X(_base)    \
   X(hex) X(__name__) X(__enter__) X(__exit__) X(_label) X(_path) X(_is_doubted) X(label)        \
   X(ledger) X(rank) X(is_on) X(subject) X(claim)
 
@@ -97,7 +97,7 @@ bool is_a(PyObject* object, PyObject* type) {
 
 // A field of a DTensor. Null if it has its class's default, which is None.
 Ref field(PyObject* fields, PyObject* key) {
-  PyObject* value = fields ? PyDict_GetItem(fields, key) : nullptr;
+  PyObject* value = fields ? PyDict_GetItemWithError(fields, key) : nullptr;
   return value == Py_None ? nullptr : Py_XNewRef(value);
 }
 

@@ -40,9 +40,9 @@ bool may_write(PyObject* tensor, PyObject* local) {
          call_method(local, name::is_inference) == Py_False && call(skips_versions, {}) == Py_False;
 }
 
-// A call that is not below autograd has come by a shortcut, which for a view is that of `method`.
+// A call that is not below autograd has come by a shortcut. Only a method's may be for a view.
 PyObject* execute(PyObject* program, Call& local, PyObject* args, PyObject* kwargs,
-                  bool is_below, PyObject* method = nullptr) {
+                  bool is_below, bool is_method = false) {
   if (!program || !PyTuple_Check(program) || PyTuple_GET_SIZE(program) != 5) return declined();
   PyObject *kernel = PyTuple_GET_ITEM(program, 0), *results = PyTuple_GET_ITEM(program, 1);
   PyObject* constants = PyTuple_GET_ITEM(program, 3);
@@ -61,7 +61,7 @@ PyObject* execute(PyObject* program, Call& local, PyObject* args, PyObject* kwar
   Ref view;
   if (effect == kViews && !is_below) {
     // With gradients on, a later write may have autograd replay the view, as it was dispatched.
-    if (method && call(grad_enabled, {}) == Py_False) view = shell_by(method, args, kwargs);
+    if (is_method && call(grad_enabled, {}) == Py_False) view = shell_of_view(first, results);
     if (!view) return declined();
   } else if (effect == kViews && call(inference_enabled, {}) != Py_False &&
              call_method(first, name::is_inference) != Py_True) {

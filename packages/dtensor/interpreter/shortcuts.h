@@ -18,7 +18,7 @@ PyObject* call_with_shortcut(PyObject* method, bool is_pointwise, PyObject* args
     Call local(method, is_pointwise, refuses_grad, args, kwargs);
     key = local.key(true);
     if (Ref program = look_up(programs, key)) {
-      Ref result = execute(program, local, args, kwargs, false, method);
+      Ref result = execute(program, local, args, kwargs, false, true);
       if (result != Py_NotImplemented) return result.release();
       key = Ref();
     }

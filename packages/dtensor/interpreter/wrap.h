@@ -21,19 +21,30 @@ Ref filled(Ref shell, PyObject* local, PyObject* layout, PyObject* base) {
   return memory && PyDict_SetItem(fields, name::_memory, memory) == 0 ? std::move(shell) : Ref();
 }
 
-// The shell of a view, which PyTorch's own `method` makes of its base's, as of a plain tensor with
-// no data. So autograd knows all about it, with no call of `__torch_dispatch__`.
-Ref shell_by(PyObject* method, PyObject* args, PyObject* kwargs) {
-  Ref guard = call(unobserved, {});
+// The shell of a view of `tensor`, which autograd knows all about with no call of
+// `__torch_dispatch__`. It is made from their common base, as autograd would remake a plain view:
+// a view of a view would copy the whole chain of calls that led to it.
+Ref shell_of_view(PyObject* tensor, PyObject* layout) {
+  Ref base = attribute(tensor, name::_base);
+  if (base == Py_None) base = Py_NewRef(tensor);
+  if (!base || !is_a(base, sharded_class)) return {};
+  if (base != tensor) {  // It may have been given other memory since, or have another dtype.
+    const Ref own = PyObject_GenericGetDict(tensor, nullptr);
+    const Ref its = PyObject_GenericGetDict(base, nullptr);
+    if (field(own, name::_memory).get() != field(its, name::_memory).get()) return {};
+    if (attribute(layout, name::dtype).get() != attribute(base, name::dtype).get()) return {};
+  }
+  static PyObject* spare = nullptr;  // Making a guard takes longer than using it.
+  Ref guard = spare ? Ref(std::exchange(spare, nullptr)) : call(only_views, {});
   if (!call_method(guard, name::__enter__)) return {};
-  Ref view = PyObject_Call(method, args, kwargs);
-  if (!view) PyErr_Clear();  // The dispatcher raises it again.
+  Ref view = call(as_strided, {base, attribute(layout, name::shape),
+                               attribute(layout, name::stride), attribute(layout, name::offset)});
+  view = call(as_subclass, {view, sharded_class});
+  if (!view) PyErr_Clear();  // The dispatcher takes the call.
   PyObject* leaving[] = {guard, Py_None, Py_None, Py_None};
   if (!Ref(PyObject_VectorcallMethod(name::__exit__, leaving, 4, nullptr))) return {};
-  // `as_subclass` makes a view for autograd, which the result of `detach` must not become.
-  const bool is_alike = call_method(view, name::_is_view) == Py_True ||
-                        call_method(view, name::is_inference) == Py_True;
-  return is_alike ? call(as_subclass, {view, sharded_class}) : Ref();
+  if (!spare) spare = guard.release();
+  return view;
 }
 
 // Whether these are the strides that PyTorch gives a new tensor of this shape.

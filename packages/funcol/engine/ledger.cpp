@@ -15,7 +15,9 @@ namespace {
 constexpr std::uint32_t kOdd = 0x9E3779B1;
 
 // These give borrowed references, and null for null.
-PyObject* item(PyObject* dict, PyObject* key) { return dict ? PyDict_GetItem(dict, key) : nullptr; }
+PyObject* item(PyObject* dict, PyObject* key) {
+  return dict ? PyDict_GetItemWithError(dict, key) : nullptr;
+}
 
 std::uint64_t number(PyObject* value) { return value ? PyLong_AsUnsignedLongLongMask(value) : 0; }
 
@@ -88,6 +90,11 @@ PyObject* claim(PyObject* closure, PyObject* const* args, Py_ssize_t count) {
   if (!add(NAME(count), 1) || !add(NAME(total), weight) || !set(ledger, NAME(clock), clock)) {
     return nullptr;
   }
+  if (summary.bits == 16) {
+    const std::uint64_t made = number(item(account.get(), NAME(count)));
+    const std::uint64_t kept = number(PyTuple_GetItem(closure, 5));
+    if (!set(account.get(), NAME(coarse_until), made + kept)) return nullptr;
+  }
   label.content = label.content * kOdd + weight;
   if (is_tensor) label.latest = clock;
   return as_bytes(label);
@@ -110,9 +117,9 @@ PyObject* make_summarizer(PyObject*, PyObject* capsule) {
 }
 
 PyObject* make_claimer(PyObject*, PyObject* closure) {
-  PyObject *ledger, *in_python, *capsule, *type, *placed;
-  if (!PyArg_ParseTuple(closure, "O!OOOO!", &PyDict_Type, &ledger, &in_python, &capsule, &type,
-                        &PyLong_Type, &placed)) {
+  PyObject *ledger, *in_python, *capsule, *type, *placed, *kept;
+  if (!PyArg_ParseTuple(closure, "O!OOOO!O!", &PyDict_Type, &ledger, &in_python, &capsule, &type,
+                        &PyLong_Type, &placed, &PyLong_Type, &kept)) {
     return nullptr;
   }
   return is_usable(capsule) ? PyCFunction_New(&claim_definition, closure) : decline();
@@ -180,8 +187,13 @@ bool Stamping::begin(PyObject* audit) {
 }
 
 bool Stamping::mark() {
-  return !account_ || (PyDict_SetItem(account_.get(), NAME(mark), mark_.get()) == 0 &&
-                       PyDict_SetItem(account_.get(), NAME(confirmed), clock_.get()) == 0);
+  PyObject* account = account_.get();
+  if (account == nullptr) return true;
+  // Another thread may have made claims meanwhile.
+  const bool is_all = number(item(account, NAME(count))) == number(PyTuple_GetItem(mark_.get(), 0));
+  if (is_all && !Owned(PyObject_CallNoArgs(item(account, NAME(clear))))) return false;
+  return PyDict_SetItem(account, NAME(mark), mark_.get()) == 0 &&
+         PyDict_SetItem(account, NAME(confirmed), clock_.get()) == 0;
 }
 
 bool Stamping::end() {

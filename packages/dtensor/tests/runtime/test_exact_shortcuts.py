@@ -1,8 +1,10 @@
 """A call that skips the dispatcher is one that PyTorch's tools could not tell from any other."""
 
+import pytest
 import torch
 from oracle import device_type, here, on_every_device
 from torch import Tensor, nn
+from torch.autograd import forward_ad
 from torch.testing import assert_close
 
 import funcol
@@ -58,6 +60,46 @@ def test_autograd_knows_a_repeated_view_as_it_knows_a_plain_one():
         x = distribute_tensor(plain.detach(), init_device_mesh(device_type(), (2,)), [Shard(0)])
         for view in views * 4:
             assert facts(x.requires_grad_(), view) == facts(plain, view)
+
+    funcol.simulate(run, 2)
+
+
+@pytest.mark.filterwarnings("ignore:`torch.jit.script` is deprecated")
+def test_a_repeated_view_of_a_view_has_the_same_base_and_sees_its_tangent():
+    def viewed(x):
+        with torch.no_grad():
+            return [x.t()[1:, :].view(5, 2, 2) for _ in range(4)][-1]
+
+    def tangent_of_view(x, term, tangent):
+        view = viewed(x)
+        assert view._base is x
+        with forward_ad.dual_level():
+            x.add_(forward_ad.make_dual(term, tangent))
+            return forward_ad.unpack_dual(view)
+
+    def run():
+        mesh = init_device_mesh(device_type(), (1,))
+        plain = here(torch.arange(72.0)).view(3, 4, 6).unbind()
+        sharded = [distribute_tensor(each, mesh, [Shard(0)]) for each in plain]
+        expected = tangent_of_view(*(each.clone() for each in plain))
+        assert_close([each.full_tensor() for each in tangent_of_view(*sharded)], list(expected))
+
+    funcol.simulate(run, 1)
+
+
+def test_a_repeated_view_keeps_its_memory_and_dtype_when_the_base_has_others():
+    def facts(x, other):
+        row, numbers = x[1:], x.view(torch.int32)
+        x.data = other
+        views = [[each[:, 1:] for each in (row, numbers)] for _ in range(4)][-1]
+        return views, [view.untyped_storage() is row.untyped_storage() for view in views]
+
+    @torch.no_grad()
+    def run():
+        mesh = init_device_mesh(device_type(), (2,))
+        plain = [each.clone() for each in here(torch.arange(48.0)).view(2, 4, 6)]
+        views, shared = facts(*(distribute_tensor(x.clone(), mesh, [Shard(1)]) for x in plain))
+        assert_close(([view.full_tensor() for view in views], shared), facts(*plain))
 
     funcol.simulate(run, 2)
 

@@ -66,8 +66,9 @@ def configure() -> None:
                 "make_shell": make_shell,
                 "share_storage": _torch.share_storage,
                 "as_subclass": Tensor.as_subclass,
+                "as_strided": Tensor.as_strided,
                 "subscript": Tensor.__getitem__,
-                "unobserved": _torch.unobserved,
+                "only_views": _torch.only_views,
                 "increment_versions": _torch.increment_versions,
                 "is_ordinary": _torch.is_ordinary,
                 "here": here,
@@ -105,6 +106,8 @@ def _learn(key: Any, given: tuple[Any, Any], seen: tuple[Any, Any], program: Pro
     found: Program | None = program
     if not _ignores_data_mesh(program, tensors):
         found = None
+    elif program.effect is Effect.VIEWS and not _only_restrides(key[1], program, *given):
+        found = None
     elif not _are_same(given, seen):
         # The binding has respelt them, as it makes a list of one dimension. Floats may vary.
         varies = any(isinstance(arg, Tensor | float) for arg in flattened((given[0][1:], given[1])))
@@ -119,6 +122,16 @@ def _ignores_data_mesh(program: Program, tensors: list[Any]) -> bool:
         return True
     meshes = {tensor._layout.mesh if isinstance(tensor, Sharded) else None for tensor in tensors}
     return program.effect is Effect.UPDATES and len(meshes) == 1
+
+
+def _only_restrides(method: Any, program: Program, args: tuple[Any, ...], kwargs: Any) -> bool:
+    """Whether `as_strided` gives the same view: one that autograd tracks, unlike `detach`'s."""
+    base, view = args[0]._layout, program.results
+    if type(view) is not Layout or view.dtype != base.dtype or base.dtype.is_complex:
+        return False
+    with torch.inference_mode(False), _torch.unobserved():
+        blank = torch.empty_strided(base.shape, base.stride, dtype=base.dtype, device="meta")
+        return _torch.view_base(method(blank, *args[1:], **kwargs)) is blank
 
 
 def _are_same(given: Any, seen: Any) -> bool:

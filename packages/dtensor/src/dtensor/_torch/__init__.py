@@ -119,8 +119,16 @@ LISTENERS = (
 # The dispatch keys that are left to a call that autograd has seen (2.1+).
 BELOW_AUTOGRAD = torch._C._after_ADInplaceOrView_keyset
 
+# A context, which can be entered again, in which no subclass is asked and all that autograd does
+# is to link views to their bases (2.1+).
+_KEY = torch._C.DispatchKey
+_SKIPPED = torch._C.DispatchKeySet(_KEY.Python).add(_KEY.PythonTLSSnapshot)
+only_views = functools.partial(
+    torch._C._ExcludeDispatchKeyGuard, _SKIPPED.add(_KEY.AutogradFunctionality)
+)
+
 # Whether writes go uncounted by autograd, as they do inside `__torch_dispatch__` (2.0+).
-_COUNTING = torch._C.DispatchKey.ADInplaceOrView
+_COUNTING = _KEY.ADInplaceOrView
 skips_versions = functools.partial(torch._C._dispatch_tls_is_dispatch_key_excluded, _COUNTING)
 
 

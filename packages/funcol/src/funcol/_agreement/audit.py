@@ -199,8 +199,10 @@ class Audit:
                 account.marks[self] = mark
             else:
                 account.mark, account.marks = mark, {}
-                if mark[0] == account.count and not account.unfinished:
-                    account.confirmed = self._ledger.clock
+                if mark[0] == account.count:
+                    account.clear()
+                    if not account.unfinished:
+                        account.confirmed = self._ledger.clock
 
     def _sample(self, label: Label | None) -> None:
         self._launched = count = self._launched + 1
@@ -235,8 +237,7 @@ class Audit:
             entries += [self._entry(account, claim) for claim in kept]
             lost[0] += count - before - len(kept)
             lost[1] += total - earlier - sum(map(weight_of, kept))
-            widths = (Summary.of(c[2]).bits for c in list(account.claims) if c[2] is not None)
-            ledger.is_coarse = ledger.is_coarse or (not ledger.is_noisy and 16 in widths)
+            ledger.is_coarse |= not ledger.is_noisy and account.count < account.coarse_until
         ledger.is_coarse |= torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled("cuda")
         ledger.is_coarse |= any(e.summary is not None and e.summary.bits == 16 for e in entries)
         subject = None if label is None else fields_of(label)

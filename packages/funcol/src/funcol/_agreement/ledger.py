@@ -11,7 +11,7 @@ from torch import Tensor
 from funcol._agreement import summaries
 from funcol._agreement.labels import Label, pack, unpack
 from funcol._agreement.places import Place, present_place
-from funcol._agreement.summaries import of_number, of_tensor
+from funcol._agreement.summaries import Summary, of_number, of_tensor
 from funcol._check import user_lines
 from funcol._extension import engine
 from subclass_core._internals import unrecorded
@@ -38,8 +38,10 @@ class Account:
     def __init__(self, ranks: Ranks) -> None:
         self.ranks, self.members = ranks, frozenset(ranks)
         self.claims: deque[Claim] = deque(maxlen=KEPT)
-        self.append = self.claims.append
+        # Once all members agree on them they go, and the next ones reuse memory that is cached.
+        self.append, self.clear = self.claims.append, self.claims.clear
         self.count = self.total = 0
+        self.coarse_until = 0  # The count at which the latest claim about 16-bit floats is old.
         # Those two at the latest comparison of all members, and at later ones of smaller groups.
         self.mark = (0, 0)
         self.marks: dict[object, tuple[int, int]] = {}
@@ -52,6 +54,8 @@ class Account:
         self.append(claim)
         self.count += 1
         self.total += weight_of(claim)
+        if claim[2] is not None and Summary.of(claim[2]).bits == 16:
+            self.coarse_until = self.count + KEPT
 
     def is_ready(self, count: int | None = None) -> bool:
         """Whether `finish` would return at once."""
@@ -83,7 +87,7 @@ class Ledger:
         # By line: how many reads to let pass after the next unanswered roll call, and at present.
         self.lone_lines: dict[str, tuple[int, int]] = {}
         self._births: Counter[Hashable] = Counter()
-        terms = vars(self), self.expect_equal, summaries.EXCHANGE, Tensor, _PLACED
+        terms = vars(self), self.expect_equal, summaries.EXCHANGE, Tensor, _PLACED, KEPT
         self.claim = (engine and engine.claimer(*terms)) or self.expect_equal
         """`expect_equal` of four arguments, which `engine/ledger.cpp` speeds up."""
 

@@ -23,8 +23,9 @@ _LINEAR, _LINEAR_FORWARD = torch.ops.aten.linear.default, nn.Linear.forward
 class LayerForward:
     """Its method `forward` is the layer's. Unlike a closure, it can be copied and pickled."""
 
-    # Of the latest shortcut: how an input lay that needed no move; and the result, and its target.
-    _ready: Layout | None = None
+    # Of the latest shortcut: the layout, or the plain type, of an input that needed no preparing;
+    # and how the result lay, and its target.
+    _ready: Layout | type | None = None
     _latest: tuple[Any, Any] = (None, None)
 
     def __init__(
@@ -45,17 +46,18 @@ class LayerForward:
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         forward = type(self.layer).forward
         is_linear = forward is _LINEAR_FORWARD and self.inner is None and not is_dynamo_compiling()
-        if is_linear and args and type(args[0]) is DTensor and args[0]._layout is self._ready:
-            output = self._shortcut(args, kwargs)
-            if output is not None:
+        if is_linear and args:
+            given = args[0]
+            kind = given._layout if type(given) is DTensor else type(given)
+            if kind is self._ready and (output := self._shortcut(args, kwargs)) is not None:
                 return output
         if args:
-            given, args = args[0], (self.prepare(args[0]), *args[1:])
+            args = (self.prepare(args[0]), *args[1:])
         elif self.keyword in kwargs:
             kwargs[self.keyword] = self.prepare(kwargs[self.keyword])
         if is_linear and args and (output := self._shortcut(args, kwargs)) is not None:
-            if args[0] is given and type(given) is DTensor:
-                self._ready = given._layout
+            if args[0] is given:
+                self._ready = kind
             return output
         if self.inner is not None:
             output = self.inner(*args, **kwargs)
@@ -66,7 +68,8 @@ class LayerForward:
     def _shortcut(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Like a method of DTensor, that of `nn.Linear` may run a program before the dispatcher."""
         # One that is computed, as by pruning, is not among them. No program has such a key.
-        weight, bias = map(parameters_of(self.layer).get, ("weight", "bias"), (..., ...))
+        parameters = parameters_of(self.layer)
+        weight, bias = parameters.get("weight", ...), parameters.get("bias", ...)
         operands = (*args, weight) if bias is None else (*args, weight, bias)
         if (output := compiled.shortcut(_LINEAR, operands, kwargs)) is NotImplemented:
             return None
