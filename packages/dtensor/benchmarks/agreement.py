@@ -72,7 +72,7 @@ def measure(name, rounds):
     torch.set_num_threads(1)
     return {
         f"{Path(name).name}, decoding a token": ratios(decoding(name), rounds),
-        "8 blocks, forward and backward": ratios(training(), rounds // 2),
+        "8 blocks, forward and backward": ratios(training(), rounds // 4),
     }
 
 
@@ -81,8 +81,8 @@ def main():
     parser.add_argument("--model", default=job.MODEL, help="Hub name, or a folder")
     parser.add_argument("--rounds", type=int, default=400)
     options = parser.parse_args()
-    if options.rounds < 2:
-        parser.error("--rounds must be at least 2")
+    if options.rounds < 4:
+        parser.error("--rounds must be at least 4")
     found = funcol.spawn(measure, contenders.RANKS, args=(options.model, options.rounds))[0]
     for work, each in found.items():
         unit = "times the time with the check off"

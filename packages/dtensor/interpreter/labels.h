@@ -7,38 +7,72 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <cstring>
 
 namespace {
 
 // The fields of a `Step`.
 enum { kSalt, kRanks, kWhat, kIsUsual, kMaySend };
 
-Ref label_of(PyObject* fields) {
-  const Ref memory = field(fields, name::_memory);
-  if (!memory) {
-    Ref label = field(fields, name::_label);
-    return label ? label.release() : Py_NewRef(anonymous);
+// `Fields` in funcol's _agreement/labels.py, whose `derive` is a new label and then each `mix`.
+struct Label {
+  explicit Label(std::uint32_t salt) : hashes{salt, salt, salt} {}
+
+  void mix(const Label& operand) {
+    for (int at = 0; at < 3; ++at) {
+      const std::uint32_t product = (hashes[at] * 5 + operand.hashes[at] + 1) * 0x9E3779B1;
+      hashes[at] = product ^ (product >> 15);
+    }
+    is_opaque |= operand.is_opaque;
+    latest = std::max(latest, operand.latest);
   }
-  Ref label = attribute(memory, name::label), path = field(fields, name::_path);
-  return path && PyObject_IsTrue(path) ? call(derive, {path, label}) : std::move(label);
+
+  Label derived(std::uint32_t salt) const {
+    Label result(salt);
+    result.mix(*this);
+    return result;
+  }
+
+  bool read(PyObject* packed) {
+    const bool fits = packed && PyBytes_Check(packed) && PyBytes_GET_SIZE(packed) == sizeof *this;
+    if (fits) std::memcpy(this, PyBytes_AS_STRING(packed), sizeof *this);
+    if (!fits && !PyErr_Occurred()) PyErr_SetString(PyExc_TypeError, "This is no label.");
+    return fits;
+  }
+
+  Ref packed() const {
+    return PyBytes_FromStringAndSize(reinterpret_cast<const char*>(this), sizeof *this);
+  }
+
+  std::uint32_t hashes[3], is_opaque = 0;
+  std::uint64_t latest = 0;
+};
+
+std::uint32_t number(PyObject* value) { return value ? PyLong_AsUnsignedLong(value) : 0; }
+
+bool label_of(PyObject* fields, Label& label) {
+  const Ref memory = field(fields, name::_memory);
+  const Ref own = memory ? attribute(memory, name::label) : field(fields, name::_label);
+  if ((own || memory) && !label.read(own)) return false;
+  const std::uint32_t path = memory ? number(field(fields, name::_path)) : 0;
+  if (path) label = label.derived(path);
+  return true;
 }
 
 // Makes the call's claims.
 Ref label_call(PyObject* step, Call& local) {
-  Refs given;
-  given.add(Py_NewRef(PyTuple_GET_ITEM(step, kSalt)));
-  for (PyObject* fields : local.sharded) {
-    Ref label = label_of(fields);
-    if (!label) return {};
-    given.add(std::move(label));
+  Label first(0);
+  if (!label_of(local.sharded[0], first)) return {};
+  const std::uint32_t salt = number(PyTuple_GET_ITEM(step, kSalt));
+  Label derived = first.derived(salt);
+  bool is_kept = salt == 0;
+  for (std::size_t at = 1; at < local.sharded.size(); ++at) {
+    Label operand(0);
+    if (!label_of(local.sharded[at], operand)) return {};
+    is_kept = is_kept && std::memcmp(&operand, &first, sizeof first) == 0;
+    derived.mix(operand);
   }
-  const auto is_the_first = [&](PyObject* label) {
-    return PyObject_RichCompareBool(label, given[1], Py_EQ) == 1;
-  };
-  const bool is_kept =
-      !PyObject_IsTrue(given[0]) && std::all_of(given.begin() + 1, given.end(), is_the_first);
-  Ref label = is_kept ? Py_NewRef(given[1])
-                      : PyObject_Vectorcall(derive, given.begin(), given.size(), nullptr);
+  Ref label = (is_kept ? first : derived).packed();
   for (PyObject* value : local.values) {
     PyObject* claim[] = {local.ledger, value, PyTuple_GET_ITEM(step, kRanks),
                          PyTuple_GET_ITEM(step, kWhat), label};
@@ -58,12 +92,12 @@ bool relabel(PyObject* tensor, PyObject* label) {
 bool label_view(PyObject* view, Call& local, PyObject* step, Py_ssize_t index) {
   Ref fields = PyObject_GenericGetDict(view, nullptr);
   PyObject* base = local.sharded[0];
-  const Ref before = field(base, name::_path), layout = field(base, name::_layout);
-  std::uint32_t path = before ? PyLong_AsUnsignedLong(before) : 0;
-  const auto salt = PyLong_AsUnsignedLong(PyTuple_GET_ITEM(step, kSalt));
+  const Ref layout = field(base, name::_layout);
+  const std::uint32_t salt = number(PyTuple_GET_ITEM(step, kSalt));
+  std::uint32_t path = number(field(base, name::_path));
   if (salt && field(fields, name::_layout) != layout.get()) path = path * 31 + salt + index;
-  Ref number = PyLong_FromUnsignedLong(path);
-  return fields && number && PyDict_SetItem(fields, name::_path, number) == 0;
+  const Ref value = PyLong_FromUnsignedLong(path);
+  return fields && value && PyDict_SetItem(fields, name::_path, value) == 0;
 }
 
 // With no `label`, the results are views of the first operand.
@@ -72,10 +106,12 @@ bool label_results(PyObject* result, PyObject* label, PyObject* step, Call& loca
     return label ? relabel(result, label) : label_view(result, local, step, 0);
   }
   if (!PyTuple_Check(result) && !PyList_Check(result)) return true;
+  Label of_all(0);
+  if (label && !of_all.read(label)) return false;
   for (Py_ssize_t index = 0; index < PySequence_Fast_GET_SIZE(result); ++index) {
     PyObject* tensor = PySequence_Fast_GET_ITEM(result, index);
     if (!is_a(tensor, sharded_class)) continue;
-    const Ref own = label ? call(derive, {Ref(PyLong_FromSsize_t(index)), label}) : Ref();
+    const Ref own = label ? of_all.derived(index).packed() : Ref();
     if (!(label ? relabel(tensor, own) : label_view(tensor, local, step, index))) return false;
   }
   return true;

@@ -58,7 +58,7 @@ class Refs {
   X(generator_class) X(strided) X(make_shell) X(share_storage) X(as_subclass) X(subscript)      \
   X(increment_versions) X(is_ordinary) X(default_dtype) X(grad_enabled) X(inference_enabled)    \
   X(skips_versions) X(only_views) X(listeners) X(count_modes) X(forward_ad) X(learn)            \
-  X(keep_gradient_plain) X(apparent_class) X(here) X(derive) X(anonymous) X(as_strided)
+  X(keep_gradient_plain) X(apparent_class) X(here) X(as_strided)
 
 #define ATTRIBUTES(X)                                                                           \
   X(_local_tensor) X(_layout) X(_mirror) X(_memory) X(_data_mesh) X(_shared_memory)             \

@@ -45,15 +45,17 @@ PyObject* execute(PyObject* program, Call& local, PyObject* args, PyObject* kwar
                   bool is_below, bool is_method = false) {
   if (!program || !PyTuple_Check(program) || PyTuple_GET_SIZE(program) != 5) return declined();
   PyObject *kernel = PyTuple_GET_ITEM(program, 0), *results = PyTuple_GET_ITEM(program, 1);
-  PyObject* constants = PyTuple_GET_ITEM(program, 3);
+  PyObject *constants = PyTuple_GET_ITEM(program, 3), *step = PyTuple_GET_ITEM(program, 4);
+  // A model's weights push a program out of the cache between two of its calls.
+  __builtin_prefetch(reinterpret_cast<PyTupleObject*>(step)->ob_item + kIsUsual);
   const long effect = PyLong_AsLong(PyTuple_GET_ITEM(program, 2));
   if (effect == kComposes || PyTuple_GET_SIZE(args) == 0) return declined();
   PyObject *first = PyTuple_GET_ITEM(args, 0), *part = PyTuple_GET_ITEM(local.positional.get(), 0);
   if (effect == kUpdates && !is_below && !may_write(first, part)) return declined();
-  PyObject* step = PyTuple_GET_ITEM(program, 4);
   const bool is_labelled = step != Py_None && attribute(local.ledger, name::is_on) == Py_True;
   if (is_labelled) {
     if (PyTuple_GET_ITEM(step, kIsUsual) != Py_True) return declined();
+    __builtin_prefetch(PyTuple_GET_ITEM(step, kSalt));
     // A graph has to record the claims.
     const bool may_be_traced = is_below && local.values.size();
     if (may_be_traced && PyObject_IsTrue(call(count_modes, {}))) return declined();

@@ -216,7 +216,7 @@ PyMethodDef module_methods[] = {
     {"advise_huge_pages", advise_huge_pages, METH_VARARGS,
      "advise_huge_pages(address, length)\n\nAsk for huge pages in a range about to be filled."},
     {"claimer", make_claimer, METH_VARARGS,
-     "claimer(vars(ledger), in_python, exchange, tensor_type, placed, kept)\n\n"
+     "claimer(ledger, accounts, in_python, exchange, tensor_type, placed, kept)\n\n"
      "A function that makes the usual claims after the first `placed`, and passes the others to\n"
      "`in_python`; or None as for repeater."},
     {"derive", as_method(derive_label), METH_FASTCALL, "derive(salt, *labels)\n\nA new label."},

@@ -21,9 +21,15 @@ PyObject* item(PyObject* dict, PyObject* key) {
 
 std::uint64_t number(PyObject* value) { return value ? PyLong_AsUnsignedLongLongMask(value) : 0; }
 
-bool set(PyObject* dict, PyObject* key, std::uint64_t value) {
-  const Owned made(PyLong_FromUnsignedLongLong(value));
-  return made && PyDict_SetItem(dict, key, made.get()) == 0;
+// The `_fields_` of a ctypes structure, which last as long as it does.
+template <class Fields>
+Fields* fields_of(PyObject* structure) {
+  Py_buffer buffer;
+  if (PyObject_GetBuffer(structure, &buffer, PyBUF_WRITABLE) != 0) return nullptr;
+  Fields* fields = buffer.len == sizeof(Fields) ? static_cast<Fields*>(buffer.buf) : nullptr;
+  PyBuffer_Release(&buffer);
+  if (fields == nullptr) PyErr_Format(PyExc_ValueError, "This structure does not fit.");
+  return fields;
 }
 
 template <class Value>
@@ -56,47 +62,44 @@ PyObject* summarize(PyObject* capsule, PyObject* tensor) {
                                                                          : decline();
 }
 
-// `closure` has the arguments of `claimer`.
+enum Term { kLedger, kAccounts, kInPython, kExchange, kTensorType, kPlaced, kKept };
+
+// `closure` has the arguments of `claimer`, as `Term` names them.
 PyObject* claim(PyObject* closure, PyObject* const* args, Py_ssize_t count) {
   if (count != 4) return PyErr_Format(PyExc_TypeError, "It takes value, ranks, what and beside.");
-  PyObject *ledger = PyTuple_GetItem(closure, 0), *value = args[0];
-  const std::uint64_t clock = number(item(ledger, NAME(clock))) + 1;
-  PyObject* found = item(item(ledger, NAME(accounts)), args[1]);
-  const bool is_tensor = reinterpret_cast<PyObject*>(Py_TYPE(value)) == PyTuple_GetItem(closure, 3);
+  const auto term = [=](Term place) { return PyTuple_GetItem(closure, place); };
+  std::uint64_t* const clock = fields_of<std::uint64_t>(term(kLedger));
+  if (clock == nullptr) return nullptr;
+  PyObject *value = args[0], *account = item(term(kAccounts), args[1]);
+  const bool is_tensor = reinterpret_cast<PyObject*>(Py_TYPE(value)) == term(kTensorType);
   Summary summary;
-  bool is_usual = found != nullptr && clock > number(PyTuple_GetItem(closure, 4));
+  bool is_usual = account != nullptr && *clock >= number(term(kPlaced));
   if (is_usual && is_tensor) {
-    is_usual = summarize_tensor(*TensorExchange::in(PyTuple_GetItem(closure, 2)), value, summary);
+    is_usual = summarize_tensor(*TensorExchange::in(term(kExchange)), value, summary);
   } else if (is_usual) {
     is_usual = PyFloat_CheckExact(value) && summarize_number(PyFloat_AsDouble(value), summary);
   }
   if (!is_usual) {
     if (!Owned(decline())) return nullptr;
-    PyObject* in_python = PyTuple_GetItem(closure, 1);
-    return PyObject_CallFunctionObjArgs(in_python, value, args[1], args[2], args[3], nullptr);
+    return PyObject_CallFunctionObjArgs(term(kInPython), value, args[1], args[2], args[3], nullptr);
   }
 
   Label label;
-  if (!read(args[3], label)) return nullptr;
-  const Owned account(PyObject_GenericGetDict(found, nullptr)), packed(as_bytes(summary));
-  const Owned entry(account && packed ? PyTuple_Pack(4, args[2], args[3], packed.get(), Py_None)
-                                      : nullptr);
-  PyObject* append = entry ? item(account.get(), NAME(append)) : nullptr;
-  if (!append || !Owned(PyObject_CallFunctionObjArgs(append, entry.get(), nullptr))) return nullptr;
-  const std::uint32_t weight = weight_of(summary);
-  const auto add = [&](PyObject* key, std::uint64_t more) {
-    return set(account.get(), key, number(item(account.get(), key)) + more);
-  };
-  if (!add(NAME(count), 1) || !add(NAME(total), weight) || !set(ledger, NAME(clock), clock)) {
+  Tally* const tally = fields_of<Tally>(account);
+  if (tally == nullptr || !read(args[3], label)) return nullptr;
+  const Owned packed(as_bytes(summary));
+  const Owned entry(packed ? PyTuple_Pack(4, args[2], args[3], packed.get(), Py_None) : nullptr);
+  const Owned append(entry ? PyObject_GetAttr(account, NAME(append)) : nullptr);
+  if (!append || !Owned(PyObject_CallFunctionObjArgs(append.get(), entry.get(), nullptr))) {
     return nullptr;
   }
-  if (summary.bits == 16) {
-    const std::uint64_t made = number(item(account.get(), NAME(count)));
-    const std::uint64_t kept = number(PyTuple_GetItem(closure, 5));
-    if (!set(account.get(), NAME(coarse_until), made + kept)) return nullptr;
-  }
+  const std::uint32_t weight = weight_of(summary);
+  ++*clock;
+  ++tally->count;
+  tally->total += weight;
+  if (summary.bits == 16) tally->coarse_until = tally->count + number(term(kKept));
   label.content = label.content * kOdd + weight;
-  if (is_tensor) label.latest = clock;
+  if (is_tensor) label.latest = *clock;
   return as_bytes(label);
 }
 
@@ -117,9 +120,9 @@ PyObject* make_summarizer(PyObject*, PyObject* capsule) {
 }
 
 PyObject* make_claimer(PyObject*, PyObject* closure) {
-  PyObject *ledger, *in_python, *capsule, *type, *placed, *kept;
-  if (!PyArg_ParseTuple(closure, "O!OOOO!O!", &PyDict_Type, &ledger, &in_python, &capsule, &type,
-                        &PyLong_Type, &placed, &PyLong_Type, &kept)) {
+  PyObject *ledger, *accounts, *in_python, *capsule, *type, *placed, *kept;
+  if (!PyArg_ParseTuple(closure, "OO!OOOO!O!", &ledger, &PyDict_Type, &accounts, &in_python,
+                        &capsule, &type, &PyLong_Type, &placed, &PyLong_Type, &kept)) {
     return nullptr;
   }
   return is_usable(capsule) ? PyCFunction_New(&claim_definition, closure) : decline();
@@ -151,31 +154,33 @@ bool Stamping::begin(PyObject* audit) {
   // As `Audit._describe_usual` has it.
   PyObject* usual = item(audit, NAME(usual));
   if (usual == nullptr || usual == Py_None) return false;
-  PyObject *here = PyTuple_GetItem(usual, 0), *ledger = PyTuple_GetItem(usual, 1);
-  const auto opened = static_cast<Py_ssize_t>(number(PyTuple_GetItem(usual, 2)));
-  if (PyDict_Size(item(ledger, NAME(accounts))) != opened) return false;
-  PyObject* account = PyTuple_GetItem(usual, 3);
+  const auto part = [=](int place) { return PyTuple_GetItem(usual, place); };
+  PyObject *here = part(0), *ledger = part(1), *account = part(4);
+  if (PyDict_Size(part(2)) != static_cast<Py_ssize_t>(number(part(3)))) return false;
   const Owned subject(PyObject_GetAttr(here, NAME(subject)));
   if (!subject) return false;
   std::uint64_t exact = 0;
   if (subject.get() != Py_None) {
     PyObject* ranks = PyTuple_GetItem(subject.get(), 1);
-    if (PyObject_RichCompareBool(ranks, PyTuple_GetItem(usual, 4), Py_EQ) != 1) return false;
+    if (PyObject_RichCompareBool(ranks, part(5), Py_EQ) != 1) return false;
     std::byte label[sizeof(Label)];
     if (!read(PyTuple_GetItem(subject.get(), 0), label)) return false;
-    std::memcpy(&exact, label + number(PyTuple_GetItem(usual, 5)), sizeof exact);
+    std::memcpy(&exact, label + number(part(6)), sizeof exact);
   }
   if (account != Py_None) {
-    PyObject *count = item(account, NAME(count)), *total = item(account, NAME(total));
-    PyObject* mark = item(account, NAME(mark));
-    if (number(count) != number(PyTuple_GetItem(mark, 0))) {
-      const auto has_some = [=](PyObject* key) { return PyObject_IsTrue(item(account, key)) != 0; };
+    const Owned variables(PyObject_GenericGetDict(account, nullptr));
+    const std::uint64_t* const clock = variables ? fields_of<std::uint64_t>(ledger) : nullptr;
+    if (clock == nullptr || (tally_ = fields_of<Tally>(account)) == nullptr) return false;
+    PyObject* mark = item(variables.get(), NAME(mark));
+    if (tally_->count != number(PyTuple_GetItem(mark, 0))) {
+      const auto has_some = [&](PyObject* key) {
+        return PyObject_IsTrue(item(variables.get(), key)) != 0;
+      };
       if (has_some(NAME(marks)) || has_some(NAME(unfinished))) return false;
-      exact += number(total) - number(PyTuple_GetItem(mark, 1));
-      clock_.reset(Py_NewRef(item(ledger, NAME(clock))));
+      exact += tally_->total - number(PyTuple_GetItem(mark, 1));
       account_.reset(Py_NewRef(account));
-      mark_.reset(PyTuple_Pack(2, count, total));
-      if (!mark_) return false;
+      stamped_ = *tally_;
+      stamped_.confirmed = *clock;
     }
   }
   stamp_ = exact * 0x9E3779B97F4A7C15;
@@ -187,13 +192,13 @@ bool Stamping::begin(PyObject* audit) {
 }
 
 bool Stamping::mark() {
-  PyObject* account = account_.get();
-  if (account == nullptr) return true;
+  if (!account_) return true;
+  tally_->confirmed = stamped_.confirmed;
+  const Owned mark(Py_BuildValue("KK", stamped_.count, stamped_.total));
+  if (!mark || PyObject_SetAttr(account_.get(), NAME(mark), mark.get()) != 0) return false;
   // Another thread may have made claims meanwhile.
-  const bool is_all = number(item(account, NAME(count))) == number(PyTuple_GetItem(mark_.get(), 0));
-  if (is_all && !Owned(PyObject_CallNoArgs(item(account, NAME(clear))))) return false;
-  return PyDict_SetItem(account, NAME(mark), mark_.get()) == 0 &&
-         PyDict_SetItem(account, NAME(confirmed), clock_.get()) == 0;
+  if (tally_->count != stamped_.count) return true;
+  return Owned(PyObject_CallMethodObjArgs(account_.get(), NAME(clear), nullptr)) != nullptr;
 }
 
 bool Stamping::end() {

@@ -13,6 +13,11 @@ struct Label {
   std::uint64_t latest;
 };
 
+// The `_fields_` of an `Account`.
+struct Tally {
+  unsigned long long count, total, coarse_until, confirmed;
+};
+
 // One collective's turn at an `Audit`, as in `Audit._stamped`.
 class Stamping {
  public:
@@ -30,7 +35,8 @@ class Stamping {
  private:
   bool begin(PyObject* audit);
 
-  Owned turn_, account_, mark_, clock_;
+  Owned turn_, account_;
+  Tally *tally_ = nullptr, stamped_{};
   std::uint64_t stamp_ = 0;
   bool is_usual_;
 };

@@ -10,7 +10,7 @@ namespace funcol {
 namespace {
 
 constexpr int kSums = 3, kWidth = 32;
-constexpr std::size_t kRowsAtOnce = 1024;  // Sums of more would lose digits in a float.
+constexpr std::size_t kRowsAtOnce = 128;  // They stay in the cache, and their sums keep their digits.
 constexpr std::uint64_t kOdd = 0x9E3779B97F4A7C15, kFirstColumn = (1ull << 40) + 31456;
 
 inline std::uint64_t scrambled(std::uint64_t word) {
@@ -30,7 +30,7 @@ inline float weight(std::uint64_t word, int sum) {
 }
 
 struct ColumnWeights {
-  double of[kSums][kWidth];
+  float of[kSums][kWidth];
   ColumnWeights() {
     for (int at = 0; at < kSums * kWidth; ++at) {
       of[at / kWidth][at % kWidth] = weight(scrambled(kFirstColumn + at % kWidth), at / kWidth);
@@ -39,30 +39,44 @@ struct ColumnWeights {
 };
 const ColumnWeights kColumns;
 
+// Adds `count` rows, from `first` on, to the sums of `kSome` columns, which stay in registers.
+template <int kSome, class Real, class Read>
+__attribute__((always_inline)) inline void add_rows(Real (&sums)[kSums + 1][kWidth], int column,
+                                                    const float (*weights)[kSums],
+                                                    std::size_t first, int count, Read read) {
+  typedef Real Lanes __attribute__((vector_size(kSome * sizeof(Real))));
+  Lanes own[kSums + 1];
+  for (int sum = 0; sum <= kSums; ++sum) std::memcpy(&own[sum], &sums[sum][column], sizeof(Lanes));
+  for (int row = 0; row < count; ++row) {
+    Lanes values;
+    for (int at = 0; at < kSome; ++at) values[at] = read((first + row) * kWidth + column + at);
+    for (int sum = 0; sum < kSums; ++sum) own[sum] += values * Real{weights[row][sum]};
+    own[kSums] += values * values;
+  }
+  for (int sum = 0; sum <= kSums; ++sum) std::memcpy(&sums[sum][column], &own[sum], sizeof(Lanes));
+}
+
 // The elements lie in rows of `kWidth`. Each has the product of its row's and its column's weight.
 template <class Real, class Read>
 __attribute__((always_inline)) inline void add_up(Summary& summary, std::size_t count, Read read) {
+  constexpr int kSome = 32 / sizeof(Real);
+  const auto padded = [=](std::size_t at) { return at < count ? Real(read(at)) : 0; };
   double squares = 0;
-  for (std::size_t row = 0; row * kWidth < count;) {
+  for (std::size_t row = 0; row * kWidth < count; row += kRowsAtOnce) {
+    const std::size_t left = std::min(count - row * kWidth, kRowsAtOnce * kWidth);
+    const int whole = left / kWidth, is_ragged = left % kWidth != 0;
+    float weights[kRowsAtOnce][kSums];
+    for (int at = 0; at < whole + is_ragged; ++at) {
+      for (int sum = 0; sum < kSums; ++sum) weights[at][sum] = weight(scrambled(row + at + 1), sum);
+    }
     Real columns[kSums + 1][kWidth] = {};
-    const auto add_row = [&](int width) __attribute__((always_inline)) {
-      const std::uint64_t word = scrambled(row + 1);
-      const Real first = weight(word, 0), second = weight(word, 1), third = weight(word, 2);
-      for (int at = 0; at < width; ++at) {
-        const Real value = read(row * kWidth + at);
-        columns[0][at] += value * first;
-        columns[1][at] += value * second;
-        columns[2][at] += value * third;
-        columns[3][at] += value * value;
-      }
-      ++row;
-    };
-    const std::size_t end = std::min(row + kRowsAtOnce, count / kWidth);
-    while (row < end) add_row(kWidth);
-    if (row == count / kWidth) add_row(count % kWidth);
+    for (int column = 0; column < kWidth; column += kSome) {
+      add_rows<kSome>(columns, column, weights, row, whole, read);
+      if (is_ragged) add_rows<kSome>(columns, column, weights + whole, row + whole, 1, padded);
+    }
     for (int at = 0; at < kWidth; ++at) {
       for (int sum = 0; sum < kSums; ++sum) {
-        summary.sums[sum] += columns[sum][at] * kColumns.of[sum][at];
+        summary.sums[sum] += columns[sum][at] * double{kColumns.of[sum][at]};
       }
       squares += columns[kSums][at];
     }

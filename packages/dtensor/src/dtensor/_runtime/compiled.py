@@ -24,7 +24,7 @@ from dtensor._runtime.plain import keep_gradient_plain
 from dtensor._runtime.program import Effect, Program, programs
 from dtensor._runtime.sharded import Sharded
 from dtensor._torch.frames import apparent_class
-from funcol._internals import ANONYMOUS, derive, here
+from funcol._internals import here
 from subclass_core import make_shell
 
 _Entry = Callable[[Any, tuple[Any, ...], Any], Any]
@@ -72,8 +72,6 @@ def configure() -> None:
                 "increment_versions": _torch.increment_versions,
                 "is_ordinary": _torch.is_ordinary,
                 "here": here,
-                "derive": derive,
-                "anonymous": ANONYMOUS,
                 "count_modes": _torch.count_dispatch_modes,
                 "default_dtype": torch.get_default_dtype,
                 "grad_enabled": torch.is_grad_enabled,

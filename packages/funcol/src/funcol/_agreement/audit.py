@@ -127,8 +127,8 @@ class Audit:
             return None
         if accounts and accounts[0].members != self._members:
             return None
-        own = vars(accounts[0]) if accounts else None
-        return here, vars(self._ledger), self._opened, own, self._group.ranks, part.start
+        own, ledger = accounts[0] if accounts else None, self._ledger
+        return here, ledger, ledger.accounts, self._opened, own, self._group.ranks, part.start
 
     def _stamped(
         self, step: Callable[[Call, Tensor], _T], call: Call, tensor: Tensor, label: Label | None
@@ -243,7 +243,7 @@ class Audit:
         subject = None if label is None else fields_of(label)
         flags = ledger.clock, ledger.is_noisy, ledger.is_coarse, is_contended
         text = report(call)
-        reports = self._exchange(Report(text, subject, entries, (lost[0], lost[1]), *flags))
+        reports = self._exchange(Report(text, subject, entries, (lost[0], lost[1] % WORD), *flags))
         verdict = judge(reports, self._manner)
         self._mark(snapshot)
         if verdict.fault is not None:

@@ -1,5 +1,6 @@
 """A rank's claims that values are equal on some ranks, kept until a collective compares them."""
 
+import ctypes
 import threading
 from collections import Counter, deque
 from collections.abc import Hashable
@@ -32,20 +33,27 @@ def weight_of(claim: Claim) -> int:
 
 
 @final
-class Account:
-    """The claims about one set of ranks. Each group within that set compares them."""
+class Account(ctypes.Structure):
+    """The claims about one set of ranks. Each group within that set compares them.
+
+    Attributes:
+        count: How many claims it has had.
+        total: The sum of their weights.
+        coarse_until: The count at which the latest claim about 16-bit floats is old.
+        confirmed: The ledger's clock when all the members last agreed.
+    """
+
+    # The engine changes these in place.
+    _fields_ = [(name, ctypes.c_uint64) for name in ("count", "total", "coarse_until", "confirmed")]
 
     def __init__(self, ranks: Ranks) -> None:
         self.ranks, self.members = ranks, frozenset(ranks)
         self.claims: deque[Claim] = deque(maxlen=KEPT)
         # Once all members agree on them they go, and the next ones reuse memory that is cached.
         self.append, self.clear = self.claims.append, self.claims.clear
-        self.count = self.total = 0
-        self.coarse_until = 0  # The count at which the latest claim about 16-bit floats is old.
-        # Those two at the latest comparison of all members, and at later ones of smaller groups.
+        # The count and the total at the latest comparison of all members, and at later ones of smaller groups.
         self.mark = (0, 0)
         self.marks: dict[object, tuple[int, int]] = {}
-        self.confirmed = 0  # The ledger's clock when all the members last agreed.
         self.is_sampled = True  # Whether an accelerator's tensors are summarized at present.
         self.unfinished: deque[tuple[Claim, Tensor, Any]] = deque()
         self.overdue = 0  # How many of those were there at the latest look.
@@ -71,15 +79,15 @@ class Account:
 
 
 @final
-class Ledger:
-    """One rank's."""
+class Ledger(ctypes.Structure):
+    """One rank's. Its `clock` counts the claims."""
 
+    _fields_ = [("clock", ctypes.c_uint64)]
     is_on = True
 
     def __init__(self, rank: int) -> None:
         self.rank = rank
         self.accounts: dict[Ranks, Account] = {}
-        self.clock = 0
         # What comparing has shown: last bits that differ, and floats of 16 bits.
         self.is_noisy = self.is_coarse = False
         # By set of ranks: how often they have differed by more than their last bits.
@@ -87,7 +95,7 @@ class Ledger:
         # By line: how many reads to let pass after the next unanswered roll call, and at present.
         self.lone_lines: dict[str, tuple[int, int]] = {}
         self._births: Counter[Hashable] = Counter()
-        terms = vars(self), self.expect_equal, summaries.EXCHANGE, Tensor, _PLACED, KEPT
+        terms = self, self.accounts, self.expect_equal, summaries.EXCHANGE, Tensor, _PLACED, KEPT
         self.claim = (engine and engine.claimer(*terms)) or self.expect_equal
         """`expect_equal` of four arguments, which `engine/ledger.cpp` speeds up."""
 
