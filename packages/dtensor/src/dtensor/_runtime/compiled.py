@@ -102,9 +102,8 @@ def _learn(key: Any, given: tuple[Any, Any], seen: tuple[Any, Any], program: Pro
     args, kwargs = seen
     tensors = [arg for arg in flattened(given) if isinstance(arg, Tensor)]
     found: Program | None = program
-    if not _ignores_data_mesh(program, tensors):
-        found = None
-    elif program.effect is Effect.VIEWS and not _only_restrides(key[1], program, *given):
+    is_exact = program.effect is not Effect.VIEWS or _only_restrides(key[1], program, *given)
+    if not (is_exact and _ignores_data_mesh(program, tensors)):
         found = None
     elif not _are_same(given, seen):
         # The binding has respelt them, as it makes a list of one dimension. Floats may vary.

@@ -1,6 +1,7 @@
 """`infer_plan` on modules whose names and classes tell nothing."""
 
 import copy
+import functools
 import pickle
 import re
 import types
@@ -264,6 +265,32 @@ def test_the_model_and_the_example_stay_as_they_were(device):
     assert list(map(id, [*model.parameters(), *model.buffers()])) == list(map(id, tensors))
     assert (model.seen, model.calls._version, x._version) == ([], 0, 0)
     assert torch.equal(torch.get_rng_state(), state)
+
+
+class Holding(nn.Module):
+    def __init__(self, held, read):
+        super().__init__()
+        self.up, self.down, self.held, self.read = nn.Linear(8, 16), nn.Linear(16, 8), held, read
+
+    def forward(self, x):
+        return self.down(self.up(x).relu()) + self.read(self.held)
+
+
+@pytest.mark.parametrize(
+    ("device", "hold", "read"),
+    [
+        ("meta", lambda x: (1, (x, x)), lambda held: held[1][0]),
+        ("meta", lambda x: functools.partial(torch.neg, input=x), lambda held: held()),
+        ("meta", lambda x: x.mul, lambda held: held(2)),
+        ("cpu", lambda x: nn.Parameter(x.diag().to_sparse()), lambda held: 0),
+    ],
+    ids=["tuple", "partial", "method", "sparse parameter"],
+)
+def test_a_model_may_hold_a_tensor_in_any_way(device, hold, read):
+    with torch.device(device):
+        model = Holding(held := hold(torch.ones(8)), read)
+    assert list(infer_plan(model, 2, (torch.ones(3, 8),))) == ["up", "down"]
+    assert model.held is held
 
 
 def test_an_object_among_the_arguments_is_copied():

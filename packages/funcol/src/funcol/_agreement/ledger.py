@@ -51,7 +51,7 @@ class Account(ctypes.Structure):
         self.claims: deque[Claim] = deque(maxlen=KEPT)
         # Once all members agree on them they go, and the next ones reuse memory that is cached.
         self.append, self.clear = self.claims.append, self.claims.clear
-        # The count and the total at the latest comparison of all members, and at later ones of smaller groups.
+        # The count and the total when all members last compared, and when smaller groups did later.
         self.mark = (0, 0)
         self.marks: dict[object, tuple[int, int]] = {}
         self.is_sampled = True  # Whether an accelerator's tensors are summarized at present.
@@ -83,6 +83,7 @@ class Ledger(ctypes.Structure):
     """One rank's. Its `clock` counts the claims."""
 
     _fields_ = [("clock", ctypes.c_uint64)]
+    clock: int
     is_on = True
 
     def __init__(self, rank: int) -> None:

@@ -1,19 +1,15 @@
 """Fake tensors in the place of a call's own, for as long as a prediction runs."""
 
-import functools
-import types
-from collections.abc import Sequence
 from typing import Any, final
 
 import torch
 from torch import Tensor, nn
 
+from dtensor._api.substitution import substituted
 from dtensor._layout.launch import is_present
 from dtensor._tensor import DTensor
 from dtensor._torch import FakeTensor, attach_gradient_hooks, gradient_hooks, without_modes
 from dtensor.debug._torch import copy_accumulation_hooks
-
-_METHODS = (types.MethodType, types.BuiltinMethodType)
 
 
 @final
@@ -33,21 +29,14 @@ class StandIns:
 
     def of(self, value: Any) -> Any:
         """`value`, or a copy of it with stand-ins if it is a tensor or cannot be written to."""
-        kind = type(value)
-        if issubclass(kind, Tensor):
-            if self.owns(value) or nn.parameter.is_lazy(value):
-                return value
-            if id(value) not in self._made:
-                self._made[id(value)] = value, self._leaf_like(value)
-            return self._made[id(value)][1]
-        if kind is functools.partial and (args := self.of(value.args)) is not value.args:
-            keywords = {name: self.of(item) for name, item in value.keywords.items()}
-            return functools.partial(value.func, *args, **keywords)
-        if kind in _METHODS and issubclass(type(value.__self__), Tensor):
-            return getattr(self.of(value.__self__), value.__name__)
-        if issubclass(kind, tuple) and not _are_same(items := list(map(self.of, value)), value):
-            return kind(*items) if hasattr(kind, "_fields") else kind(items)
-        return value
+        return substituted(self._of_tensor, value)
+
+    def _of_tensor(self, tensor: Tensor) -> Tensor:
+        if self.owns(tensor) or nn.parameter.is_lazy(tensor):
+            return tensor
+        if id(tensor) not in self._made:
+            self._made[id(tensor)] = tensor, self._leaf_like(tensor)
+        return self._made[id(tensor)][1]
 
     def _leaf_like(self, tensor: Tensor) -> Tensor:
         if isinstance(tensor, DTensor):
@@ -76,7 +65,3 @@ class StandIns:
         if plain.layout != torch.strided:
             return self.mode.from_tensor(plain).detach()  # type: ignore[no-any-return]
         return torch.empty_strided(plain.shape, plain.stride(), dtype=plain.dtype, device=device)
-
-
-def _are_same(first: Sequence[Any], second: Sequence[Any]) -> bool:
-    return list(map(id, first)) == list(map(id, second))

@@ -68,7 +68,8 @@ def infer_plan(
         with _small_cpu_work(), pretended_mesh("cpu", (max(ranks, 2),)) as pretended:
             pairs = Pairs(found, pretended)
 
-    large = min(_LARGE_BYTES, _LARGE_SHARE * sum(p.nbytes for p in model.parameters()))
+    dense = {name: p for name, p in model.named_parameters() if p.layout is torch.strided}
+    large = min(_LARGE_BYTES, _LARGE_SHARE * sum(p.nbytes for p in dense.values()))
     paired = {id(weight_of(call.layer)) for call in pairs.roles}
     unpaired = [call for call in found.calls if id(weight_of(call.layer)) not in paired]
     tables, reasons = vocabularies(found, unpaired, large)
@@ -85,7 +86,7 @@ def infer_plan(
     reasons = pairs.reasons | reasons
     left_whole = {
         name: reasons.get(id(weight)) or _reason(model, name, found)
-        for name, weight in model.named_parameters()
+        for name, weight in dense.items()
         if weight.ndim > 1 and weight.nbytes >= large and id(weight) not in sharded
     }
     return InferredPlan(styles, left_whole, dict(model.named_modules()))

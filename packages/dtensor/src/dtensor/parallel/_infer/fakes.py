@@ -44,12 +44,11 @@ class Fakes:
         """From now on, these are the fakes of `tensors`."""
         self._made |= {id(pair[0]): pair for pair in zip(tensors, stand_ins, strict=True)}
 
-    def in_place_of(self, value: Any) -> Any:
-        """`value`, or its fake if it is a dense tensor that has not come from here."""
-        if not issubclass(type(value), Tensor) or value.layout != torch.strided or is_lazy(value):
-            return value
-        is_own = type(value) is FakeTensor and value.fake_mode is self._mode
-        return value if is_own else self.of(value)
+    def in_place_of(self, tensor: Tensor) -> Tensor:
+        """`tensor`, or its fake if it is a dense tensor that has not come from here."""
+        is_own = type(tensor) is FakeTensor and tensor.fake_mode is self._mode
+        is_kept = is_own or tensor.layout != torch.strided or is_lazy(tensor)
+        return tensor if is_kept else self.of(tensor)
 
 
 @final

@@ -9,6 +9,7 @@ from typing import Any, final
 import torch
 from torch import Tensor, nn
 
+from dtensor._api.substitution import substituted
 from dtensor._errors import ShardingError
 from dtensor._planning.trial import usable_decomposition
 from dtensor._torch import Operator, decomposed_operators, tree_flatten, tree_unflatten
@@ -42,7 +43,7 @@ def trace(model: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> T
         others = [leaf for leaf in leaves if not isinstance(leaf, Tensor)]
         # Inside the trace, so that what the model stores does not become an output of the graph.
         with PythonState(model, *others) as state, KnownPositions():
-            state.replace(fakes.in_place_of)
+            state.replace(functools.partial(substituted, fakes.in_place_of))
             for part in model.modules():
                 part.training = False  # Training may drop whole layers at random.
             for number, (_, layer) in enumerate(layers):
