@@ -6,7 +6,7 @@ import random
 
 import pytest
 import torch
-from diverging import PLAN, Model, batch, loss_of, seeded
+from diverging.setting import PLAN, Model, batch, loss_of, seeded
 
 import funcol
 from dtensor import DTensor, Shard, init_device_mesh

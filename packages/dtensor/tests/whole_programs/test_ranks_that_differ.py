@@ -4,12 +4,23 @@ import contextlib
 import socket
 import subprocess
 import sys
+from pathlib import Path
 
 import diverging
 import pytest
 import torch
 from compiling import compilers
-from diverging import PLAN, Model, batch, rows, seeded, split
+from diverging.setting import (
+    PLAN,
+    Model,
+    assert_same_state,
+    batch,
+    loss_of,
+    rows,
+    seeded,
+    split,
+    train,
+)
 
 import dtensor
 import funcol
@@ -38,8 +49,9 @@ def test_under_torchrun(hosts, tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         address = ["--master-addr=127.0.0.1", f"--master-port={probe.getsockname()[1]}"]
     command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", *address]
-    command += [diverging.__file__, tmp_path, str(hosts)]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as launcher:
+    command += ["--module", "diverging", tmp_path, str(hosts)]
+    tests = Path(diverging.__file__).parents[1]
+    with subprocess.Popen(command, cwd=tests, stderr=subprocess.PIPE, text=True) as launcher:
         try:
             _, errors = launcher.communicate(timeout=240)
         finally:
@@ -64,10 +76,8 @@ def test_unseeded_ranks_train_one_model_under_both_kinds_of_parallelism():
         torch.manual_seed(get_rank())
         model = fully_shard(parallelize_module(Model(), mesh["tp"], PLAN), mesh=mesh["dp"])
         drawn = torch.rand(1).item()
-        diverging.assert_same_state(
-            diverging.train(model, range(3)), diverging.train(seeded(0, Model), range(3))
-        )
-        diverging.train(model, [get_rank() // 2])  # Each replica of the model has its own batch.
+        assert_same_state(train(model, range(3)), train(seeded(0, Model), range(3)))
+        train(model, [get_rank() // 2])  # Each replica of the model has its own batch.
         with pytest.raises(ReplicaMismatchError):
             model(batch(get_rank()))
         return drawn
@@ -194,7 +204,7 @@ def compiled(compiler):
     with pytest.raises(ReplicaMismatchError):
         model(batch(get_rank()))
     with pytest.raises(ReplicaMismatchError):
-        diverging.loss_of(model, batch(0), batch(get_rank())).backward()
+        loss_of(model, batch(0), batch(get_rank())).backward()
     pair = rows(mesh), rows(mesh)
     total = torch.compile(lambda x: x.sum().full_tensor(), backend=compiler, fullgraph=True)
     assert total(pair[0]) == 28
