@@ -28,6 +28,16 @@ def test_each_rank_has_its_own_generator_and_the_callers_is_kept(device):
     assert results == [torch.cat([torch.rand(2, device=device) for _ in range(2)]).tolist()] * 2
 
 
+def test_a_ranks_first_call_has_the_callers_bits():
+    x, threads = torch.arange(210.0).view(5, 6, 7).sin(), torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        results = funcol.simulate(lambda: torch.fft.ifft(x), 2)
+        assert all(torch.equal(result, torch.fft.ifft(x)) for result in results)
+    finally:
+        torch.set_num_threads(threads)
+
+
 def test_each_rank_has_its_own_back_end():
     def choose():
         if funcol.get_rank() == 0:

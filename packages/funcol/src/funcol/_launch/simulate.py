@@ -257,6 +257,8 @@ class _Simulation(Generic[T]):
         context.become(rank)
         # PyTorch holds the cache's lock during a cast, and a subclass's cast may communicate.
         torch.set_autocast_cache_enabled(False)
+        # Until PyTorch is asked, a new thread has MKL's own number of threads, and other last bits.
+        torch.get_num_threads()
         try:
             self._await_turn(rank)
             # Autograd would hand a GPU's backward passes to one thread, which is no rank.
