@@ -10,7 +10,7 @@ namespace funcol {
 namespace {
 
 constexpr int kSums = 3, kWidth = 32;
-constexpr std::size_t kRowsAtOnce = 128;  // They stay in the cache, and their sums keep their digits.
+constexpr std::size_t kRowsAtOnce = 128;  // They stay cached, and their sums keep their digits.
 constexpr std::uint64_t kOdd = 0x9E3779B97F4A7C15, kFirstColumn = (1ull << 40) + 31456;
 
 inline std::uint64_t scrambled(std::uint64_t word) {
