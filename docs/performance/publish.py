@@ -57,7 +57,7 @@ def figures(rows):
 
 
 def judged(bound, is_met):
-    return f"{bound:.{2 if bound < 100 else 6}g}, {'met' if is_met else '**missed**'}"
+    return f"{bound:.{3 if bound < 100 else 6}g}, {'met' if is_met else '**missed**'}"
 
 
 def table(rows):

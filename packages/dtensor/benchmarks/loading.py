@@ -104,7 +104,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--ranks", type=int, default=4, help="for the memory; times are of 2")
     parser.add_argument("--layers", type=int, default=8)
-    parser.add_argument("--rounds", type=int, default=11)
+    parser.add_argument("--rounds", type=int, default=31)
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         total, largest, expected = write(folder, options.layers)

@@ -125,18 +125,27 @@ class Call:
         return tuple(sorted(dim % ndim for dim in ([value] if isinstance(value, int) else value)))
 
 
+_NESTS = (list, tuple, dict)
+
+
 def map_nested(fn: Callable[[Any], Any], value: Any) -> Any:
     """Apply `fn` to each item of an operator's arguments or results, keeping their nesting."""
-    if isinstance(value, list | tuple):
-        items = [map_nested(fn, item) for item in value]
-        return tuple(items) if isinstance(value, tuple) else items
+    if not isinstance(value, _NESTS):
+        return fn(value)
     if isinstance(value, dict):
         return {name: map_nested(fn, item) for name, item in value.items()}
-    return fn(value)
+    items = [map_nested(fn, item) for item in value]
+    return tuple(items) if isinstance(value, tuple) else items
 
 
 def flattened(value: Any) -> list[Any]:
     """The items that `map_nested` visits, in its order."""
+    if not isinstance(value, _NESTS):
+        return [value]
     items: list[Any] = []
-    map_nested(items.append, value)
+    for item in value.values() if isinstance(value, dict) else value:
+        if isinstance(item, _NESTS):
+            items += flattened(item)
+        else:
+            items.append(item)
     return items

@@ -48,12 +48,14 @@ def claim(
 ) -> Label:
     """`Ledger.expect_equal`; or where the call is recorded, an operator that does that later."""
     if type(value) is float:
-        return ledger.expect_equal(value, ranks, what, beside) if run.has_values else beside
+        return ledger.claim(value, ranks, what, beside) if run.has_values else beside
     if isinstance(value, funcol.AsyncCollectiveTensor):
         value = funcol.wait_tensor(value)
     if type(value) not in (*_REAL, FakeTensor, FunctionalTensor) or value.is_meta:
         return beside
     if run is Run.REAL and type(value) in _REAL and is_ordinary(value):
+        if is_whole:
+            return ledger.claim(value, ranks, what, beside)
         return ledger.expect_equal(value, ranks, what, beside, is_whole)
     if not run.is_recorded or value.is_sparse:
         return beside

@@ -60,7 +60,7 @@ def step_of(record: Record, args: Sequence[Any], kwargs: dict[str, Any]) -> Step
     is_usual = meshes.count(mesh) == len(meshes)
     if len(record.schema.written) > record.schema.is_inplace:
         is_usual = False
-    if is_usual and (values := [item for item in items if _is_value(item)]):
+    if is_usual and (values := [x for x in items if type(x) is not cls and _is_value(x)]):
         is_usual = list(map(id, values)) == list(map(id, _claimed(record, args, kwargs)))
     return Step(salt, mesh.ranks, what, is_usual, False, mesh)
 
@@ -73,12 +73,14 @@ def _claimed(record: Record, args: Sequence[Any], kwargs: dict[str, Any]) -> lis
     """The plain tensors and floats that the call reads. One that it writes stays the rank's own."""
     if record.schema.is_view:
         return []
-    unread, found = (*record.schema.written, *_unread(record, kwargs)), []
+    cls, found = Sharded._public, []
+    unread = (*record.schema.written, *_unread(record, kwargs))
     for name, given in (*zip(record.schema.names, args, strict=False), *kwargs.items()):
-        if isinstance(given, list | tuple) and given and type(given[0]) is float:
+        if isinstance(given, (list, tuple)) and given and type(given[0]) is float:
             found.append(sum(given, 0.0))  # An optimizer has a step size for each parameter.
         elif name not in unread:
-            found += filter(_is_value, given if isinstance(given, list | tuple) else (given,))
+            items = given if isinstance(given, (list, tuple)) else (given,)
+            found += [item for item in items if type(item) is not cls and _is_value(item)]
     return found
 
 

@@ -6,6 +6,7 @@ whole tensor or maps the whole file, and a rank would then hold far more than it
 
 import json
 import math
+import operator
 import re
 from collections.abc import Iterator
 from contextlib import suppress
@@ -130,7 +131,8 @@ class Stored(Saved):
         if self.name not in self.header.checksums or not volume(region):
             return
         seed, size = seed_of(self.name, self.code, self.shape), size_of(self)
-        for number in _blocks(*(self._offset([side[end] for side in region]) for end in (0, -1))):
+        first, last = ([side[end] for side in region] for end in (0, -1))
+        for number in _blocks(self._offset(first), self._offset(last)):
             at = number * BLOCK_BYTES
             digest = Digest(self.start + at, min(BLOCK_BYTES, size - at), seed)
             yield self.digests.setdefault(number, digest)
@@ -148,7 +150,7 @@ class Stored(Saved):
         return volume(region[outer:]) * self.dtype.itemsize, (first + sum(j) for j in jumps)
 
     def _offset(self, index: list[int]) -> int:
-        return sum(at * step for at, step in zip(index, self._steps, strict=True))
+        return sum(map(operator.mul, index, self._steps))
 
     @cached_property
     def _steps(self) -> list[int]:

@@ -12,7 +12,7 @@ from torch import Tensor
 from funcol._agreement import summaries
 from funcol._agreement.labels import Label, pack, unpack
 from funcol._agreement.places import Place, present_place
-from funcol._agreement.summaries import Summary, of_number, of_tensor
+from funcol._agreement.summaries import of_number, of_tensor
 from funcol._check import user_lines
 from funcol._extension import engine
 from subclass_core._internals import unrecorded
@@ -62,7 +62,7 @@ class Account(ctypes.Structure):
         self.append(claim)
         self.count += 1
         self.total += weight_of(claim)
-        if claim[2] is not None and Summary.of(claim[2]).bits == 16:
+        if claim[2] is not None and summaries.bits_of(claim[2]) == 16:
             self.coarse_until = self.count + KEPT
 
     def is_ready(self, count: int | None = None) -> bool:

@@ -63,6 +63,11 @@ quickly: Callable[[Tensor], bytes | None] = (engine and engine.summarizer(EXCHAN
 _remembered = WeakIdKeyDictionary()
 
 
+def bits_of(packed: bytes) -> int:
+    """`Summary.of(packed).bits`, in a fifth of the time."""
+    return _PACKING.unpack(packed)[1]  # type: ignore[no-any-return]
+
+
 def of_number(number: float) -> bytes:
     size = abs(number)
     if size < _LARGEST:
