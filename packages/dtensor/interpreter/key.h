@@ -35,8 +35,9 @@ class Call {
   }
 
   Ref positional, named, ledger;
-  Refs sharded;  // The attributes of each DTensor.
-  Refs values;   // The plain tensors and the floats.
+  Refs sharded;   // The attributes of each DTensor.
+  Refs memories;  // The `_memory` of each, or null.
+  Refs values;    // The plain tensors and the floats.
   bool has_data_mesh = false;
 
  private:
@@ -90,7 +91,8 @@ class Call {
     Ref local = field(fields, name::_local_tensor);
     if (!local || !is_a(local, tensor_class) || field(fields, name::_mirror)) return decline();
     if (field(fields, name::_is_doubted) == Py_True) return decline();
-    if (Ref memory = field(fields, name::_memory)) {
+    Ref memory = field(fields, name::_memory);
+    if (memory) {
       // A write to a mirror may have yet to reach this tensor.
       Ref mirrors = attribute(memory, name::exposed_mirrors);
       if (!mirrors || PyObject_IsTrue(mirrors)) return decline();
@@ -98,6 +100,7 @@ class Call {
     add(field(fields, name::_layout));
     if (field(fields, name::_data_mesh)) has_data_mesh = true;
     sharded.add(std::move(fields));
+    memories.add(std::move(memory));
     return local;
   }
 

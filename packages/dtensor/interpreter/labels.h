@@ -50,8 +50,8 @@ struct Label {
 
 std::uint32_t number(PyObject* value) { return value ? PyLong_AsUnsignedLong(value) : 0; }
 
-bool label_of(PyObject* fields, Label& label) {
-  const Ref memory = field(fields, name::_memory);
+bool label_of(Call& local, std::size_t operand, Label& label) {
+  PyObject *fields = local.sharded[operand], *memory = local.memories[operand];
   const Ref own = memory ? attribute(memory, name::label) : field(fields, name::_label);
   if ((own || memory) && !label.read(own)) return false;
   const std::uint32_t path = memory ? number(field(fields, name::_path)) : 0;
@@ -62,13 +62,13 @@ bool label_of(PyObject* fields, Label& label) {
 // Makes the call's claims.
 Ref label_call(PyObject* step, Call& local) {
   Label first(0);
-  if (!label_of(local.sharded[0], first)) return {};
+  if (!label_of(local, 0, first)) return {};
   const std::uint32_t salt = number(PyTuple_GET_ITEM(step, kSalt));
   Label derived = first.derived(salt);
   bool is_kept = salt == 0;
   for (std::size_t at = 1; at < local.sharded.size(); ++at) {
     Label operand(0);
-    if (!label_of(local.sharded[at], operand)) return {};
+    if (!label_of(local, at, operand)) return {};
     is_kept = is_kept && std::memcmp(&operand, &first, sizeof first) == 0;
     derived.mix(operand);
   }

@@ -51,9 +51,9 @@ PyObject* as_bytes(const Value& value) {
 std::uint32_t weight_of(const Summary& summary) {
   std::uint32_t words[sizeof summary / 4];
   std::memcpy(words, &summary, sizeof words);
-  std::uint64_t rest = 0;
-  for (int at = sizeof summary / 4; at-- > 0;) rest = (rest << 32 | words[at]) % 0xFFFFFFFB;
-  return static_cast<std::uint32_t>(rest);
+  std::uint64_t rest = 0;  // Modulo 2^32 - 5, a word's place is worth 5 of the one before it.
+  for (int at = sizeof summary / 4; at-- > 0;) rest = rest * 5 + words[at];
+  return static_cast<std::uint32_t>(rest % 0xFFFFFFFB);
 }
 
 PyObject* summarize(PyObject* capsule, PyObject* tensor) {
@@ -194,7 +194,9 @@ bool Stamping::begin(PyObject* audit) {
 bool Stamping::mark() {
   if (!account_) return true;
   tally_->confirmed = stamped_.confirmed;
-  const Owned mark(Py_BuildValue("KK", stamped_.count, stamped_.total));
+  const Owned count(PyLong_FromUnsignedLongLong(stamped_.count));
+  const Owned total(PyLong_FromUnsignedLongLong(stamped_.total));
+  const Owned mark(count && total ? PyTuple_Pack(2, count.get(), total.get()) : nullptr);
   if (!mark || PyObject_SetAttr(account_.get(), NAME(mark), mark.get()) != 0) return false;
   // Another thread may have made claims meanwhile.
   if (tally_->count != stamped_.count) return true;

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <cstring>
+#include <numeric>
 
 #include "formats.h"
 
@@ -61,7 +62,8 @@ template <class Real, class Read>
 __attribute__((always_inline)) inline void add_up(Summary& summary, std::size_t count, Read read) {
   constexpr int kSome = 32 / sizeof(Real);
   const auto padded = [=](std::size_t at) { return at < count ? Real(read(at)) : 0; };
-  double squares = 0;
+  constexpr int kTotals = 4;  // Of each sum, so that they are added abreast.
+  double totals[kSums + 1][kTotals] = {};
   for (std::size_t row = 0; row * kWidth < count; row += kRowsAtOnce) {
     const std::size_t left = std::min(count - row * kWidth, kRowsAtOnce * kWidth);
     const int whole = left / kWidth, is_ragged = left % kWidth != 0;
@@ -74,14 +76,18 @@ __attribute__((always_inline)) inline void add_up(Summary& summary, std::size_t 
       add_rows<kSome>(columns, column, weights, row, whole, read);
       if (is_ragged) add_rows<kSome>(columns, column, weights + whole, row + whole, 1, padded);
     }
-    for (int at = 0; at < kWidth; ++at) {
-      for (int sum = 0; sum < kSums; ++sum) {
-        summary.sums[sum] += columns[sum][at] * double{kColumns.of[sum][at]};
+    for (int at = 0; at < kWidth; at += kTotals) {
+      for (int lane = 0; lane < kTotals; ++lane) {
+        for (int sum = 0; sum < kSums; ++sum) {
+          totals[sum][lane] += columns[sum][at + lane] * double{kColumns.of[sum][at + lane]};
+        }
+        totals[kSums][lane] += columns[kSums][at + lane];
       }
-      squares += columns[kSums][at];
     }
   }
-  summary.norm = std::sqrt(squares);
+  const auto total = [&](int at) { return std::accumulate(totals[at], totals[at] + kTotals, 0.); };
+  for (int sum = 0; sum < kSums; ++sum) summary.sums[sum] = total(sum);
+  summary.norm = std::sqrt(total(kSums));
 }
 
 template <class Format>

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from funcol._agreement import labels, summaries
+from funcol._agreement.ledger import Ledger
 from funcol._agreement.summaries import Summary
 from funcol._agreement.verdict import COARSE, FINE
 from funcol._check import LEEWAY, stamps_agree
@@ -102,6 +103,19 @@ def test_labels_are_derived_alike_and_stay_apart():
         pair = [labels.derive(7, each, each) for each in pair]
     assert all(a != b for a, b in list(zip(*map(labels.unpack, pair), strict=True))[:3])
     assert labels.derive(7, *pair) != labels.derive(7, *pair[::-1])
+
+
+def test_the_engine_makes_a_claim_as_its_twin_does():
+    def state(ledger, claim):
+        ledger.clock, label = 10**6, labels.ANONYMOUS  # The engine leaves the first ones alone.
+        for value in (0.5, *(sample((5, 13), dtype) for dtype in (*FLOATS, *INTEGERS)), -3.0):
+            label = claim(value, (0, 1), "a test", label)
+        account = ledger.accounts[0, 1]
+        return label, ledger.clock, bytes(account), list(account.claims)
+
+    one, other = Ledger(0), Ledger(0)
+    assert one.claim != one.expect_equal
+    assert state(one, one.claim) == state(other, other.expect_equal)
 
 
 @pytest.mark.parametrize("lane", range(4))

@@ -100,7 +100,8 @@ def sending(tensor: Sharded, send: Callable[..., _T], /, *args: Any) -> _T:
         return send(*args)
     if tensor._is_doubted:
         claim_replicas(tensor)
-    outer, here.subject = here.subject, (label_of(tensor), tensor._layout.mesh.ranks)
+    label = tensor._label if tensor._memory is None else label_of(tensor)
+    outer, here.subject = here.subject, (label, tensor._layout.mesh.ranks)
     try:  # `carrying`, written out.
         return send(*args)
     finally:
