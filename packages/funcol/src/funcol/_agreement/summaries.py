@@ -64,7 +64,7 @@ _remembered = WeakIdKeyDictionary()
 
 
 def bits_of(packed: bytes) -> int:
-    """`Summary.of(packed).bits`, in a fifth of the time."""
+    """`Summary.of(packed).bits`, with no `Summary` made for each claim."""
     return _PACKING.unpack(packed)[1]  # type: ignore[no-any-return]
 
 
