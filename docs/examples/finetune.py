@@ -26,6 +26,7 @@ from dtensor.parallel import fully_shard, infer_plan, parallelize_module
 
 # The flags that decide the losses. A run can resume only with the same values.
 SETTINGS = ("batch", "length", "lr", "warmup", "clip", "seed")
+DTYPES = ("float32", "bfloat16")
 
 
 class Refusal(Exception):
@@ -58,14 +59,15 @@ def make_plan(config, ranks):
         raise Refusal(f"--tp needs a plan. Use --dp alone, or edit make_plan(). {error}") from None
 
 
-def load_model(name, job, mesh):
+def load_model(name, job, mesh, device):
     """The model in float32. On a mesh, a rank never holds more of it than its own shards."""
     auto = transformers.AutoModelForCausalLM
     if mesh is None:
         try:
-            return auto.from_pretrained(name, dtype=torch.float32, use_safetensors=True)
+            model = auto.from_pretrained(name, dtype=torch.float32, use_safetensors=True)
         except Exception as error:  # Each file format and the Hub's client have their own classes.
             raise unloadable(name, error) from error
+        return model.to(device)
     model = parallelize_module(empty_model(job.config), mesh["tp"], job.plan)
     if mesh["dp"].size() > 1:
         stacks = [module for module in model.modules() if isinstance(module, torch.nn.ModuleList)]
@@ -94,9 +96,9 @@ def train(args, job):
     """What each rank runs. One process uses plain tensors throughout."""
     mesh = None
     if args.dp * args.tp > 1:
-        mesh = init_device_mesh("cpu", (args.dp, args.tp), mesh_dim_names=("dp", "tp"))
+        mesh = init_device_mesh(args.device, (args.dp, args.tp), mesh_dim_names=("dp", "tp"))
     first = mesh is None or funcol.get_rank() == 0
-    model = load_model(args.model, job, mesh).train()
+    model = load_model(args.model, job, mesh, args.device).train()
     optimizer = torch.optim.AdamW(model.parameters(), lr=args.lr, fused=True)
     # The rate does not depend on --steps, so a finished run can go on along the same curve.
     schedule = torch.optim.lr_scheduler.LambdaLR(
@@ -120,10 +122,13 @@ def train(args, job):
     ):
         log.writelines(f"{step} {loss!r}\n" for step, loss in enumerate(losses, 1))
         for step in range(len(losses) + 1, args.steps + 1):
-            batch = batch_at(step - 1, job.sequences, args)
+            batch = batch_at(step - 1, job.sequences, args).to(args.device)
             if args.dp > 1:
                 batch = distribute_tensor(batch, mesh["dp"], [Shard(0)], src_data_rank=None)
-            loss = model(input_ids=batch, labels=batch, use_cache=False).loss
+            if args.device == "cuda":  # So that a checkpoint holds nothing of one kind of device.
+                torch.cuda.manual_seed(step * 2**32 + args.seed)
+            with torch.autocast(args.device, torch.bfloat16, enabled=args.dtype == "bfloat16"):
+                loss = model(input_ids=batch, labels=batch, use_cache=False).loss
             loss.backward()
             norm = torch.nn.utils.clip_grad_norm_(model.parameters(), args.clip, foreach=True)
             if not norm.isfinite():
@@ -270,6 +275,9 @@ def parse_arguments(arguments=None):
     add("--out", type=Path, default="finetuned", help="folder for the model and the checkpoint")
     add("--dp", type=int, help="ranks of fully_shard; by default 1, or as many as torchrun's fill")
     add("--tp", type=int, default=1, help="ranks of tensor parallelism")
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    add("--device", choices=("cpu", "cuda"), default=device, help="cuda if there is a GPU")
+    add("--dtype", choices=DTYPES, default="float32", help="to compute in; weights stay float32")
     add("--steps", type=int, default=100, help="the step to stop at")
     add("--batch", type=int, default=4, help="sequences in a step, over all ranks")
     add("--length", type=int, default=128, help="tokens in a sequence")
@@ -285,6 +293,8 @@ def parse_arguments(arguments=None):
     for name in ("dp", "tp", "steps", "batch", "lr", "warmup", "clip", "save_every"):
         if not getattr(args, name) > 0:
             fail(f"--{name.replace('_', '-')} is {getattr(args, name)}. Give more than 0.")
+    if args.device == "cuda" and not torch.cuda.is_available():
+        fail("--device is cuda, but PyTorch finds no GPU. Give --device cpu.")
     if args.length < 2:
         fail(f"--length is {args.length}, which leaves no token to predict. Give 2 or more.")
     if not 0 <= args.seed < 2**32:
@@ -318,7 +328,7 @@ def run_in_job(args):
     else:
         job, problem = attempt(prepare, args)
     resumes = (args.out / "checkpoint").exists()
-    own = job and (job.settings, args.dp, args.steps, args.save_every, resumes)
+    own = job and (job.settings, args.dp, args.dtype, args.steps, args.save_every, resumes)
     reports = [None] * ranks
     dist.all_gather_object(reports, (problem, own))
     for rank, (found, _) in enumerate(reports):
@@ -335,11 +345,14 @@ def main(arguments=None):
         if problem := run_alone(args):
             fail(problem)
         return 0
-    dist.init_process_group("gloo")
+    # The first mesh chooses this rank's GPU, and starts a process group that suits the ranks.
+    init_device_mesh(args.device, (int(os.environ["WORLD_SIZE"]),))
     problem = run_in_job(args)
     if problem and os.environ.get("LOCAL_RANK", "0") == "0":
         print("error:", *problem.split(), file=sys.stderr, flush=True)
-    dist.barrier()  # torchrun stops a host's ranks as soon as one of them has failed.
+    dist.all_reduce(
+        torch.zeros(())
+    )  # torchrun stops a host's ranks as soon as one of them has failed.
     dist.destroy_process_group()
     return 1 if problem else 0
 

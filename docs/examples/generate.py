@@ -1,6 +1,7 @@
 """Generate text with a language model sharded over local processes, and compare with one process.
 
-The exit status is 0 if both give the same tokens.
+The exit status is 0 if both give the same tokens. In 16 bits, where another order of summation can
+change a token, it is enough that the ranks agree.
 """
 
 import argparse
@@ -16,6 +17,7 @@ from dtensor import DTensor, Replicate, ShardingError, init_device_mesh
 from dtensor.parallel import ColwiseParallel, infer_plan, parallelize_module
 
 MODEL, PROMPT = "HuggingFaceTB/SmolLM2-135M-Instruct", "Why is the sky blue?"
+DTYPES = ("float32", "bfloat16", "float16")
 WARM_UP_TOKENS = 4
 
 
@@ -30,7 +32,7 @@ def fail(message) -> NoReturn:
 
 
 def make_plan(model, ranks):
-    plan = infer_plan(model, ranks, (torch.zeros(1, 2, dtype=torch.long),))
+    plan = infer_plan(model, ranks, (torch.zeros(1, 2, dtype=torch.long, device=model.device),))
     head = model.get_output_embeddings()
     for name, layer in model.named_modules():
         if layer is head and name in plan:
@@ -39,11 +41,10 @@ def make_plan(model, ranks):
     return plan
 
 
-def load(name):
-    """The model, in float32: in 16 bits, another order of summation can change a token."""
+def load(name, dtype="float32"):
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    return transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    return transformers.AutoModelForCausalLM.from_pretrained(name, dtype=getattr(torch, dtype))
 
 
 def encode(tokenizer, prompt):
@@ -54,7 +55,7 @@ def encode(tokenizer, prompt):
 
 
 def generate(model, prompt_ids, count, warm_up=True):
-    ids = torch.tensor([prompt_ids])
+    ids = torch.tensor([prompt_ids], device=model.device)
     options = {"attention_mask": torch.ones_like(ids), "do_sample": False}
     if warm_up:
         model.generate(ids, max_new_tokens=min(count, WARM_UP_TOKENS), **options)
@@ -65,15 +66,17 @@ def generate(model, prompt_ids, count, warm_up=True):
     return Run(tokens, len(tokens) / seconds, sum(part.nbytes for part in parts))
 
 
-def load_sharded(name, plan):
-    mesh = init_device_mesh("cpu", (funcol.get_world_size(),))
+def load_sharded(name, plan, device="cpu", dtype="float32"):
+    # The mesh gives each rank a GPU of its own, as far as there are enough.
+    mesh = init_device_mesh(device, (funcol.get_world_size(),))
     # Every rank has read the same weights, so they are checked and not sent.
-    return parallelize_module(load(name), mesh, plan, src_data_rank=None)
+    model = parallelize_module(load(name, dtype), mesh, plan, src_data_rank=None)
+    return model.to(device)  # What the plan leaves whole.
 
 
-def generate_sharded(name, plan, prompt_ids, count, compiled):
+def generate_sharded(name, plan, prompt_ids, count, compiled, device="cpu", dtype="float32"):
     """What each rank runs."""
-    model = load_sharded(name, plan)
+    model = load_sharded(name, plan, device, dtype)
     if compiled:
         # The warm-up makes all graphs: for the prompt, the next token, and a cache of any length.
         model.forward = torch.compile(model.forward)
@@ -90,12 +93,17 @@ def parse_arguments():
     add("--prompt", default=PROMPT, help="what to answer or continue")
     add("--ranks", type=int, default=2, help="number of processes, each with one thread")
     add("--tokens", type=int, default=48, help="the most tokens to generate")
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    add("--device", choices=("cpu", "cuda"), default=device, help="cuda if there is a GPU")
+    add("--dtype", choices=DTYPES, default="float32", help="of the weights")
     add("--compile", action="store_true", help="run the sharded model under torch.compile")
     add("--show-plan", action="store_true", help="print how the model is sharded")
     args = parser.parse_args()
     for option in ("ranks", "tokens"):
         if getattr(args, option) < 1:
             fail(f"--{option} is {getattr(args, option)}. Give 1 or more.")
+    if args.device == "cuda" and not torch.cuda.is_available():
+        fail("--device is cuda, but PyTorch finds no GPU. Give --device cpu.")
     if not args.prompt.strip():
         fail("--prompt is empty. Give some text.")
     return args
@@ -105,7 +113,7 @@ def main():
     args = parse_arguments()
     torch.set_num_threads(1)
     try:
-        model = load(args.model)
+        model = load(args.model, args.dtype)
         tokenizer = transformers.AutoTokenizer.from_pretrained(args.model)
         prompt_ids = encode(tokenizer, args.prompt)
     except Exception as error:  # Each file format and the Hub's client have their own classes.
@@ -128,10 +136,11 @@ def main():
     if args.show_plan:
         print(plan, end="\n\n")
 
-    alone = generate(model, prompt_ids, args.tokens)
+    alone = generate(model.to(args.device), prompt_ids, args.tokens)
     del model
+    torch.cuda.empty_cache()  # The first rank needs that GPU.
     try:
-        job = (args.model, plan, prompt_ids, args.tokens, args.compile)
+        job = (args.model, plan, prompt_ids, args.tokens, args.compile, args.device, args.dtype)
         runs = funcol.spawn(generate_sharded, args.ranks, args=job)
     except funcol.RankFailedError as error:
         if isinstance(error.__cause__, ShardingError):
@@ -144,13 +153,15 @@ def main():
     # A model with no chat template continues the prompt.
     shown = runs[0].tokens if tokenizer.chat_template else prompt_ids + runs[0].tokens
     print(tokenizer.decode(shown, skip_special_tokens=True), end="\n\n")
-    print(f"Equal to one process:   {'yes' if equal else 'NO'} ({len(alone.tokens)} tokens)")
+    is_rounding = args.dtype != "float32" and all(run.tokens == runs[0].tokens for run in runs)
+    verdict = "yes" if equal else f"no, as {args.dtype} may round" if is_rounding else "NO"
+    print(f"Equal to one process:   {verdict} ({len(alone.tokens)} tokens)")
     print(
         f"Tokens a second:        {speed:.1f} sharded, {alone.tokens_a_second:.1f} in one process"
     )
     print(f"Parameter bytes a rank: {sizes} (one process: {alone.parameter_bytes:,})")
     print(f"Collectives:            {'native' if funcol.native_funcol_enabled() else 'legacy'}")
-    return 0 if equal else 1
+    return 0 if equal or is_rounding else 1
 
 
 if __name__ == "__main__":

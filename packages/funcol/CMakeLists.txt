@@ -47,18 +47,15 @@ if(FUNCOL_SANITIZE)
   target_link_libraries(protocol_test PRIVATE funcol_core Threads::Threads)
 endif()
 
-function(add_module name)
-  python_add_library(${name} MODULE ${ARGN})
-  # The stable ABI, spelled out because `USE_SABI` needs CMake 3.26.
-  target_compile_definitions(${name} PRIVATE Py_LIMITED_API=0x030B0000)
-  set_target_properties(${name} PROPERTIES SUFFIX ".abi3.so")
-  install(TARGETS ${name} LIBRARY DESTINATION funcol)
-endfunction()
-
 if(FUNCOL_PYTHON)
   find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
-  add_module(_engine engine/binding.cpp engine/repeat.cpp engine/ledger.cpp engine/summary.cpp)
+  python_add_library(_engine MODULE
+    engine/binding.cpp engine/repeat.cpp engine/ledger.cpp engine/summary.cpp)
   target_link_libraries(_engine PRIVATE funcol_core)
+  # The stable ABI, spelled out because `USE_SABI` needs CMake 3.26.
+  target_compile_definitions(_engine PRIVATE Py_LIMITED_API=0x030B0000)
+  set_target_properties(_engine PROPERTIES SUFFIX ".abi3.so")
+  install(TARGETS _engine LIBRARY DESTINATION funcol)
 endif()
 
 add_subdirectory(engine/cuda)

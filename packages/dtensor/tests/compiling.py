@@ -28,6 +28,7 @@ GPU_NOTICES = [
     "TensorFloat32 tensor cores for float32 matrix multiplication",  # A hint of Inductor's.
     r"\s*Online softmax is disabled",  # So is this.
     "Specified kernel cache directory",  # With no home folder to keep compiled kernels in.
+    "`torch.jit.script_method` is deprecated",  # Inductor's import.
 ]
 
 
@@ -48,7 +49,9 @@ def compilers(*usual, cuda=()):
         for compiler in COMPILERS
         for backend in ("native", "legacy")
     ]
-    cases += [pytest.param(name, DEFAULT_BACKEND, "cuda", marks=pytest.mark.gpu) for name in cuda]
+    for name in cuda:
+        needs = [pytest.mark.real_gpu("Triton, which Inductor needs")] * (name == "inductor")
+        cases.append(pytest.param(name, DEFAULT_BACKEND, "cuda", marks=[pytest.mark.gpu, *needs]))
     each = pytest.mark.parametrize(("compiler", "backend", "device"), cases, indirect=["device"])
     return lambda test: pytest.mark.usefixtures("on_device")(each(test))
 

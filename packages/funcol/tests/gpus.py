@@ -10,6 +10,7 @@ import importlib.util
 import os
 import subprocess
 import sysconfig
+import warnings
 from pathlib import Path
 from typing import NamedTuple
 from unittest import mock
@@ -109,6 +110,18 @@ def choose_gpu():
 
 def route_of(machine, *group):
     return find_group(*group).transport("native", machine.device == "cpu").route
+
+
+@contextlib.contextmanager
+def without_waiting():
+    """Within this, whatever would make the host wait for a GPU raises."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Synchronization debug mode is a prototype")
+        torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
 
 
 def on_device(device, fn, *args):

@@ -87,6 +87,7 @@ def test_a_seeded_slice_replays_right(device):
 
 
 @pytest.mark.exhaustive
+@pytest.mark.real_gpu("assertions that fail later, and spoil the device")
 def test_stale_data_stale_sizes_crashes_and_refusals_are_found(device, tmp_path):
     names = ["cos", "exp", "floor", "round", "sin", "tan"]
     done, log = sabotaged(tmp_path, *names, f"--device={device}", "--modes", "real", "symbolic")

@@ -30,6 +30,7 @@ def test_a_compiled_function_gives_the_plain_values_and_gradients(wrap, device):
 
 
 @pytest.mark.exhaustive
+@pytest.mark.real_gpu("Triton, which Inductor needs")
 def test_inductor_takes_builds_and_writes_to_wrappers(device):
     def function(x, weight, total):
         y = (x * weight).sin()

@@ -85,9 +85,28 @@ def survives_checkpointing(compiler):
     torch.testing.assert_close(got, outcome(reference, None))
 
 
-@compilers("eager", "aot_eager", cuda=["inductor"])
+@compilers("eager", "aot_eager", cuda=("aot_eager", "inductor"))
 def test_checkpointing_keeps_the_numbers(on_ranks, compiler, backend):
     on_ranks(survives_checkpointing, compiler, backend=backend)
+
+
+def checkpointed_attention(x):
+    def block(x):
+        heads = x.repeat(1, 4).view(1, 4, -1, 8).sin()
+        return F.scaled_dot_product_attention(heads, heads * 2, heads, dropout_p=0.5).cos()
+
+    return (checkpoint(block, x, use_reentrant=False),)
+
+
+def attends_as_one_device(compiler):
+    for placement in (Replicate(), Shard(0)):
+        got = outcome(compiled(checkpointed_attention, compiler), placement, rows=4)
+        torch.testing.assert_close(got, outcome(checkpointed_attention, None, rows=4))
+
+
+@compilers(cuda=("aot_eager", "inductor"))
+def test_checkpointed_attention_keeps_the_numbers(on_ranks, compiler, backend):
+    on_ranks(attends_as_one_device, compiler, backend=backend)
 
 
 def follows_the_mode(compiler):

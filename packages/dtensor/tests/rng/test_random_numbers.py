@@ -201,11 +201,15 @@ def test_attention():
 def test_every_rank_raises_what_one_device_raises(context):
     def rank(mesh):
         bad = place(torch.tensor([[0.5, 0.5], [0.5, -1]]), mesh, S0)
-        for message, fn in [
+        # An accelerator asserts these, which ends the process's use of it.
+        asserted = [
             ("0 <= p <= 1", lambda: torch.bernoulli(bad)),
+            ("element < 0", lambda: torch.multinomial(bad, 1)),
+        ]
+        for message, fn in [
+            *(asserted if bad.is_cpu else []),
             ("std >= 0", lambda: torch.normal(0.0, bad)),
             ("std >= 0", lambda: bad.normal_(0, -1)),
-            ("element < 0", lambda: torch.multinomial(bad, 1)),
             ("without replacement", lambda: torch.multinomial(bad.abs(), 3)),
             ("not implemented", lambda: bad.long().uniform_()),
             ("single memory location", lambda: bad[:, :1].expand(2, 3).uniform_()),
@@ -214,3 +218,16 @@ def test_every_rank_raises_what_one_device_raises(context):
                 fn()
 
     on_mesh(rank)
+
+
+def draw_with_a_bad_probability(name, device):
+    mesh = dtensor.init_device_mesh(device, (2,))
+    bad = place(torch.tensor([[0.5, 0.5], [0.5, -1]]), mesh, S0)
+    return getattr(torch, name)(bad, *[1] * (name == "multinomial")).tolist()
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("name", ["bernoulli", "multinomial"])
+def test_a_bad_probability_ends_a_job_on_any_device(name, device):
+    with pytest.raises(funcol.RankFailedError, match=r"0 <= p <= 1|element < 0|device-side assert"):
+        funcol.spawn(draw_with_a_bad_probability, 2, args=(name, device), timeout=120)

@@ -88,6 +88,7 @@ def test_collectives_are_counted_on_both_sides():
 
 
 @pytest.mark.exhaustive
+@pytest.mark.real_gpu("assertions that fail later, and spoil the device")
 def test_wrong_rules_and_crashes_are_found(device, tmp_path):
     names = ["exp", "floor", "neg", "round", "sin", "tan", "tanh"]
     done, log = sabotaged(tmp_path, *names, "--no-peer", f"--device={device}")

@@ -172,12 +172,15 @@ def test_the_backward_pass_of_real_ranks(fn, on_ranks, device):
 
 
 UNDER_TORCHRUN = """
-import os, torch, torch.distributed as dist, dtensor
+import os, sys, torch, torch.distributed as dist, dtensor
 
 rank, size, gpus = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]), torch.cuda.device_count()
+chosen = rank % gpus
+if sys.argv[1] == "own":
+    torch.cuda.set_device(chosen := (rank + 2) % gpus)
 mesh = dtensor.init_device_mesh("cuda", (size,))
 x = dtensor.distribute_tensor(torch.arange(5.0), mesh, [dtensor.Shard(0)])
-assert x.device == torch.device("cuda", rank % gpus), x.device
+assert x.device == torch.device("cuda", chosen), x.device
 assert ("nccl" in dist.get_backend()) == (size <= gpus), dist.get_backend()
 assert x.sum().item() == 10 and x.cpu().tolist() == [0, 1, 2, 3, 4]
 dist.barrier()
@@ -185,15 +188,17 @@ dist.destroy_process_group()
 """
 
 
-@pytest.mark.parametrize("ranks", [1, 2])
-def test_torchrun_gives_ranks_their_gpus_and_a_back_end_that_fits(ranks, device, tmp_path):
+@pytest.mark.parametrize(("ranks", "choice"), [(1, "ours"), (2, "ours"), (2, "own")])
+def test_torchrun_gives_ranks_their_gpus_and_a_back_end_that_fits(ranks, choice, device, tmp_path):
     if device != "cuda":
         pytest.skip("There is nothing to choose.")
     (script := tmp_path / "script.py").write_text(UNDER_TORCHRUN)
     with socket.create_server(("127.0.0.1", 0)) as probe:
         address = ["--master-addr=127.0.0.1", f"--master-port={probe.getsockname()[1]}"]
     command = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}", *address]
-    with subprocess.Popen([*command, script], stderr=subprocess.PIPE, text=True) as launcher:
+    with subprocess.Popen(
+        [*command, script, choice], stderr=subprocess.PIPE, text=True
+    ) as launcher:
         try:
             _, errors = launcher.communicate(timeout=120)
         finally:

@@ -178,23 +178,26 @@ def test_remembered_checks_pass_nothing_else():
 
 
 @pytest.mark.parametrize("ranks", [2, 4])
-def test_a_growing_cache_is_not_planned_for_again(ranks, monkeypatch):
+@pytest.mark.parametrize("is_masked", [False, True])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_a_growing_cache_is_not_planned_for_again(ranks, dtype, is_masked, monkeypatch):
     made = []
     make_plan = runtime.make_plan
     monkeypatch.setattr(runtime, "make_plan", lambda call: made.append(call) or make_plan(call))
 
     def run():
         mesh = init_device_mesh(device_type(), (ranks,))
-        plain = here(torch.randn(2, 3, 2, 8))
+        plain = here(torch.randn(2, 3, 2, 8, dtype=dtype))
         cache = distribute_tensor(plain, mesh, [Shard(1)])
         for _ in range(12):
-            token = here(torch.randn(2, 3, 1, 8))
+            token = here(torch.randn(2, 3, 1, 8, dtype=dtype))
             query = distribute_tensor(token, mesh, [Shard(1)])
             plain, cache = torch.cat((plain, token), 2), torch.cat((cache, query), 2)
-            output = F.scaled_dot_product_attention(query, cache, cache)
-            assert_close(output.full_tensor(), F.scaled_dot_product_attention(token, plain, plain))
+            mask = here(torch.rand(2, 1, 1, plain.size(2)) < 0.9) if is_masked else None
+            output = F.scaled_dot_product_attention(query, cache, cache, mask).full_tensor()
+            assert_close(output, F.scaled_dot_product_attention(token, plain, plain, mask))
             assert (cache.placements, cache.stride()) == ((Shard(1),), plain.stride())
-        wrong = distribute_tensor(torch.zeros(4, 3, 1, 8), mesh, [Shard(1)])
+        wrong = distribute_tensor(torch.zeros(4, 3, 1, 8, dtype=dtype), mesh, [Shard(1)])
         with pytest.raises(RuntimeError, match="Sizes of tensors must match"):
             torch.cat((cache, wrong), 2)
 

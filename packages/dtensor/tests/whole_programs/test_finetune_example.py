@@ -84,7 +84,7 @@ def example():
 
 def arguments(files, out, *options, kind="gpt2", text=None):
     paths = [text or files / "text.txt", "--model", files / kind, "--out", out]
-    paths += ["--losses", out.with_suffix(".losses")]
+    paths += ["--losses", out.with_suffix(".losses"), "--device", "cpu"]
     return [str(item) for item in (*paths, *OPTIONS, "--steps", STEPS, *options)]
 
 
@@ -182,6 +182,31 @@ def test_a_run_resumes_from_mesh_to_mesh(example, files, alone, tmp_path, capsys
         assert bar.count("\n") == 1, "only the first rank has a bar"
         done = steps
     assert_same_run(out, alone())
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-4), ("bfloat16", 2e-2)])
+def test_a_mesh_of_any_device_resumes_with_the_losses_of_one(
+    example, files, tmp_path, device, dtype, tolerance
+):
+    def run(out, *options):
+        given = arguments(files, tmp_path / out, "--device", device, "--dtype", dtype, *options)
+        assert example.main(given) == 0
+        return losses_of(tmp_path / out)
+
+    expected = run("alone", "--steps", 4)
+    run("sharded", "--steps", 2, "--dp", 2, "--tp", 2)
+    assert run("sharded", "--steps", 4, "--dp", 2) == pytest.approx(expected, rel=tolerance, abs=0)
+    # Its checkpoint serves on the CPU too, where the other dtype gives other losses.
+    assert run("alone", "--steps", 5, "--device", "cpu")[:4] == expected
+    other = run("other", "--steps", 1, "--dtype", "bfloat16" if dtype == "float32" else "float32")
+    assert other != expected[:1]
+
+
+def test_the_gpus_are_used_if_there_are_any(example, monkeypatch):
+    for is_available, device in ((True, "cuda"), (False, "cpu")):
+        monkeypatch.setattr(torch.cuda, "is_available", lambda answer=is_available: answer)
+        assert example.parse_arguments(["text"]).device == device
+    assert "finds no GPU" in refusal(example, ["text", "--device", "cuda"])
 
 
 def test_a_run_that_dies_goes_back_to_its_last_checkpoint(example, files, alone, tmp_path):
@@ -349,3 +374,14 @@ def test_a_checkpoint_of_another_run_is_refused_and_kept(example, files, alone, 
 
     checkpoint.save({"weight": torch.ones(2)}, tmp_path / "out" / "checkpoint")
     assert "cannot resume from" in refusal(example, arguments(files, tmp_path / "out"))
+
+
+@pytest.mark.parametrize("device", [pytest.param("cuda", marks=pytest.mark.gpu)], indirect=True)
+def test_torchrun_trains_on_gpus(example, files, tmp_path, device):
+    options = ["--device", device, "--steps", 3]
+    assert example.main(arguments(files, tmp_path / "alone", *options)) == 0
+    launcher = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+    given = arguments(files, tmp_path / "out", *options)
+    ((status, output),) = finish(start(*launcher, "--nproc-per-node=2", SCRIPT, *given))
+    assert status == 0, output
+    assert losses_of(tmp_path / "out") == pytest.approx(losses_of(tmp_path / "alone"), rel=1e-4)

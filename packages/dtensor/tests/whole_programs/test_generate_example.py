@@ -166,6 +166,30 @@ def test_any_causal_model_is_sharded(example, folders, monkeypatch, capsys):
     assert " ".join(greedy_words(tiny_model("neox"), ["w1", "w2"], 4)) in shown
 
 
+@pytest.mark.parametrize(("dtype", "width"), [("float32", 4), ("bfloat16", 2)])
+def test_it_runs_on_any_device_and_in_16_bits(
+    example, folders, monkeypatch, capsys, device, dtype, width
+):
+    seen, generate = [], example.generate
+
+    def noting(model, *arguments):
+        seen.append({(x.device.type, x.itemsize) for x in model.parameters()})
+        return generate(model, *arguments)
+
+    monkeypatch.setattr(example, "generate", noting)
+    monkeypatch.setattr(funcol, "spawn", funcol.simulate)
+    options = [f"--model={folders / 'llama'}", "--prompt=w1 w2", "--tokens=4", f"--dtype={dtype}"]
+    # A GPU is the default where there is one.
+    monkeypatch.setattr(
+        sys, "argv", ["generate.py", *options, *["--device=cpu"] * (device == "cpu")]
+    )
+    assert example.main() == 0
+    assert seen == [{(device, width)}] * 3
+    if dtype == "float32":
+        words = greedy_words(tiny_model("llama"), ["question", "w1", "w2", "answer"], 4)
+        assert " ".join(words) in capsys.readouterr().out
+
+
 def test_the_status_tells_when_a_rank_differs(example, folders, monkeypatch, capsys):
     def spawn_with_a_wrong_rank(fn, ranks, args):
         first, second = funcol.simulate(fn, ranks, args=args)

@@ -1,7 +1,6 @@
-include_directories(. ..)
-
 if(FUNCOL_SANITIZE)
   add_executable(kernel_test tests/kernel_test.cpp job.cpp)
+  target_include_directories(kernel_test PRIVATE . ..)
   # The kernel moves memory in words of any width, whatever the tensor's type.
   target_compile_options(kernel_test PRIVATE -fno-strict-aliasing)
   target_link_libraries(kernel_test PRIVATE Threads::Threads)
@@ -11,34 +10,37 @@ if(NOT FUNCOL_PYTHON OR NOT FUNCOL_CUDA)
   return()
 endif()
 
-# Machine code for both, and PTX of the second for newer chips.
-set(CMAKE_CUDA_ARCHITECTURES 80-real 90)
 include(CheckLanguage)
 check_language(CUDA)
-if(CMAKE_CUDA_COMPILER)
-  execute_process(COMMAND ${CMAKE_CUDA_COMPILER} --list-gpu-code OUTPUT_VARIABLE chips ERROR_QUIET)
-endif()
-if(NOT chips MATCHES "sm_90")
+if(NOT CMAKE_CUDA_COMPILER)
   if(FUNCOL_STRICT)
     message(FATAL_ERROR "FUNCOL_STRICT needs a working nvcc of CUDA 11.8 or newer.")
   endif()
-  message(STATUS "No working nvcc of CUDA 11.8 or newer: building without the CUDA kernel.")
+  message(STATUS "No working nvcc: building without the CUDA kernel.")
   return()
 endif()
-enable_language(CUDA)
 
-add_module(_cuda binding.cpp job.cpp runtime.cu)
-# The runtime is linked in, and hidden from PyTorch's own copy. The two share the driver's context.
-set_target_properties(_cuda PROPERTIES
-  CUDA_STANDARD 17
-  CUDA_RUNTIME_LIBRARY Static
-  CUDA_VISIBILITY_PRESET hidden
-  LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
-target_link_options(_cuda PRIVATE LINKER:--exclude-libs,ALL)
+# The kernel is a project of its own, so that no failure of nvcc takes the CPU's engine with it.
+set(build ${CMAKE_CURRENT_BINARY_DIR}/module)
+set(module ${PROJECT_BINARY_DIR}/_cuda.abi3.so)
+set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
+set(settings "")
+foreach(name
+    CMAKE_BUILD_TYPE CMAKE_MAKE_PROGRAM CMAKE_LIBRARY_OUTPUT_DIRECTORY CMAKE_CXX_COMPILER
+    CMAKE_CXX_FLAGS CMAKE_CUDA_COMPILER CMAKE_CUDA_HOST_COMPILER CMAKE_CUDA_FLAGS
+    CMAKE_CUDA_ARCHITECTURES Python_INCLUDE_DIRS FUNCOL_STRICT)
+  if(NOT "${${name}}" STREQUAL "")
+    string(APPEND settings "set(${name} [==[${${name}}]==] CACHE STRING \"\" FORCE)\n")
+  endif()
+endforeach()
+file(WRITE ${build}-settings.cmake "${settings}")
 
-set(flags --fmad=false --threads=2 -Xcompiler=-Wall,-Wextra)
-if(FUNCOL_STRICT)
-  list(APPEND flags --Werror=all-warnings -Xcompiler=-Werror)
-  list(APPEND flags -Xptxas=--warn-on-spills,--warn-on-local-memory-usage,--warning-as-error)
+if(NOT FUNCOL_STRICT)
+  set(otherwise || ${CMAKE_COMMAND} -E echo "warning: nvcc failed, so there is no CUDA kernel.")
 endif()
-target_compile_options(_cuda PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:${flags}>")
+add_custom_target(_cuda ALL VERBATIM
+  COMMAND ${CMAKE_COMMAND} -E rm -f ${module}
+  COMMAND ${CMAKE_COMMAND} -S ${CMAKE_CURRENT_SOURCE_DIR}/module -B ${build}
+    -G ${CMAKE_GENERATOR} -C ${build}-settings.cmake
+    && ${CMAKE_COMMAND} --build ${build} ${otherwise})
+install(PROGRAMS ${module} DESTINATION funcol OPTIONAL)

@@ -70,6 +70,7 @@ class Call:
     text: str = ""
     # Set for one run at a time, by `_agreement/audit.py`.
     stamp: int = 0
+    _hollow: "Call | None" = None
 
     def __post_init__(self) -> None:
         dtype, shape, rank, _ = self.operand
@@ -93,7 +94,18 @@ class Call:
         words = self.digest, self.balance, self.stamp
         return [word - WORD * (word >= WORD // 2) for word in words]
 
+    def without_data(self) -> "Call":
+        """Return a call of no bytes that is compared, and named in errors, as this one is."""
+        if (hollow := self._hollow) is None:
+            nothing = self.operand._replace(dtype=torch.uint8, shape=(0,))
+            self._hollow = hollow = all_reduce(nothing, "sum")
+            hollow.digest, hollow.balance, hollow.text = self.digest, self.balance, str(self)
+        hollow.stamp = self.stamp
+        return hollow
+
     def __str__(self) -> str:
+        if self.text:
+            return self.text
         arguments = {
             Kind.ALL_REDUCE: self.reduction,
             Kind.ALL_GATHER: f"dim={self.dim}, sizes={list(self.received)}",

@@ -1,4 +1,4 @@
-"""What dtensor uses of the check that ranks agree. It is no public interface."""
+"""What dtensor uses beyond the public interface: mostly the check that ranks agree."""
 
 from torch import Tensor
 
@@ -14,6 +14,7 @@ from funcol._agreement.summaries import Summary, of_tensor
 from funcol._agreement.verdict import COARSE, FINE
 from funcol._agreement.verdict import GRADIENT as GRADIENT
 from funcol._check import user_line
+from funcol._operators.ordering import drawing_once as drawing_once
 from funcol._replicas import expect_equal
 from funcol._world.context import current_world
 

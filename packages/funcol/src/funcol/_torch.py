@@ -1,9 +1,11 @@
 """The private PyTorch names that only funcol uses, with the reason. Written against torch 2.13."""
 
+import contextlib
+import ctypes
 import functools
 import os
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
 from typing import Any, TypeVar, cast
 
@@ -11,8 +13,13 @@ import torch
 import torch.distributed as dist
 
 # `torch.distributed` has these classes too, but hides them from type checkers.
+from torch._C._distributed_c10d import AllgatherOptions as AllgatherOptions
+from torch._C._distributed_c10d import AllreduceOptions as AllreduceOptions
+from torch._C._distributed_c10d import AllToAllOptions as AllToAllOptions
+from torch._C._distributed_c10d import BroadcastOptions as BroadcastOptions
 from torch._C._distributed_c10d import FileStore as FileStore
 from torch._C._distributed_c10d import PrefixStore as PrefixStore
+from torch._C._distributed_c10d import ReduceScatterOptions as ReduceScatterOptions
 from torch._C._distributed_c10d import Store as Store
 from torch._C._distributed_c10d import Work as Work
 from torch._C._distributed_c10d import _resolve_process_group
@@ -188,19 +195,43 @@ def new_gloo(name: str, rank: int, size: int, timeout: timedelta) -> Any:
     return torch._C._distributed_c10d.ProcessGroupGloo(store, rank, size, timeout)
 
 
+@contextlib.contextmanager
+def abandoning_on_error(group: Any, work: Work) -> Iterator[None]:
+    """For a wait on gloo, which cannot cancel work. Its destructor would wait, even at exit."""
+    try:
+        yield
+    except BaseException:
+        if not work.is_completed():
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object((group, work)))
+        raise
+
+
+def gather_into(group: Any, whole: torch.Tensor, part: torch.Tensor, options: Any) -> Any:
+    """`all_gather_into_tensor` as a method, by the one name that every release has."""
+    return group._allgather_base(whole, part, options)
+
+
+def reduce_scatter_from(group: Any, part: torch.Tensor, whole: torch.Tensor, options: Any) -> Any:
+    """The same for `reduce_scatter_tensor`."""
+    return group._reduce_scatter_base(part, whole, options)
+
+
 def new_process_group(
-    ranks: Sequence[int], rank: int, name: str, key: str, timeout: timedelta, backend: str = ""
+    ranks: Sequence[int], rank: int, name: str, key: str, timeout: timedelta
 ) -> dist.ProcessGroup:
-    """Make a process group, by default with the default one's back end, involving its members only.
+    """Make a process group with the default one's back end, involving its members only.
 
     `dist.new_group` sorts the ranks, and names the group after those made before it, so that
     members with different histories never meet. These meet in the store under `key`.
     """
-    backend = dist.Backend(backend) if backend else dist.get_backend()
-    store = PrefixStore(key, default_store())
-    group, _ = c10d._new_process_group_helper(
-        len(ranks), rank, list(ranks), backend, store, cast(Any, name), timeout=timeout
-    )
+    default, store = cast(Any, process_groups.default_pg), PrefixStore(key, default_store())
+    arguments = len(ranks), rank, list(ranks), dist.get_backend(), store, cast(Any, name)
+    with contextlib.ExitStack() as stack:
+        # From a group with a `device_id`, PyTorch would split NCCL's, and that takes every rank.
+        if (bound := default.bound_device_id) is not None:
+            stack.callback(setattr, default, "bound_device_id", bound)
+            default.bound_device_id = None
+        group, _ = c10d._new_process_group_helper(*arguments, timeout=timeout)
     process_groups.pg_group_ranks[group] = {member: index for index, member in enumerate(ranks)}
     return cast(dist.ProcessGroup, group)
 

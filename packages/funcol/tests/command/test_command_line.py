@@ -34,7 +34,9 @@ def test_the_report(device):
     assert facts["back end"].strip().startswith("native (the default")
     assert facts["instruction set"].strip().startswith("portable (set by FUNCOL_ISA")
     assert facts["transport"].strip().startswith("shared memory")
-    if shutil.which("nvcc"):
+    if "PRETEND_GPU" in os.environ:
+        assert "emulated on the host" in facts["CUDA kernel"]
+    elif shutil.which("nvcc"):
         assert "sm_80 sm_90" in facts["CUDA kernel"]
     assert (
         facts["CUDA tensors"]

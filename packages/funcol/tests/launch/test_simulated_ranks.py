@@ -28,6 +28,45 @@ def test_each_rank_has_its_own_generator_and_the_callers_is_kept(device):
     assert results == [torch.cat([torch.rand(2, device=device) for _ in range(2)]).tolist()] * 2
 
 
+def test_ranks_may_have_a_gpu_each(device):
+    def total():
+        own = torch.device(device, funcol.get_rank() % max(torch.cuda.device_count(), 1))
+        x = torch.ones(2, device=own)
+        result = funcol.all_reduce(x, "sum", range(3))
+        return result.device == x.device, result.tolist()
+
+    assert funcol.simulate(total, 3) == [(True, [3, 3])] * 3
+
+
+def ranks_in_a_backward_pass(device, communicates):
+    x, seen = torch.ones(2, device=device, requires_grad=True), []
+    y = funcol.all_reduce(x, "sum", range(2)) if communicates else x * 2
+    y.register_hook(lambda _: seen.append(funcol.get_rank()))
+    y.sum().backward()
+    return seen, x.grad.tolist()
+
+
+def test_a_backward_pass_stays_with_its_rank(device):
+    def outside_inference_mode():
+        with torch.inference_mode(False):
+            return ranks_in_a_backward_pass(device, True)
+
+    assert funcol.simulate(outside_inference_mode, 2) == [([0], [2, 2]), ([1], [2, 2])]
+    with funcol.pretend(5, 8):
+        assert ranks_in_a_backward_pass(device, False) == ([5], [2, 2])
+    assert torch.autograd.is_multithreading_enabled()
+
+
+@pytest.mark.parametrize("device", [pytest.param("cuda", marks=pytest.mark.gpu)], indirect=True)
+def test_autograds_thread_does_not_pass_for_a_rank(device):
+    with (
+        funcol.pretend(5, 8),
+        torch.inference_mode(False),
+        pytest.raises(funcol.NotInitializedError, match="set_multithreading_enabled"),
+    ):
+        ranks_in_a_backward_pass(device, False)
+
+
 def test_a_ranks_first_call_has_the_callers_bits():
     x, threads = torch.arange(210.0).view(5, 6, 7).sin(), torch.get_num_threads()
     torch.set_num_threads(1)

@@ -92,7 +92,10 @@ def compiled_and_eager(compiler, cache, device):
         return value_and_gradient(compiled, device), value_and_gradient(every_collective, device)
 
 
-@pytest.mark.parametrize("compiler", ["eager", "aot_eager", "inductor"])
+INDUCTOR = pytest.param("inductor", marks=pytest.mark.real_gpu("Triton, which Inductor needs"))
+
+
+@pytest.mark.parametrize("compiler", ["eager", "aot_eager", INDUCTOR])
 def test_values_and_gradients(run_processes, device, compiler, tmp_path_factory):
     cache = str(tmp_path_factory.getbasetemp() / "compiler_cache")
     results = run_processes(2, on_device, device, compiled_and_eager, compiler, cache, device)

@@ -124,6 +124,7 @@ def test_an_fx_pass_accepts_the_graph(mode):
     torch.testing.assert_close(merged(x), 2 * x.sin())
 
 
+@pytest.mark.real_gpu("Triton, which Inductor needs")
 def test_inductor_accepts_the_graph(mode, device):
     from torch import _inductor
 

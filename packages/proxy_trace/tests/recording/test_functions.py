@@ -144,6 +144,7 @@ def test_copies_that_the_function_could_wait_for_are_recorded_as_blocking(
         assert not any(arg is True for arg in node.args)
 
 
+@pytest.mark.real_gpu("cuDNN")
 def test_a_recurrent_layer_is_right_or_refused(device):
     def function(x):
         return layer(x)[0]

@@ -16,7 +16,7 @@ from dtensor._layout.launch import has_no_peers
 from dtensor._layout.mesh import DeviceMesh
 from dtensor._layout.meshes import lifted, root_of
 from dtensor._moves.control import Control
-from dtensor._moves.pieces import by_way_of, copy_into
+from dtensor._moves.pieces import copy_into
 from dtensor._rng.generators import adopt
 from dtensor._runtime.labels import active_ledger
 from dtensor._runtime.sharded import Sharded
@@ -66,7 +66,7 @@ def make_alike(tensors: Mapping[str, Tensor], mesh: DeviceMesh, source: int | No
             if type(part) in (Tensor, nn.Parameter) and part.layout is torch.strided
             if not (part.is_meta or part.is_quantized or part.is_nested)
         }
-    everyone = Control("comparing a module's tensors", mesh.ranks, mesh.device_type).values(own)
+    everyone = Control("comparing a module's tensors", mesh.ranks).values(own)
     for name, (*form, first) in everyone[0].items():
         if not all(name in each and list(each[name][:2]) == form for each in everyone):
             continue
@@ -90,11 +90,8 @@ def _bits(tensor: Tensor) -> Tensor:
 
 
 def _receive(tensor: Tensor, part: Tensor, mesh: DeviceMesh, source: int) -> None:
-    def broadcast(values: Tensor) -> Tensor:
-        return funcol.wait_tensor(funcol.broadcast(values, source, mesh.ranks))
-
     with torch.inference_mode(part.is_inference()), torch.no_grad():
-        copy_into(part, by_way_of(mesh.device_type, broadcast, part.detach()))
+        copy_into(part, funcol.wait_tensor(funcol.broadcast(part.detach(), source, mesh.ranks)))
         if isinstance(tensor, Sharded):
             tensor._note_write()
 

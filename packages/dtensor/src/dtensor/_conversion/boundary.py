@@ -234,7 +234,7 @@ def _check_batch_sizes(batch: Tensor, layout: Layout) -> None:
     mesh, run = layout.mesh, run_of(batch)
     if not run.may_branch:
         return
-    rows = Control("comparing batch sizes", mesh.ranks, mesh.device_type, run).rows(len(batch))
+    rows = Control("comparing batch sizes", mesh.ranks, run).rows(len(batch))
     sizes = [size for (size,) in rows]
     if len(set(sizes)) > 1:
         raise ShardingError(

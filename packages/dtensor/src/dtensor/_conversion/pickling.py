@@ -154,7 +154,7 @@ def _save_together(layout: Layout, group: tuple[int, ...], destination: Any) -> 
     # Another thread's call would pair off with one of the main thread's.
     is_aside = is_real and threading.current_thread() is not threading.main_thread()
     tag = "dtensor.pickling" if is_aside else ""
-    control = Control("saving parts", group, layout.mesh.device_type, tag=tag)
+    control = Control("saving parts", group, tag=tag)
     described = digest((tuple(layout.shape), layout.dtype, layout.placements))
     try:
         rows = control.rows(described, *_file_of(destination))

@@ -37,7 +37,7 @@ def agree_on_shape(
         own = torch.tensor([local.shape], dtype=torch.long, device=mesh.device_type)
         shapes = funcol.wait_tensor(funcol.all_gather_tensor(own, 0, mesh.ranks)).tolist()
     else:
-        control = Control("comparing shapes", mesh.ranks, mesh.device_type, run)
+        control = Control("comparing shapes", mesh.ranks, run)
         rows = control.rows(digest(local.dtype), *local.shape)
         if len({row[0] for row in rows}) > 1:
             raise ShardingError(

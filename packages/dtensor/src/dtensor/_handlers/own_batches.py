@@ -168,7 +168,7 @@ def _prepare_gradient(tensor: Tensor, data: DeviceMesh) -> None:
 def _differ(tensors: Sequence[Tensor], numbers: list[Any], data: DeviceMesh, run: Run) -> bool:
     """Batches that differ nearly always do so in a sample, which spares reading them whole."""
     parts = [t._current() if isinstance(t, Sharded) else t for t in tensors]
-    control = Control("comparing batches", data.ranks, data.device_type, run)
+    control = Control("comparing batches", data.ranks, run)
     if run is Run.PREDICTED:  # Tensors are taken to differ, and numbers not to.
         return control.differ(0) or bool(tensors)
     with unrecorded():

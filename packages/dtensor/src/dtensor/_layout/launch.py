@@ -97,7 +97,8 @@ def _start_job(device_type: str) -> None:
     store = funcol.fresh_store(store, rank, size)
     backend = "gloo" if device_type == "cpu" else None
     if device_type == "cuda":
-        _choose_gpu(rank)
+        if _is_undecided():
+            _choose_gpu(rank)
         backend = _backend_for_gpus(store, rank, size)
     dist.init_process_group(backend, store=store, rank=rank, world_size=size)
 

@@ -1,5 +1,6 @@
 """Positions along a dimension: ranges, or a formula where their number is symbolic."""
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import final
@@ -11,6 +12,8 @@ from dtensor._layout.sizes import is_static, larger
 
 Runs = tuple[tuple[int, int], ...]
 """Ascending, disjoint (start, stop) ranges of positions along a dimension."""
+
+_WIDEST_PATTERN = 16  # In runs. A wider one is not recognised, and takes more kernels.
 
 
 @final
@@ -50,11 +53,36 @@ def indices(positions: Positions, device: torch.device) -> Tensor:
         return positions.compute(device)
     if (bounds := as_range(positions)) is not None:
         return torch.arange(*bounds, device=device)
-    count = total(positions)
-    starts, stops = torch.tensor(positions, device=device).unbind(1)
-    lengths = stops - starts
-    shifts = (stops - lengths.cumsum(0)).repeat_interleave(lengths, output_size=count)
-    return torch.arange(count, device=device) + shifts
+    if not is_listed(positions):
+        return torch.cat([torch.arange(*run, device=device) for run in positions])
+    # A list of them would have to be copied to an accelerator, and the host would wait for that.
+    parts = []
+    for pattern, period, repeats in _repetitions(positions):
+        once = torch.cat([torch.arange(*run, device=device) for run in pattern])
+        shifts = torch.arange(0, repeats * period, period, device=device)
+        parts.append((shifts.unsqueeze(1) + once).flatten())
+    return torch.cat(parts) if len(parts) > 1 else parts[0]
+
+
+@functools.lru_cache(maxsize=256)
+def _repetitions(runs: Runs) -> list[tuple[Runs, int, int]]:
+    """`runs` as stretches that each repeat a pattern: that pattern, its period, and how often."""
+
+    def stretch(first: int, width: int) -> tuple[Runs, int, int]:
+        end = first + width
+        period = runs[end][0] - runs[first][0] if end < len(runs) else 1
+        while end < len(runs) and runs[end] == tuple(at + period for at in runs[end - width]):
+            end += 1
+        return runs[first : first + width], max(period, 1), (end - first) // width
+
+    found, first = [], 0
+    while first < len(runs):
+        widths = range(1, min(_WIDEST_PATTERN, len(runs) - first) + 1)
+        # The best is the one that covers the most runs beyond its own pattern.
+        best = max((stretch(first, w) for w in widths), key=lambda s: len(s[0]) * (s[2] - 1))
+        found.append(best)
+        first += len(best[0]) * best[2]
+    return found
 
 
 def repeating(pattern: Runs, period: int, count: int) -> Formula:

@@ -71,7 +71,7 @@ class Agreeing:
         self, kernel: Callable[..., Any], plan: Plan, share: Share, group: Sequence[int]
     ) -> None:
         self.kernel, self.share, self.group = kernel, share, list(group)
-        self.slot, self.device = plan.call.slots[0], plan.call.mesh.device_type
+        self.slot = plan.call.slots[0]
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         run = run_of(self.slot.get(args, kwargs))
@@ -93,7 +93,7 @@ class Agreeing:
         self.share.before_collective = None
         kind = next((kind for kind in _CLASSES if isinstance(error, kind)), RuntimeError)
         own = None if error is None else (kind, str(error))
-        first = Control("agreeing on errors", self.group, self.device, run).failure(own)
+        first = Control("agreeing on errors", self.group, run).failure(own)
         if first is not None and run.has_values and self.group[first.place] != funcol.get_rank():
             told = first.kind(first.text)
             told.add_note(f"Raised for the values on rank {self.group[first.place]}.")

@@ -18,7 +18,7 @@ from dtensor._layout import split
 from dtensor._layout.mesh import DeviceMesh
 from dtensor._layout.placement import Shard
 from dtensor._layout.positions import Positions, total
-from dtensor._moves.pieces import by_way_of, end_to_end, put, take
+from dtensor._moves.pieces import end_to_end, put, take
 from dtensor._moves.runs import Run, run_of
 
 
@@ -107,8 +107,7 @@ class Batch:
             return flat
         if flat.is_meta:
             return flat.new_empty(length)
-        device = self.mesh.device_type
-        return by_way_of(device, lambda x: funcol.wait_tensor(collective(x, group=group)), flat)
+        return funcol.wait_tensor(collective(flat, group=group))
 
     def _pieces(self, buffer: Tensor) -> list[Iterable[tuple[Tensor, Any, Any]]]:
         """For each tensor, each rank's piece of `buffer` with its cut and shape."""

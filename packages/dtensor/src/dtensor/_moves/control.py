@@ -2,6 +2,7 @@
 
 They are no part of the program's communication. Dispatch modes do not see them and no graph holds
 them, but listeners hear of each. A prediction sends none, and gets only this rank's own answer.
+They go between the hosts whatever the mesh's device, so that no host waits for its accelerator.
 """
 
 import ctypes
@@ -38,7 +39,6 @@ class Control(NamedTuple):
     purpose: str
     group: Any
     """In any form that funcol takes."""
-    device: str | torch.device
     run: Run = Run.REAL
     tag: str = ""
 
@@ -48,24 +48,25 @@ class Control(NamedTuple):
         if self.run is Run.PREDICTED:
             return own
         with unrecorded():
-            own = own.to(self.device)
+            own = own.cpu()
             if kind == "all_reduce":
                 answer = funcol.all_reduce(own, "max", self.group, self.tag)
             elif kind == "broadcast":
                 answer = funcol.broadcast(own, 0, self.group, self.tag)
             else:
                 answer = funcol.all_gather_tensor(own, 0, self.group, self.tag, sizes=sizes)
-            return funcol.wait_tensor(answer).cpu()
+            return funcol.wait_tensor(answer)
 
     def most(self, *own: int) -> list[int]:
         """The largest that any rank has of each number."""
         with unrecorded():
-            return self.send("all_reduce", torch.tensor(own)).tolist()
+            return self.send("all_reduce", torch.tensor(own, device="cpu")).tolist()
 
     def rows(self, *own: int) -> list[list[int]]:
         """Each rank's numbers. All have equally many."""
         with unrecorded(), without_transforms():
-            return self.send(_GATHER, torch.tensor([own], dtype=torch.int64)).tolist()
+            row = torch.tensor([own], dtype=torch.int64, device="cpu")
+            return self.send(_GATHER, row).tolist()
 
     def values(self, own: _T) -> list[_T]:
         """Each rank's value, which may be anything that can be pickled."""

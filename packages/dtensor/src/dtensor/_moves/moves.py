@@ -1,6 +1,5 @@
 """Carrying out a route on one rank's local tensor."""
 
-import functools
 import itertools
 from collections.abc import Callable
 
@@ -18,7 +17,7 @@ from dtensor._layout.positions import Formula, Positions, chained, total
 from dtensor._layout.strides import memory_order
 from dtensor._moves.events import CommEvent, announce
 from dtensor._moves.exchange import bind_exchange
-from dtensor._moves.pieces import by_way_of, fill_with_identity, put, take
+from dtensor._moves.pieces import fill_with_identity, put, take
 from dtensor._planning.route import Hop, Kind, communicates, route
 
 Move = Callable[[Tensor], Tensor]
@@ -52,11 +51,6 @@ def mover(source: Layout, target: Layout, rank: int, copy: bool = False) -> Move
         return _in_memory_order(source, target, rank, copy, order)
     hops = route(source, target)
     steps = [_bind(hop, rank) for hop in hops]
-    if (device_type := source.mesh.device_type) != "cpu":
-        steps = [
-            functools.partial(by_way_of, device_type, step) if hop.communicates else step
-            for hop, step in zip(hops, steps, strict=True)
-        ]
     if copy and all(hop.kind in (Kind.SLICE, Kind.SPLIT_INTO_TERMS) for hop in hops):
         steps.append(lambda local: local.clone(memory_format=torch.contiguous_format))
     if len(steps) == 1:

@@ -1,6 +1,6 @@
 """Cutting parts out of local tensors, and putting them in."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -59,13 +59,6 @@ def copy_into(target: Tensor, values: Tensor) -> None:
         if known(step == 0) and target.size(dim) > 1:
             target, values = target.narrow(dim, 0, 1), values.narrow(dim, 0, 1)
     target.copy_(values)
-
-
-def by_way_of(device_type: str, collective: Callable[[Tensor], Tensor], local: Tensor) -> Tensor:
-    """`collective(local)`. After `cpu()` a part has left its mesh's device, which NCCL needs."""
-    if device_type != "cpu" and local.is_cpu:
-        return collective(local.to(device_type)).cpu()
-    return collective(local)
 
 
 def blank(

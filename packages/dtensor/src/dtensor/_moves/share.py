@@ -12,7 +12,6 @@ from dtensor._layout.layout import Layout
 from dtensor._layout.mesh import Coordinate
 from dtensor._layout.positions import Positions, as_range, indices, total
 from dtensor._layout.sizes import smaller
-from dtensor._moves.pieces import by_way_of
 from dtensor._planning.call import flattened
 from dtensor._planning.plan import Plan
 from dtensor._planning.signature import Factor
@@ -195,9 +194,7 @@ class Share:
         return self._run(funcol.all_gather_tensor, tensor, dim, self._group(mesh_dims))
 
     def _run(self, collective: Callable[..., Tensor], tensor: Tensor, *args: object) -> Tensor:
-        return by_way_of(
-            self._mesh.device_type, lambda x: funcol.wait_tensor(collective(x, *args)), tensor
-        )
+        return funcol.wait_tensor(collective(tensor, *args))
 
     def _group(self, mesh_dims: list[int]) -> tuple[int, ...]:
         if self.before_collective is not None:

@@ -180,7 +180,8 @@ def _normal(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     elif std.is_complex():
         raise RuntimeError("normal expects standard deviation to be non-complex")
     else:
-        condition = Condition(_local(std) >= 0, "normal expects all elements of std >= 0.0")
+        message = "normal expects all elements of std >= 0.0"
+        condition = Condition(_local(std) >= 0, message, is_asserted=False)
         result = _fill(noise, Distribution(_NORMAL, (), generator), condition).mul_(std)
     if not isinstance(mean, Tensor):  # CUDA would add a number without rounding it to the dtype.
         mean = _local(result).new_full((), mean)
@@ -205,8 +206,8 @@ def _native_dropout(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -
         _fill(mask, Distribution(op, (p, fused.outline(source._layout))))
         if source.dtype != torch.float64:  # The kernel rounds this to float32 before it divides.
             (keep,) = struct.unpack("f", struct.pack("f", keep))
-    else:
-        _fill(mask, Distribution(_BERNOULLI, (keep,)))
+        return aten.mul.Tensor(aten.mul.Tensor(source, mask), 1 / keep), mask
+    _fill(mask, Distribution(_BERNOULLI, (keep,)))
     # This overload, unlike the method, rounds the scale to a half type as the kernel does.
     return aten.mul_.Scalar(aten.mul.Tensor(source, mask), 1 / keep if keep else 0.0), mask
 

@@ -11,9 +11,10 @@ import funcol
 from dtensor._layout.mesh import DeviceMesh
 from dtensor._moves.control import Control
 from dtensor._moves.runs import Run, run_of
-from dtensor._torch import unrecorded
+from dtensor._torch import assert_on_device, unrecorded
 
 _SEED_AND_OFFSET = 16  # The bytes of an accelerator's generator state.
+_OFFSET_STEP = 4  # The numbers that Philox makes at once.
 
 
 class Condition(NamedTuple):
@@ -22,6 +23,8 @@ class Condition(NamedTuple):
     holds: Tensor
     """Booleans, for this rank's elements."""
     message: str
+    is_asserted: bool = True
+    """Whether an accelerator's kernel asserts it there, as opposed to having the host read it."""
 
 
 def default_generator(device: torch.device) -> Generator:
@@ -46,9 +49,13 @@ def adopt(
     if mesh.get_coordinate() is None or not (run.has_values or run is Run.PREDICTED):
         return generator
     with unrecorded():
+        if condition is not None and condition.is_asserted and not (local.is_cpu or local.is_meta):
+            if run.has_values:
+                assert_on_device(condition.holds.all(), condition.message)
+            condition = None
         failed = run.has_values and condition is not None and not condition.holds.all()
         if len(mesh.ranks) > 1:
-            control = Control("generator state", mesh.ranks, device, run)
+            control = Control("generator state", mesh.ranks, run)
             state = _blank_state(mesh) if generator is None else generator.get_state()
             if condition is None:
                 message = control.send("broadcast", state)
@@ -72,6 +79,9 @@ def _blank_state(mesh: DeviceMesh) -> Tensor:
 
 
 def fresh_seed(generator: Generator) -> int:
+    if generator.device.type != "cpu":  # The host knows its state, but would wait for a number.
+        generator.set_offset(offset := generator.get_offset() + _OFFSET_STEP)
+        return hash((generator.initial_seed(), offset)) % 2**62
     with unrecorded():
         return int(torch.randint(2**62, (), generator=generator, device=generator.device))
 

@@ -28,6 +28,7 @@ from dtensor._rng.generators import (
 from dtensor._rng.library import LIBRARY, define
 from dtensor._rng.mode import is_counter_based
 from dtensor._torch.dynamo import in_compiler
+from funcol._internals import drawing_once
 
 
 @final
@@ -64,8 +65,8 @@ def drawn(
         sizes.append(number)
         return {"size": len(sizes) - 1}
 
-    holds, message = condition or (None, "")
-    what = [str(distribution.op), distribution.args, counter_based, message]
+    holds, *terms = condition or (None,)
+    what = [str(distribution.op), distribution.args, counter_based, *terms]
     where = [mesh.ranks, mesh.shape, spelled, shape, stride, order]
     recipe = json.dumps([what, where], default=symbol)
     return _DRAW(local.detach(), holds, recipe, sizes, distribution.generator)
@@ -81,7 +82,10 @@ def in_step(
     its results must be put in the list.
     """
     results: list[Tensor] = []
-    yield _BEGIN(operand, list(mesh.ranks), shard, generator), results
+    copy = _BEGIN(operand, list(mesh.ranks), shard, generator)
+    # The compiler would give a kernel that it runs again a generator of its own, in both passes.
+    with drawing_once():
+        yield copy, results
     _END(operand.new_empty(0), [result.detach() for result in results], generator)
 
 
@@ -94,11 +98,11 @@ def _draw(
     after: Tensor | None = None,
 ) -> Tensor:
     what, where = json.loads(recipe, object_hook=lambda symbol: sizes[symbol["size"]])
-    name, args, counter_based, message = what
+    name, args, counter_based, *terms = what
     ranks, grid, spelled, shape, stride, order = where
     mesh = rebuild_mesh(like.device.type, tuple(ranks), tuple(grid))
     layout = rebuild_layout(mesh, spelled, shape, like.dtype, stride, 0, order)
-    generator = adopt(mesh, given, like, None if holds is None else Condition(holds, message))
+    generator = adopt(mesh, given, like, None if holds is None else Condition(holds, *terms))
     distribution = Distribution(operator.attrgetter(name)(torch.ops), tuple(args), given)
     result = like.new_empty(like.shape)
     if distribution.op is fused.TOSS:

@@ -1,18 +1,21 @@
 """Fused attention. Query heads are `g` groups of `r`, and each group shares one key head."""
 
+import functools
 import itertools
 from typing import Any
 
 import torch
 
 from dtensor._layout.layout import Layout
+from dtensor._layout.strides import expanded_dims
 from dtensor._moves.pieces import blank, put, take
 from dtensor._moves.share import Share
 from dtensor._planning.call import Call
 from dtensor._planning.declaring import declare, rule
-from dtensor._planning.schema import overloads
+from dtensor._planning.schema import describe, overloads
 from dtensor._planning.signature import Dims, Signature, Term
 from dtensor._rules.reductions import summation_dtype
+from dtensor._torch import Operator
 
 aten = torch.ops.aten
 
@@ -63,7 +66,11 @@ def _by_head(name: str, tensor: Any) -> Dims:
         return ()
     if name == "attn_bias":
         scores: list[Term] = ["b", ("g", "r"), None, None]
-        return scores[4 - tensor.ndim :]
+        scores = scores[4 - tensor.ndim :]
+        # PyTorch has expanded a mask. Where it only repeats, `_with_fitted_bias` cuts it for free.
+        repeats = set(expanded_dims(tensor.shape, tensor.stride))
+        repeats -= {shard.dim for _, shard in tensor.splits}
+        return [None if dim in repeats else term for dim, term in enumerate(scores)]
     if tensor.ndim < 3:  # Generator states and placeholders.
         return [None] * tensor.ndim
     return ["b", "g" if name in ("key", "value") else ("g", "r"), *[None] * (tensor.ndim - 2)]
@@ -78,19 +85,30 @@ def _on_accelerator(call: Call, results: list[str], **options: Any) -> Signature
     outputs = [_by_head(name, result) for name, result in zip(names, call.results, strict=False)]
     if call["dropout_p"] > 0:  # A rank with no head draws too, to keep its generator in step.
         return Signature(inputs, outputs, local=_widened, when="b g r", always=True, **options)
-    has_bias = call.get("attn_bias") is not None
-    return Signature(inputs, outputs, local=_run if has_bias else None, **options)
+    return Signature(inputs, outputs, **options)
 
 
-def _run(share: Share, /, *args: Any, **kwargs: Any) -> Any:
-    """The operator, with the aligned rows of bias that cutting or moving it may have lost."""
-    given = share.plan.call.named(args, kwargs)
-    bias = given.get("attn_bias")
-    if bias is not None and any(step % _BIAS_ALIGNMENT for step in bias.stride()[:-1]):
-        length = bias.size(-1)
-        padded = torch.constant_pad_nd(bias, [0, -length % _BIAS_ALIGNMENT])
-        given["attn_bias"] = padded.contiguous()[..., :length]
-    return share.op(**given)
+def _with_fitted_bias(op: Operator, /, *args: Any, **kwargs: Any) -> Any:
+    """The operator, with a bias of the query's batches and heads, in the aligned rows it needs."""
+    given = describe(op).named(args, kwargs)
+    if (bias := given.get("attn_bias")) is not None and given["query"].ndim == 4:
+        for dim in range(-bias.ndim, -2):
+            if bias.size(dim) > given["query"].size(dim):
+                bias = bias.narrow(dim, 0, given["query"].size(dim))
+        if any(step % _BIAS_ALIGNMENT for step in bias.stride()[:-1]):
+            length = bias.size(-1)
+            padded = torch.constant_pad_nd(bias, [0, -length % _BIAS_ALIGNMENT])
+            bias = padded.contiguous()[..., :length]
+        given["attn_bias"] = bias
+    return op(**given)
+
+
+for _op in overloads(
+    "_scaled_dot_product_cudnn_attention _scaled_dot_product_cudnn_attention_backward "
+    "_scaled_dot_product_efficient_attention _scaled_dot_product_efficient_attention_backward"
+):
+    _kernel = functools.partial(_with_fitted_bias, _op)
+    declare(_op, kernel=lambda *_, kernel=_kernel, **__: kernel)
 
 
 def _widened(share: Share, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
@@ -107,7 +125,7 @@ def _widened(share: Share, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
             # The backward kernels count on the order that `out` has in memory.
             given[slot.name] = blank(local, layout.shape, layout.stride).zero_()
             put(given[slot.name], own, local)
-    results = list(_run(share, **given))
+    results = list(_with_fitted_bias(share.op, **given))
     for index, layout in enumerate(plan.results):
         if results[index] is not None and isinstance(layout, Layout) and layout.splits:
             part = take(results[index], layout.part(share.coordinate))

@@ -8,10 +8,10 @@ be found. A call gets the layouts that planning would give, so ranks agree whate
 import operator
 from collections.abc import Sequence
 from itertools import accumulate
+from types import NoneType
 from typing import Any, NamedTuple, final
 
 import torch
-from torch import Tensor
 
 from dtensor._caches import new_table, recall, remember
 from dtensor._layout import split
@@ -73,21 +73,26 @@ class _Operators:
             local = kernel(*positional, **named)
         except Exception:
             return None  # Planning raises the error that the global shapes give, on every rank.
-        layouts = tuple(map(self._resized, known, local if type(local) is tuple else (local,)))
-        if None in layouts:
+        parts = local if type(local) is tuple else (local,)
+        layouts = tuple(map(self._resized, known, parts))
+        if any(layout is NotImplemented for layout in layouts):
             return None
         results = layouts if type(local) is tuple else layouts[0]
         return Program(kernel, results), Program(lambda *_, **__: local, results)
 
-    def _resized(self, result: _Result, local: Tensor | None) -> Layout | None:
+    def _resized(self, result: _Result | None, local: Any) -> Any:
+        """What stands for `local` among a program's results, or NotImplemented."""
+        if result is None or local is None:  # Such as attention's lengths, which no rank divides.
+            return local if local is None or type(local) is int else NotImplemented
         like, order, split = result
-        if local is None or len(shape := list(local.shape)) != len(order) or not is_static(*shape):
-            return None
+        if len(shape := list(local.shape)) != len(order) or not is_static(*shape):
+            return NotImplemented
         for dim, (index, source) in split.items():
             shape[dim] = self.operands[index].shape[source]
         layout = like.resized(tuple(shape), strides_in_order(shape, order))
         coordinate = like.mesh.coordinate_of(self.rank)
-        return layout if coordinate and layout.local_shape(coordinate) == local.shape else None
+        fits = coordinate and layout.local_shape(coordinate) == local.shape
+        return layout if fits else NotImplemented
 
     def learn(self, plan: Plan, program: Program) -> None:
         call = plan.call
@@ -97,17 +102,22 @@ class _Operators:
             remember(_families, self.key, program)  # It knows no size.
             return
         layouts = plan.results if type(plan.results) is tuple else (plan.results,)
+        is_blind = self.record.blind_to == "all sizes"
+        others = (int, NoneType) if is_blind else ()
         if (
             not plan.splits
             or call.schema.written
             or any(p.is_partial() for operand in call.operands for p in operand.placements)
-            or not all(type(layout) is Layout and _is_dense(layout) for layout in layouts)
+            or not all(_is_dense(x) if type(x) is Layout else type(x) in others for x in layouts)
             or program.kernel is not own_kernel(self.record, self.args, self.kwargs)
         ):
             return
-        results = [_Result(x, memory_order(x.stride), self._sources(x)) for x in layouts]
-        if all(shard.dim in split for x, _, split in results for _, shard in x.splits):
-            is_general = self.record.blind_to == "all sizes" and _splits_whole_factors(plan)
+        results = [
+            _Result(x, memory_order(x.stride), self._sources(x)) if type(x) is Layout else None
+            for x in layouts
+        ]
+        if all(s.dim in split for x, _, split in filter(None, results) for _, s in x.splits):
+            is_general = is_blind and _splits_whole_factors(plan)
             remember(_families, self.key if is_general else (self.key, self.sizes), results)
 
     def _sources(self, result: Layout) -> dict[int, tuple[int, int]]:

@@ -137,6 +137,8 @@ def may_be_zero(value: Any) -> bool:
 
 def _may_have(test: Callable[[Tensor], Tensor], tensor: Tensor) -> bool:
     """A graph must hold for any values. A prediction is for ordinary ones."""
+    if not (tensor.is_cpu or tensor.is_meta):  # To look would be to wait for the accelerator.
+        return True
     if (run := run_of(tensor)) is not Run.REAL:
         return run.is_recorded
     with unrecorded():

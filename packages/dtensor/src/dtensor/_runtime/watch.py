@@ -49,7 +49,7 @@ def confirm_on_all_ranks(mesh: DeviceMesh) -> None:
     """Check that the other ranks have found a write too, before any of them acts on it."""
     if mesh.get_coordinate() is None or mesh.size() == 1:
         return
-    control = Control("agreeing on a local write", mesh.ranks, mesh.device_type)
+    control = Control("agreeing on a local write", mesh.ranks)
     with unrecorded():
         try:
             control.send("all_reduce", torch.zeros(_ROLL_CALL, dtype=torch.int8))

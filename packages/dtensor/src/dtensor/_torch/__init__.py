@@ -5,7 +5,6 @@ are in `symbols.py`, those for Dynamo in `dynamo.py`, and what has no name at al
 """
 
 import contextlib
-import ctypes
 import functools
 import warnings
 from collections import OrderedDict
@@ -49,6 +48,11 @@ tree_flatten, tree_unflatten = _internals.pytree.tree_flatten, _internals.pytree
 
 
 # Operators
+
+
+def assert_on_device(holds: torch.Tensor, message: str) -> None:
+    """Fail in an accelerator's stream, as its kernels do, without making the host wait (2.1+)."""
+    torch._assert_async(holds, message)
 
 
 def kernel_of(op: Operator) -> Callable[..., Any]:
@@ -271,21 +275,8 @@ def is_checkpointing() -> bool:
     return hooks is not None and getattr(hooks[0], "__module__", "") == "torch.utils.checkpoint"
 
 
-@skip_dynamo
-def get_thread_state(key: str) -> Any:
-    """Thread-local state that, unlike Python's, follows a backward pass to its threads (2.1+)."""
-    return torch._C._get_obj_in_tls(key) if torch._C._is_key_in_tls(key) else None
-
-
-@skip_dynamo
-def set_thread_state(key: str, value: Any) -> None:
-    """Set what `get_thread_state` reads. None removes it, as a thread must before it ends."""
-    if value is None and hasattr(torch._C, "_remove_obj_from_tls"):  # 2.11 can only overwrite.
-        torch._C._remove_obj_from_tls(key)
-        return
-    if torch.__version__ < "2.13":  # It releases a reference that it never took.
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))
-    torch._C._stash_obj_in_tls(key, value)
+get_thread_state = skip_dynamo(_internals.get_thread_state)
+set_thread_state = skip_dynamo(_internals.set_thread_state)
 
 
 # Autograd's records in a tensor

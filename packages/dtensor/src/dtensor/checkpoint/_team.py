@@ -5,8 +5,6 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, TypeVar, final
 
-import torch.distributed as dist
-
 import funcol
 from dtensor._errors import CheckpointError
 from dtensor._moves.control import Control, Failure
@@ -26,7 +24,7 @@ class Team:
             return
         if group is None:
             group = list(range(funcol.get_world_size()))
-        self._control = Control("checkpointing", group, _device_for(group))
+        self._control = Control("checkpointing", group)
         self.ranks = list(funcol.get_group_ranks(group))
         self.rank, self.size = self.ranks.index(funcol.get_rank()), len(self.ranks)
 
@@ -75,15 +73,6 @@ class Team:
         with self.together(activity):
             result = work() if self.rank == 0 else None
         return self.gather(result)[0]  # type: ignore[return-value]
-
-
-def _device_for(group: Any) -> str:
-    """The CPU, if `group` serves it. A group that PyTorch sets up on a GPU has NCCL alone."""
-    if not dist.is_initialized():
-        return "cpu"
-    config = dist.get_backend_config(group if isinstance(group, dist.ProcessGroup) else None)
-    devices = [pair.partition(":")[0] for pair in config.split(",")]
-    return "cpu" if "cpu" in devices else devices[0]
 
 
 def _reason(error: Exception) -> str:

@@ -86,7 +86,7 @@ def _compare(tensor: Tensor, mesh: Any, what: str) -> None:
         return
     with unrecorded():
         own = digest((tensor.shape, tensor.dtype), [tensor.clone()])
-    rows = Control("comparing replicas", mesh.ranks, mesh.device_type).rows(own)
+    rows = Control("comparing replicas", mesh.ranks).rows(own)
     digests = dict(zip(mesh.ranks, rows, strict=True))
     for rank in mesh.ranks:
         first = mesh.ranks_along(mesh.coordinate_of(rank), copies)[0]

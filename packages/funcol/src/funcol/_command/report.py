@@ -46,7 +46,7 @@ def lines() -> Iterator[str]:
 
 def _describe_kernel() -> str:
     try:
-        return f"built with {load_kernel().BUILD}, and as PTX for newer chips"
+        return f"built with {load_kernel().BUILD}"
     except KernelError as error:
         return f"missing ({error})"
 

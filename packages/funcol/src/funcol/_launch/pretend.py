@@ -35,12 +35,8 @@ def pretend(rank: int, world_size: int) -> Iterator[None]:
         (5, 64)
     """
     check_rank(rank, world_size)
-    before = context.thread.world
-    context.become(_LoneRank(rank, world_size))
-    try:
+    with context.being(_LoneRank(rank, world_size)):
         yield
-    finally:
-        context.become(before)
 
 
 def is_pretending() -> bool:

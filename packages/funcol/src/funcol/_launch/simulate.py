@@ -100,6 +100,21 @@ class _Globals:
         self._restore_mode_flags()
 
 
+def _evaluate(calls: Sequence[Call], inputs: Sequence[Tensor]) -> list[Tensor]:
+    # Another rank's input may require grad, whatever this rank's does.
+    inputs = [x.detach() if x.requires_grad else x for x in inputs]
+    devices = [x.device for x in inputs]
+    if len(set(devices)) == 1:
+        return evaluate(calls, inputs)
+    if len({device.type for device in devices}) > 1:
+        raise BackendError(
+            f"The ranks have brought tensors on {', '.join(map(str, devices))} to {calls[0]}. "
+            "Give every rank the same kind of device."
+        )
+    results = evaluate(calls, [x.to(devices[0]) for x in inputs])
+    return [result.to(device) for result, device in zip(results, devices, strict=True)]
+
+
 def is_simulating() -> bool:
     """Tell whether this thread is a rank of `simulate`, and so shares its process with the rest."""
     return isinstance(context.thread.world, _Rank)
@@ -239,6 +254,8 @@ class _Simulation(Generic[T]):
     def meet(self, rank: _Rank, group: Group, call: Call, tensor: Tensor) -> Tensor:
         if self._cancelled:
             raise KeyboardInterrupt
+        # `torch.inference_mode(False)` turns them on, until it ends. See `context.being`.
+        torch.autograd.set_multithreading_enabled(False)
         rank.waiting = (group, call, tensor)
         self._arrived[group.name] += 1
         if self._arrived[group.name] == group.size:
@@ -254,15 +271,13 @@ class _Simulation(Generic[T]):
         return outcome
 
     def main(self, rank: _Rank) -> None:
-        context.become(rank)
         # PyTorch holds the cache's lock during a cast, and a subclass's cast may communicate.
         torch.set_autocast_cache_enabled(False)
         # Until PyTorch is asked, a new thread has MKL's own number of threads, and other last bits.
         torch.get_num_threads()
         try:
             self._await_turn(rank)
-            # Autograd would hand a GPU's backward passes to one thread, which is no rank.
-            with torch.autograd.set_multithreading_enabled(False):
+            with context.being(rank):
                 self._results[rank.rank] = self._fn()
         except BaseException as error:
             self._errors.append((rank.rank, error))
@@ -300,8 +315,7 @@ class _Simulation(Generic[T]):
             outcomes = [StampsDiffer() for _ in members]
         else:
             try:
-                # Another rank's input may require grad, whatever this rank's does.
-                outcomes = evaluate(calls, [x.detach() if x.requires_grad else x for x in inputs])
+                outcomes = _evaluate(calls, inputs)
             except Exception as error:
                 outcomes = [error] * group.size
         for index, rank in enumerate(members):

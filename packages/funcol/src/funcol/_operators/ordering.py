@@ -13,7 +13,9 @@ PyTorch's effect tokens would do much of this, but they turn the disk cache off 
 activation checkpointing.
 """
 
-from collections.abc import Sequence
+import contextlib
+import itertools
+from collections.abc import Iterator, Sequence
 from typing import Any, final
 
 import torch
@@ -53,13 +55,35 @@ def keep_in_order(op: Any, *, lib: torch.library.Library | None = None) -> None:
     torch.library.register_torch_dispatch(op, _torch.FunctionalTensorMode, _record, lib=lib)
 
 
-@final
-class _Pinned(dict[str, Any]):
+@contextlib.contextmanager
+def drawing_once() -> Iterator[None]:
+    """Keep the compiler from recomputing a random operator of the block, or what follows it."""
+    graph = _torch.graph_being_compiled()
+    before = 0 if graph is None else len(graph.nodes)
+    yield
+    if graph is not None:
+        added = itertools.islice(graph.nodes, before, None)
+        for node in itertools.dropwhile(lambda node: not _draws(node), added):
+            if not isinstance(node.meta, _Marked):
+                node.meta = _Marked(node.meta | _torch.marks_against_recomputing(None))
+
+
+def _draws(node: Node) -> bool:
+    is_seeded = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
+    return is_seeded and type(node.meta) is not _Pinned
+
+
+class _Marked(dict[str, Any]):
     """A node's metadata, with the marks that PyTorch sets on whole regions after tracing them."""
 
     def __setitem__(self, key: str, value: Any) -> None:
         if key not in (_torch.PASS_MARK, _torch.RECOMPUTE_MARK) or key not in self:
             super().__setitem__(key, value)
+
+
+@final
+class _Pinned(_Marked):
+    """That of a node which is kept in order."""
 
 
 def _record(

@@ -36,7 +36,7 @@ def reduce(parts: Sequence[Tensor], reduction: str) -> Tensor:
     dtype = parts[0].dtype
     if len(parts) == 1:
         return parts[0].clone(memory_format=torch.contiguous_format)
-    if dtype in ACCUMULATORS:
+    if dtype in ACCUMULATORS and reduction not in ("min", "max"):
         return reduce([part.to(ACCUMULATORS[dtype]) for part in parts], reduction).to(dtype)
     if dtype in _SIGNED_TWINS:
         signed = _SIGNED_TWINS[dtype]

@@ -1,6 +1,5 @@
 """The process group of a group's leaders: the only way by which tensors leave a host."""
 
-import ctypes
 import time
 from collections.abc import Sequence
 from datetime import timedelta
@@ -40,13 +39,8 @@ class Bridge:
             [size * width for size in sizes],
             [piece.nbytes for piece in pieces],
         )
-        try:
+        with _torch.abandoning_on_error(self._group, work):
             self._wait(work)
-        except BaseException:
-            if not work.is_completed():
-                # gloo cannot cancel work, and its destructor would wait for it, even at exit.
-                ctypes.pythonapi.Py_IncRef(ctypes.py_object((self._group, work, sent, received)))
-            raise
         return received.split_with_sizes(list(sizes))
 
     def _wait(self, work: _torch.Work) -> None:

@@ -1,10 +1,13 @@
 """Which rank this thread is: a simulated one if it has been told so, else the process's."""
 
+import contextlib
 import os
 import threading
 import weakref
+from collections.abc import Iterator
 from typing import final
 
+import torch
 import torch.distributed as dist
 from torch.compiler import is_dynamo_compiling
 
@@ -13,6 +16,7 @@ from funcol._errors import NotInitializedError
 from funcol._torch import constant_when_compiling, process_groups
 from funcol._world.groups import Group, GroupLike, World
 from funcol._world.process import ProcessWorld
+from subclass_core._internals import get_thread_state, set_thread_state
 
 
 @final
@@ -23,6 +27,9 @@ class _ThreadContext(threading.local):
 
 
 thread = _ThreadContext()
+# The threads that have a world of their own, and the mark that their backward passes carry.
+_thread_ranks: set[int] = set()
+_IS_A_RANK = "funcol.is_a_rank"
 
 # The process's world, and the default process group that it was made for.
 _process: tuple[World, weakref.ref[dist.ProcessGroup]] | None = None
@@ -33,19 +40,46 @@ def current_world() -> World:
     world = thread.world
     if world is not None:
         return world
+    if _thread_ranks:
+        _refuse_autograds_thread()
     process = _process
     if process is not None and process[1]() is process_groups.default_pg:
         return process[0]
     return _join()
 
 
-def become(world: World | None) -> None:
-    """Make this thread a rank of `world`; or with None, of the process's job."""
+@contextlib.contextmanager
+def being(world: World) -> Iterator[None]:
+    """Make this thread a rank of `world`, and keep its backward passes in this thread."""
+    before = thread.world
+    _become(world)
+    try:
+        # Autograd would hand a GPU's part to one thread for that device, which is no rank.
+        with torch.autograd.set_multithreading_enabled(False):
+            yield
+    finally:
+        _become(before)
+
+
+def _become(world: World | None) -> None:
     thread.world = world
+    set_thread_state(_IS_A_RANK, None if world is None else True)
     if world is None:
+        _thread_ranks.discard(threading.get_ident())
         del here.ledger
     else:
+        _thread_ranks.add(threading.get_ident())
         here.ledger = world.ledger
+
+
+def _refuse_autograds_thread() -> None:
+    """It must not pass for the process's rank while it works for a simulated one."""
+    if get_thread_state(_IS_A_RANK):
+        raise NotInitializedError(
+            "A simulated or pretended rank has let autograd run its backward pass in another "
+            "thread, as torch.inference_mode(False) does, and that thread is no rank. Call "
+            "backward under `with torch.autograd.set_multithreading_enabled(False):`."
+        )
 
 
 def is_initialized() -> bool:
@@ -114,6 +148,8 @@ def find_group(group: GroupLike, tag: str = "") -> Group:
     # `current_world`, written out: every collective comes this way.
     world, process = thread.world, _process
     if world is None:
+        if _thread_ranks:
+            _refuse_autograds_thread()
         world = process[0] if process and process[1]() is process_groups._default_pg else _join()
     if type(group) is not tuple and (entry := world.by_identity.get(id(group))):
         return entry[0]

@@ -5,6 +5,7 @@ import warnings
 from datetime import timedelta
 from typing import final
 
+import torch
 import torch.distributed as dist
 
 from funcol import _torch
@@ -14,12 +15,13 @@ from funcol._coordination.open_files import require_files
 from funcol._coordination.rendezvous import Rendezvous, meet
 from funcol._coordination.roll_call import roll_call
 from funcol._errors import BackendError, CollectiveWarning
+from funcol._transports.detour import Detour
 from funcol._transports.gpu.routes import DeviceTransport
-from funcol._transports.heartbeats import HeartbeatError
+from funcol._transports.heartbeats import HeartbeatError, Heartbeats
 from funcol._transports.hierarchy import HierarchicalTransport
 from funcol._transports.hosts import find_hosts
 from funcol._transports.interface import Transport
-from funcol._transports.process_group import ProcessGroupTransport
+from funcol._transports.process_group import over, over_own_gloo
 from funcol._transports.segment import SegmentError
 from funcol._transports.shared_memory import SharedMemoryTransport
 from funcol._world.groups import Group, World
@@ -73,31 +75,15 @@ class ProcessWorld(World):
                 "calls of use_backend and kind of device."
             )
         require_files(meeting)
-        if backend == "native" and not on_cpu:
-            return DeviceTransport(meeting, lambda: self.process_group(group))
-        if backend == "native":
-            try:
-                hosts = find_hosts(meeting)
-                if len(hosts) == 1:
-                    return SharedMemoryTransport(meeting)
-                return HierarchicalTransport(meeting, hosts)
-            except HeartbeatError as error:
-                warnings.warn(
-                    f"The ranks of group {list(group.ranks)} cannot all connect to each other "
-                    f"({error}), so it uses the slower process group, whose errors name no rank. "
-                    "Set GLOO_SOCKET_IFNAME to the interface between the hosts.",
-                    CollectiveWarning,
-                    stacklevel=2,
-                )
-            except SegmentError as error:
-                warnings.warn(
-                    f"Group {list(group.ranks)} got no shared memory ({error}), so it uses the "
-                    "slower process group. Check the limits on memory and open files.",
-                    CollectiveWarning,
-                    stacklevel=2,
-                )
-        name = self.process_group(group).group_name
-        return ProcessGroupTransport(name, group.ranks, meeting.deadline, check_calls=check_calls)
+        if on_cpu:
+            return self._between_cpus(group, meeting, backend, check_calls)
+        return DeviceTransport(
+            meeting,
+            lambda: self.process_group(group),
+            lambda: self._between_cpus(group, meeting, backend, check_calls),
+            check_calls=check_calls,
+            may_use_kernel=backend == "native",
+        )
 
     def agree_on_backend(self, group: Group, backend: Backend) -> None:
         self._switching[group].agree(backend, self._timeout(group))
@@ -107,6 +93,46 @@ class ProcessWorld(World):
             return roll_call(_internals.default_store(), group.name, group.ranks, group.rank, stamp)
         except dist.DistNetworkError:  # The store has ended with the rank that held it.
             return None
+
+    def _between_cpus(
+        self, group: Group, meeting: Rendezvous, backend: Backend, check_calls: bool
+    ) -> Transport:
+        """Open a transport for CPU tensors, which shares nothing with any other."""
+        model = _torch.beneath(self._model(group))
+        theirs = _torch.backend_name(model, torch.device("cpu"))
+        try:
+            if backend == "native":
+                hosts = find_hosts(meeting)
+                if len(hosts) == 1:
+                    return SharedMemoryTransport(meeting)
+                return HierarchicalTransport(meeting, hosts)
+            if not theirs:  # Nothing has shown yet that gloo can reach the other hosts.
+                Heartbeats(meeting).close()
+        except HeartbeatError as error:
+            warnings.warn(
+                f"The ranks of group {list(group.ranks)} cannot all connect to each other "
+                f"({error}), so it uses the slower process group, whose errors name no rank. "
+                "Set GLOO_SOCKET_IFNAME to the interface between the hosts.",
+                CollectiveWarning,
+                stacklevel=2,
+            )
+            if not theirs:
+                transport = over(self.process_group(group), meeting, None, check_calls=check_calls)
+                return Detour(transport, torch.accelerator.current_accelerator() or "cpu")
+        except SegmentError as error:
+            warnings.warn(
+                f"Group {list(group.ranks)} got no shared memory ({error}), so it uses the "
+                "slower process group. Check the limits on memory and open files.",
+                CollectiveWarning,
+                stacklevel=2,
+            )
+        if theirs in ("gloo", ""):
+            return over_own_gloo(meeting, check_calls=check_calls)
+        return over(self.process_group(group), meeting, None, check_calls=check_calls)
+
+    def _model(self, group: Group) -> dist.ProcessGroup:
+        """The process group whose settings apply to `group`."""
+        return _named(self._process_groups.get(group.name, self._default_name))
 
     def _meet(self, group: Group, purpose: str, switching: Switching | None = None) -> Rendezvous:
         deadline = Deadline(self._timeout(group))
@@ -120,8 +146,7 @@ class ProcessWorld(World):
             if not text.replace(".", "", 1).isdecimal() or float(text) == 0:
                 raise ValueError(f"FUNCOL_TIMEOUT={text} is not a time. Set it to seconds, as 90.")
             return float(text)
-        name = self._process_groups.get(group.name, self._default_name)
-        return _torch.timeout_of(_named(name)).total_seconds()
+        return _torch.timeout_of(self._model(group)).total_seconds()
 
     def _forget_destroyed(self) -> None:
         """Free the segments of adopted process groups that the user has since destroyed."""

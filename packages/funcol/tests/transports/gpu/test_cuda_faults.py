@@ -109,7 +109,8 @@ def outlive_a_peer(machine, folder, killed):
     rank = int(child == 0)
     dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=2)
     with machine.entered():
-        total = reduce(machine, PAIR, length=2**21 if machine.device == "cuda" else 2**16)
+        # With a tag, the hosts compare no claims, and so leave it to the kernel to find the loss.
+        total = reduce(machine, PAIR, "tag", length=2**21 if machine.device == "cuda" else 2**16)
         if rank == 1:
             try:
                 if killed:
@@ -120,9 +121,9 @@ def outlive_a_peer(machine, folder, killed):
                 os._exit(0)
         assert total.eq(2).all()
         os.waitpid(child, 0)
-        assert reduce(machine, PAIR).isnan().all()
+        assert reduce(machine, PAIR, "tag").isnan().all()
         with pytest.raises(funcol.PeerLostError, match=r"rank 1 ended .* collective 2 of group"):
-            reduce(machine, PAIR)
+            reduce(machine, PAIR, "tag")
     return (torch.ones(2, device=machine.device) + 1).tolist()
 
 

@@ -145,6 +145,7 @@ def test_messages_of_several_rounds(ranks):
     check(ranks, cases)
 
 
+@pytest.mark.real_gpu("NVIDIA's driver")
 def test_importing_does_not_initialise_cuda(machine):
     """The driver answers 3, "not initialised", until its first use in a process."""
     script = "import ctypes, funcol, torch\nassert not torch.cuda.is_initialized()\n"

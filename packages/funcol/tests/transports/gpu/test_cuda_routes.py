@@ -12,10 +12,10 @@ from gpus import route_of
 from resident_ranks import TIME_LIMIT
 
 import funcol
-from funcol._transports import process_group
 from funcol._transports.gpu import device as devices
 from funcol._transports.gpu import routes
 from funcol._transports.gpu.kernel import KernelTransport
+from funcol._transports.process_group import ProcessGroupTransport
 
 GROUP = (0, 1, 2)
 
@@ -40,13 +40,13 @@ def check_every_collective(machine, length, *group):
 @contextlib.contextmanager
 def counting_the_process_group():
     """Yields the list of the calls that reach it."""
-    calls = []
+    calls, run = [], ProcessGroupTransport.run
 
-    def noting(start):
-        return lambda group, call, tensor: calls.append(call) or start(group, call, tensor)
+    def noting(self, call, tensor):
+        calls.append(call)
+        return run(self, call, tensor)
 
-    starters = {kind: noting(start) for kind, start in process_group._STARTERS.items()}
-    with mock.patch.dict(process_group._STARTERS, starters):
+    with mock.patch.object(ProcessGroupTransport, "run", noting):
         yield calls
 
 
@@ -101,7 +101,7 @@ def fall_back(machine, how):
         warnings.simplefilter("always")
         check_every_collective(machine, 5, GROUP, how)
     assert all(warning.category is funcol.CollectiveWarning for warning in caught)
-    # The process group's route compares calls too.
+    # That route compares calls too.
     with pytest.raises(funcol.CollectiveMismatchError):
         funcol.all_reduce(torch.ones(funcol.get_rank(), device=machine.device), "sum", GROUP, how)
     return route_of(machine, GROUP, how), [str(warning.message) for warning in caught]
@@ -121,7 +121,7 @@ def fall_back(machine, how):
 )
 def test_all_ranks_fall_back_together(run_on_gpus, how, reason, warns):
     for route, messages in run_on_gpus(3, fall_back, how):
-        assert route.startswith("process group")
+        assert route.startswith("through the CPU")
         assert reason in route
         assert [reason in message for message in messages] == [True] * warns
 

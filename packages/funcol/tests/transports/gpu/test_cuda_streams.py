@@ -11,9 +11,10 @@ from resident_ranks import TIME_LIMIT
 
 import funcol
 
-pytestmark = pytest.mark.parametrize(
-    "device", [pytest.param("cuda", marks=pytest.mark.gpu)], indirect=True
-)
+pytestmark = [
+    pytest.mark.parametrize("device", [pytest.param("cuda", marks=pytest.mark.gpu)], indirect=True),
+    pytest.mark.real_gpu("streams that run ahead of the host, and graphs"),
+]
 
 GROUP = (0, 1, 2)
 

@@ -105,9 +105,15 @@ def check_subclass(
     subject = Subject(_class_made_by(wrap, example), wrap, unwrap, example, rtol, atol)
     names = tuple(n for n in CHECKS if not {n, n.removesuffix("_constructor")} & skipped)
     failures = {}
+    # Leaving inference mode would turn autograd's threads on, where a simulated rank has them off.
+    is_threaded = torch.autograd.is_multithreading_enabled()
     for name in names:
         try:
-            with torch.inference_mode(False), torch.enable_grad():
+            with (
+                torch.inference_mode(False),
+                torch.enable_grad(),
+                torch.autograd.set_multithreading_enabled(is_threaded),
+            ):
                 _CHECKS[name](subject)
         except Exception as error:
             failures[name] = error

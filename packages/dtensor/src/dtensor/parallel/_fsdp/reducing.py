@@ -18,6 +18,7 @@ from dtensor._conversion.gradients import at_rest
 from dtensor._layout.mesh import DeviceMesh
 from dtensor._layout.placement import REPLICATE, Partial, Shard
 from dtensor._moves.batch import Batch, Deal, dealt
+from dtensor._moves.control import Control
 from dtensor._moves.moves import move
 from dtensor._moves.runs import Run, run_of
 from dtensor._runtime.labels import label_of, sending_all
@@ -142,13 +143,20 @@ class _Bucket:
             self.parameters, self.data, self.batch.all_reduce, self.received, copies
         )
         *parts, flags = self.batch.unpack(total)
-        # Reading waits for the device.
-        is_known = all(self.used) or run_of(flags) in (Run.PREDICTED, Run.META)
-        used = self.used if is_known else flags.tolist()[0]
+        used = self._used_anywhere(flags)
         return [
             _gradient_of(p, part) if flag else None
             for p, part, flag in zip(self.parameters, parts, used, strict=True)
         ]
+
+    def _used_anywhere(self, flags: Tensor) -> Sequence[float]:
+        run = run_of(flags)
+        if not flags.is_cpu and run.may_branch and self.data.size() > 1:
+            # Reading the flags would wait for the accelerator, so the hosts tell each other.
+            control = Control("finding unused parameters", self.data.ranks, run)
+            return control.most(*map(int, self.used))
+        is_known = all(self.used) or self.data.size() == 1 or run in (Run.PREDICTED, Run.META)
+        return self.used if is_known else flags.tolist()[0]
 
 
 def _gradient_of(parameter: DTensor, part: Tensor) -> DTensor:

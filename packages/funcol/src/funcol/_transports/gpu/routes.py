@@ -1,5 +1,6 @@
 """Which way a group's CUDA tensors go. All members choose alike, at the first such tensor."""
 
+import functools
 import math
 import threading
 import warnings
@@ -10,18 +11,19 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from funcol import _calls, _torch
+from funcol import _calls
 from funcol._backend import environment_flag
 from funcol._calls import Call, Kind, Operand
 from funcol._coordination.rendezvous import Rendezvous
 from funcol._errors import CollectiveError, CollectiveWarning
+from funcol._transports.detour import Detour
 from funcol._transports.gpu import device as devices
 from funcol._transports.gpu.device import Gpu, KernelError
 from funcol._transports.gpu.kernel import KernelTransport
 from funcol._transports.gpu.trial import try_kernel
 from funcol._transports.hosts import find_hosts
-from funcol._transports.interface import Transport
-from funcol._transports.process_group import ProcessGroupTransport, is_staged
+from funcol._transports.interface import Finish, Transport
+from funcol._transports.process_group import is_staged, over
 from funcol._transports.segment import SegmentError
 from funcol._transports.shared_memory import SharedMemoryTransport
 
@@ -34,11 +36,24 @@ _MAX_RANKS = 16  # `kMaxRanks` in `engine/cuda/job.h`
 
 @final
 class DeviceTransport(Transport):
-    """Serves all tensors that are not on the CPU, on the native back end."""
+    """Serves all tensors that are not on the CPU.
 
-    def __init__(self, meeting: Rendezvous, process_group: Callable[[], dist.ProcessGroup]) -> None:
-        self._meeting = meeting
-        self._process_group = process_group
+    `between_cpus` opens a transport for CPU tensors. Beside NCCL it carries the comparison of
+    calls, and in the place of gloo the data too.
+    """
+
+    def __init__(
+        self,
+        meeting: Rendezvous,
+        process_group: Callable[[], dist.ProcessGroup],
+        between_cpus: Callable[[], Transport],
+        *,
+        check_calls: bool,
+        may_use_kernel: bool,
+    ) -> None:
+        self._meeting, self._process_group = meeting, process_group
+        self._between_cpus = functools.cache(between_cpus)
+        self._check_calls, self._may_use_kernel = check_calls, may_use_kernel
         self._choosing = threading.Lock()
         self._device: torch.device | None = None
         self._gpus: Transport | None = None
@@ -47,22 +62,28 @@ class DeviceTransport(Transport):
         self.route = ""
 
     def run(self, call: Call, tensor: Tensor) -> Tensor:
-        device = tensor.device
+        return self._for(tensor.device).run(call, tensor)
+
+    def start(self, call: Call, tensor: Tensor) -> Finish:
+        return self._for(tensor.device).start(call, tensor)
+
+    def close(self) -> None:
+        for transport in (self._gpus, self._others):
+            if transport is not None:
+                transport.close()
+
+    def _for(self, device: torch.device) -> Transport:
         if self._gpus and device == self._device:
-            return self._gpus.run(call, tensor)
+            return self._gpus
         gpu = devices.find_gpu(device)
         with self._choosing:
             if gpu is None:
-                self._others = transport = self._others or self._over(self._process_group())
-            else:
-                self._gpus = transport = self._gpus or self._choose(gpu)
-                self._device = self._device or device
+                self._others = self._others or self._over(self._process_group())
+                return self._others
+            self._gpus = self._gpus or self._choose(gpu)
+            self._device = self._device or device
         # A rank joins a group with one GPU. Tensors of its others pass through that one.
-        return transport.run(call, tensor.to(self._device) if gpu else tensor).to(device)
-
-    def close(self) -> None:
-        if self._gpus:
-            self._gpus.close()
+        return Detour(self._gpus, self._device)
 
     def _choose(self, gpu: Gpu) -> Transport:
         meeting = self._meeting
@@ -73,14 +94,10 @@ class DeviceTransport(Transport):
             )
         facts = meeting.exchange([gpu.identity, environment_flag(DISABLE)])
         identities, refusals = zip(*facts, strict=True)
-        group = self._process_group()
-        if len(set(identities)) < len(identities) and not is_staged(group, gpu.device):
-            # NCCL refuses two ranks on one GPU.
-            name = f"{meeting.key}/gloo"
-            timeout = _torch.timeout_of(group)
-            group = _torch.new_process_group(
-                meeting.ranks, meeting.rank, name, meeting.key, timeout, "gloo"
-            )
+        # NCCL refuses two ranks on one GPU.
+        group = self._process_group() if len(set(identities)) == len(identities) else None
+        if group is not None and is_staged(group, gpu.device):
+            group = None
         try:
             obstacle = f"{DISABLE} is set" if any(refusals) else self._obstacle(gpu, identities)
             if not obstacle:
@@ -93,10 +110,12 @@ class DeviceTransport(Transport):
                 CollectiveWarning,
                 stacklevel=2,
             )
-        self.route = f"process group ({obstacle})"
+        self.route = f"{'process group' if group else 'through the CPU'} ({obstacle})"
         return self._over(group)
 
     def _obstacle(self, gpu: Gpu, identities: tuple[str, ...]) -> str:
+        if not self._may_use_kernel:
+            return "the back end is legacy"
         if len(identities) > _MAX_RANKS:
             return f"the kernel takes at most {_MAX_RANKS} ranks"
         if len(find_hosts(self._meeting)) > 1:
@@ -105,14 +124,13 @@ class DeviceTransport(Transport):
             return "the GPUs have no peer access"
         return ""
 
-    def _open_kernel(self, gpu: Gpu, group: dist.ProcessGroup) -> Transport:
-        unchecked = self._over(group, check_calls=False)
+    def _open_kernel(self, gpu: Gpu, group: dist.ProcessGroup | None) -> Transport:
         kernel = KernelTransport(self._meeting, gpu)
         transport: Transport = kernel
         try:
-            try_kernel(self._meeting, kernel, unchecked, gpu.device)
-            if not is_staged(group, gpu.device):
-                transport = _BySize(self._meeting, kernel, unchecked)
+            try_kernel(self._meeting, kernel, gpu.device)
+            if group is not None:
+                transport = _BySize(self._meeting, kernel, group)
         except BaseException:
             kernel.close()
             raise
@@ -120,9 +138,10 @@ class DeviceTransport(Transport):
         self.route = "kernel" if transport is kernel else "kernel, and NCCL for large messages"
         return transport
 
-    def _over(self, group: dist.ProcessGroup, check_calls: bool = True) -> Transport:
-        ranks, deadline = self._meeting.ranks, self._meeting.deadline
-        return ProcessGroupTransport(group.group_name, ranks, deadline, check_calls=check_calls)
+    def _over(self, group: dist.ProcessGroup | None) -> Transport:
+        if group is None:
+            return Detour(self._between_cpus(), "cpu")
+        return over(group, self._meeting, self._between_cpus(), check_calls=self._check_calls)
 
 
 @final
@@ -132,10 +151,13 @@ class _BySize(Transport):
     NCCL would wait for ever for a rank whose call is another one, or small enough for the kernel.
     """
 
-    def __init__(self, meeting: Rendezvous, kernel: KernelTransport, bulk: Transport) -> None:
-        self._kernel, self._bulk = kernel, bulk
+    def __init__(
+        self, meeting: Rendezvous, kernel: KernelTransport, group: dist.ProcessGroup
+    ) -> None:
+        self._kernel = kernel
         self._ranks, self._deadline = meeting.ranks, meeting.deadline
         self._between_cpus = SharedMemoryTransport(meeting, self._oversee)
+        self._bulk = over(group, meeting, self._between_cpus, check_calls=False)
         operand = Operand(torch.int64, (1,), meeting.rank, len(meeting.ranks))
         self._gather_digests = _calls.all_gather(operand, 0, None)
 

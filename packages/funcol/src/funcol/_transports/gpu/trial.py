@@ -12,22 +12,23 @@ from funcol import _calls
 from funcol._calls import Call, Operand
 from funcol._coordination.rendezvous import Rendezvous
 from funcol._errors import CollectiveError
+from funcol._transports.arithmetic import evaluate
 from funcol._transports.gpu.device import KernelError
 from funcol._transports.gpu.kernel import KernelTransport
-from funcol._transports.interface import Transport
 
 _SECONDS_TO_WAIT = 20.0
 # Enough float32 elements for two shots and for every block, and not a multiple of a vector.
 _LONG = 70_001
 
 
-def try_kernel(
-    meeting: Rendezvous, kernel: KernelTransport, reference: Transport, device: torch.device
-) -> None:
-    """Raise on every member, unless the kernel gives all of them the reference's results."""
-    cases = _cases(meeting.rank, len(meeting.ranks), device)
-    # First, so that the ranks come to the kernel together and with idle GPUs.
-    expected = [reference.run(call, tensor).cpu() for call, tensor in cases]
+def try_kernel(meeting: Rendezvous, kernel: KernelTransport, device: torch.device) -> None:
+    """Raise on every member, unless the kernel gives all of them the results of plain PyTorch."""
+    size = len(meeting.ranks)
+    by_rank = [_cases(rank, size) for rank in range(size)]
+    by_case = [zip(*case, strict=True) for case in zip(*by_rank, strict=True)]
+    expected = [evaluate(calls, inputs)[meeting.rank] for calls, inputs in by_case]
+    # Copying waits for the GPU, so the ranks come to the kernel together and with idle GPUs.
+    cases = [(call, tensor.to(device)) for call, tensor in by_rank[meeting.rank]]
     meeting.exchange(None)
     timeout, kernel.timeout = kernel.timeout, _SECONDS_TO_WAIT
     try:
@@ -36,7 +37,7 @@ def try_kernel(
         problem = "its trial did not finish" if kernel.watch.error() else ""
         for (call, _), result, wanted in zip(cases, results, expected, strict=True):
             if not problem and not torch.equal(result.cpu(), wanted):
-                problem = f"its trial of {call} differs from the process group's result"
+                problem = f"its trial of {call} gave a wrong result"
     except CollectiveError:
         problem = "its trial did not finish"
     except OSError as error:
@@ -45,7 +46,7 @@ def try_kernel(
     meeting.raise_any(meeting.exchange(problem), KernelError)
 
 
-def _cases(rank: int, size: int, device: torch.device) -> list[tuple[Call, Tensor]]:
+def _cases(rank: int, size: int) -> list[tuple[Call, Tensor]]:
     requests: list[tuple[Any, ...]] = [
         ((7,), _calls.all_reduce, "sum"),
         ((_LONG,), _calls.all_reduce, "sum"),
@@ -58,6 +59,6 @@ def _cases(rank: int, size: int, device: torch.device) -> list[tuple[Call, Tenso
     for index, (shape, describe, *arguments) in enumerate(requests):
         # Whole numbers, so that no order of summation rounds; and none from the user's generator.
         values = torch.arange(torch.Size(shape).numel(), device="cpu") * (rank + 2) + 31 * index
-        tensor = (values % 1009).view(shape).to(device, torch.float32)
+        tensor = (values % 1009).view(shape).float()
         cases.append((describe(Operand(tensor.dtype, shape, rank, size), *arguments), tensor))
     return cases
