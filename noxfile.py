@@ -232,6 +232,23 @@ def tests_gpu(session: nox.Session) -> None:
     test_each_package(session, ["*"], "-m", "gpu")
 
 
+@nox.session(name="pretend-gpu", default=False, tags=["back-ends"])
+def pretend_gpu(session: nox.Session) -> None:
+    """Run a part of the CUDA tests on pretend GPUs: with `-- --all`, every one."""
+    if sys.platform != "linux":
+        session.skip("The pretend GPU needs Linux.")
+    install(session, "dtensor", "test", tools=group("test"))
+    hurry(session)
+    launcher = ["python", ".ci/pretend_gpu"]
+    options = ["-m", "gpu and not exhaustive", "--few-cases"]
+    if "--all" in session.posargs:
+        session.posargs.remove("--all")
+        options = ["-m", "gpu"]
+    own = ["-q", "-m", "gpu or not gpu", ".ci/test_pretend_gpu.py", ".ci/test_bring_up.py"]
+    session.run(*launcher, "pytest", "-c", "pyproject.toml", *own)
+    test_each_package(session, ["*"], *TWO_WORKERS, *options, launcher=launcher)
+
+
 @nox.session(default=False)
 def soak(session: nox.Session) -> None:
     """Run 100,000 mixed collectives with random delays. Arguments after `--` go to the script."""
@@ -297,7 +314,9 @@ def hurry(session: nox.Session) -> None:
     session.env["TORCHINDUCTOR_VEC_ISA_OK"] = "0"
 
 
-def test_each_package(session: nox.Session, names: Sequence[str], *options: str) -> None:
+def test_each_package(
+    session: nox.Session, names: Sequence[str], *options: str, launcher: Sequence[str] = ()
+) -> None:
     """Run the test files of these names, and go on to the next package after a failure."""
     failed = []
     for package in PACKAGES:
@@ -306,7 +325,8 @@ def test_each_package(session: nox.Session, names: Sequence[str], *options: str)
         try:
             # pytest ends with 5 where the arguments select none of a package's tests.
             arguments = ["-c", "pyproject.toml", *options, *paths, *session.posargs]
-            session.run("pytest", *arguments, success_codes=[0, 5] if session.posargs else [0])
+            codes = [0, 5] if session.posargs else [0]
+            session.run(*launcher, "pytest", *arguments, success_codes=codes)
         except nox.command.CommandFailed:
             failed.append(package)
     if failed:

@@ -12,8 +12,6 @@ def install():
     kernels = {
         "set_": lambda tensor: tensor.set_(tensor.new_empty(0)),
         "record_stream": lambda tensor, stream: None,
-        "_use_cudnn_ctc_loss": lambda *_: False,
-        "_use_cudnn_ctc_loss.Tensor": lambda *_: False,
         "native_dropout": _dropout,
         "log_sigmoid_forward": _log_sigmoid,
         "log_sigmoid_backward": lambda grad, x, buffer: grad * torch.sigmoid(-x),
@@ -29,6 +27,8 @@ def install():
         "_fused_rms_norm": _rms_norm,
         "_fused_rms_norm_backward": _rms_norm_backward,
     }
+    for name in ("_use_cudnn_ctc_loss", "_use_miopen_ctc_loss"):
+        kernels[name] = kernels[f"{name}.Tensor"] = lambda *_: False
     register("aten", kernels)
 
 

@@ -64,7 +64,9 @@ def load_model(name, job, mesh, device):
     auto = transformers.AutoModelForCausalLM
     if mesh is None:
         try:
-            model = auto.from_pretrained(name, dtype=torch.float32, use_safetensors=True)
+            # With kernels from the Hub, one GPU would not run the code that a mesh does.
+            options = {"use_safetensors": True, "use_kernels": False}
+            model = auto.from_pretrained(name, dtype=torch.float32, **options)
         except Exception as error:  # Each file format and the Hub's client have their own classes.
             raise unloadable(name, error) from error
         return model.to(device)

@@ -44,7 +44,9 @@ def make_plan(model, ranks):
 def load(name, dtype="float32"):
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    return transformers.AutoModelForCausalLM.from_pretrained(name, dtype=getattr(torch, dtype))
+    # On a GPU, Transformers would fetch kernels from the Hub, which know nothing of shards.
+    options = {"dtype": getattr(torch, dtype), "use_kernels": False}
+    return transformers.AutoModelForCausalLM.from_pretrained(name, **options)
 
 
 def encode(tokenizer, prompt):

@@ -49,6 +49,21 @@ def test_save_async_save_and_load_in_every_placement(on_ranks, tmp_path):
     on_ranks(every_placement, tmp_path, size=4)
 
 
+def saving_while_training(folder):
+    rows = distribute_tensor(WHOLE, DeviceMesh(device_type(), [0, 1]), [Shard(0)])
+    for turn in range(3):
+        pending = dcp.async_save({"rows": rows}, checkpoint_id=folder / str(turn))
+        for _ in range(100):
+            check_whole({"rows": rows}, WHOLE)
+        pending.result()
+        check_whole(read_with_pytorch({"rows": torch.zeros(12, 5)}, folder / str(turn)), WHOLE)
+
+
+@on_every_device
+def test_async_save_beside_collectives_over_the_process_group(on_ranks, tmp_path):
+    on_ranks(saving_while_training, tmp_path, backend="legacy")
+
+
 def scalars_on_some_ranks(folder):
     mesh = DeviceMesh(device_type(), [3, 1])
     rows = distribute_tensor(WHOLE, mesh, [Shard(0)], src_data_rank=None)

@@ -22,9 +22,10 @@ def runs_of(stretches):
     return tuple(zip(bounds[::2], bounds[1::2], strict=True))
 
 
-@given(st.lists(STRETCHES, min_size=1, max_size=3))
-def test_an_index_holds_every_position_of_its_runs(stretches):
-    runs = runs_of(stretches)
+@given(st.lists(STRETCHES, min_size=1, max_size=3), st.sampled_from([1, -1]), st.integers(1, 3))
+def test_an_index_holds_every_position_of_its_runs_in_their_order(stretches, direction, ranks):
+    ordered = runs_of(stretches)[::direction]
+    runs = tuple(run for rank in range(ranks) for run in ordered[rank::ranks])
     expected = [position for run in runs for position in range(*run)]
     assert indices(runs, torch.device("cpu")).tolist() == expected
 

@@ -10,6 +10,7 @@ from dtensor._errors import ShardingError
 from dtensor._moves.events import asked_for
 from dtensor._moves.moves import move
 from dtensor._planning.declaring import declare
+from dtensor._planning.schema import overloads
 from dtensor._runtime.claims import confirm_read, sending
 from dtensor._runtime.sharded import Sharded
 from dtensor._torch import Operator
@@ -54,5 +55,5 @@ declare(aten.equal, handler=_equal, labels_within=True)
 declare([aten.is_same_size, aten._has_same_storage_numel], labels_within=True)
 declare(aten.is_same_size, handler=lambda op, args, kwargs: bool(args[0].shape == args[1].shape))
 declare(aten._has_same_storage_numel, handler=_same_extent)
-# PyTorch's own CTC kernel has a rule. Even asking about cuDNN's would gather the scores.
-declare(aten._use_cudnn_ctc_loss, handler=lambda op, args, kwargs: False)
+# PyTorch's own CTC kernel has a rule. Even asking about a library's would gather the scores.
+declare(overloads("_use_cudnn_ctc_loss _use_miopen_ctc_loss"), handler=lambda *_: False)

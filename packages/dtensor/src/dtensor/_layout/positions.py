@@ -11,7 +11,7 @@ from torch import Tensor
 from dtensor._layout.sizes import is_static, larger
 
 Runs = tuple[tuple[int, int], ...]
-"""Ascending, disjoint (start, stop) ranges of positions along a dimension."""
+"""Disjoint (start, stop) ranges of positions along a dimension. Those of one part ascend."""
 
 _WIDEST_PATTERN = 16  # In runs. A wider one is not recognised, and takes more kernels.
 
@@ -59,7 +59,7 @@ def indices(positions: Positions, device: torch.device) -> Tensor:
     parts = []
     for pattern, period, repeats in _repetitions(positions):
         once = torch.cat([torch.arange(*run, device=device) for run in pattern])
-        shifts = torch.arange(0, repeats * period, period, device=device)
+        shifts = torch.arange(repeats, device=device) * period
         parts.append((shifts.unsqueeze(1) + once).flatten())
     return torch.cat(parts) if len(parts) > 1 else parts[0]
 
@@ -70,10 +70,10 @@ def _repetitions(runs: Runs) -> list[tuple[Runs, int, int]]:
 
     def stretch(first: int, width: int) -> tuple[Runs, int, int]:
         end = first + width
-        period = runs[end][0] - runs[first][0] if end < len(runs) else 1
+        period = runs[end][0] - runs[first][0] if end < len(runs) else 0
         while end < len(runs) and runs[end] == tuple(at + period for at in runs[end - width]):
             end += 1
-        return runs[first : first + width], max(period, 1), (end - first) // width
+        return runs[first : first + width], period, (end - first) // width
 
     found, first = [], 0
     while first < len(runs):

@@ -128,6 +128,9 @@ def _forward(call: Call) -> Signature | None:
             given |= {name: given[name].clone() for name in _RUNNING}
         if trains and share.is_divided(*_others(given["input"])):
             output, *saved = _train_together(share, given)
+        elif given["input"].numel() == 0 and not given["input"].is_cpu:
+            mean, variance = (given[name].to(dtype, copy=True) for name in _RUNNING)
+            output, *saved = given["input"].clone(), mean, (variance + given["eps"]).rsqrt()
         else:
             tensors = [given[name] for name in ("input", "weight", "bias", *_RUNNING)]
             output, *saved = aten.native_batch_norm(
@@ -141,9 +144,9 @@ def _forward(call: Call) -> Signature | None:
         return output, *(x.to(dtype) for x in saved), *workspace, *updated
 
     signature = _signature(call, normalize, is_forward=True)
-    if is_functional and not trains:
+    if not trains and (is_functional or call.mesh.device_type != "cpu"):
         # It returns the running statistics, which a rank with no samples must give too.
-        return signature and replace(signature, when=_others(call["input"]))
+        return signature and replace(signature, when=_others(call["input"]), always=True)
     return signature
 
 

@@ -73,6 +73,10 @@ def size_tracker(given: Sequence[Any]) -> Callable[[Any], Any]:
     from torch.utils._sympy.interp import sympy_interp
     from torch.utils._sympy.reference import PythonReferenceAnalysis
 
+    class Arithmetic(PythonReferenceAnalysis):
+        # PyTorch's would answer with a SymPy expression. CUDA's attention pads by such a quotient.
+        int_truediv = staticmethod(PythonReferenceAnalysis.truediv)
+
     seen = {size.node.expr: size for size in given if isinstance(size, torch.SymInt)}
 
     def tracked(size: Any) -> Any:
@@ -81,7 +85,7 @@ def size_tracker(given: Sequence[Any]) -> Callable[[Any], Any]:
         expression, entries = size.node.expr, mode.tracer.sympy_expr_tracker
         if expression not in seen and expression.free_symbols <= entries.keys():
             symbols = {s: seen.get(s, entries[s].value) for s in expression.free_symbols}
-            seen[expression] = sympy_interp(PythonReferenceAnalysis, symbols, expression)
+            seen[expression] = sympy_interp(Arithmetic, symbols, expression)
         return seen.get(expression, size)
 
     return tracked
