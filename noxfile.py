@@ -214,7 +214,7 @@ def exhaustive(session: nox.Session) -> None:
     """Run all tests, with the slow cases and whole sweeps. Arguments after `--` go to pytest."""
     install(session, "dtensor", "test", tools=group("test"))
     session.env["SHARDWISE_EXHAUSTIVE"] = "1"
-    test_each_package(session, ["*"], *TWO_WORKERS, "-m", "not gpu")
+    run_tests(session, ["*"], *TWO_WORKERS, "-m", "not gpu")
 
 
 @nox.session(name="tests-gpu", default=False)
@@ -229,7 +229,7 @@ def tests_gpu(session: nox.Session) -> None:
         why = "this build of torch has no CUDA" if cuda == "None" else "PyTorch finds none"
         session.skip(f"There is no GPU to test on: {why}.")
     install(session, "dtensor", "test", tools=group("test"))
-    test_each_package(session, ["*"], "-m", "gpu")
+    run_tests(session, ["*"], "-m", "gpu")
 
 
 @nox.session(name="pretend-gpu", default=False, tags=["back-ends"])
@@ -246,7 +246,7 @@ def pretend_gpu(session: nox.Session) -> None:
         options = ["-m", "gpu"]
     own = ["-q", "-m", "gpu or not gpu", ".ci/test_pretend_gpu.py", ".ci/test_bring_up.py"]
     session.run(*launcher, "pytest", "-c", "pyproject.toml", *own)
-    test_each_package(session, ["*"], *TWO_WORKERS, *options, launcher=launcher)
+    run_tests(session, ["*"], *TWO_WORKERS, *options, launcher=launcher)
 
 
 @nox.session(default=False)
@@ -303,7 +303,7 @@ def compat(session: nox.Session, torch: str) -> None:
     wheels = [wheel(session, package) for package in PACKAGES]
     session.install("-q", "--force-reinstall", "--no-deps", *wheels)
     session.run("python", "-c", "import torch; print('torch', torch.__version__)")
-    test_each_package(session, COMPAT_TESTS)
+    run_tests(session, COMPAT_TESTS)
 
 
 def hurry(session: nox.Session) -> None:
@@ -314,7 +314,7 @@ def hurry(session: nox.Session) -> None:
     session.env["TORCHINDUCTOR_VEC_ISA_OK"] = "0"
 
 
-def test_each_package(
+def run_tests(
     session: nox.Session, names: Sequence[str], *options: str, launcher: Sequence[str] = ()
 ) -> None:
     """Run the test files of these names, and go on to the next package after a failure."""

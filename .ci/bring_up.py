@@ -23,7 +23,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1].resolve()
-PACKAGES = ("subclass_core", "proxy_trace", "funcol", "dtensor")
+# The first two run from their sources, since such a machine may lack their build back end.
+PURE, COMPILED = ("subclass_core", "proxy_trace"), ("funcol", "dtensor")
 NEEDED = """
     torch safetensors xxhash scikit-build-core pytest pytest-timeout pytest-xdist hypothesis numpy
     transformers
@@ -91,7 +92,7 @@ for index in range(torch.cuda.device_count()):
     print(f"GPU {index}: {card.name}, sm_{card.major}{card.minor}, {card.total_memory >> 20} MiB")
 assert torch.ones(3, device="cuda").sum().item() == 3
 """
-_OUTCOME = re.compile(r"^\[gw\d+\] \[ *\d+%\] ([A-Z]+) (.*\S)", re.MULTILINE)
+_OUTCOME = re.compile(r"^\[gw\d+\] \[ *\d+%\] ([A-Z]+) ", re.MULTILINE)
 _PR_SET_CHILD_SUBREAPER = 36
 
 
@@ -103,21 +104,17 @@ class Step:
     output: str
     is_shown: bool  # Whether the report has its output even if it passed.
 
-    @property
-    def outcomes(self) -> list[tuple[str, str]]:
-        return _OUTCOME.findall(self.output)
-
     def result(self) -> str:
         verdict = {0: "passed", None: "STOPPED at its time limit"}.get(self.status, "FAILED")
-        counts = Counter(outcome.lower() for outcome, _ in self.outcomes)
+        counts = Counter(map(str.lower, _OUTCOME.findall(self.output)))
         tests = ", ".join(f"{count} {outcome}" for outcome, count in counts.items())
         return f"{verdict} ({tests})" if tests else verdict
 
     def details(self) -> str:
         if self.status == 0 and not self.is_shown:
             return ""
-        failed = [f"{kind} {name}" for kind, name in self.outcomes if kind in ("FAILED", "ERROR")]
         lines = self.output.splitlines()
+        failed = [line for line in lines[:-SHOWN_LINES] if re.search(r"\b(FAILED|ERROR) ", line)]
         shown = lines if self.status == 0 else [*failed, *lines[-SHOWN_LINES:]]
         # An indented block is text, whatever it holds.
         return f"\n## {self.title}\n\n" + "".join(f"    {line}\n" for line in shown)
@@ -151,7 +148,7 @@ class Run:
     def tests(self, title: str, seconds: float, package: str, *arguments: str) -> None:
         # A test that hangs in compiled code ends its worker, and a new one takes the rest.
         workers = 1 if package == "funcol" or seconds < PART_SECONDS else min(4, os.cpu_count())
-        options = ["-m", "gpu", "-v", "--tb=short", f"-n{workers}", "--dist=loadgroup"]
+        options = ["-m", "gpu", "-v", "--tb=short", f"-n{workers}"]
         options += [f"--timeout={min(TEST_SECONDS, seconds * 0.8)}", "--timeout-method=thread"]
         pytest = [sys.executable, "-m", "pytest", "-c", "pyproject.toml", "-p", "no:cacheprovider"]
         self.step(title, seconds, *pytest, *options, *arguments)
@@ -220,8 +217,9 @@ def sources_key() -> str:
 
 
 def build(run: Run, site: Path) -> None:
-    """Install the packages into `site`, unless it holds these sources already."""
-    paths = [str(site), os.environ.get("PYTHONPATH")]
+    """Install the compiled packages into `site`, unless it holds these sources already."""
+    sources = [str(ROOT / "packages" / name / "src") for name in PURE]
+    paths = [str(site), *sources, os.environ.get("PYTHONPATH")]
     run.environment["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
     # CMake and Ninja may be this Python's own, and its environment need not be active.
     run.environment["PATH"] += os.pathsep + os.path.dirname(sys.executable)
@@ -231,7 +229,7 @@ def build(run: Run, site: Path) -> None:
     shutil.rmtree(site, ignore_errors=True)
     pip = [sys.executable, "-m", "pip", "install", "-v", "--target", site]
     pip += ["--no-index", "--no-build-isolation", "--no-deps"]
-    if run.step("Building", BUILD_SECONDS, *pip, *(ROOT / "packages" / name for name in PACKAGES)):
+    if run.step("Building", BUILD_SECONDS, *pip, *(ROOT / "packages" / name for name in COMPILED)):
         # A package installs without what did not compile.
         check = "import funcol._engine, funcol._cuda, dtensor._interpreter"
         if run.step("The compiled parts", 30, sys.executable, "-c", check):

@@ -52,7 +52,7 @@ def test_it_goes_on_after_failures_and_hangs_and_leaves_no_process(tmp_path):
     ]
     assert "\n    # the cause\n" in report
     assert "\n    the figures\n" in report
-    assert re.search(r"\n    FAILED \S*test_hangs_in_compiled_code\n", report)
+    assert re.search(r"\n    FAILED \S*test_hangs_in_compiled_code", report)
     assert not Path("/proc", (tmp_path / "orphan").read_text().strip()).exists()
 
 

@@ -63,7 +63,9 @@ BATCHED = {
     "pad": lambda x: (F.pad(x, (1, -1)), F.pad(x, (0, 0, 1, 2), value=2)),
     "reflect": lambda x: (F.pad(x, (1, 2), "reflect"), F.pad(x, (0, 0, 1, 2), "replicate")),
     "copies": lambda x: (
-        *(torch.permute_copy(x, (2, 0, 1)), torch.unsqueeze_copy(x, 0), x.narrow_copy(1, 1, 2)),
+        *(torch.permute_copy(x, (2, 0, 1)), torch.unsqueeze_copy(x, 0)),
+        # Older releases have no derivative for it, on plain tensors either.
+        (x if torch.__version__ >= (2, 13) else x.detach()).narrow_copy(1, 1, 2),
         *(*torch.split_copy(x, 2, 1), *torch.unbind_copy(x, 2), torch.slice_copy(x, 2, 1)),
         *(torch.expand_copy(x, (2, -1, 3, 3)), torch.view_copy(x, (-1, 9))),
     ),

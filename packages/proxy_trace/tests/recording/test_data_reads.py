@@ -156,6 +156,7 @@ def launcher(device):
     return kernel[(1,)]
 
 
+@pytest.mark.real_gpu("Triton")
 def test_a_triton_kernel_that_is_no_operator_is_refused(mode, device):
     launch = launcher(device)
     with pytest.raises(TraceError, match=r"Triton kernel.*\n  at .*test_data_reads"):
