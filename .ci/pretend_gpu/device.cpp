@@ -200,6 +200,7 @@ struct Hooks final : at::CUDAHooksInterface {
   c10::Allocator* getCUDADeviceAllocator() const override { return &device_allocator; }
   c10::Allocator* getPinnedMemoryAllocator() const override { return &pinned_allocator; }
   bool isPinnedPtr(const void* address) const override { return is_pinned(address); }
+  std::string showConfig() const override { return "  - Pretend GPUs\n"; }
   double batchnormMinEpsilonCuDNN() const override { return 0; }
 };
 

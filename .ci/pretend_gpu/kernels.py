@@ -19,6 +19,8 @@ def install():
         "_log_softmax": _widening(aten._log_softmax.out),
         "_softmax_backward_data": _narrowing(aten._softmax_backward_data.out, "grad_input"),
         "_log_softmax_backward_data": _narrowing(aten._log_softmax_backward_data.out, "out"),
+        "_embedding_bag": _embedding_bag,
+        "_embedding_bag_forward_only": _embedding_bag,
         "native_layer_norm": _layer_norm,
         "native_layer_norm_backward": _layer_norm_backward,
         "native_batch_norm": _batch_norm,
@@ -78,6 +80,15 @@ def _on_cpu(op, *arguments):
 def _in_dtypes_of(models, gradients):
     pairs = zip(gradients, models, strict=True)
     return tuple(x if x is None or model is None else x.to(model.dtype) for x, model in pairs)
+
+
+def _embedding_bag(table, indices, offsets, *rest):
+    """The bag of each index, and a size for each offset, come in every mode."""
+    pooled, _, sizes, chosen = _on_cpu(aten._embedding_bag, table, indices, offsets, *rest)
+    places = torch.arange(len(indices), device=indices.device)
+    bags = torch.searchsorted(offsets.contiguous(), places, right=True).to(sizes.dtype) - 1
+    sizes = torch.cat([sizes, sizes.new_zeros(len(offsets) - len(sizes))])
+    return pooled.to(table.dtype), bags, sizes, chosen if chosen.ndim == 2 else chosen.new_empty(0)
 
 
 def _layer_norm(x, *rest):

@@ -70,8 +70,18 @@ def seed_of(*parts):
 def dtype_for(op, options):
     """The dtype asked for, or the first of float32 and its stand-ins that `op` has there."""
     supported = op.supported_dtypes(options.device)
+    if op.name.startswith("sparse.") and not _has_sparse_tensors(options.device):
+        return None
     choices = [options.dtype] if options.dtype else [*_FALLBACKS, *sorted(supported, key=str)]
     return next((dtype for dtype in choices if dtype in supported), None)
+
+
+@functools.cache
+def _has_sparse_tensors(device):
+    try:
+        return torch.ones(1, device=device).to_sparse().is_sparse
+    except NotImplementedError:
+        return False
 
 
 def samples_of(op, dtype, device, seed):

@@ -118,6 +118,22 @@ def test_autocast_chooses_the_plain_dtypes(dtype, device):
     check(program, *tensors, placements=[S0, R, R], grad=False)
 
 
+@pytest.mark.parametrize("backward", [torch.autograd.backward, torch.autograd.grad])
+def test_a_simulated_rank_keeps_its_backward_pass_outside_inference_mode(backward):
+    x = sample(4, 3)
+
+    def rank(mesh):
+        for _ in range(3):  # Later calls are cached, and ask for no rank.
+            w, seen = here(torch.ones(3, dtype=x.dtype, requires_grad=True)), []
+            w.register_hook(seen.append)
+            loss = (place(x, mesh, S0) * w).sum()
+            with torch.inference_mode(False):
+                backward(loss, inputs=[w])
+            assert_same(seen, [x.sum(0)])
+
+    on_mesh(rank)
+
+
 def on_real_ranks(fn, device):
     with using(device):
         fn(init_device_mesh(device, (2,)))

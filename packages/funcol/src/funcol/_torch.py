@@ -5,6 +5,7 @@ import ctypes
 import functools
 import os
 import sys
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
 from typing import Any, TypeVar, cast
@@ -43,6 +44,9 @@ _Function = TypeVar("_Function")
 # A call may skip the dispatcher only when nothing listens there; no public function tells.
 is_functional_tensor = torch._is_functional_tensor
 jit_tracing = torch._C._is_tracing
+
+# `torch.autograd.set_multithreading_enabled`, without making a context manager.
+set_autograd_threads = torch._C._set_multithreading_enabled
 
 # The level is -1 outside every `dual_level`. Read in place, it spares the fastest path a call.
 forward_ad_state: Any = forward_ad
@@ -192,7 +196,18 @@ def has_hung_up(rank: int) -> bool:
 def new_gloo(name: str, rank: int, size: int, timeout: timedelta) -> Any:
     """Make a gloo back end that PyTorch does not list, so that no other caller's work is in it."""
     store = PrefixStore(name, default_store())
-    return torch._C._distributed_c10d.ProcessGroupGloo(store, rank, size, timeout)
+    _own_gloos.add(gloo := torch._C._distributed_c10d.ProcessGroupGloo(store, rank, size, timeout))
+    return gloo
+
+
+def _keep_for_ever(*objects: Any) -> None:
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(objects))
+
+
+_own_gloos: "weakref.WeakSet[Any]" = weakref.WeakSet()
+if hasattr(os, "register_at_fork"):
+    # gloo's destructor waits for its threads, which a forked child lacks.
+    os.register_at_fork(after_in_child=lambda: _keep_for_ever(*_own_gloos))
 
 
 @contextlib.contextmanager
@@ -202,7 +217,7 @@ def abandoning_on_error(group: Any, work: Work) -> Iterator[None]:
         yield
     except BaseException:
         if not work.is_completed():
-            ctypes.pythonapi.Py_IncRef(ctypes.py_object((group, work)))
+            _keep_for_ever(group, work)
         raise
 
 

@@ -1,7 +1,9 @@
 """The process group's route shares no gloo with the user, whose other threads may be using it."""
 
+import multiprocessing
 import os
 import threading
+import warnings
 from unittest import mock
 
 import torch
@@ -44,3 +46,21 @@ def large_and_uneven(op):
 
 def test_a_large_reduction_that_gloo_lacks_goes_in_shares(run_legacy):
     assert [run_legacy(3, large_and_uneven, op) for op in ("max", "bxor")] == [[True] * 3] * 2
+
+
+def fork_between_collectives(host):
+    def total():
+        return funcol.all_reduce(torch.ones(1), "sum", (0, 1), "forking").item()
+
+    with mock.patch.dict(os.environ, FUNCOL_HOST=host[dist.get_rank()]):
+        total()
+    with warnings.catch_warnings(action="ignore"):  # That this process has threads.
+        (worker := multiprocessing.get_context("fork").Process(target=int)).start()
+    worker.join(30)
+    status = worker.exitcode
+    worker.kill()
+    return status, total()
+
+
+def test_a_forked_worker_starts_and_leaves_the_group_alone(run_processes):
+    assert run_processes(2, fork_between_collectives, "ab") == [(0, 2)] * 2

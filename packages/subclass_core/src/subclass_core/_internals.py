@@ -5,7 +5,6 @@ own `_torch` module. Written against torch 2.13. None of these imports loads Dyn
 """
 
 import contextlib
-import ctypes
 import inspect
 import sys
 from collections.abc import Callable, Iterator
@@ -266,21 +265,6 @@ def gradient_hooks(tensor: torch.Tensor) -> Any:
 def accumulation_hooks(leaf: torch.Tensor) -> Any:
     """The hooks of `register_post_accumulate_grad_hook`, by id, or None (2.1+)."""
     return leaf._post_accumulate_grad_hooks
-
-
-def get_thread_state(key: str) -> Any:
-    """Thread-local state that, unlike Python's, follows a backward pass to its threads (2.1+)."""
-    return torch._C._get_obj_in_tls(key) if torch._C._is_key_in_tls(key) else None
-
-
-def set_thread_state(key: str, value: Any) -> None:
-    """Set what `get_thread_state` reads. None removes it, as a thread must before it ends."""
-    if value is None and hasattr(torch._C, "_remove_obj_from_tls"):  # 2.11 can only overwrite.
-        torch._C._remove_obj_from_tls(key)
-        return
-    if torch.__version__ < "2.13":  # It releases a reference that it never took.
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))
-    torch._C._stash_obj_in_tls(key, value)
 
 
 def in_backward_pass() -> bool:

@@ -7,6 +7,7 @@ import torch
 
 from dtensor._handlers import composites, draws, foreach, geometry, layers, outs, values  # noqa: F401
 from dtensor._handlers.own_batches import data_mesh_of, run_beside_batches
+from dtensor._layout.launch import get_rank
 from dtensor._planning.declaring import declare
 from dtensor._planning.record import declared, record_of
 from dtensor._planning.schema import describe, overloads
@@ -39,6 +40,14 @@ def _is_taken_apart(op: Operator) -> bool:
 def take_apart(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     return run_composite(op, *args, **kwargs)
 
+
+def _seed_gradient(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """A backward pass begins with this. To ask for a simulated rank keeps it in that thread."""
+    get_rank()
+    return run(op, args, kwargs)
+
+
+declare(torch.ops.aten.ones_like.default, handler=_seed_gradient, labels_within=True)
 
 # Of these, the first that accepts an operator counts.
 declare(foreach.takes_lists, handler=foreach.run_over_lists, labels_within=True)

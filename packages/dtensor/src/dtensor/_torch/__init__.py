@@ -5,6 +5,7 @@ are in `symbols.py`, those for Dynamo in `dynamo.py`, and what has no name at al
 """
 
 import contextlib
+import ctypes
 import functools
 import warnings
 from collections import OrderedDict
@@ -275,8 +276,21 @@ def is_checkpointing() -> bool:
     return hooks is not None and getattr(hooks[0], "__module__", "") == "torch.utils.checkpoint"
 
 
-get_thread_state = skip_dynamo(_internals.get_thread_state)
-set_thread_state = skip_dynamo(_internals.set_thread_state)
+@skip_dynamo
+def get_thread_state(key: str) -> Any:
+    """Thread-local state that, unlike Python's, follows a backward pass to its threads (2.1+)."""
+    return torch._C._get_obj_in_tls(key) if torch._C._is_key_in_tls(key) else None
+
+
+@skip_dynamo
+def set_thread_state(key: str, value: Any) -> None:
+    """Set what `get_thread_state` reads. None removes it, as a thread must before it ends."""
+    if value is None and hasattr(torch._C, "_remove_obj_from_tls"):  # 2.11 can only overwrite.
+        torch._C._remove_obj_from_tls(key)
+        return
+    if torch.__version__ < "2.13":  # It releases a reference that it never took.
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))
+    torch._C._stash_obj_in_tls(key, value)
 
 
 # Autograd's records in a tensor

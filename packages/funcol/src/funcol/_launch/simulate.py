@@ -254,8 +254,6 @@ class _Simulation(Generic[T]):
     def meet(self, rank: _Rank, group: Group, call: Call, tensor: Tensor) -> Tensor:
         if self._cancelled:
             raise KeyboardInterrupt
-        # `torch.inference_mode(False)` turns them on, until it ends. See `context.being`.
-        torch.autograd.set_multithreading_enabled(False)
         rank.waiting = (group, call, tensor)
         self._arrived[group.name] += 1
         if self._arrived[group.name] == group.size:

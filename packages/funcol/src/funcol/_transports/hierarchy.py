@@ -118,7 +118,9 @@ class HierarchicalTransport(Transport):
         return bool(agreed), bool(are_near), rows[:, 3:]
 
     def _carry_out(self, call: Call, tensor: Tensor, layouts: Tensor) -> Tensor:
-        if call.kind is Kind.ALL_REDUCE:
+        if call.kind is Kind.ALL_REDUCE and not call.result_bytes:  # It is only compared.
+            flat = tensor
+        elif call.kind is Kind.ALL_REDUCE:
             flat = self._all_reduce(call, tensor)
         elif call.kind is Kind.REDUCE_SCATTER:
             flat = self._reduce_scatter(call, tensor)

@@ -13,10 +13,10 @@ from torch.compiler import is_dynamo_compiling
 
 from funcol._agreement.ledger import here
 from funcol._errors import NotInitializedError
-from funcol._torch import constant_when_compiling, process_groups
+from funcol._torch import constant_when_compiling, process_groups, set_autograd_threads
 from funcol._world.groups import Group, GroupLike, World
 from funcol._world.process import ProcessWorld
-from subclass_core._internals import get_thread_state, set_thread_state
+from subclass_core._internals import in_backward_pass
 
 
 @final
@@ -27,9 +27,7 @@ class _ThreadContext(threading.local):
 
 
 thread = _ThreadContext()
-# The threads that have a world of their own, and the mark that their backward passes carry.
-_thread_ranks: set[int] = set()
-_IS_A_RANK = "funcol.is_a_rank"
+_thread_ranks: set[int] = set()  # The threads that have a world of their own.
 
 # The process's world, and the default process group that it was made for.
 _process: tuple[World, weakref.ref[dist.ProcessGroup]] | None = None
@@ -39,6 +37,7 @@ _joining = threading.RLock()
 def current_world() -> World:
     world = thread.world
     if world is not None:
+        set_autograd_threads(False)  # `torch.inference_mode(False)` turns them on. See `being`.
         return world
     if _thread_ranks:
         _refuse_autograds_thread()
@@ -63,7 +62,6 @@ def being(world: World) -> Iterator[None]:
 
 def _become(world: World | None) -> None:
     thread.world = world
-    set_thread_state(_IS_A_RANK, None if world is None else True)
     if world is None:
         _thread_ranks.discard(threading.get_ident())
         del here.ledger
@@ -74,7 +72,7 @@ def _become(world: World | None) -> None:
 
 def _refuse_autograds_thread() -> None:
     """It must not pass for the process's rank while it works for a simulated one."""
-    if get_thread_state(_IS_A_RANK):
+    if in_backward_pass() and threading.current_thread().daemon:
         raise NotInitializedError(
             "A simulated or pretended rank has let autograd run its backward pass in another "
             "thread, as torch.inference_mode(False) does, and that thread is no rank. Call "
@@ -147,10 +145,10 @@ def process_group(group: GroupLike, tag: str = "") -> dist.ProcessGroup:
 def find_group(group: GroupLike, tag: str = "") -> Group:
     # `current_world`, written out: every collective comes this way.
     world, process = thread.world, _process
-    if world is None:
-        if _thread_ranks:
-            _refuse_autograds_thread()
+    if world is None and not _thread_ranks:
         world = process[0] if process and process[1]() is process_groups._default_pg else _join()
+    else:
+        world = current_world()
     if type(group) is not tuple and (entry := world.by_identity.get(id(group))):
         return entry[0]
     if not tag:
