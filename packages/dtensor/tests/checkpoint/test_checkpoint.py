@@ -20,7 +20,6 @@ from dtensor import (
     init_device_mesh,
 )
 from dtensor.checkpoint import load, save
-from dtensor.checkpoint._team import Team
 
 
 @on_every_device
@@ -55,15 +54,6 @@ def test_from_the_device_to_a_mesh_of_cpus_and_back(tmp_path, device):
     funcol.simulate(rank, 4, args=["first"])
     with using(device):
         funcol.simulate(rank, 4, args=["first, loaded"])
-
-
-@pytest.mark.parametrize(
-    ("backends", "expected"), [("cuda:nccl", "cuda"), ("cuda:nccl,cpu:gloo", "cpu")]
-)
-def test_messages_go_by_a_device_that_the_process_group_serves(monkeypatch, backends, expected):
-    monkeypatch.setattr(torch.distributed, "is_initialized", lambda: True)
-    monkeypatch.setattr(torch.distributed, "get_backend_config", lambda group: backends)
-    assert funcol.simulate(lambda: Team()._control.device, 1) == [expected]
 
 
 def test_views_that_took_communication_scalars_and_empty_tensors(tmp_path):

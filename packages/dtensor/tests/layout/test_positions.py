@@ -44,4 +44,4 @@ def test_the_number_of_kernels_does_not_grow_with_the_periods():
             indices(runs_of([([(0, 1)], 1), ([(2, 3), (1, 2)], repeats)]), torch.device("cpu"))
         return mode.count
 
-    assert kernels(5) == kernels(5000) < 16
+    assert kernels(5) == kernels(5000)

@@ -206,10 +206,11 @@ def _native_dropout(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -
         _fill(mask, Distribution(op, (p, fused.outline(source._layout))))
         if source.dtype != torch.float64:  # The kernel rounds this to float32 before it divides.
             (keep,) = struct.unpack("f", struct.pack("f", keep))
-        return aten.mul.Tensor(aten.mul.Tensor(source, mask), 1 / keep), mask
-    _fill(mask, Distribution(_BERNOULLI, (keep,)))
-    # This overload, unlike the method, rounds the scale to a half type as the kernel does.
-    return aten.mul_.Scalar(aten.mul.Tensor(source, mask), 1 / keep if keep else 0.0), mask
+    else:
+        _fill(mask, Distribution(_BERNOULLI, (keep,)))
+    # The first overload rounds the scale to a half type, as the CPU's kernel does and CUDA's not.
+    scaled = aten.mul_.Scalar if source.is_cpu else aten.mul.Tensor
+    return scaled(aten.mul.Tensor(source, mask), 1 / keep if keep else 0.0), mask
 
 
 declare(fused.DROPOUT, handler=_native_dropout)
