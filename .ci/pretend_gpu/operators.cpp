@@ -216,7 +216,8 @@ std::int64_t choose_attention(const Tensor& query, const Tensor& key, const Tens
   const bool has_mask = mask && mask->defined();
   const bool is_half = query.element_size() == 2;
   if (is_dense(query) && is_dense(key) && is_dense(value) && query.scalar_type() != at::kDouble &&
-      query.sym_size(0) == key.sym_size(0) && query.sym_size(0) == value.sym_size(0)) {
+      query.sym_size(0) == key.sym_size(0) && query.sym_size(0) == value.sym_size(0) &&
+      (!has_mask || mask->sym_stride(-1) == 1)) {
     const bool is_square = !is_causal || query.sym_size(2) == key.sym_size(2);
     const bool is_alike = query.sym_size(3) == value.sym_size(3);
     if (settings.userEnabledFlashSDP() && is_half && !has_mask && is_square && is_alike) return kFlash;

@@ -164,10 +164,7 @@ def test_a_label_that_is_no_class_raises_on_every_rank(placement, label):
 @pytest.mark.parametrize("container", [list, torch.tensor])
 def test_connectionist_temporal_classification(container):
     def loss(x, labels):
-        lengths = container([3, 1, 2])
-        if container is torch.tensor and torch.__version__ < (2, 13):  # See docs/gpu.md.
-            lengths = lengths.to(x.device)
-        return F.ctc_loss(x.log_softmax(2), labels, container([7, 5, 6]), lengths)
+        return F.ctc_loss(x.log_softmax(2), labels, container([7, 5, 6]), container([3, 1, 2]))
 
     tensors = sample(7, 3, 5) / 8, torch.randint(1, 5, (3, 4))
     assert check(loss, *tensors, placements=[S1, S0], mesh_shape=(4,), strict=True) == (P,)

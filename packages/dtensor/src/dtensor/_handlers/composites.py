@@ -108,6 +108,13 @@ def _quantile(onward: Onward, tensor: Tensor, q: Tensor, *args: Any, **kwargs: A
     return onward(tensor, q, *args, **kwargs)
 
 
+@ahead_of_autograd(aten.ctc_loss.Tensor)
+def _ctc_loss(onward: Onward, scores: Tensor, *args: Any, **kwargs: Any) -> Any:
+    """For a subclass PyTorch divides by the targets' lengths, and leaves them on their device."""
+    targets, lengths, target_lengths, *rest = args
+    return onward(scores, targets, lengths, target_lengths.to(scores.device), *rest, **kwargs)
+
+
 def _reading(name: str) -> Kernel:
     """For an operator that reads the memory of its argument `name`, which holds a few integers."""
 

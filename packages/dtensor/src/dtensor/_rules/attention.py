@@ -95,7 +95,7 @@ def _with_fitted_bias(op: Operator, /, *args: Any, **kwargs: Any) -> Any:
         for dim in range(-bias.ndim, -2):
             if bias.size(dim) > given["query"].size(dim):
                 bias = bias.narrow(dim, 0, given["query"].size(dim))
-        if any(step % _BIAS_ALIGNMENT for step in bias.stride()[:-1]):
+        if bias.stride(-1) != 1 or any(step % _BIAS_ALIGNMENT for step in bias.stride()[:-1]):
             length = bias.size(-1)
             padded = torch.constant_pad_nd(bias, [0, -length % _BIAS_ALIGNMENT])
             bias = padded.contiguous()[..., :length]
