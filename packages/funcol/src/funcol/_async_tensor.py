@@ -179,3 +179,13 @@ def wait_tensor(tensor: Tensor) -> Tensor:
     if watches:
         raise_faults()
     return complete(tensor) if deliveries else tensor
+
+
+def _already_complete(self: Tensor) -> Tensor:
+    """Return this tensor. Code for PyTorch's collectives calls `wait()` on their results."""
+    return self
+
+
+# A native result is a plain tensor. A subclass or an attribute would slow every use, and be saved.
+if not hasattr(Tensor, "wait"):
+    Tensor.wait = _already_complete  # type: ignore[attr-defined]

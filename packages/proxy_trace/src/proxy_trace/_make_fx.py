@@ -212,6 +212,8 @@ def _trace(
         conditions=conditions,
         assignments=tuple(surroundings.assignments.found),
     )
+    if fakes is not None and options.tracing_mode == "symbolic":
+        module.shape_env = fakes.mode.shape_env
     module.training = conditions.training is not False
     return module
 

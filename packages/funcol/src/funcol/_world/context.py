@@ -138,8 +138,10 @@ def process_group(group: GroupLike, tag: str = "") -> dist.ProcessGroup:
         CollectiveError: This thread is not a rank, or a member is lost or late.
     """
     if is_dynamo_compiling():
-        return _process_group(group, tag, get_rank(), get_world_size())
-    return _process_group(group, tag)
+        name = _publish(group, tag, get_rank(), get_world_size())
+        return getattr(_traced_world().in_graphs, name)()  # type: ignore[no-any-return]
+    found = find_group(group, tag)
+    return found.world.process_group(found)
 
 
 def find_group(group: GroupLike, tag: str = "") -> Group:
@@ -168,9 +170,12 @@ def leave_world(_: object = None) -> None:
 
 
 @constant_when_compiling
-def _process_group(group: GroupLike, tag: str, *guarded: int) -> dist.ProcessGroup:
+def _publish(group: GroupLike, tag: str, *guarded: int) -> str:
+    """Put a process group where Dynamo can find it again, as it must after a graph."""
     found = find_group(group, tag)
-    return found.world.process_group(found)
+    name = f"group_{found.name.encode().hex()}"
+    setattr(found.world.in_graphs, name, weakref.ref(found.world.process_group(found)))
+    return name
 
 
 def _traced_world() -> World:

@@ -7,6 +7,7 @@ import reprlib
 import threading
 import weakref
 from collections.abc import Callable, Hashable, Sequence
+from types import SimpleNamespace
 from typing import Any, Protocol, TypeVar, final
 
 import torch
@@ -81,7 +82,7 @@ class Group:
         self._connecting = threading.Lock()
         # A tag, or a process group of the user's, may serve a thread that runs beside the others.
         is_audited = self.size > 1 and name.startswith(_RANKS) and "#" not in name
-        self.audit = Audit(self, world.ledger) if is_audited else None
+        self.audit = Audit(self, world.ledger) if is_audited and world.has_peers else None
 
     def run(self, request: Request, tensor: Tensor) -> Tensor:
         """Carry out a collective on the native back end."""
@@ -161,6 +162,8 @@ class Group:
 class World(abc.ABC):
     """One rank's job: real processes, or simulated ones."""
 
+    has_peers = True
+
     def __init__(self, rank: int, size: int) -> None:
         self.rank = rank
         self.size = size
@@ -169,6 +172,8 @@ class World(abc.ABC):
         self.groups: dict[Any, Group] = {}
         # By the `id` of a live process group, which is slow to tell its name.
         self.by_identity: dict[int, tuple[Group, weakref.ref[dist.ProcessGroup]]] = {}
+        # Weak references to those that compiled code has asked for. Dynamo would copy a dict once.
+        self.in_graphs = SimpleNamespace()
 
     @abc.abstractmethod
     def connect(self, group: Group, backend: Backend, on_cpu: bool) -> Transport:

@@ -7,6 +7,7 @@ from typing import final
 
 import torch
 import torch.distributed as dist
+from torch.distributed.constants import default_pg_timeout
 
 from funcol import _torch
 from funcol._backend import Backend, environment_flag
@@ -16,6 +17,7 @@ from funcol._coordination.rendezvous import Rendezvous, meet
 from funcol._coordination.roll_call import roll_call
 from funcol._errors import BackendError, CollectiveWarning
 from funcol._transports.detour import Detour
+from funcol._transports.fake import FakeTransport
 from funcol._transports.gpu.routes import DeviceTransport
 from funcol._transports.heartbeats import HeartbeatError, Heartbeats
 from funcol._transports.hierarchy import HierarchicalTransport
@@ -33,6 +35,7 @@ from subclass_core import _internals
 class ProcessWorld(World):
     def __init__(self, default: dist.ProcessGroup) -> None:
         super().__init__(default.rank(), default.size())
+        self.has_peers = dist.get_backend(default) != "fake"
         everyone = self.find(range(self.size))
         self.groups[default.group_name] = everyone
         self._default_name = default.group_name
@@ -48,17 +51,21 @@ class ProcessWorld(World):
 
     def process_group(self, group: Group) -> dist.ProcessGroup:
         if group.name not in self._process_groups:
-            meeting = self._meet(group, "process-group")
-            require_files(meeting, group.size if _torch.eager_gloo() else 0)
-            timeout = timedelta(seconds=meeting.deadline.timeout)
             # Compiled graphs hold the name, so it is the same in every run.
-            name = f"funcol/{group.name}"
-            _torch.new_process_group(group.ranks, group.rank, name, meeting.key, timeout)
+            name = key = f"funcol/{group.name}"
+            timeout = default_pg_timeout
+            if self.has_peers:
+                meeting = self._meet(group, "process-group")
+                require_files(meeting, group.size if _torch.eager_gloo() else 0)
+                key, timeout = meeting.key, timedelta(seconds=meeting.deadline.timeout)
+            _torch.new_process_group(group.ranks, group.rank, name, key, timeout)
             self._process_groups[group.name] = name
             self.groups[name] = group
         return _named(self._process_groups[group.name])
 
     def connect(self, group: Group, backend: Backend, on_cpu: bool) -> Transport:
+        if not self.has_peers:
+            return FakeTransport()
         switching = self._switching.get(group)
         meeting = self._meet(group, "transport", switching)
         if switching is None:
@@ -86,9 +93,12 @@ class ProcessWorld(World):
         )
 
     def agree_on_backend(self, group: Group, backend: Backend) -> None:
-        self._switching[group].agree(backend, self._timeout(group))
+        if self.has_peers:
+            self._switching[group].agree(backend, self._timeout(group))
 
     def roll_call(self, group: Group, stamp: int) -> bool | None:
+        if not self.has_peers:
+            return None
         try:
             return roll_call(_internals.default_store(), group.name, group.ranks, group.rank, stamp)
         except dist.DistNetworkError:  # The store has ended with the rank that held it.
