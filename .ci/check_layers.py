@@ -33,8 +33,8 @@ LAYERS = {
     """,
     "dtensor": """
         _interpreter _products _errors _caches _torch _layout _planning _moves _rules
-        _runtime _conversion _rng _handlers _compile _tensor _api __init__
-        parallel checkpoint export debug
+        _runtime _conversion _rng _handlers _compile _tensor _api _random _utils __init__
+        parallel checkpoint export debug huggingface
     """,
     "dtensor.parallel": "_tensor _fsdp _infer _stored_names __init__",
 }

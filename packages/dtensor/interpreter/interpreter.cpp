@@ -26,12 +26,14 @@ PyObject* configure(PyObject*, PyObject* objects) {
   return Py_NewRef(Py_None);
 }
 
-// `apparent_class`, which has another answer only for a caller in torch.distributed.
+// `apparent_class`, which has another answer only for a caller in torch.distributed or PEFT.
 PyObject* class_of(PyObject*, PyObject* tensor) {
   Ref module = field(PyEval_GetGlobals(), name::__name__);
   const char* text = module && PyUnicode_Check(module.get()) ? PyUnicode_AsUTF8(module) : "";
   if (!text) return nullptr;
-  const bool is_near = programs && std::string_view(text).rfind("torch.distributed.", 0) == 0;
+  const std::string_view caller(text);
+  const bool is_near = programs && (caller.rfind("torch.distributed.", 0) == 0 ||
+                                    caller == "peft.utils.save_and_load");
   return is_near ? call(apparent_class, {tensor}).release() : Py_NewRef(Py_TYPE(tensor));
 }
 

@@ -1,12 +1,14 @@
 """Tensors sharded over a mesh of ranks, which give the answers of one device."""
 
 import dtensor._api.exported  # Defines operators that exported programs hold.
+import dtensor._random
 import dtensor._rules  # noqa: F401 (fills the table of rules)
 from dtensor._api.distribute import distribute_tensor
 from dtensor._api.factories import empty, full, ones, rand, randn, zeros
 from dtensor._api.local_map import local_map
 from dtensor._api.modules import distribute_module
 from dtensor._api.register_sharding import register_sharding, rule
+from dtensor._api.shapes import compute_local_shape_and_global_offset
 from dtensor._conversion.pickling import saving_parts
 from dtensor._errors import GatherWarning, ShardingError
 from dtensor._layout.mesh import DeviceMesh
@@ -37,6 +39,7 @@ __all__ = [
     "Share",
     "Signature",
     "Window",
+    "compute_local_shape_and_global_offset",
     "counter_based_rng",
     "distribute_module",
     "distribute_tensor",

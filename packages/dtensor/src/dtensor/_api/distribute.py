@@ -10,9 +10,11 @@ from dtensor._api.replicas import check_source
 from dtensor._conversion import boundary
 from dtensor._conversion.replicas import broadcast_values
 from dtensor._conversion.transforms import layout_of
+from dtensor._errors import ShardingError
 from dtensor._layout.checks import checked_layout
 from dtensor._layout.mesh_sources import as_mesh
 from dtensor._layout.placement import REPLICATE, Placement
+from dtensor._moves.packed import is_packed
 from dtensor._tensor import DTensor
 from dtensor._torch import transforms_active
 from dtensor._torch.dynamo import graph_node
@@ -65,6 +67,11 @@ def _distributed(
 ) -> DTensor:
     mesh = as_mesh(mesh)
     check_source(src_data_rank, mesh)
+    if isinstance(tensor, Tensor) and is_packed(tensor):
+        raise ShardingError(
+            f"A {type(tensor).__name__} is quantized in blocks that only fully_shard can split. "
+            "Use that, or dequantize it first."
+        )
     is_leaf = getattr(tensor, "is_leaf", True) and not transforms_active()  # It wraps any tensor.
     with torch.set_grad_enabled(torch.is_grad_enabled() and not is_leaf):
         whole = DTensor.from_local(tensor, mesh)

@@ -14,6 +14,7 @@ import funcol
 from dtensor._conversion.gradients import take_over_hooks
 from dtensor._conversion.optimizer_state import cut_like, cut_moments
 from dtensor._errors import ShardingError
+from dtensor._moves.packed import is_packed
 from dtensor._runtime.labels import born
 from dtensor._tensor import DTensor
 from dtensor._torch import children_of, parameters_of
@@ -44,6 +45,8 @@ def refill(parameter: nn.Parameter, value: DTensor) -> None:
 
 def _inherit(heir: Any, former: Tensor, grad: Tensor | None, attributes: dict[str, Any]) -> None:
     state = {*DTensor._fields.names, *DTensor._fields.transient}
+    if is_packed(former):  # Its attributes are its values.
+        state |= vars(former.detach()).keys()
     for name in attributes.keys() - state:
         vars(heir).setdefault(name, attributes[name])
     take_over_hooks(heir, former)

@@ -14,8 +14,9 @@ import funcol
 from dtensor._errors import ShardingError
 from dtensor._layout.launch import has_no_peers
 from dtensor._layout.mesh import DeviceMesh
-from dtensor._layout.meshes import lifted, root_of
+from dtensor._layout.meshes import dims_in, lifted, shared_root
 from dtensor._moves.control import Control
+from dtensor._moves.packed import inner_tensors, is_packed
 from dtensor._moves.pieces import copy_into
 from dtensor._rng.generators import adopt
 from dtensor._runtime.labels import active_ledger
@@ -59,6 +60,10 @@ def make_alike(tensors: Mapping[str, Tensor], mesh: DeviceMesh, source: int | No
     if not has_peers(mesh) or (source is None and active_ledger() is None):
         return
     parts = {name: t._current() if isinstance(t, Sharded) else t for name, t in tensors.items()}
+    for name, part in list(parts.items()):
+        if is_packed(part):
+            inner = {f"{name}.{field}": value for field, value in inner_tensors(part).items()}
+            parts, tensors = parts | inner, {**tensors, **inner}
     with unrecorded():
         own = {
             name: (part.shape, part.dtype, summary_of(part if source is None else _bits(part)))
@@ -150,6 +155,7 @@ def _parameters(optimizer: Optimizer) -> Iterable[Tensor]:
 def _is_replica(tensor: Tensor, mesh: DeviceMesh) -> bool:
     if not isinstance(tensor, Sharded):
         return True
-    (dim,) = (0,) if mesh.origin is None else mesh.origin[1]
-    layout = lifted(tensor._layout)
-    return layout.mesh == root_of(mesh) and layout.placements[dim].is_replicate()
+    if (root := shared_root((tensor._layout.mesh, mesh))) is None:
+        return False
+    placements = lifted(tensor._layout, root).placements
+    return all(placements[dim].is_replicate() for dim in dims_in(mesh, root) or ())

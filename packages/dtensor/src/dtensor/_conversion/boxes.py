@@ -9,6 +9,7 @@ from torch import Tensor
 
 from dtensor._layout.layout import Layout
 from dtensor._layout.mesh import Coordinate
+from dtensor._moves.packed import is_packed, unpacked
 from dtensor._runtime.sharded import Sharded
 
 Region = tuple[range, ...]
@@ -31,8 +32,12 @@ def boxes(tensor: Tensor) -> dict[tuple[int, ...], Box]:
 
 
 def local_part(tensor: Tensor) -> Tensor:
-    """The memory that the boxes of `tensor` lie in."""
-    return (tensor._local_tensor if isinstance(tensor, Sharded) else tensor).detach()
+    """The memory that the boxes of `tensor` lie in; or a copy of it, if it `is_held_packed`."""
+    return unpacked(tensor._local_tensor if isinstance(tensor, Sharded) else tensor).detach()
+
+
+def is_held_packed(tensor: Tensor) -> bool:
+    return is_packed(tensor._local_tensor if isinstance(tensor, Sharded) else tensor)
 
 
 def whole(shape: Sequence[int]) -> Region:

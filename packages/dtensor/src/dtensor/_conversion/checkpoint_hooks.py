@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from dtensor._conversion import boundary
-from dtensor._conversion.boxes import boxes, cut, local_part
+from dtensor._conversion.boxes import boxes, cut, is_held_packed, local_part
 from dtensor._errors import CheckpointError
 from dtensor._layout.placement import Partial
 from dtensor._moves.pieces import fill_with_identity
@@ -68,6 +68,11 @@ class CheckpointHooks(Sharded):
             raise CheckpointError(
                 "torch.distributed.checkpoint.load cannot write through a view that took "
                 "communication. Use dtensor.checkpoint.load, or load into a clone() and copy_() it."
+            )
+        if is_held_packed(self):
+            raise CheckpointError(
+                "torch.distributed.checkpoint.load cannot write to a quantized part. Use "
+                "dtensor.checkpoint.load."
             )
         self._reduced = None
         born(self)._note_write()

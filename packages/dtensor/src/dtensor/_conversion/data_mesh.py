@@ -9,14 +9,14 @@ from collections.abc import Sequence
 from dtensor._caches import cached
 from dtensor._layout.layout import Layout
 from dtensor._layout.mesh import DeviceMesh
-from dtensor._layout.meshes import lifted
+from dtensor._layout.meshes import dims_in, lifted, root_dims, root_of
 from dtensor._layout.placement import REPLICATE, Placement
 
 
 @cached
 def along_data(layout: Layout, data: DeviceMesh, placements: tuple[Placement, ...]) -> Layout:
     """A contiguous tensor that lies as `placements` along `data`, and elsewhere as `layout`."""
-    given = dict(zip(root_dims(data), placements, strict=True))
+    given = dict(zip(data_dims(layout, data), placements, strict=True))
     pairs = zip(root_dims(layout.mesh), layout.placements, strict=True)
     changed = [given.get(dim, placement) for dim, placement in pairs]
     return Layout.of(layout.mesh, changed, layout.shape, layout.dtype, order=layout.order)
@@ -29,7 +29,7 @@ def in_use(layout: Layout, data: DeviceMesh, is_global: bool, rank: int) -> Layo
     With a batch that lies on the data mesh, a plain parameter would get its gradient all-reduced.
     """
     gathered = along_data(layout, data, (REPLICATE,) * data.ndim)
-    if others := [dim for dim in root_dims(layout.mesh) if dim not in root_dims(data)]:
+    if others := [dim for dim in root_dims(layout.mesh) if dim not in data_dims(layout, data)]:
         return restricted(lifted(gathered), others)
     return gathered if is_global else None
 
@@ -61,8 +61,9 @@ def dims_within(mesh: DeviceMesh, data: DeviceMesh, rank: int) -> tuple[int, ...
     return tuple(dim for dim, count in enumerate(shared) if count > 1)
 
 
-def root_dims(mesh: DeviceMesh) -> tuple[int, ...]:
-    return tuple(range(mesh.ndim)) if mesh.origin is None else mesh.origin[1]
+def data_dims(layout: Layout, data: DeviceMesh) -> tuple[int, ...]:
+    """The dimensions of `data` in the root of the mesh of `layout`; none if it does not fit."""
+    return dims_in(data, root_of(layout.mesh)) or ()
 
 
 def restricted(layout: Layout, dims: Sequence[int]) -> Layout:

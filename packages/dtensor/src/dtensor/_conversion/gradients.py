@@ -10,6 +10,7 @@ from dtensor._conversion import boundary
 from dtensor._conversion.optimizer_state import watch_optimizers
 from dtensor._conversion.own import averaged
 from dtensor._layout.layout import Layout
+from dtensor._moves.packed import is_packed
 from dtensor._moves.runs import is_bare
 from dtensor._runtime.plain import function_of, hook_once, made_plain, summing_point
 from dtensor._runtime.sharded import Sharded
@@ -18,6 +19,7 @@ from dtensor._torch import (
     accumulation_hooks,
     attach_gradient_hooks,
     gradient_hooks,
+    is_fake,
     is_ordinary,
     leaf_being_reached,
     set_hook_tables,
@@ -42,7 +44,8 @@ def mark_as_parameter(tensor: Sharded, marked: bool) -> None:
     parameter's runs after the graph.
     """
     vars(tensor)[PARAMETER_MARK] = marked
-    is_real = is_bare(vars(tensor).get("_local_tensor"))
+    local = vars(tensor).get("_local_tensor")
+    is_real = is_bare(local) or (local is not None and is_packed(local) and not is_fake(local))
     if marked and is_real and tensor.is_leaf and not tensor.is_inference():
         attach_gradient_hooks(tensor, {_PLACED: _like_its_parameter})
         watch_optimizers()

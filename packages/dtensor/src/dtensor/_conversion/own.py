@@ -7,11 +7,10 @@ from typing import Any
 from torch import Tensor
 
 from dtensor._conversion import boundary
-from dtensor._conversion.data_mesh import along_data, dims_within, in_use, lies_across
+from dtensor._conversion.data_mesh import along_data, data_dims, dims_within, in_use, lies_across
 from dtensor._layout.launch import get_rank
 from dtensor._layout.layout import Layout
 from dtensor._layout.mesh import DeviceMesh
-from dtensor._layout.meshes import root_of
 from dtensor._layout.placement import REPLICATE, Partial
 from dtensor._moves.moves import move
 from dtensor._runtime.claims import sending
@@ -56,7 +55,7 @@ def averaged(layout: Layout, data: DeviceMesh, grad: Any) -> Any:
 
 def _gathered(layout: Layout, data: DeviceMesh) -> tuple[Layout, Layout | None]:
     """`layout` made whole along `data`; and that part as a rank's own, or None for a plain one."""
-    if root_of(layout.mesh) != root_of(data):
+    if not data_dims(layout, data):
         return layout.replicated().dense(), None
     whole = along_data(layout, data, (REPLICATE,) * data.ndim)
     return whole, in_use(layout, data, False, get_rank())

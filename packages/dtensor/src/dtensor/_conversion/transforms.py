@@ -65,9 +65,9 @@ def refuse_if_transformed() -> None:
     """For whatever meets a fully sharded parameter."""
     if transforms_active():
         raise ShardingError(
-            "torch.func cannot transform a fully sharded module or parameter, whose gathers and "
-            "reductions run in autograd's hooks. Use torch.autograd.grad, or shard the model with "
-            "parallelize_module only."
+            "torch.func cannot transform a fully sharded parameter, whose gathers and reductions "
+            "run in autograd's hooks. Transform the module's inputs only, use torch.autograd.grad, "
+            "or shard the model with parallelize_module."
         )
 
 

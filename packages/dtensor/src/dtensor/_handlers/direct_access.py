@@ -34,6 +34,18 @@ class DirectAccess(Sharded):
         whole = whole_value(self).clone()
         return whole.requires_grad_(self.requires_grad).numpy(force=force)
 
+    def storage(self) -> NoReturn:
+        """Refuse, since no rank has a DTensor's memory. safetensors asks for it to save one.
+
+        Raises:
+            ShardingError: Always.
+        """
+        raise ShardingError(
+            "A DTensor has no storage to read or save. To save a sharded model, call "
+            "dtensor.checkpoint.save_safetensors(model, folder) on every rank. For one tensor, "
+            "take full_tensor() or to_local()."
+        )
+
     # `torch.tensor([x])` reads its items with these.
 
     def __float__(self) -> float:

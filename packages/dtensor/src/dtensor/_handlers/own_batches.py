@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from dtensor._conversion.optimizer_state import is_stepping
 from dtensor._conversion.own import averaged, is_own, own_copy
 from dtensor._errors import EagerOnlyError, ShardingError
 from dtensor._layout.mesh import DeviceMesh
@@ -122,7 +123,8 @@ def _goes_apart(
     if shared and not any(map(_is_derived, shared)):
         return False  # What loads, initialises or steps a parameter is the same for all.
     if in_compiler():
-        if is_dynamo_tracing():
+        # torchao's optimizers compile a part of their step, with the rate as a tensor.
+        if is_dynamo_tracing() and not is_stepping():
             raise EagerOnlyError(
                 f"In {op}, a fully sharded parameter meets a tensor that may be this rank's own, "
                 "and a graph cannot tell. Allow a graph break, or read the parameter inside the "

@@ -96,3 +96,25 @@ def check_device_type(device_type: str) -> None:
         raise ShardingError(
             f"device_type is {device_type!r}. Give a type with no index, such as 'cpu' or 'cuda'."
         )
+
+
+def spanning(ranks: Sequence[int], lines: Sequence[Sequence[int]]) -> Flat | None:
+    """`ranks` as a grid whose last dimensions run along `lines`; None if those overlap.
+
+    Each line starts at the first rank, and the rest of the grid repeats its steps through `ranks`.
+    The grid's first dimension counts how many such blocks it takes to hold them all.
+    """
+    places, block = {rank: place for place, rank in enumerate(ranks)}, [0]
+    if len(ranks) % math.prod(map(len, lines)) or not places.keys() >= set().union(*lines):
+        return None
+    for line in lines:
+        block = [start + places[rank] for start in block for rank in line]
+    found: dict[int, None] = {}
+    blocks = 0
+    for start in range(len(ranks)):
+        if start not in found:
+            blocks += 1
+            found.update((start + place, None) for place in block)
+    if not len(found) == blocks * len(block) == len(ranks):
+        return None
+    return Flat(tuple(ranks[place] for place in found), (blocks, *map(len, lines)))

@@ -74,8 +74,13 @@ def has_no_peers() -> bool:
     return funcol.is_pretending() or (dist.is_initialized() and dist.get_backend() == "fake")
 
 
+def is_launched() -> bool:
+    """Whether a launcher such as `torchrun` has started this process."""
+    return {"RANK", "WORLD_SIZE", "MASTER_ADDR"} <= os.environ.keys()
+
+
 def join_job(device_type: str) -> None:
-    if not funcol.is_initialized() and {"RANK", "WORLD_SIZE", "MASTER_ADDR"} <= os.environ.keys():
+    if not funcol.is_initialized() and is_launched():
         _start_job(device_type)
     elif device_type == "cuda" and dist.is_initialized() and _is_undecided():
         _choose_gpu(dist.get_rank())

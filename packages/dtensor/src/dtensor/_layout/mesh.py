@@ -64,6 +64,7 @@ class DeviceMesh(ConstantBase):
         device_type: Where local tensors live, such as "cpu" or "cuda".
         mesh: Nested lists, or an integer tensor, of distinct global ranks.
         mesh_dim_names: One distinct name for each dimension.
+        backend_override: No effect: a group is made at its first use, and chooses its own route.
 
     Raises:
         ShardingError: The device type, ranks or names are malformed, a rank does not exist, or
@@ -81,6 +82,7 @@ class DeviceMesh(ConstantBase):
 
     __slots__ = (
         "_coordinates",
+        "_flattened",
         "_key",
         "device_type",
         "mesh_dim_names",
@@ -101,9 +103,15 @@ class DeviceMesh(ConstantBase):
     """For a sub-mesh: the mesh that it was cut from, and its dimensions there."""
     _key: tuple[int, tuple[Any, ...]]
     _coordinates: dict[int, Coordinate]
+    _flattened: dict[str, tuple[int, ...]]  # Its own lines that `_flatten` has named.
 
     def __init__(
-        self, device_type: str, mesh: Any, *, mesh_dim_names: Sequence[str] | None = None
+        self,
+        device_type: str,
+        mesh: Any,
+        *,
+        mesh_dim_names: Sequence[str] | None = None,
+        backend_override: Any = None,
     ) -> None:
         ranks, shape = grids.flatten(mesh)
         names = grids.checked_names(mesh_dim_names, len(shape))
@@ -123,7 +131,7 @@ class DeviceMesh(ConstantBase):
 
     def _fill(self, *fields: Any) -> None:
         self.device_type, self.ranks, self.shape, self.mesh_dim_names, self.origin = fields
-        self._key = (hash(fields), fields)
+        self._key, self._flattened = (hash(fields), fields), {}
         grid = itertools.product(*map(range, self.shape))
         self._coordinates = dict(zip(self.ranks, grid, strict=True))
 
@@ -211,7 +219,7 @@ class DeviceMesh(ConstantBase):
         Raises:
             ShardingError: The caller is not in the mesh.
         """
-        return [self.get_group(mesh_dim) for mesh_dim in range(self.ndim)]
+        return [self.get_group(mesh_dim) for mesh_dim in range(len(self.shape))]
 
     def coordinate_of(self, rank: int) -> Coordinate | None:
         """The position of a rank in the grid, or None if it is not in the mesh.
@@ -240,7 +248,13 @@ class DeviceMesh(ConstantBase):
         names = (mesh_dim_names,) if isinstance(mesh_dim_names, str) else mesh_dim_names
         if not isinstance(names, tuple | list) or not all(isinstance(n, str) for n in names):
             raise ShardingError(f"Index a mesh by dimension names, not by {mesh_dim_names!r}.")
-        dims = tuple(self._index(name) for name in grids.checked_names(names, len(names)) or ())
+        grids.checked_names(names, len(names))
+        if self._flattened.keys() & set(names):
+            known = self._lines_from() | self._flattened
+            for name in set(names) - known.keys():
+                self._index(name)  # For its error.
+            return self._regridded([(name, known[name]) for name in names])
+        dims = tuple(self._index(name) for name in names)
         if dims == tuple(range(self.ndim)):
             return self
         root, root_dims = self.origin or (self, range(self.ndim))
@@ -253,6 +267,65 @@ class DeviceMesh(ConstantBase):
             tuple(names),
             (root, tuple(root_dims[dim] for dim in dims)),
         )
+
+    # PyTorch's private ways to regroup a mesh's ranks, which training libraries call.
+
+    def _flatten(
+        self, mesh_dim_name: str | None = None, backend_override: Any = None
+    ) -> DeviceMesh:
+        """These ranks in one dimension. Its name then also indexes the root mesh."""
+        name = mesh_dim_name or "_".join(self._lines_from())
+        if self.mesh_dim_names == (name,):
+            return self
+        root, dims = self.origin or (self, range(self.ndim))
+        line = root.ranks_along((0,) * root.ndim, dims)
+        if name in (root.mesh_dim_names or ()) or root._flattened.setdefault(name, line) != line:
+            raise ShardingError(f"{root} has a dimension {name!r} already. Give another name.")
+        return self._regridded([(name, line)])
+
+    def _unflatten(
+        self,
+        dim: int | str,
+        mesh_sizes: Sequence[int],
+        mesh_dim_names: Sequence[str],
+        backend_override: Any = None,
+    ) -> DeviceMesh:
+        """These ranks, with one dimension split into several."""
+        at, lines = self._index(dim), list(self._lines_from().items())
+        if grids.count_ranks(mesh_sizes) != self.shape[at]:
+            raise ShardingError(
+                f"Dimension {dim!r} of {self} has {self.shape[at]} ranks. Give sizes with that "
+                f"product, not {tuple(mesh_sizes)}."
+            )
+        names = grids.checked_names(mesh_dim_names, len(mesh_sizes))
+        split = rebuild_mesh(self.device_type, lines[at][1], tuple(mesh_sizes), names)
+        lines[at : at + 1] = split._lines_from().items()
+        return self._regridded(lines)
+
+    @staticmethod
+    def _concatenate(device_mesh_list: Sequence[DeviceMesh]) -> DeviceMesh:
+        """The mesh with the dimensions of all these."""
+        lines = [named for mesh in device_mesh_list for named in mesh._lines_from().items()]
+        return device_mesh_list[0]._regridded(lines)
+
+    def _get_root_mesh(self) -> DeviceMesh:
+        return self if self.origin is None else self.origin[0]
+
+    def _lines_from(self, start: Coordinate | None = None) -> dict[str, tuple[int, ...]]:
+        """By name, the ranks along each of its dimensions from a corner of its root."""
+        root, dims = self.origin or (self, range(self.ndim))
+        names = self.mesh_dim_names or [f"dim_{dim}" for dim in dims]
+        corner = start or (0,) * root.ndim
+        return {name: root.ranks_along(corner, [m]) for name, m in zip(names, dims, strict=True)}
+
+    def _regridded(self, lines: list[tuple[str, tuple[int, ...]]]) -> DeviceMesh:
+        grids.checked_names([name for name, _ in lines], len(lines))
+        if (mesh := along_lines(self._get_root_mesh(), lines)) is None:
+            raise ShardingError(
+                f"The dimensions {[name for name, _ in lines]} overlap, or have ranks that "
+                f"{self._get_root_mesh()} lacks. Name dimensions that cross each other."
+            )
+        return mesh[[name for name, _ in lines]]
 
     def _index(self, mesh_dim: int | str | None) -> int:
         if mesh_dim is None and self.ndim == 1:
@@ -317,6 +390,31 @@ register_constant(
     ),
     traced=("get_group", "get_all_groups"),
 )
+
+
+def along_lines(root: DeviceMesh, lines: Sequence[tuple[str, Sequence[int]]]) -> DeviceMesh | None:
+    """The ranks of `root` as a grid with these named lines through its first rank, if there is one.
+
+    It keeps those dimensions of `root` that cross them all, and has one more for what is left.
+    """
+    if (block := grids.spanning(root.ranks, [line for _, line in lines])) is None:
+        return None
+    covered = set(block.ranks[1 : len(block.ranks) // block.shape[0]])
+    taken = {name for name, _ in lines}
+    kept = [
+        (name, line)
+        for name, line in root._lines_from().items()
+        if name not in taken and covered.isdisjoint(line)
+    ]
+    # Outer dimensions first, as in `root`, so that a parameter's placements keep their order.
+    lines = sorted([*kept, *lines], key=lambda named: -root.ranks.index(named[1][-1]))
+    if (grid := grids.spanning(root.ranks, [line for _, line in lines])) is None:
+        return None
+    names: list[str] = []
+    for name in reversed(["others", *(name for name, _ in lines)]):
+        names.insert(0, name if name not in names else f"{name}_{len(names)}")
+    first = int(grid.shape[0] == 1)
+    return rebuild_mesh(root.device_type, grid.ranks, grid.shape[first:], tuple(names[first:]))
 
 
 def rebuild_mesh(

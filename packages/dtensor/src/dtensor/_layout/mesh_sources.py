@@ -17,7 +17,11 @@ from dtensor._torch.dynamo import real_object
 
 
 def init_device_mesh(
-    device_type: str, mesh_shape: Sequence[int], *, mesh_dim_names: Sequence[str] | None = None
+    device_type: str,
+    mesh_shape: Sequence[int],
+    *,
+    mesh_dim_names: Sequence[str] | None = None,
+    backend_override: Any = None,
 ) -> DeviceMesh:
     """A mesh of the first ranks, in row-major order.
 
@@ -28,6 +32,7 @@ def init_device_mesh(
         device_type: Where local tensors live, such as "cpu" or "cuda".
         mesh_shape: The number of ranks along each dimension.
         mesh_dim_names: One distinct name for each dimension.
+        backend_override: No effect, as for `DeviceMesh`.
 
     Raises:
         ShardingError: An argument is malformed, the shape needs more ranks than the job has, or it
@@ -95,4 +100,14 @@ def _converted(mesh: Any) -> DeviceMesh:
     if root is not mesh and names and set(names) <= set(root.mesh_dim_names or ()):
         return _converted(root)[names]
     with without_modes():
-        return DeviceMesh(mesh.device_type, mesh.mesh, mesh_dim_names=names)
+        own = DeviceMesh(mesh.device_type, mesh.mesh, mesh_dim_names=names)
+    if root is mesh or not names:
+        return own
+    # It has been flattened or split. Every rank's has the same steps through the root's ranks.
+    whole = _converted(root)
+    places = {rank: place for place, rank in enumerate(whole.ranks)}
+    lines = [
+        (name, tuple(whole.ranks[places[rank] - places[line[0]]] for rank in line))
+        for name, line in own._lines_from().items()
+    ]
+    return whole._regridded(lines)

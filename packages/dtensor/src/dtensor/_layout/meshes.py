@@ -1,9 +1,11 @@
-"""Tensors on different meshes that meet in one call."""
+"""Tensors on different meshes that meet in one call. Meshes fit together by their ranks."""
 
+import itertools
 from collections.abc import Sequence
 
+from dtensor._caches import cached
 from dtensor._layout.layout import Layout
-from dtensor._layout.mesh import DeviceMesh, rebuild_mesh
+from dtensor._layout.mesh import DeviceMesh, along_lines, rebuild_mesh
 from dtensor._layout.placement import REPLICATE, Placement
 
 
@@ -11,11 +13,61 @@ def root_of(mesh: DeviceMesh) -> DeviceMesh:
     return mesh if mesh.origin is None else mesh.origin[0]
 
 
-def lifted(layout: Layout) -> Layout:
-    """A layout on a sub-mesh, as seen from its root: replicated along the other dimensions."""
-    if layout.mesh.origin is None:
+def root_dims(mesh: DeviceMesh) -> tuple[int, ...]:
+    return tuple(range(mesh.ndim)) if mesh.origin is None else mesh.origin[1]
+
+
+@cached
+def dims_in(mesh: DeviceMesh, root: DeviceMesh) -> tuple[int, ...] | None:
+    """The dimensions of `root` whose sub-mesh has the ranks of `mesh`, for every rank's `mesh`."""
+    own = root_of(mesh)
+    if own == root:
+        return root_dims(mesh)
+    if own.device_type != root.device_type or sorted(own.ranks) != sorted(root.ranks):
+        return None
+    dims: list[int] = []
+    for dim in root_dims(mesh):
+        free = (m for m in range(root.ndim) if m not in dims and root.shape[m] == own.shape[dim])
+        if (found := next((m for m in free if _lines(root, m) == _lines(own, dim)), None)) is None:
+            return None
+        dims.append(found)
+    return tuple(dims)
+
+
+def _lines(root: DeviceMesh, dim: int) -> set[tuple[int, ...]]:
+    starts = itertools.product(*(range(1 if m == dim else n) for m, n in enumerate(root.shape)))
+    return {root.ranks_along(start, [dim]) for start in starts}
+
+
+@cached
+def shared_root(meshes: tuple[DeviceMesh, ...]) -> DeviceMesh | None:
+    """A mesh of which all of `meshes` are sub-meshes: one of their roots, or else a new one."""
+    roots = list(dict.fromkeys(map(root_of, meshes)))
+    for root in roots:
+        if all(dims_in(mesh, root) is not None for mesh in meshes):
+            return root
+    first, lines = roots[0], dict[object, tuple[str, tuple[int, ...]]]()
+    for mesh in meshes:
+        if sorted((own := root_of(mesh)).ranks) != sorted(first.ranks):
+            return None
+        for name, line in mesh._lines_from(own.coordinate_of(first.ranks[0])).items():
+            lines.setdefault(line if len(line) > 1 else name, (name, line))
+    new = along_lines(first, list(lines.values()))
+    return new if new and all(dims_in(mesh, new) is not None for mesh in meshes) else None
+
+
+def are_twins(one: DeviceMesh, other: DeviceMesh) -> bool:
+    """Whether they differ only in their names and in where they came from."""
+    return dims_in(one, root_of(other)) == root_dims(other)
+
+
+def lifted(layout: Layout, root: DeviceMesh | None = None) -> Layout:
+    """A layout as seen from a root that its mesh fits: replicated along the other dimensions."""
+    root = root or root_of(layout.mesh)
+    if layout.mesh == root:
         return layout
-    root, dims = layout.mesh.origin
+    dims = dims_in(layout.mesh, root)
+    assert dims is not None, "callers have the root from shared_root"
     placements: list[Placement] = [REPLICATE] * root.ndim
     for dim, placement in zip(dims, layout.placements, strict=True):
         placements[dim] = placement
@@ -24,17 +76,32 @@ def lifted(layout: Layout) -> Layout:
 
 
 def common_mesh(meshes: Sequence[DeviceMesh]) -> DeviceMesh:
-    """The mesh that a call runs on: the first that has the ranks of all, else a row of them."""
+    """The mesh that a call runs on: one that all fit, else the first with the ranks of all."""
     if meshes.count(meshes[0]) == len(meshes):
+        return meshes[0]
+    return _common(tuple(dict.fromkeys(meshes)))
+
+
+@cached
+def _common(meshes: tuple[DeviceMesh, ...]) -> DeviceMesh:
+    if all(are_twins(mesh, meshes[0]) for mesh in meshes):
         return meshes[0]
     roots = [root_of(mesh) for mesh in meshes]
     ranks = tuple(sorted({rank for root in roots for rank in root.ranks}))
     covering = (root for root in roots if len(root.ranks) == len(ranks))
-    return next(covering, None) or rebuild_mesh(roots[0].device_type, ranks, (len(ranks),))
+    found = shared_root(meshes) or next(covering, None)
+    return found or rebuild_mesh(roots[0].device_type, ranks, (len(ranks),))
+
+
+def fits(mesh: DeviceMesh, common: DeviceMesh) -> bool:
+    """Whether a tensor on `mesh` can stay where it is for a call on `common`."""
+    return are_twins(mesh, common) or (common.origin is None and dims_in(mesh, common) is not None)
 
 
 def seen_from(mesh: DeviceMesh, layout: Layout) -> Layout:
     """`layout` on `mesh`. One on an unrelated mesh must move anyway, and counts as replicated."""
     if layout.mesh == mesh:
         return layout
-    return lifted(layout) if root_of(layout.mesh) == mesh else layout.replicated(mesh)
+    if are_twins(layout.mesh, mesh):
+        return layout.placed(layout.placements, layout.order, mesh)
+    return lifted(layout, mesh) if fits(layout.mesh, mesh) else layout.replicated(mesh)

@@ -122,6 +122,21 @@ class Shard(Placement):
         periods, units = zip(*sections, strict=True)
         return cls(dim, unit=units, period=periods)
 
+    @staticmethod
+    def local_shard_size_and_offset(
+        curr_local_size: int, num_chunks: int, rank: int
+    ) -> tuple[int, int]:
+        """The length and the start of one part under a `Shard` with no unit or period.
+
+        Args:
+            curr_local_size: The length of the dimension.
+            num_chunks: The number of parts.
+            rank: Which part.
+        """
+        most = (curr_local_size + num_chunks - 1) // num_chunks
+        start = torch.sym_min(most * rank, curr_local_size)
+        return torch.sym_min(most, curr_local_size - start), start
+
     @property
     def is_plain(self) -> bool:
         """Whether this is `Shard(dim)`, with the default unit and period."""

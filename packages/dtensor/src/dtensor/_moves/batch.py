@@ -18,6 +18,7 @@ from dtensor._layout import split
 from dtensor._layout.mesh import DeviceMesh
 from dtensor._layout.placement import Shard
 from dtensor._layout.positions import Positions, total
+from dtensor._moves.packed import is_packed
 from dtensor._moves.pieces import end_to_end, put, take
 from dtensor._moves.runs import Run, run_of
 
@@ -65,6 +66,8 @@ class Batch:
 
     def zeros(self, like: Tensor, dtype: torch.dtype) -> Tensor:
         """A buffer to `add` to."""
+        if is_packed(like):
+            return torch.zeros(sum(self._sizes), dtype=dtype, device=like.device)
         return like.new_zeros(sum(self._sizes), dtype=dtype)
 
     def add(self, buffer: Tensor, terms: Iterable[tuple[Tensor, float] | None]) -> None:

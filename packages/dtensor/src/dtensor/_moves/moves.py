@@ -17,6 +17,7 @@ from dtensor._layout.positions import Formula, Positions, chained, total
 from dtensor._layout.strides import memory_order
 from dtensor._moves.events import CommEvent, announce
 from dtensor._moves.exchange import bind_exchange
+from dtensor._moves.packed import unpacked
 from dtensor._moves.pieces import fill_with_identity, put, take
 from dtensor._planning.route import Hop, Kind, communicates, route
 
@@ -40,7 +41,7 @@ def move(
         return local
     if cause is not None and communicates(source, target):
         announce(CommEvent(str(cause), [(source, target)], is_last_resort))
-    return mover(source, target, get_rank(), copy)(local)
+    return mover(source, target, get_rank(), copy)(unpacked(local))
 
 
 @cached
@@ -50,7 +51,7 @@ def mover(source: Layout, target: Layout, rank: int, copy: bool = False) -> Move
     if order != sorted(order) and (rank in source.mesh.ranks or rank in target.mesh.ranks):
         return _in_memory_order(source, target, rank, copy, order)
     hops = route(source, target)
-    steps = [_bind(hop, rank) for hop in hops]
+    steps = [unpacked] * copy + [_bind(hop, rank) for hop in hops]
     if copy and all(hop.kind in (Kind.SLICE, Kind.SPLIT_INTO_TERMS) for hop in hops):
         steps.append(lambda local: local.clone(memory_format=torch.contiguous_format))
     if len(steps) == 1:

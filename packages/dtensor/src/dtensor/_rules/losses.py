@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dtensor._layout.meshes import root_of
+from dtensor._layout.meshes import fits
 from dtensor._moves.share import Share
 from dtensor._planning.call import Call
 from dtensor._planning.declaring import rule
@@ -75,7 +75,7 @@ def _scores(call: Call) -> list[Term] | None:
 def _anchor(call: Call, scores: list[Term]) -> str | None:
     """Scores with sharded classes never move, even where they are small enough to be cheap."""
     tensor = call["self"]
-    is_final = call.mesh in (tensor.mesh, root_of(tensor.mesh))
+    is_final = fits(tensor.mesh, call.mesh)
     is_final &= not any(p.is_partial() for p in tensor.placements)
     return "self" if is_final and tensor.splits_of(scores.index("c")) else None
 

@@ -15,6 +15,7 @@ from torch.nn import Parameter
 import funcol
 from dtensor._layout.launch import get_rank, has_no_peers
 from dtensor._layout.mesh import DeviceMesh
+from dtensor._layout.meshes import dims_in
 from dtensor._moves.runs import Run, run_of
 from dtensor._planning.call import flattened
 from dtensor._runtime.labels import active_ledger, carrying, label_of, relabel
@@ -78,7 +79,7 @@ def claim_replicas(tensor: Sharded, what: str = "DTensor.from_local") -> None:
 
 def claim_lifted(ledger: Ledger, tensor: Sharded, mesh: DeviceMesh, what: str) -> None:
     """A tensor on a sub-mesh counts as replicated along the other dimensions."""
-    _, own = tensor._layout.mesh.origin or (None, ())
+    own = dims_in(tensor._layout.mesh, mesh) or range(mesh.ndim)
     if not any(placement.is_partial() for placement in tensor._layout.placements):
         others = [m for m in range(mesh.ndim) if m not in own]
         _claim_part(ledger, tensor, mesh, others, what)

@@ -76,9 +76,9 @@ def _program(plan: Plan, kernel: Kernel, rank: int) -> Program:
 
 
 def _in_place(kernel: Kernel, first: Tensor, /, *args: Any, **kwargs: Any) -> Tensor:
-    """A rule's local function need not work in place."""
+    """A rule's local function need not work in place. NF4's `copy_` returns None."""
     result = kernel(first, *args, **kwargs)
-    return first if result is first else first.copy_(result)
+    return first if result is first or result is None else first.copy_(result)
 
 
 @final

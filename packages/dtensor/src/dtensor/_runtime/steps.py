@@ -13,7 +13,7 @@ from torch import Tensor
 
 from dtensor._layout.launch import get_rank
 from dtensor._layout.mesh import DeviceMesh
-from dtensor._layout.meshes import common_mesh, root_of
+from dtensor._layout.meshes import common_mesh, fits
 from dtensor._moves.runs import run_of
 from dtensor._planning.call import flattened
 from dtensor._planning.record import Record
@@ -103,7 +103,7 @@ def label_call(
             claim_replicas(tensor)
         if tensor._layout.mesh is step.mesh or tensor._layout.mesh == step.mesh:
             labels.append(label_of(tensor))
-        elif root_of(tensor._layout.mesh) == step.mesh and _is_read(tensor, record, args, kwargs):
+        elif fits(tensor._layout.mesh, step.mesh) and _is_read(tensor, record, args, kwargs):
             claim_lifted(ledger, tensor, step.mesh, step.what)
             labels.append(ledger.now())
     is_kept = not step.salt and labels and labels.count(labels[0]) == len(labels)

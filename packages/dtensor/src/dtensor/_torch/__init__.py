@@ -155,6 +155,11 @@ def is_differentiated(tensor: torch.Tensor) -> bool:
     return is_tracked or transforms_active() or forward_ad._current_level >= 0
 
 
+def outside_transforms() -> Any:
+    """A context in which no transform of `torch.func` runs (2.4+)."""
+    return torch._functorch.pyfunctorch.temporarily_clear_interpreter_stack()
+
+
 # A context that turns forward-mode autograd on (2.0+).
 with_tangents: Callable[[], Any] = functools.partial(forward_ad._set_fwd_grad_enabled, True)
 
@@ -253,6 +258,18 @@ def fate_of_gradient(accumulator: Any) -> Literal["accumulated", "returned", "dr
 def node_number(node: Any) -> int:
     """The place of an autograd node among those that its thread has made (2.1+)."""
     return int(node._sequence_nr())
+
+
+def saved_by(node: Any) -> list[Any]:
+    """A node's `SavedTensor`s that hold a tensor, in `.data`, and have no hooks (2.8+)."""
+    found = (getattr(node, name) for name in _saving_fields(node.__class__))
+    each = (x for field in found for x in (field if isinstance(field, tuple) else (field,)))
+    return [saved for saved in each if saved.unpack_hook is None and saved.data is not None]
+
+
+@functools.lru_cache(maxsize=1024)
+def _saving_fields(kind: type) -> tuple[str, ...]:
+    return tuple(name for name in dir(kind) if name.startswith("_raw_saved_"))
 
 
 def when_backward_ends(callback: Callable[[], None]) -> None:

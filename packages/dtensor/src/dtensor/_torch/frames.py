@@ -13,6 +13,7 @@ from subclass_core._internals import TRACING_A_GRAPH, Caller, in_custom_forward
 
 _AOT, _FAKES = "torch._functorch._aot_autograd", "torch._subclasses"
 _DCP, _STATE_DICTS = "torch.distributed.checkpoint", "torch.distributed._state_dict_utils"
+_PEFT = "peft.utils.save_and_load"
 _PICKLERS = ("dtensor", "pickle")
 
 REMAKING_A_VIEW = Caller(
@@ -119,15 +120,19 @@ def module_assigns_data() -> bool:
 
 
 def apparent_class(tensor: Any) -> Any:
-    """A DTensor's `__class__`. It is PyTorch's own only while `full_state_dict=True` asks.
+    """A DTensor's `__class__`. It is PyTorch's own only while `full_state_dict=True` or PEFT asks.
 
-    That gathers the instances of its class, and passes all others on as they are.
+    Those gather the instances of its class for saving, and pass all others on as they are.
     """
     try:
-        is_near = sys._getframe(1).f_globals["__name__"].startswith("torch.distributed.")
+        caller = sys._getframe(1)
+        module = caller.f_globals["__name__"]
     except (ValueError, KeyError):  # Autograd's threads have no frames, and `exec` no module.
-        is_near = False
-    if is_near and (frame := _VISITING_A_STATE.find(1)):
+        return type(tensor)
+    # If PEFT renames it, saving raises in `storage`.
+    if module == _PEFT and caller.f_code.co_qualname.startswith("_gather_state_dict_for_save"):
+        return sys.modules["torch.distributed.tensor"].DTensor
+    if module.startswith("torch.distributed.") and (frame := _VISITING_A_STATE.find(1)):
         _GATHERING.verify()
         if getattr(frame.f_locals["dtensor_func"], "__qualname__", "") == _GATHERING.name:
             return frame.f_globals["DTensor"]

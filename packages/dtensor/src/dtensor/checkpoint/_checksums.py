@@ -142,11 +142,10 @@ def verify_all(needed: dict[Digest, Saved]) -> None:
 
 
 def read_at(stream: FileIO, position: int, memory: memoryview) -> None:
-    stream.seek(position)
     while memory:
-        if not (count := stream.readinto(memory)):
+        if not (count := os.preadv(stream.fileno(), [memory], position)):
             raise EOFError("the file has become shorter")
-        memory = memory[count:]
+        memory, position = memory[count:], position + count
 
 
 def own_share(needed: dict[Digest, Saved], team: Team) -> dict[Digest, Saved]:

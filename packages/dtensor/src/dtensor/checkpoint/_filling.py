@@ -9,9 +9,10 @@ from typing import NamedTuple, final
 import torch
 from torch import Tensor
 
-from dtensor._conversion.boxes import Region
+from dtensor._conversion.boxes import Region, is_held_packed, local_part
 from dtensor._conversion.checkpoint_hooks import is_partial
 from dtensor._errors import CheckpointError
+from dtensor._moves.packed import is_nf4
 from dtensor._runtime.labels import born
 from dtensor._tensor import DTensor
 from dtensor.checkpoint._casts import may_lose, require_room
@@ -65,7 +66,10 @@ class Filling:
         dtype: torch.dtype | None = None,
     ) -> None:
         """Plan to fill `tensor`. Its values must fit `dtype`, if its owner will convert them."""
-        if isinstance(tensor, DTensor) and (tensor._mirror is not None or is_partial(tensor)):
+        is_indirect = isinstance(tensor, DTensor) and (
+            tensor._mirror is not None or is_partial(tensor)
+        )
+        if is_indirect or is_held_packed(tensor):
             self.copies.append((tensor, tensor := self.new(tensor)))
         is_new = id(tensor) in self._new
         if isinstance(tensor, DTensor) and not is_new:
@@ -83,6 +87,7 @@ class Filling:
                 except CheckpointError:
                     verify_all(digests)  # Damage may be why a value is at fault.
                     raise
+            self.copies = [pair for pair in self.copies if not _is_kept(*pair)]
         share = own_share(needed, team)
         with team.together(activity, UNCHANGED):
             verify_all(share)
@@ -98,6 +103,22 @@ class Filling:
         with torch.no_grad():
             for target, values in self.copies:
                 target.copy_(values)
+
+
+def _is_kept(target: Tensor, values: Tensor) -> bool:
+    """Whether a quantized tensor has these values. Quantizing them again could change them."""
+    if not is_held_packed(target):
+        return False
+    if isinstance(target, DTensor) and not is_nf4(target._local_tensor):
+        return False  # The ranks make the same calls.
+    is_equal = local_part(target).equal(local_part(values))
+    if not is_equal and isinstance(target, DTensor):
+        raise CheckpointError(
+            f"The file has other values for a quantized weight of shape {list(target.shape)}, "
+            "which cannot be quantized part by part. Load the weights, then quantize them, and "
+            "then call fully_shard."
+        )
+    return is_equal
 
 
 def _digests(read: Read) -> dict[Digest, Saved]:

@@ -65,13 +65,28 @@ def load_safetensors(
             if a value would overflow its dtype; or if weights are quantized in another way. That
             is found before the model changes.
     """
+    team = Team(process_group, no_dist)
+    return load_files(model, source, team, strict=strict, revision=revision, verify=verify)
+
+
+def load_files(
+    model: nn.Module,
+    source: str | os.PathLike[str],
+    team: Team,
+    *,
+    strict: bool,
+    revision: str | None = None,
+    verify: bool = True,
+    skips_misfits: bool = False,
+) -> UnmatchedKeys:
+    """With `skips_misfits`, a tensor that the files have in another shape counts as missing."""
     model = uncompiled(model)
     tensors, others = split_state(model)
-    team, activity = Team(process_group, no_dist), f"load {source}"
+    activity = f"load {source}"
     team.gather(None)  # Another rank may still be writing the files.
     with team.together(activity, UNCHANGED):
         files = _sources.find(source, revision)
-        loads, unmatched = _matched(model, tensors, files)
+        loads, unmatched = _matched(model, tensors, files, skips_misfits)
         # Files leave out what the model can compute, such as a table of positions.
         absent = {n: tensors[n] for n in unmatched.missing_keys if strict or tensors[n].is_meta}
         constants = _meta.constants(model, _transformers.optional(model, absent))
@@ -103,12 +118,12 @@ def load_safetensors(
     if strict and unmatched.unexpected_keys and team.rank == 0:
         unused = listed(unmatched.unexpected_keys)
         message = f"{files.listing} also has {unused}, which the model does not use."
-        warnings.warn(message, stacklevel=2)
+        warnings.warn(message, stacklevel=3)
     return unmatched
 
 
 def _matched(
-    model: nn.Module, tensors: dict[str, Tensor], files: _sources.Source
+    model: nn.Module, tensors: dict[str, Tensor], files: _sources.Source, skips_misfits: bool
 ) -> tuple[list[tuple[Tensor, list[Lazy]]], UnmatchedKeys]:
     """Each tensor that the files have, with what they have under each of its names."""
     naming = _transformers.Naming(model, tensors, files.tensors)
@@ -122,7 +137,7 @@ def _matched(
         found = [entries[name] for name in names if name in entries]
         # `to_empty()` unties weights, of which files still hold only one.
         found = found or [entries[ties[name]] for name in names if ties.get(name) in entries][:1]
-        if found:
+        if found and not (skips_misfits and found[0].shape != tuple(tensors[names[0]].shape)):
             loads.append((tensors[names[0]], found))
         else:
             missing += names

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from dtensor._conversion.boxes import Region, boxes, cut, local_part, region_at
+from dtensor._moves.packed import unpacked
 from dtensor._moves.pieces import blank
 from dtensor._tensor import DTensor
 
@@ -23,8 +24,9 @@ def split_state(model: nn.Module) -> tuple[dict[str, Tensor], dict[str, Any]]:
 def allocated(like: Tensor, dtype: torch.dtype | None = None, device: str = "cpu") -> Tensor:
     """An uninitialised tensor that is split as `like` is. `device` is for a plain meta tensor."""
     if not isinstance(like, DTensor):
-        return torch.empty_like(like, dtype=dtype, device=device if like.is_meta else like.device)
-    layout, local = like._layout.reduced().dense(dtype), like._local_tensor
+        device = device if like.is_meta else str(like.device)
+        return torch.empty_like(unpacked(like), dtype=dtype, device=device)
+    layout, local = like._layout.reduced().dense(dtype), unpacked(like._local_tensor)
     if local.is_meta:
         local = torch.empty(0, device=layout.mesh.device_type)
     coordinate = layout.mesh.get_coordinate()

@@ -20,6 +20,7 @@ from torch.distributed.checkpoint.planner import SavePlan, WriteItem
 from dtensor._conversion.checkpoint_hooks import require_values, settled, write_items
 from dtensor._conversion.pickling import saving_parts
 from dtensor._errors import CheckpointError
+from dtensor._moves.packed import unpacked
 from dtensor._tensor import DTensor
 from dtensor.checkpoint import _folder
 from dtensor.checkpoint._checksums import File
@@ -56,7 +57,7 @@ class _Planner(DefaultSavePlanner):
                 f"{write_item.index.fqn!r} is an object with a DTensor inside, of which only one "
                 "rank's part would be saved. Give it state_dict and load_state_dict, or use a dict."
             )
-        return data
+        return unpacked(data) if isinstance(data, Tensor) else data
 
 
 def write(state: dict[str, Any], folder: Path, team: Team) -> Metadata:

@@ -2,7 +2,12 @@
 
 from dtensor.parallel import _stored_names  # noqa: F401
 from dtensor.parallel._fsdp.module import FSDPModule, UnshardHandle, register_fsdp_forward_method
-from dtensor.parallel._fsdp.policies import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy
+from dtensor.parallel._fsdp.policies import (
+    CPUOffloadPolicy,
+    DataParallelMeshDims,
+    MixedPrecisionPolicy,
+    OffloadPolicy,
+)
 from dtensor.parallel._fsdp.wrapping import fully_shard
 from dtensor.parallel._infer.choosing import infer_plan
 from dtensor.parallel._infer.plan import InferredPlan
@@ -20,6 +25,7 @@ from dtensor.parallel._tensor.style import ParallelStyle
 __all__ = [
     "CPUOffloadPolicy",
     "ColwiseParallel",
+    "DataParallelMeshDims",
     "FSDPModule",
     "InferredPlan",
     "MixedPrecisionPolicy",

@@ -322,13 +322,15 @@ def test_a_jacobian_of_uneven_parts_is_refused_on_every_rank():
     on_mesh(rank)
 
 
-def test_a_fully_sharded_module_is_refused_and_works_afterwards():
+def test_a_fully_sharded_parameter_is_refused_and_works_afterwards():
     def rank(mesh):
         model = fully_shard(copy.deepcopy(plain := mlp()), mesh=mesh)
-        for f in (model, model[0], lambda x: x * model[0].weight.full_tensor()[0]):
-            for transform in (MAPS["vmap"], REVERSE_BY_INPUT["grad"]):
-                with pytest.raises(ShardingError, match="cannot transform a fully sharded"):
-                    transform(f, X)
+        for transform in (MAPS["vmap"], REVERSE_BY_INPUT["grad"]):
+            with pytest.raises(ShardingError, match="cannot transform a fully sharded"):
+                transform(lambda x: x * model[0].weight.full_tensor()[0], X)
+        loss = torch.func.grad(lambda given: torch.func.functional_call(model, given, X).sum())
+        with pytest.raises(ShardingError, match="cannot transform a fully sharded"):
+            loss(dict(model.named_parameters()))
         assert_same(model(X), plain(X))
 
     on_mesh(rank)

@@ -36,8 +36,16 @@ def checked_modules(given: Any) -> list[nn.Module]:
     return list(dict.fromkeys(modules))
 
 
-def checked_mesh(given: Any) -> DeviceMesh:
+def checked_mesh(given: Any, dims: Any) -> DeviceMesh:
     mesh = default_mesh() if given is None else as_mesh(given)
+    if dims is not None:
+        if dims.shard is None:
+            raise ShardingError(
+                "dp_mesh_dims names no dimension to shard along. To replicate only, name that one "
+                "as shard=, and pass shard_placement_fn=lambda _: Replicate()."
+            )
+        named = filter(None, (dims.replicate, dims.shard))
+        mesh = DeviceMesh._concatenate([mesh[names]._flatten() for names in named])
     if mesh.ndim > 2:
         raise ShardingError(
             f"fully_shard needs a mesh of one dimension, or of two for hybrid sharding, but got "

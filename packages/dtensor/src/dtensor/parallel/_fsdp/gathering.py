@@ -5,20 +5,24 @@ from collections.abc import Sequence
 from typing import final
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 import funcol
 from dtensor._conversion.data_mesh import along_data
+from dtensor._errors import ShardingError
 from dtensor._layout.mesh import DeviceMesh
 from dtensor._layout.placement import Partial
 from dtensor._moves.batch import Batch
 from dtensor._moves.moves import move
+from dtensor._moves.packed import has_own_gather
 from dtensor._moves.pieces import take
 from dtensor._moves.runs import run_of
 from dtensor._runtime.labels import sending_all
 from dtensor._tensor import DTensor
 from dtensor._torch import unrecorded, version_of
+from dtensor.parallel._fsdp import extensions
 from dtensor.parallel._fsdp.placing import batches, deal
+from dtensor.parallel._fsdp.policies import MixedPrecisionPolicy
 
 _ENDS = ("max", "min")
 _compare_memory = ctypes.CDLL(None).memcmp
@@ -30,9 +34,15 @@ class Gathered:
     """The whole values of some parameters, which can be dropped and fetched again."""
 
     def __init__(
-        self, parameters: Sequence[DTensor], data: DeviceMesh, dtype: torch.dtype | None
+        self,
+        parameters: Sequence[DTensor],
+        owners: Sequence[nn.Module],
+        data: DeviceMesh,
+        precision: MixedPrecisionPolicy,
     ) -> None:
-        self.parameters, self.data, self.dtype = list(parameters), data, dtype
+        self.parameters, self.owners = list(parameters), owners
+        self.data, self.precision, dtype = data, precision, precision.param_dtype
+        self.packed = [i for i, p in enumerate(parameters) if has_own_gather(p._local_tensor)]
         self.dtypes = [dtype if dtype and p.is_floating_point() else p.dtype for p in parameters]
         self.versions = [version_of(p) for p in parameters]
         self.states = list(map(_state, parameters))
@@ -60,7 +70,13 @@ class Gathered:
             # Ordinary tensors, because those of inference mode do not count writes.
             with torch.inference_mode(False), torch.no_grad():
                 found: dict[int, Tensor] = {}
-                for dtype, deals in batches(self.parameters, self.data, self.dtype):
+                if self.packed:
+                    packed = [self.parameters[i] for i in self.packed]
+                    owners = [self.owners[i] for i in self.packed]
+                    wholes = extensions.gather(packed, owners, self.data, self.precision)
+                    found.update(zip(self.packed, wholes, strict=True))
+                param_dtype = self.precision.param_dtype
+                for dtype, deals in batches(self.parameters, self.data, param_dtype, self.packed):
                     batch = Batch(list(deals.values()), self.data)
                     block = batch.pack(self.parameters[i]._current().to(dtype) for i in deals)
                     self._sent.update(zip(deals, batch.unpack(block), strict=True))
@@ -82,7 +98,13 @@ class Gathered:
             for index, (tensor, parameter) in enumerate(zip(shown, self.parameters, strict=True)):
                 local = tensor._local_tensor if isinstance(tensor, DTensor) else tensor
                 is_cast = local.dtype != parameter.dtype == self.dtypes[index]
-                if is_cast or local.shape != values[index].shape:
+                if index in self.packed:
+                    if version_of(tensor) != versions[index]:
+                        raise ShardingError(
+                            f"A gathered {type(tensor).__name__} was written to, which cannot "
+                            "reach its shards. Write to the parameter while it is sharded."
+                        )
+                elif is_cast or local.shape != values[index].shape:
                     whole = tensor._whole() if isinstance(tensor, DTensor) else tensor
                     parameter.data = whole.detach()
                 elif version_of(tensor) != versions[index]:

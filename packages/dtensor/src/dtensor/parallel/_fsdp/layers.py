@@ -96,14 +96,14 @@ class LayerHooks:
     def before(self, layer: nn.Module, args: Any, kwargs: Any) -> None:
         if is_dynamo_compiling() or self.unit is None:
             return
+        self.open.append(stack := contextlib.ExitStack())
         if self.unit.running:
             self.unit.note_layer_call()
-        else:
-            self.open.append(stack := contextlib.ExitStack())
-            if not self.unit.is_gathered(self.slots[0]):
-                stack.enter_context(self.unit.alone(self, (args, kwargs)))
+        elif not self.unit.is_gathered(self.slots[0]):
+            stack.enter_context(self.unit.alone(self, (args, kwargs)))
 
     @skip_dynamo
     def after(self, layer: nn.Module, args: Any, output: Any) -> None:
-        if not is_dynamo_compiling() and self.open:
+        if not is_dynamo_compiling() and self.open and self.unit is not None:
             self.open.pop().close()
+            self.unit.note_layer_output(output)

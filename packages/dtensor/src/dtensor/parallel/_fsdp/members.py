@@ -8,16 +8,21 @@ from torch import nn
 
 from dtensor._api.parameters import Slot, refill
 from dtensor._api.replicas import make_alike
+from dtensor._conversion.data_mesh import dims_within, restricted
 from dtensor._conversion.gradients import GRADIENT_SCALE
 from dtensor._conversion.own import averaged, own_copy
 from dtensor._errors import ShardingError
+from dtensor._layout.launch import get_rank
 from dtensor._layout.layout import Layout
 from dtensor._layout.mesh import DeviceMesh
+from dtensor._layout.meshes import lifted, root_dims, shared_root
 from dtensor._layout.placement import REPLICATE, Placement, Shard
 from dtensor._moves.moves import move
+from dtensor._moves.packed import has_own_gather, is_packed
 from dtensor._runtime.labels import born
 from dtensor._tensor import DTensor
 from dtensor._torch import children_of, parameters_of
+from dtensor.parallel._fsdp.extensions import own_rows, rows_of
 from dtensor.parallel._fsdp.layers import IGNORED, MANAGED, adopt, hooks_of
 from dtensor.parallel._fsdp.placing import at_rest, is_at_rest
 
@@ -111,11 +116,21 @@ def layout_for(parameter: nn.Parameter, data: DeviceMesh, choose: Choice | None)
             f"shard_placement_fn gave {placement!r}. Return None, or dtensor's Shard or Replicate."
         )
     rest = at_rest(_present(parameter, data), data, placement)
-    return Layout.of(rest.mesh, rest.placements, rest.shape, rest.dtype, order=rest.order)
+    layout = Layout.of(rest.mesh, rest.placements, rest.shape, rest.dtype, order=rest.order)
+    if has_own_gather(parameter):
+        rows_of(parameter, layout)
+    elif is_packed(parameter._local_tensor if isinstance(parameter, DTensor) else parameter):
+        raise ShardingError(
+            "It is quantized, and has no fsdp_pre_all_gather or is split already. Use a class that "
+            "follows FSDP2's protocol, or list the parameter in ignored_params."
+        )
+    return layout
 
 
 def part_of(parameter: nn.Parameter, layout: Layout, data: DeviceMesh) -> DTensor:
     """This rank's part of its own values, in new memory on the mesh's device."""
+    if has_own_gather(parameter):
+        return born(DTensor._wrap(own_rows(parameter, layout, data), layout))
     whole = parameter._current() if isinstance(parameter, DTensor) else parameter.detach()
     local = move(whole, _present(parameter, data), layout)
     device = "meta" if local.is_meta else data.device_type
@@ -124,7 +139,14 @@ def part_of(parameter: nn.Parameter, layout: Layout, data: DeviceMesh) -> DTenso
 
 
 def _present(parameter: nn.Parameter, data: DeviceMesh) -> Layout:
-    return parameter._layout if isinstance(parameter, DTensor) else Layout.like(parameter, data)
+    if not isinstance(parameter, DTensor):
+        return Layout.like(parameter, data)
+    layout, inside = parameter._layout, dims_within(parameter.device_mesh, data, get_rank())
+    if shared_root((data, layout.mesh)) or {layout.placements[m] for m in inside} != {REPLICATE}:
+        return layout
+    # It is replicated along several dimensions that `data` has flattened.
+    others = [dim for m, dim in enumerate(root_dims(layout.mesh)) if m not in inside]
+    return restricted(lifted(layout), others) if others else layout.replicated(data)
 
 
 def _take_in(slot: Slot, parameter: Any, data: DeviceMesh) -> None:

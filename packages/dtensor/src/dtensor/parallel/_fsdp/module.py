@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Self, final
 
 from torch import nn
+from torch.nn.utils import parametrize
 
 from dtensor._errors import ShardingError
 from dtensor._torch.dynamo import leave_graph
@@ -40,6 +41,8 @@ class FSDPModule:
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
         """A new instance, such as a slice of a `Sequential`, is one of the plain class."""
+        if FSDPModule not in cls.__bases__:  # A parametrized module copies itself so.
+            return object.__new__(cls)
         return cls.__bases__[1](*args, **kwargs)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
@@ -170,6 +173,13 @@ class FSDPModule:
             enable: Ignored.
         """
 
+    def set_symm_mem_for_comm(self, backend: str = "NCCL") -> None:
+        """No effect: each collective chooses its own route.
+
+        Args:
+            backend: Ignored.
+        """
+
     def set_reduce_scatter_unused_params(self, *args: Any, **kwargs: Any) -> None:
         """No effect: ranks may always use different parameters of a unit.
 
@@ -240,6 +250,14 @@ class _Call:
     @skip_dynamo
     def __exit__(self, *exception: Any) -> None:
         self.context.__exit__(*exception)
+
+
+def class_for(module: nn.Module) -> type:
+    """The class of a parametrized module stays outermost, where PyTorch will look to remove it."""
+    cls: Any = type(module)
+    if not parametrize.is_parametrized(module):
+        return sharded_class(cls)
+    return type(cls.__name__, (sharded_class(cls.__bases__[0]),), dict(vars(cls)))
 
 
 @functools.cache

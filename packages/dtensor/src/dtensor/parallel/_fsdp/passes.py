@@ -11,6 +11,7 @@ import funcol
 from dtensor._api.parameters import Slot
 from dtensor._conversion.data_mesh import in_use
 from dtensor._conversion.gradients import has_own_hooks
+from dtensor._moves.packed import has_own_gather
 from dtensor._tensor import DTensor
 from dtensor._torch import backward_pass_id, fate_of_gradient, when_backward_ends
 from dtensor.parallel._fsdp.gathering import Gathered
@@ -46,7 +47,8 @@ class Pass:
         for parameter, value in zip(self.gathered.parameters, self.gathered.fetch(), strict=True):
             layout = in_use(parameter._layout, self.unit.data, self.is_global, funcol.get_rank())
             alias = value.detach()
-            if layout is not None:
+            # A packed weight has operators of its own, and beside a DTensor counts as replicated.
+            if layout is not None and not has_own_gather(parameter._local_tensor):
                 with torch.inference_mode(False):
                     alias = DTensor._wrap(alias, layout.dense(value.dtype))
             found.append(alias)

@@ -4,18 +4,18 @@ The last dimension of the data mesh splits it, inside any split of tensor parall
 gather along that dimension gives the tensor-parallel part.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 
 import torch
 
 from dtensor._caches import cached
-from dtensor._conversion.data_mesh import along_data, restricted, root_dims
+from dtensor._conversion.data_mesh import along_data, data_dims, restricted
 from dtensor._errors import ShardingError
 from dtensor._layout.checks import checked_layout
 from dtensor._layout.launch import get_rank
 from dtensor._layout.layout import Layout
 from dtensor._layout.mesh import DeviceMesh
-from dtensor._layout.meshes import lifted, root_of
+from dtensor._layout.meshes import dims_in, lifted, root_dims, shared_root
 from dtensor._layout.placement import REPLICATE, Placement, Shard
 from dtensor._moves.batch import Deal, dealt
 from dtensor._tensor import DTensor
@@ -23,12 +23,13 @@ from dtensor._tensor import DTensor
 
 def at_rest(layout: Layout, data: DeviceMesh, placement: Placement) -> Layout:
     """`layout`, with `placement` as its innermost split along the last dimension of `data`."""
-    if root_of(layout.mesh) != root_of(data):
+    if (root := shared_root((data, layout.mesh))) is None:
         raise ShardingError(
-            f"It lies on {layout.mesh}, which is not cut from the same mesh as {data}. Take both "
-            "from one mesh, as in mesh['tp'] and mesh['dp']."
+            f"It lies on {layout.mesh}, which does not cross {data} in one grid of ranks. Take "
+            "both from one mesh, as in mesh['tp'] and mesh['dp']."
         )
-    root, dims, whole = root_of(data), root_dims(data), lifted(layout).reduced()
+    whole = lifted(layout, root).reduced()
+    dims = data_dims(whole, data)
     if not all(whole.placements[dim].is_replicate() for dim in dims):
         raise ShardingError(
             f"It is already sharded along {data}. Give tensor parallelism and fully_shard "
@@ -37,16 +38,16 @@ def at_rest(layout: Layout, data: DeviceMesh, placement: Placement) -> Layout:
     placements = [placement if m == dims[-1] else p for m, p in enumerate(whole.placements)]
     order = [m for m in whole.order if m != dims[-1]] + [dims[-1]]
     sharded = checked_layout(whole, root, placements, order)
-    own = root_dims(layout.mesh)
+    own = dims_in(layout.mesh, root) or ()
     return restricted(sharded, dims if set(own) <= set(dims) else sorted({*dims, *own}))
 
 
 @cached
 def is_at_rest(layout: Layout, data: DeviceMesh) -> bool:
     """Whether `at_rest` could have given `layout`."""
-    if root_of(layout.mesh) != root_of(data):
+    if not (dims := data_dims(layout, data)):
         return False
-    *copies, last = root_dims(data)
+    *copies, last = dims
     whole = lifted(layout)
     placement = whole.placements[last]
     return (
@@ -62,18 +63,23 @@ def deal(layout: Layout, data: DeviceMesh, rank: int) -> Deal:
     """How the ranks that gather a parameter share its tensor-parallel part."""
     gathered = along_data(layout, data, (REPLICATE,) * data.ndim)
     shape = gathered.local_shape(gathered.mesh.coordinate_of(rank) or ())
-    shard = lifted(layout).placements[root_dims(data)[-1]]
+    shard = lifted(layout).placements[data_dims(layout, data)[-1]]
     if not isinstance(shard, Shard):
         return dealt(shape)
     return dealt(shape, shard, data.shape[-1], (data.coordinate_of(rank) or ())[-1])
 
 
 def batches(
-    parameters: Sequence[DTensor], data: DeviceMesh, dtype: torch.dtype | None
+    parameters: Sequence[DTensor],
+    data: DeviceMesh,
+    dtype: torch.dtype | None,
+    apart: Container[int] = (),
 ) -> Iterator[tuple[torch.dtype, dict[int, Deal]]]:
     """The parameters that travel together, by index, and their dtype: `dtype`, if floating."""
     found: dict[tuple[torch.dtype, int], dict[int, Deal]] = {}
     for index, parameter in enumerate(parameters):
+        if index in apart:
+            continue
         shared = deal(parameter._layout, data, get_rank())
         sent = dtype if dtype and parameter.is_floating_point() else parameter.dtype
         found.setdefault((sent, len(shared.cuts)), {})[index] = shared

@@ -39,3 +39,17 @@ class CPUOffloadPolicy(OffloadPolicy):
     """
 
     pin_memory: bool = True
+
+
+@final
+@dataclass(frozen=True)
+class DataParallelMeshDims:
+    """The dimensions of a larger mesh that `fully_shard` uses. Several count as one.
+
+    Attributes:
+        shard: The name, or the names, to split parameters along.
+        replicate: Those to replicate along, for hybrid sharding.
+    """
+
+    shard: str | tuple[str, ...] | None = None
+    replicate: str | tuple[str, ...] | None = None

@@ -9,18 +9,21 @@ from torch import Tensor, nn
 
 from dtensor._api.parameters import Slot
 from dtensor._conversion.own import is_own
-from dtensor._conversion.transforms import refuse_if_transformed
+from dtensor._conversion.transforms import innermost, refuse_if_transformed
 from dtensor._errors import ShardingError
 from dtensor._layout.mesh import DeviceMesh
 from dtensor._tensor import DTensor
 from dtensor._torch import (
     in_backward_pass,
     is_checkpointing,
+    is_wrapper,
     next_node_number,
+    outside_transforms,
     parameters_of,
+    transforms_active,
     version_of,
 )
-from dtensor.parallel._fsdp.arguments import tensors_in
+from dtensor.parallel._fsdp.arguments import tensors_held, tensors_in
 from dtensor.parallel._fsdp.gathering import Gathered
 from dtensor.parallel._fsdp.layers import LayerHooks, equip
 from dtensor.parallel._fsdp.members import is_sharded, members_of, prepare
@@ -38,6 +41,7 @@ class Unit:
     """Its modules are searched at each use, so parameters may come and go between uses."""
 
     _unsharded: tuple[Pass, StandIns] | None = None
+    _saving: Saving | None = None
     _is_searched = False  # Whether a unit around it does that at the start of its own call.
 
     def __init__(
@@ -75,7 +79,10 @@ class Unit:
     @contextlib.contextmanager
     def forward(self, module: nn.Module, inputs: Any) -> Iterator[Callable[[Any], Any]]:
         """Run `module` with gathered parameters. Its output must go through the given function."""
-        refuse_if_transformed()
+        if transforms_active():
+            with self._transformed(inputs):
+                yield lambda output: output
+            return
         if self.running or in_backward_pass():
             self.update(search=False)
         else:
@@ -86,8 +93,11 @@ class Unit:
         frees = self._frees_after_forward()
         # A checkpoint keeps nothing, and must be shown the same tensors when it runs again.
         saves = frees and tensors and torch.is_grad_enabled() and not is_checkpointing()
+        saving = self._saving = Saving(use.gathered, tensors, first_node) if saves else None
 
         def finish(output: Any) -> Any:
+            if saving is not None:
+                saving.release(tensors_held(output, inputs))
             if torch.is_grad_enabled():
                 output = use.follow(output, inputs, tensors, first_node)
                 use.end_at(given if is_first else ())
@@ -97,16 +107,38 @@ class Unit:
         try:
             with (
                 self._showing(use, tensors),
-                Saving(use.gathered, tensors).hooks() if saves else contextlib.nullcontext(),
+                saving.hooks() if saving else contextlib.nullcontext(),
             ):
                 yield finish
         finally:
-            self.running -= 1
+            self.running, self._saving = self.running - 1, None
             if self._shared is not None and not self._shared[2]:
                 self._shared = None
             for unit in self.nested:
                 unit._end_sharing()
         if frees and self._shared is None and not in_backward_pass():
+            use.gathered.drop()
+
+    @contextlib.contextmanager
+    def _transformed(self, inputs: Any) -> Iterator[None]:
+        """To a transform of its inputs, the gathered parameters are tensors from outside.
+
+        No hook sees its outputs' gradients, so the graph keeps the values that it needs.
+        """
+        if any(is_wrapper(x) for owner, _ in self.slots for x in owner.parameters(recurse=False)):
+            refuse_if_transformed()
+        with outside_transforms():
+            if not self.running:
+                self._settle()
+            use = self._new_pass(self.slots, list(map(innermost, tensors_in(inputs))))
+            self.show(use, use.tensors(ends_backward=False))
+        self.running += 1
+        try:
+            yield
+        finally:
+            self.running -= 1
+            with outside_transforms():
+                self._hide(use)
             use.gathered.drop()
 
     def _settle(self) -> None:
@@ -138,6 +170,12 @@ class Unit:
         for use in self._shown:
             use.grad_modes.add(torch.is_grad_enabled())
 
+    def note_layer_output(self, output: Any) -> None:
+        """Autocast's copy of a layer's weight need not wait for the end of the unit's call."""
+        is_casting = torch.is_autocast_enabled(self.data.device_type)
+        if is_casting and self._saving is not None and not transforms_active():
+            self._saving.release(tensors_in(output))
+
     def _frees_after_forward(self) -> bool:
         if self.reshards_after_forward is None:  # The root's backward pass starts at once.
             return self.parent is not None or not self.nested
@@ -167,6 +205,7 @@ class Unit:
         places: dict[int, int] = {}
         found: dict[Slot, int] = {}
         parameters: list[DTensor] = []
+        owners: list[nn.Module] = []
         for slot in slots:
             hidden = self._hidden.get(slot)
             parameter = parameters_of(slot[0]).get(slot[1]) if hidden is None else hidden[0]
@@ -175,8 +214,9 @@ class Unit:
             if id(parameter) not in places:
                 places[id(parameter)] = len(parameters)
                 parameters.append(parameter)
+                owners.append(slot[0])
             found[slot] = places[id(parameter)]
-        gathered = Gathered(parameters, self.data, self.precision.param_dtype)
+        gathered = Gathered(parameters, owners, self.data, self.precision)
         return Pass(self, found, gathered, self.data.size() > 1 and self._is_global(inputs))
 
     def _is_global(self, inputs: Sequence[Tensor]) -> bool:
@@ -233,8 +273,9 @@ class Unit:
             self._hide(use)
 
     def _keep(self, use: Pass) -> None:
-        self._kept = Gathered(use.gathered.parameters, self.data, self.precision.param_dtype)
-        self._kept.borrow(use.gathered)
+        used = use.gathered
+        self._kept = Gathered(used.parameters, used.owners, self.data, self.precision)
+        self._kept.borrow(used)
 
     def after_backward(self, use: Pass) -> None:
         self._hide(use)
@@ -281,7 +322,10 @@ class Unit:
     @contextlib.contextmanager
     def alone(self, hooks: LayerHooks, inputs: Any) -> Iterator[None]:
         """Gather the parameters of a layer that is called from outside the unit's modules."""
-        refuse_if_transformed()
+        if transforms_active():
+            with self._transformed(inputs):
+                yield
+            return
         if self._unsharded is not None:  # It may have been written to.
             tensors, _ = self._shown[earlier := self._unsharded[0]]
             self._hide(earlier)

@@ -34,7 +34,7 @@ class StandIns:
     def __init__(self, unit: "Unit", tensors: list[Tensor], parameters: Sequence[DTensor]) -> None:
         self.pairs = list(zip(tensors, parameters, strict=True))
         for tensor, parameter in self.pairs:
-            if isinstance(tensor, DTensor):
+            if type(tensor) is not Tensor:
                 vars(tensor)[PARAMETER_MARK] = True
             else:
                 tensor.__class__ = nn.Parameter

@@ -20,8 +20,12 @@ from dtensor.parallel._fsdp.checks import (
 )
 from dtensor.parallel._fsdp.layers import IGNORED, MANAGED
 from dtensor.parallel._fsdp.members import UNIT, is_sharded, layout_for, part_of
-from dtensor.parallel._fsdp.module import sharded_class
-from dtensor.parallel._fsdp.policies import MixedPrecisionPolicy, OffloadPolicy
+from dtensor.parallel._fsdp.module import class_for
+from dtensor.parallel._fsdp.policies import (
+    DataParallelMeshDims,
+    MixedPrecisionPolicy,
+    OffloadPolicy,
+)
 from dtensor.parallel._fsdp.unit import Unit
 
 _Modules = TypeVar("_Modules", bound=nn.Module | Sequence[nn.Module])
@@ -36,6 +40,7 @@ def fully_shard(
     mp_policy: MixedPrecisionPolicy = MixedPrecisionPolicy(),  # noqa: B008
     offload_policy: OffloadPolicy = OffloadPolicy(),  # noqa: B008
     ignored_params: Collection[nn.Parameter] | None = None,
+    dp_mesh_dims: DataParallelMeshDims | None = None,
     src_data_rank: int | None = 0,
 ) -> _Modules:
     """Shard the parameters of `module` in place, gather them while it runs, and return it.
@@ -57,6 +62,7 @@ def fully_shard(
         mp_policy: The dtypes of computation and of communication.
         offload_policy: Shards stay on the mesh's device, so only CPUs take `CPUOffloadPolicy`.
         ignored_params: Parameters to leave as they are. Their gradients are not averaged.
+        dp_mesh_dims: Which dimensions of `mesh` to shard and replicate along, if it has others too.
         src_data_rank: The position in the mesh of the rank whose values are used. With None
             nothing is sent, and the ranks' values are checked to be equal.
 
@@ -82,7 +88,7 @@ def fully_shard(
         [[[0.5, 0.5], [0.5, 0.5]], [[0.5, 0.5]]]
     """
     modules = checked_modules(module)
-    data = checked_mesh(mesh)
+    data = checked_mesh(mesh, dp_mesh_dims)
     reshards = checked_resharding(reshard_after_forward, data)
     precision = checked_policies(mp_policy, offload_policy, data)
     check_source(src_data_rank, data)
@@ -115,7 +121,7 @@ def fully_shard(
     unit = Unit(modules, data, precision)
     unit.reshards_after_forward = reshards
     for layer in modules:
-        layer.__class__ = sharded_class(type(layer))  # type: ignore[arg-type]
+        layer.__class__ = class_for(layer)
         vars(layer)[UNIT] = unit
         layer.register_state_dict_pre_hook(unit.reshard)
         layer.register_load_state_dict_pre_hook(unit.reshard)

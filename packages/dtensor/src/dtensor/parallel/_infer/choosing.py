@@ -16,6 +16,7 @@ from dtensor.parallel._infer.graph import Trace
 from dtensor.parallel._infer.pairs import Pairs, weight_of
 from dtensor.parallel._infer.plan import InferredPlan
 from dtensor.parallel._infer.vocabulary import vocabularies
+from dtensor.parallel._tensor.adapters import bypassing_adapters
 from dtensor.parallel._tensor.linear import ColwiseParallel, RowwiseParallel, output_dim
 from dtensor.parallel._tensor.style import ParallelStyle
 
@@ -63,7 +64,8 @@ def infer_plan(
 
     ranks, args = _ranks(mesh), _checked_arguments(model, example_args, example_kwargs)
     with without_modes(), torch.inference_mode(False):
-        found = trace(model, args, example_kwargs or {})
+        with bypassing_adapters(model):
+            found = trace(model, args, example_kwargs or {})
         # On one rank every split is the same one, which would tell nothing.
         with _small_cpu_work(), pretended_mesh("cpu", (max(ranks, 2),)) as pretended:
             pairs = Pairs(found, pretended)

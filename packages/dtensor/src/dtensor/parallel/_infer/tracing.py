@@ -86,10 +86,14 @@ def _marked(number: int, forward: Any, keyword: Any, /, *args: Any, **kwargs: An
 
 
 def _decompositions() -> dict[Operator, Callable[..., Any]]:
+    found = {op: functools.partial(_taken_apart, op) for op in decomposed_operators()}
+    return {**found, _GROUPED_MM: _grouped_in_bfloat16}
+
+
+def _taken_apart(op: Operator, /, *args: Any, **kwargs: Any) -> Any:
     """What a DTensor would take apart, for want of a rule."""
-    found = {op: usable_decomposition(op) for op in decomposed_operators()}
-    found[_GROUPED_MM] = _grouped_in_bfloat16
-    return {op: parts for op, parts in found.items() if parts is not None}
+    parts = usable_decomposition(op)
+    return NotImplemented if parts is None else parts(*args, **kwargs)
 
 
 def _grouped_in_bfloat16(left: Tensor, right: Tensor, *args: Any, **kwargs: Any) -> Any:

@@ -40,6 +40,11 @@ class LayerForward:
         self.output, self.local_output = output, local_output
         self.inner, self.keyword = vars(layer).get("forward"), first_argument(layer)
 
+    @property
+    def style(self) -> Any:
+        """The style that made this. `prepare` is a method of it."""
+        return self.prepare.func.__self__  # type: ignore[attr-defined]
+
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if not name.startswith("_")}
 

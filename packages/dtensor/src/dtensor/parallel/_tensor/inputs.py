@@ -15,7 +15,7 @@ from dtensor._conversion.transforms import is_dtensor, layout_of
 from dtensor._layout.checks import checked_layout
 from dtensor._layout.layout import Layout
 from dtensor._layout.mesh import DeviceMesh
-from dtensor._layout.meshes import lifted, root_of
+from dtensor._layout.meshes import are_twins, dims_in, lifted, shared_root
 from dtensor._layout.placement import REPLICATE, Placement
 from dtensor._moves.runs import run_of
 from dtensor._planning.route import route
@@ -60,10 +60,11 @@ def placed_along(tensor: Any, mesh: DeviceMesh, placement: Placement, local: boo
 
 @cached
 def output_layout(layout: Layout, mesh: DeviceMesh, placement: Placement) -> Layout:
-    if layout.mesh == mesh or mesh.origin is None or root_of(layout.mesh) != mesh.origin[0]:
+    root = shared_root((layout.mesh, mesh))
+    if root is None or mesh.origin is None or are_twins(layout.mesh, mesh):
         return checked_layout(layout, mesh, [placement])
-    layout, (dim,) = lifted(layout), mesh.origin[1]
-    placements = [placement if m == dim else p for m, p in enumerate(layout.placements)]
+    layout, dims = lifted(layout, root), dims_in(mesh, root)
+    placements = [placement if (m,) == dims else p for m, p in enumerate(layout.placements)]
     return checked_layout(layout, layout.mesh, placements, layout.order)
 
 

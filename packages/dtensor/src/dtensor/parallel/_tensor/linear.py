@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Sequence
+from operator import attrgetter
 from typing import Any, ClassVar, final
 
 import torch
@@ -22,6 +23,7 @@ from dtensor.parallel._tensor.inputs import as_dtensor, before_autocast, placed_
 from dtensor.parallel._tensor.style import ParallelStyle
 
 _Sizes = int | tuple[int, ...]
+_SOURCES = ("parametrizations.weight.original", "weight_")
 
 
 def output_dim(module: nn.Module) -> int | None:
@@ -31,6 +33,18 @@ def output_dim(module: nn.Module) -> int | None:
     # Transformers' Conv1D is a linear layer whose weight is stored transposed.
     is_transposed = any(cls.__name__ == "Conv1D" for cls in type(module).__mro__)
     return 1 if is_transposed or isinstance(module, nn.Embedding) else None
+
+
+def _sources_of_weight(module: nn.Module, shard: Shard) -> dict[str, Placement]:
+    """The matrices that a weight is computed from, as by `weight_norm`, and that split alike."""
+    named = module.named_parameters()
+    sources = {n: x for n, x in named if n.startswith(_SOURCES) and x.ndim == 2}
+    if not sources:
+        raise ShardingError(
+            "Its weight is no parameter, and comes from no matrix. Leave it out of the plan."
+        )
+    length = max(sources.values(), key=Tensor.numel).shape[shard.dim]
+    return {name: shard for name, source in sources.items() if source.shape[shard.dim] == length}
 
 
 def _as_placements(layouts: Any, argument: str) -> tuple[Placement, ...]:
@@ -84,21 +98,19 @@ class _LayerStyle(ParallelStyle):
     def _parameters(self, module: nn.Module) -> dict[str, Placement]:
         present = dict(module.named_parameters(recurse=False))
         weight = self.features.along(self._split_dim(module))
-        if "weight" not in present:
-            raise ShardingError(
-                "Its weight is computed rather than a parameter. Remove the parametrization first."
-            )
+        split = {"weight": weight} if "weight" in present else _sources_of_weight(module, weight)
         bias = self.features.along(0) if self._splits_output else REPLICATE
-        return {"weight": weight} | ({"bias": bias} if "bias" in present else {})
+        return split | ({"bias": bias} if "bias" in present else {})
 
     def _check(self, module: nn.Module, device_mesh: DeviceMesh) -> None:
         for name, placement in self._parameters(module).items():
-            parameter = getattr(module, name)
+            parameter = attrgetter(name)(module)
             check_fit([placement], None, parameter.shape, parameter.dtype)
 
     def _apply(self, module: nn.Module, device_mesh: DeviceMesh) -> nn.Module:
-        for name, placement in self._parameters(module).items():
-            self._shard(module, name, device_mesh, placement)
+        for path, placement in self._parameters(module).items():
+            owner, _, name = path.rpartition(".")
+            self._shard(module.get_submodule(owner), name, device_mesh, placement)
         earlier = getattr(vars(module).get("forward"), "__self__", None)
         if isinstance(earlier, LayerForward):
             del module.forward  # This style replaces the earlier one.

@@ -22,7 +22,8 @@ from dtensor._errors import ShardingError
 from dtensor._layout.mesh import DeviceMesh
 from dtensor._layout.mesh_sources import as_mesh
 from dtensor._tensor import DTensor
-from dtensor.parallel._tensor.linear import follow_tied_weight
+from dtensor.parallel._tensor.adapters import adapted_layer, follow_styles
+from dtensor.parallel._tensor.linear import ColwiseParallel, RowwiseParallel, follow_tied_weight
 from dtensor.parallel._tensor.style import ParallelStyle
 
 _Module = TypeVar("_Module", bound=nn.Module)
@@ -99,6 +100,7 @@ def parallelize_module(
             follow_tied_weight(owner, mesh)
     if src_data_rank is not None:
         make_alike(plain_tensors(module), mesh, src_data_rank)
+    follow_styles(module)
     share_generators(mesh)
     keep_alike(module, mesh)
     return module
@@ -132,7 +134,10 @@ def _matched(module: nn.Module, plan: Any) -> list[tuple[str, nn.Module, Paralle
                 "part of a name."
             )
         for name in names:  # A module that has two names is still sharded once.
-            steps.setdefault((id(layers[name]), id(style)), (name, layers[name], style))
+            layer = layers[name]
+            if isinstance(style, ColwiseParallel | RowwiseParallel):
+                layer = adapted_layer(layer) or layer
+            steps.setdefault((id(layer), id(style)), (name, layer, style))
     # Sharding communicates, and the ranks' plans may list their keys in different orders.
     places = {id(layer): place for place, layer in enumerate(module.modules())}
     return sorted(steps.values(), key=lambda step: places[id(step[1])])
