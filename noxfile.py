@@ -59,7 +59,7 @@ COMPAT_TESTS = (
 BENCHMARKS = (
     *("calls", "planning", "against_mpi", "against_gloo", "decode", "generation", "train"),
     *("agreement", "optimizers", "trace_time", "dispatch", "growth", "scaling", "imports"),
-    "loading",
+    *("loading", "from_pretrained"),
 )
 TORCH_RELEASES = {"oldest": "torch==2.11.*", "newest": "torch"}
 TWO_WORKERS = ("-n", "2", "--dist", "loadgroup")
@@ -69,7 +69,7 @@ TWO_WORKERS = ("-n", "2", "--dist", "loadgroup")
 def quickstart(session: nox.Session) -> None:
     """Generate text with a sharded model. Arguments after `--` go to the example."""
     install(session, "dtensor", "transformers")
-    session.run("python", "docs/examples/generate.py", *session.posargs)
+    session.run("python", "docs/examples/generate.py", "--compare", *session.posargs)
 
 
 @nox.session(default=False)
@@ -158,7 +158,7 @@ def sanitizers_dtensor(session: nox.Session) -> None:
 @nox.session
 def docs(session: nox.Session) -> None:
     """Build the manual into build/docs, and run its examples. Arguments after `--` go to pytest."""
-    install(session, "dtensor", "matplotlib", "transformers", tools=group("docs"))
+    install(session, "dtensor", "matplotlib", "training", tools=group("docs"))
     hurry(session)
     site = ROOT / "build" / "docs"
     shutil.rmtree(site, ignore_errors=True)

@@ -115,7 +115,7 @@ def check_alone(environment: Environment, dist: Path, package: str) -> None:
 def check_main_job(environment: Environment, transformers: Path, arguments: list[str]) -> None:
     environment.link(transformers)
     shutil.copy(ROOT / "docs" / "examples" / "generate.py", environment.folder)
-    printed = environment.run("python", "generate.py", *MAIN_JOB, *arguments)
+    printed = environment.run("python", "generate.py", "--compare", *MAIN_JOB, *arguments)
     print(printed)
     require(re.search(r"Equal to one process: +yes", printed), "The main job gave other tokens.")
     native = sys.platform != "linux" or re.search(r"Collectives: +native", printed)

@@ -5,8 +5,6 @@ To resume, run it again with the same --out, on any mesh and with as many --step
 """
 
 import argparse
-import codecs
-import contextlib
 import hashlib
 import math
 import os
@@ -22,7 +20,7 @@ from tqdm import tqdm
 
 import funcol
 from dtensor import Shard, ShardingError, checkpoint, distribute_tensor, init_device_mesh
-from dtensor.parallel import fully_shard, infer_plan, parallelize_module
+from dtensor.huggingface import from_pretrained
 
 # The flags that decide the losses. A run can resume only with the same values.
 SETTINGS = ("batch", "length", "lr", "warmup", "clip", "seed")
@@ -36,53 +34,11 @@ class Refusal(Exception):
 class Job(NamedTuple):
     """The checked input, which `prepare` makes and every rank gets."""
 
-    config: transformers.PreTrainedConfig
     sequences: torch.Tensor
     settings: dict
-    plan: dict
 
 
-# Sharding. This part and the next show how to write a training script of your own.
-
-
-def empty_model(config):
-    with torch.device("meta"):
-        return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32)
-
-
-def make_plan(config, ranks):
-    """A style for each layer that tensor parallelism splits."""
-    tokens = torch.zeros(1, 2, dtype=torch.long)
-    try:
-        return infer_plan(empty_model(config), ranks, (tokens,), {"use_cache": False})
-    except ShardingError as error:
-        raise Refusal(f"--tp needs a plan. Use --dp alone, or edit make_plan(). {error}") from None
-
-
-def load_model(name, job, mesh, device):
-    """The model in float32. On a mesh, a rank never holds more of it than its own shards."""
-    auto = transformers.AutoModelForCausalLM
-    if mesh is None:
-        try:
-            # With kernels from the Hub, one GPU would not run the code that a mesh does.
-            options = {"use_safetensors": True, "use_kernels": False}
-            model = auto.from_pretrained(name, dtype=torch.float32, **options)
-        except Exception as error:  # Each file format and the Hub's client have their own classes.
-            raise unloadable(name, error) from error
-        return model.to(device)
-    model = parallelize_module(empty_model(job.config), mesh["tp"], job.plan)
-    if mesh["dp"].size() > 1:
-        stacks = [module for module in model.modules() if isinstance(module, torch.nn.ModuleList)]
-        for block in stacks[0] if stacks else ():
-            fully_shard(block, mesh=mesh["dp"])
-        fully_shard(model, mesh=mesh["dp"])
-    checkpoint.load_safetensors(model, name)
-    with contextlib.suppress(OSError):  # Not every model has settings for generation.
-        model.generation_config = transformers.GenerationConfig.from_pretrained(name)
-    return model
-
-
-# Training
+# Training. This part shows how to write a loop of your own.
 
 
 def batch_at(step, sequences, args):
@@ -100,7 +56,9 @@ def train(args, job):
     if args.dp * args.tp > 1:
         mesh = init_device_mesh(args.device, (args.dp, args.tp), mesh_dim_names=("dp", "tp"))
     first = mesh is None or funcol.get_rank() == 0
-    model = load_model(args.model, job, mesh, args.device).train()
+    causal = transformers.AutoModelForCausalLM
+    model = from_pretrained(args.model, mesh, auto_class=causal, dtype="float32")
+    model.to(args.device).train()
     optimizer = torch.optim.AdamW(model.parameters(), lr=args.lr, fused=True)
     # The rate does not depend on --steps, so a finished run can go on along the same curve.
     schedule = torch.optim.lr_scheduler.LambdaLR(
@@ -157,34 +115,18 @@ def train(args, job):
 
 def read_text(path):
     """The lines that are not empty, whatever ends them."""
+    fix = "Save it with the encoding UTF-8."
     try:
-        data = path.read_bytes()
+        text = path.read_text(encoding="utf-8")
     except OSError as error:
         raise Refusal(f"cannot read {path}: {error.strerror}. Name a text file.") from None
-    fix = "Save it with the encoding UTF-8."
-    if data.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        raise Refusal(f"{path} is in UTF-32. {fix}")
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        raise Refusal(f"{path} is in UTF-16. {fix}")
-    # Without its mark, most UTF-16 would pass for UTF-8.
-    if b"\0" in data:
-        raise Refusal(f"{path} has zero bytes, so it is in UTF-16 or UTF-32, or is no text. {fix}")
-    lines = []
-    for number, line in enumerate(data.splitlines(), 1):
-        try:
-            # Files that were joined have a byte-order mark each.
-            lines.append(line.decode("utf-8").replace("\ufeff", "").rstrip())
-        except UnicodeDecodeError as error:
-            raise Refusal(
-                f"{path} is in another encoding, such as Latin-1: line {number} has the byte "
-                f"{line[error.start]:#x}. {fix}"
-            ) from None
+    except UnicodeDecodeError as error:
+        raise Refusal(f"{path} is not in UTF-8: see its byte {error.start + 1}. {fix}") from None
+    if "\0" in text:
+        raise Refusal(f"{path} has zero bytes, which no text in UTF-8 has. {fix}")
+    # Files that were joined have a byte-order mark each.
+    lines = map(str.rstrip, text.replace("\ufeff", "").split("\n"))
     return "".join(f"{line}\n" for line in lines if line)
-
-
-def unloadable(name, error):
-    reason = str(error).strip().partition("\n")[0]
-    return Refusal(f"cannot load {name!r}. Give a language model's Hub name or folder. ({reason})")
 
 
 def prepare(args):
@@ -194,8 +136,10 @@ def prepare(args):
         config = transformers.AutoConfig.from_pretrained(args.model)
         tokenizer = transformers.AutoTokenizer.from_pretrained(args.model)
         tokens = tokenizer(text, add_special_tokens=False)["input_ids"]
-    except Exception as error:
-        raise unloadable(args.model, error) from error
+    except Exception as error:  # Each file format and the Hub's client have their own classes.
+        reason = str(error).strip().partition("\n")[0]
+        fix = "Give a language model's Hub name or folder."
+        raise Refusal(f"cannot load {args.model!r}. {fix} ({reason})") from error
     check_model(args, config)
     if text and not 0 <= max(tokens, default=-1) < config.get_text_config().vocab_size:
         raise Refusal(f"{args.model!r} has no tokenizer that fits it. Add its tokenizer's files.")
@@ -210,8 +154,7 @@ def prepare(args):
     check_checkpoint(args, settings)
     check_outputs(args)
     whole = len(tokens) - len(tokens) % args.length
-    plan = make_plan(config, args.tp) if args.tp > 1 else {}
-    return Job(config, torch.tensor(tokens[:whole]).view(-1, args.length), settings, plan)
+    return Job(torch.tensor(tokens[:whole]).view(-1, args.length), settings)
 
 
 def check_model(args, config):
@@ -310,7 +253,7 @@ def attempt(work, *args):
     transformers.logging.disable_progress_bar()
     try:
         return work(*args), None
-    except (Refusal, checkpoint.CheckpointError) as error:
+    except (Refusal, ShardingError, checkpoint.CheckpointError) as error:
         return None, str(error)
 
 
@@ -352,9 +295,8 @@ def main(arguments=None):
     problem = run_in_job(args)
     if problem and os.environ.get("LOCAL_RANK", "0") == "0":
         print("error:", *problem.split(), file=sys.stderr, flush=True)
-    dist.all_reduce(
-        torch.zeros(())
-    )  # torchrun stops a host's ranks as soon as one of them has failed.
+    # torchrun stops a host's ranks as soon as one of them has failed.
+    dist.all_reduce(torch.zeros(()))
     dist.destroy_process_group()
     return 1 if problem else 0
 

@@ -1,7 +1,7 @@
-"""Generate text with a language model sharded over local processes, and compare with one process.
+"""Generate text with a language model sharded over local processes, of which none holds it whole.
 
-The exit status is 0 if both give the same tokens. In 16 bits, where another order of summation can
-change a token, it is enough that the ranks agree.
+With --compare one process runs it too, and the exit status is 0 if both give the same tokens. In 16
+bits, where another order of summation can change a token, it is enough that the ranks agree.
 """
 
 import argparse
@@ -13,8 +13,10 @@ import torch
 import transformers
 
 import funcol
-from dtensor import DTensor, Replicate, ShardingError, init_device_mesh
-from dtensor.parallel import ColwiseParallel, infer_plan, parallelize_module
+from dtensor import DTensor, ShardingError, init_device_mesh
+from dtensor.checkpoint import CheckpointError
+from dtensor.huggingface import from_pretrained
+from dtensor.parallel import infer_plan
 
 MODEL, PROMPT = "HuggingFaceTB/SmolLM2-135M-Instruct", "Why is the sky blue?"
 DTYPES = ("float32", "bfloat16", "float16")
@@ -31,22 +33,20 @@ def fail(message) -> NoReturn:
     sys.exit("error: " + " ".join(message.split()))
 
 
-def make_plan(model, ranks):
-    plan = infer_plan(model, ranks, (torch.zeros(1, 2, dtype=torch.long, device=model.device),))
-    head = model.get_output_embeddings()
-    for name, layer in model.named_modules():
-        if layer is head and name in plan:
-            # generate() does much with the scores of one token, so each rank gets them whole.
-            plan[name] = ColwiseParallel(output_layouts=Replicate())
-    return plan
+def load_sharded(name, device="cpu", dtype="float32"):
+    # The mesh gives each rank a GPU of its own, as far as there are enough.
+    mesh = init_device_mesh(device, (funcol.get_world_size(),))
+    return from_pretrained(name, mesh, auto_class=transformers.AutoModelForCausalLM, dtype=dtype)
 
 
-def load(name, dtype="float32"):
+def load_whole(name, dtype="float32"):
+    # On a GPU, Transformers would fetch kernels from the Hub, which the ranks do not use.
+    return transformers.AutoModelForCausalLM.from_pretrained(name, dtype=dtype, use_kernels=False)
+
+
+def be_quiet():
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    # On a GPU, Transformers would fetch kernels from the Hub, which know nothing of shards.
-    options = {"dtype": getattr(torch, dtype), "use_kernels": False}
-    return transformers.AutoModelForCausalLM.from_pretrained(name, **options)
 
 
 def encode(tokenizer, prompt):
@@ -68,17 +68,10 @@ def generate(model, prompt_ids, count, warm_up=True):
     return Run(tokens, len(tokens) / seconds, sum(part.nbytes for part in parts))
 
 
-def load_sharded(name, plan, device="cpu", dtype="float32"):
-    # The mesh gives each rank a GPU of its own, as far as there are enough.
-    mesh = init_device_mesh(device, (funcol.get_world_size(),))
-    # Every rank has read the same weights, so they are checked and not sent.
-    model = parallelize_module(load(name, dtype), mesh, plan, src_data_rank=None)
-    return model.to(device)  # What the plan leaves whole.
-
-
-def generate_sharded(name, plan, prompt_ids, count, compiled, device="cpu", dtype="float32"):
+def generate_sharded(name, prompt_ids, count, compiled, device="cpu", dtype="float32"):
     """What each rank runs."""
-    model = load_sharded(name, plan, device, dtype)
+    be_quiet()
+    model = load_sharded(name, device, dtype)
     if compiled:
         # The warm-up makes all graphs: for the prompt, the next token, and a cache of any length.
         model.forward = torch.compile(model.forward)
@@ -98,6 +91,7 @@ def parse_arguments():
     device = "cuda" if torch.cuda.is_available() else "cpu"
     add("--device", choices=("cpu", "cuda"), default=device, help="cuda if there is a GPU")
     add("--dtype", choices=DTYPES, default="float32", help="of the weights")
+    add("--compare", action="store_true", help="also run the whole model in one process")
     add("--compile", action="store_true", help="run the sharded model under torch.compile")
     add("--show-plan", action="store_true", help="print how the model is sharded")
     args = parser.parse_args()
@@ -111,17 +105,19 @@ def parse_arguments():
     return args
 
 
-def main():
-    args = parse_arguments()
-    torch.set_num_threads(1)
+def unloadable(name, error) -> NoReturn:
+    reason = str(error).strip().partition("\n")[0]
+    fail(f"cannot load {name!r}. Give a language model's Hub name or folder. ({reason})")
+
+
+def checked_prompt(args):
+    """The tokenizer and the prompt's tokens. A mistake shows before any weight is loaded."""
     try:
-        model = load(args.model, args.dtype)
+        config = transformers.AutoConfig.from_pretrained(args.model).get_text_config()
         tokenizer = transformers.AutoTokenizer.from_pretrained(args.model)
         prompt_ids = encode(tokenizer, args.prompt)
     except Exception as error:  # Each file format and the Hub's client have their own classes.
-        reason = str(error).strip().partition("\n")[0]
-        fail(f"cannot load {args.model!r}. Give a language model's Hub name or folder. ({reason})")
-    config = model.config.get_text_config()
+        unloadable(args.model, error)
     if args.ranks > (heads := getattr(config, "num_attention_heads", args.ranks)):
         fail(f"--ranks is {args.ranks}, but the model has {heads} heads. Give at most that many.")
     if not prompt_ids:
@@ -131,39 +127,52 @@ def main():
             f"the prompt's {len(prompt_ids)} tokens and {args.tokens} new ones exceed the model's "
             f"{limit} positions. Shorten --prompt or lower --tokens."
         )
-    try:
-        plan = make_plan(model, args.ranks)
-    except ShardingError as error:
-        fail(str(error))
-    if args.show_plan:
-        print(plan, end="\n\n")
+    return tokenizer, prompt_ids
 
-    alone = generate(model.to(args.device), prompt_ids, args.tokens)
-    del model
-    torch.cuda.empty_cache()  # The first rank needs that GPU.
+
+def show_plan(name, ranks):
+    config, tokens = transformers.AutoConfig.from_pretrained(name), torch.zeros(1, 2).long()
+    with torch.device("meta"):
+        model = transformers.AutoModelForCausalLM.from_config(config)
+    print(infer_plan(model, ranks, (tokens,)), end="\n\n")
+
+
+def main():
+    args = parse_arguments()
+    torch.set_num_threads(1)
+    be_quiet()
+    tokenizer, prompt_ids = checked_prompt(args)
     try:
-        job = (args.model, plan, prompt_ids, args.tokens, args.compile, args.device, args.dtype)
+        job = (args.model, prompt_ids, args.tokens, args.compile, args.device, args.dtype)
         runs = funcol.spawn(generate_sharded, args.ranks, args=job)
     except funcol.RankFailedError as error:
+        if isinstance(error.__cause__, CheckpointError):
+            unloadable(args.model, error.__cause__)
         if isinstance(error.__cause__, ShardingError):
             fail(str(error.__cause__))
         raise
+    if args.show_plan:
+        show_plan(args.model, args.ranks)
 
-    equal = all(run.tokens == alone.tokens for run in runs)
-    speed = min(run.tokens_a_second for run in runs)
-    sizes = ", ".join(f"{run.parameter_bytes:,}" for run in runs)
     # A model with no chat template continues the prompt.
     shown = runs[0].tokens if tokenizer.chat_template else prompt_ids + runs[0].tokens
     print(tokenizer.decode(shown, skip_special_tokens=True), end="\n\n")
-    is_rounding = args.dtype != "float32" and all(run.tokens == runs[0].tokens for run in runs)
-    verdict = "yes" if equal else f"no, as {args.dtype} may round" if is_rounding else "NO"
-    print(f"Equal to one process:   {verdict} ({len(alone.tokens)} tokens)")
-    print(
-        f"Tokens a second:        {speed:.1f} sharded, {alone.tokens_a_second:.1f} in one process"
-    )
-    print(f"Parameter bytes a rank: {sizes} (one process: {alone.parameter_bytes:,})")
+    speed = f"{min(run.tokens_a_second for run in runs):.1f} sharded"
+    sizes = ", ".join(f"{run.parameter_bytes:,}" for run in runs)
+    is_right = all(run.tokens == runs[0].tokens for run in runs)
+    if args.compare:
+        model = load_whole(args.model, args.dtype).to(args.device)
+        alone = generate(model, prompt_ids, args.tokens)
+        is_equal = all(run.tokens == alone.tokens for run in runs)
+        is_right = is_equal or (is_right and args.dtype != "float32")
+        verdict = "yes" if is_equal else f"no, as {args.dtype} may round" if is_right else "NO"
+        print(f"Equal to one process:   {verdict} ({len(alone.tokens)} tokens)")
+        speed += f", {alone.tokens_a_second:.1f} in one process"
+        sizes += f" (one process: {alone.parameter_bytes:,})"
+    print(f"Tokens a second:        {speed}")
+    print(f"Parameter bytes a rank: {sizes}")
     print(f"Collectives:            {'native' if funcol.native_funcol_enabled() else 'legacy'}")
-    return 0 if equal or is_rounding else 1
+    return 0 if is_right else 1
 
 
 if __name__ == "__main__":

@@ -43,7 +43,8 @@ def ratios(work, rounds):
 
 
 def decoding(name):
-    model = job.load_sharded(name, job.make_plan(job.load(name), contenders.RANKS))
+    job.be_quiet()
+    model = job.load_sharded(name)
     ids = torch.tensor([job.encode(transformers.AutoTokenizer.from_pretrained(name), job.PROMPT)])
     with torch.no_grad():
         cache = model(ids).past_key_values

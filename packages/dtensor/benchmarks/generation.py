@@ -26,8 +26,8 @@ PEERS = {"one process, one thread": (1, 1), "one process, two threads": (2, None
 
 def measure(name, prompt, rounds, count):
     torch.set_num_threads(1)
-    alone, is_first = job.load(name), dist.get_rank() == 0
-    model = job.load_sharded(name, job.make_plan(alone, RANKS))
+    job.be_quiet()
+    model, alone, is_first = job.load_sharded(name), job.load_whole(name), dist.get_rank() == 0
     prompt_ids = job.encode(transformers.AutoTokenizer.from_pretrained(name), prompt)
     times = {contender: [] for contender in ("ours", *PEERS)}
     for number in range(rounds):

@@ -310,11 +310,11 @@ def test_forms_of_a_text_give_its_tokens(example, files, tmp_path, text):
 
 
 BAD_TEXT = {
-    "UTF-16": (TEXT.encode("utf-16"), "is in UTF-16. Save it with the encoding UTF-8"),
-    "UTF-16, big-endian": (("\ufeff" + TEXT).encode("utf-16-be"), "is in UTF-16."),
-    "UTF-16 with no mark": (("plain words\n" * 30).encode("utf-16-le"), "is in UTF-16 or"),
-    "UTF-32": (TEXT.encode("utf-32"), "is in UTF-32."),
-    "Latin-1": (b"one\r\ntwo\r\n" + "thé\n".encode("latin-1"), "Latin-1: line 3 has the byte 0xe9"),
+    "UTF-16": (TEXT.encode("utf-16"), "not in UTF-8: see its byte 1. Save it with the encoding"),
+    "UTF-16, big-endian": (("\ufeff" + TEXT).encode("utf-16-be"), "is not in UTF-8"),
+    "UTF-16 with no mark": (("plain words\n" * 30).encode("utf-16-le"), "has zero bytes"),
+    "UTF-32": (TEXT.encode("utf-32"), "is not in UTF-8"),
+    "Latin-1": (b"one\r\ntwo\r\n" + "thé\n".encode("latin-1"), "not in UTF-8: see its byte 13"),
     "short": (b"a few words", "too little text: 12 tokens, and one batch takes 3 x 16"),
     "empty": (b"", "too little text: 0 tokens"),
     "only empty lines": (b"\xef\xbb\xbf" + b" \r\n" * 99, "too little text: 0 tokens"),
@@ -337,7 +337,7 @@ def test_bad_text_gets_one_line_and_writes_nothing(example, files, tmp_path, dat
     ("kind", "options", "cause"),
     [
         ("absent", [], "cannot load"),
-        ("damaged", [], "cannot load"),
+        ("damaged", [], "model.safetensors"),
         ("damaged", ["--dp", 2], "model.safetensors"),
         ("no_tokenizer", [], "tokenizer"),
         ("bert", [], "does not predict the next token"),

@@ -59,6 +59,7 @@ def folders(tmp_path_factory):
     (root / "empty").mkdir()
     tiny_model("gpt2").save_pretrained(root / "no_tokenizer")
     tiny_model("llama").save_pretrained(root / "damaged")
+    tokenizer.save_pretrained(root / "damaged")
     (root / "damaged" / "model.safetensors").write_text("not weights")
     return root
 
@@ -106,9 +107,8 @@ def greedy_words(model, words, count):
     ],
 )
 def test_it_prints_the_text_of_the_plain_model(folders, kind, ranks, read, echoed):
-    done = run_script(
-        "--model", folders / kind, "--prompt", "w1 w2", "--ranks", ranks, "--tokens", 6
-    )
+    options = ["--prompt", "w1 w2", "--ranks", ranks, "--tokens", 6, "--compare"]
+    done = run_script("--model", folders / kind, *options)
     assert done.returncode == 0, done.stderr
     text, _, equal, speed, sizes, backend = done.stdout.splitlines()
     model = tiny_model(kind)
@@ -131,7 +131,7 @@ def test_it_prints_the_text_of_the_plain_model(folders, kind, ranks, read, echoe
 
 @pytest.mark.exhaustive
 def test_compiled_ranks_give_the_same_text(folders):
-    options = ["--prompt", "w1 w2", "--tokens", 8, "--compile"]
+    options = ["--prompt", "w1 w2", "--tokens", 8, "--compile", "--compare"]
     done = run_script("--model", folders / "llama", *options, seconds=5 * SECONDS)
     assert done.returncode == 0, done.stderr
     text, _, equal, *_ = done.stdout.splitlines()
@@ -143,9 +143,8 @@ def decode_compiled(folder, count):
     """The script's tokens and number of graphs, with a compiler that builds no C++."""
     script, counter = load_script(), CompileCounterWithBackend("aot_eager")
     compile_quickly = functools.partial(torch.compile, backend=counter, fullgraph=True)
-    plan = script.make_plan(script.load(folder), 2)
     with mock.patch.object(torch, "compile", compile_quickly):
-        run = script.generate_sharded(folder, plan, [4, 5, 6], count, True)
+        run = script.generate_sharded(folder, [4, 5, 6], count, True)
     return [WORDS[token] for token in run.tokens], counter.frame_count
 
 
@@ -160,6 +159,7 @@ def test_any_causal_model_is_sharded(example, folders, monkeypatch, capsys):
     monkeypatch.setattr(funcol, "spawn", funcol.simulate)
     options = [f"--model={folders / 'neox'}", "--prompt=w1 w2", "--tokens=4", "--show-plan"]
     monkeypatch.setattr(sys, "argv", ["generate.py", *options])
+    monkeypatch.setattr(example, "load_whole", None)  # Only --compare needs it.
     assert example.main() == 0
     shown = capsys.readouterr().out
     assert "'gpt_neox.layers.*.attention.query_key_value': ColwiseParallel(unit=36)" in shown
@@ -180,9 +180,8 @@ def test_it_runs_on_any_device_and_in_16_bits(
     monkeypatch.setattr(funcol, "spawn", funcol.simulate)
     options = [f"--model={folders / 'llama'}", "--prompt=w1 w2", "--tokens=4", f"--dtype={dtype}"]
     # A GPU is the default where there is one.
-    monkeypatch.setattr(
-        sys, "argv", ["generate.py", *options, *["--device=cpu"] * (device == "cpu")]
-    )
+    options += ["--compare", *["--device=cpu"] * (device == "cpu")]
+    monkeypatch.setattr(sys, "argv", ["generate.py", *options])
     assert example.main() == 0
     assert seen == [{(device, width)}] * 3
     if dtype == "float32":
@@ -196,7 +195,8 @@ def test_the_status_tells_when_a_rank_differs(example, folders, monkeypatch, cap
         return [first, second._replace(tokens=second.tokens[1:])]
 
     monkeypatch.setattr(funcol, "spawn", spawn_with_a_wrong_rank)
-    monkeypatch.setattr(sys, "argv", ["generate.py", f"--model={folders / 'llama'}", "--tokens=2"])
+    options = [f"--model={folders / 'llama'}", "--tokens=2", "--compare"]
+    monkeypatch.setattr(sys, "argv", ["generate.py", *options])
     assert example.main() == 1
     assert "Equal to one process:   NO" in capsys.readouterr().out
 
@@ -216,6 +216,13 @@ def test_the_status_tells_when_a_rank_differs(example, folders, monkeypatch, cap
     ],
 )
 def test_bad_input_gets_one_line(example, folders, monkeypatch, folder, options, cause):
+    def spawn(fn, ranks, args):
+        try:
+            return funcol.simulate(fn, ranks, args=args)
+        except Exception as error:
+            raise funcol.RankFailedError("A rank has failed.", 0) from error
+
+    monkeypatch.setattr(funcol, "spawn", spawn)
     monkeypatch.setattr(sys, "argv", ["generate.py", "--model", str(folders / folder), *options])
     with pytest.raises(SystemExit) as stopped:
         example.main()

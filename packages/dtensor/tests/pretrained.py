@@ -1,0 +1,88 @@
+"""Tiny Transformers models in folders, and meshes by the names of their dimensions."""
+
+import torch
+import transformers
+from oracle import device_type
+
+from dtensor import DTensor, init_device_mesh
+
+VOCABULARY = 131
+_COMMON = {
+    "vocab_size": VOCABULARY,
+    "hidden_size": 24,
+    "num_hidden_layers": 3,
+    "max_position_embeddings": 64,
+    "initializer_range": 0.2,
+    "pad_token_id": 0,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+}
+_LLAMA = {"num_attention_heads": 6, "num_key_value_heads": 3, "intermediate_size": 50, **_COMMON}
+MODELS = {
+    "llama": ("LlamaForCausalLM", {"tie_word_embeddings": True, **_LLAMA}),
+    "gpt2": ("GPT2LMHeadModel", {"num_attention_heads": 3, **_COMMON}),
+    "mistral": ("MistralForCausalLM", {"sliding_window": 4, "head_dim": 4, **_LLAMA}),
+    "t5": (
+        "T5ForConditionalGeneration",
+        {"vocab_size": VOCABULARY, "d_model": 16, "d_kv": 4, "d_ff": 24, "num_layers": 3}
+        | {"num_heads": 4, "decoder_start_token_id": 0},
+    ),
+    "vit": (
+        "ViTForImageClassification",
+        {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
+        | {"intermediate_size": 24, "image_size": 32, "num_labels": 5},
+    ),
+}
+MESHES = {"tp": {"tp": 2}, "dp": {"dp": 2}, "dp x tp": {"dp": 2, "tp": 2}}
+
+
+def saved(root, kind, dtype=torch.float32, **options):
+    """The folder of a model, which is written at the first call."""
+    if not (folder := root / kind).exists():
+        name, settings = MODELS[kind]
+        model_class = getattr(transformers, name)
+        with torch.random.fork_rng(devices=[]):
+            torch.manual_seed(0)
+            model = model_class(model_class.config_class(**settings))
+        model.to(dtype).save_pretrained(folder, **options)
+    return folder
+
+
+def plain(folder, kind=None, **options):
+    """The model as Transformers loads it."""
+    kind = kind or getattr(transformers, MODELS[folder.name][0])
+    return kind.from_pretrained(folder, use_kernels=False, **options).to(device_type())
+
+
+def samples(count):
+    """Of several lengths, so that the replicas have different numbers of tokens."""
+    rows = [
+        [(7 * i + j * j) % (VOCABULARY - 3) + 3 for j in range(3 + i % 6)] for i in range(count)
+    ]
+    return [{"input_ids": row} for row in rows]
+
+
+def padded(rows):
+    tokens = [torch.tensor(row["input_ids"]) for row in rows]
+    tokens = torch.nn.utils.rnn.pad_sequence(tokens, batch_first=True)
+    labels = tokens.masked_fill(tokens == 0, -100)
+    return {"input_ids": tokens, "attention_mask": tokens.ne(0).long(), "labels": labels}
+
+
+def mesh_of(sizes):
+    return init_device_mesh(device_type(), tuple(sizes.values()), mesh_dim_names=tuple(sizes))
+
+
+def ranks_of(sizes):
+    return torch.Size(sizes.values()).numel()
+
+
+def weights_of(model):
+    tensors = model.state_dict().items()
+    return {name: x.full_tensor() if isinstance(x, DTensor) else x for name, x in tensors}
+
+
+def share_held(model):
+    """The share of the parameters' elements that this rank has."""
+    parts = [x.to_local() if isinstance(x, DTensor) else x for x in model.parameters()]
+    return sum(part.numel() for part in parts) / sum(x.numel() for x in model.parameters())
