@@ -1,6 +1,5 @@
 """A loop that is written for Accelerate, on real ranks and in one plain process."""
 
-import accelerate
 import pytest
 import torch
 from oracle import device_type
@@ -8,8 +7,11 @@ from pretrained import MESHES, mesh_of, padded, plain, ranks_of, samples, weight
 from torch.testing import assert_close
 from torch.utils.data import DataLoader
 
-from dtensor import ShardingError
-from dtensor.huggingface import Accelerator, from_pretrained
+from dtensor import ShardingError, huggingface
+from dtensor.huggingface import from_pretrained
+
+accelerate = pytest.importorskip("accelerate")
+Accelerator = huggingface.Accelerator
 
 CLOSE = {"rtol": 1e-4, "atol": 1e-4}
 

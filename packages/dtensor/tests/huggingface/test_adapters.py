@@ -2,7 +2,6 @@
 
 import functools
 
-import peft
 import pytest
 import torch
 from oracle import here, on_every_device
@@ -14,6 +13,8 @@ from dtensor import DTensor, Shard, distribute_tensor
 from dtensor.debug import explain
 from dtensor.huggingface import from_pretrained
 from dtensor.parallel import ColwiseParallel, fully_shard, infer_plan, parallelize_module
+
+peft = pytest.importorskip("peft")
 
 TOKENS = torch.arange(4 * 7).view(4, 7) * 37 % 131
 CLOSE = {"rtol": 1e-4, "atol": 1e-4}

@@ -2,7 +2,6 @@
 
 import warnings
 
-import peft
 import pytest
 import torch
 import transformers
@@ -11,8 +10,11 @@ from pretrained import MESHES, mesh_of, padded, plain, ranks_of, samples, weight
 from torch.testing import assert_close
 
 import funcol
-from dtensor import ShardingError
-from dtensor.huggingface import Trainer, from_pretrained
+from dtensor import ShardingError, huggingface
+from dtensor.huggingface import from_pretrained
+
+peft = pytest.importorskip("peft")
+Trainer = huggingface.Trainer
 
 BATCH = 4  # Of all replicas together.
 CLOSE = {"rtol": 1e-4, "atol": 1e-4}

@@ -9,7 +9,6 @@ import warnings
 from pathlib import Path
 from types import SimpleNamespace
 
-import peft
 import pytest
 import torch
 import transformers
@@ -18,6 +17,8 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from torch.testing import assert_close
 
 import dtensor
+
+peft = pytest.importorskip("peft")
 
 ROOT = Path(__file__).parents[4]
 SCRIPT, TEXT = ROOT / "docs" / "examples" / "lora.py", ROOT / "LICENSE"

@@ -98,7 +98,33 @@ def check_device_type(device_type: str) -> None:
         )
 
 
-def spanning(ranks: Sequence[int], lines: Sequence[Sequence[int]]) -> Flat | None:
+Line = tuple[str, Sequence[int]]
+"""A dimension's name, and its ranks from the first one of the grid on."""
+
+
+def regridded(
+    ranks: Sequence[int], lines: Sequence[Line], former: Sequence[Line]
+) -> tuple[Flat, tuple[str, ...]] | None:
+    """`ranks` as a grid with these `lines`, and its names; None if there is no such grid.
+
+    It keeps those of the `former` lines that cross them all, and has one more for what is left.
+    """
+    if (block := _spanning(ranks, [line for _, line in lines])) is None:
+        return None
+    covered, taken = set(block.ranks[1 : len(ranks) // block.shape[0]]), dict(lines)
+    kept = [(name, line) for name, line in former if name not in taken and covered.isdisjoint(line)]
+    # Outer dimensions come first, so that a parameter's placements keep their order.
+    lines = sorted([*kept, *lines], key=lambda named: -ranks.index(named[1][-1]))
+    if (grid := _spanning(ranks, [line for _, line in lines])) is None:
+        return None
+    names: list[str] = []
+    for name in reversed(["others", *(name for name, _ in lines)]):
+        names.insert(0, name if name not in names else f"{name}_{len(names)}")
+    first = int(grid.shape[0] == 1)
+    return Flat(grid.ranks, grid.shape[first:]), tuple(names[first:])
+
+
+def _spanning(ranks: Sequence[int], lines: Sequence[Sequence[int]]) -> Flat | None:
     """`ranks` as a grid whose last dimensions run along `lines`; None if those overlap.
 
     Each line starts at the first rank, and the rest of the grid repeats its steps through `ranks`.
@@ -115,6 +141,6 @@ def spanning(ranks: Sequence[int], lines: Sequence[Sequence[int]]) -> Flat | Non
         if start not in found:
             blocks += 1
             found.update((start + place, None) for place in block)
-    if not len(found) == blocks * len(block) == len(ranks):
+    if blocks * len(block) != len(ranks) or found.keys() != set(range(len(ranks))):
         return None
     return Flat(tuple(ranks[place] for place in found), (blocks, *map(len, lines)))

@@ -392,29 +392,10 @@ register_constant(
 )
 
 
-def along_lines(root: DeviceMesh, lines: Sequence[tuple[str, Sequence[int]]]) -> DeviceMesh | None:
-    """The ranks of `root` as a grid with these named lines through its first rank, if there is one.
-
-    It keeps those dimensions of `root` that cross them all, and has one more for what is left.
-    """
-    if (block := grids.spanning(root.ranks, [line for _, line in lines])) is None:
-        return None
-    covered = set(block.ranks[1 : len(block.ranks) // block.shape[0]])
-    taken = {name for name, _ in lines}
-    kept = [
-        (name, line)
-        for name, line in root._lines_from().items()
-        if name not in taken and covered.isdisjoint(line)
-    ]
-    # Outer dimensions first, as in `root`, so that a parameter's placements keep their order.
-    lines = sorted([*kept, *lines], key=lambda named: -root.ranks.index(named[1][-1]))
-    if (grid := grids.spanning(root.ranks, [line for _, line in lines])) is None:
-        return None
-    names: list[str] = []
-    for name in reversed(["others", *(name for name, _ in lines)]):
-        names.insert(0, name if name not in names else f"{name}_{len(names)}")
-    first = int(grid.shape[0] == 1)
-    return rebuild_mesh(root.device_type, grid.ranks, grid.shape[first:], tuple(names[first:]))
+def along_lines(root: DeviceMesh, lines: Sequence[grids.Line]) -> DeviceMesh | None:
+    """A mesh of the ranks of `root` that has these dimensions, if there is one."""
+    found = grids.regridded(root.ranks, lines, list(root._lines_from().items()))
+    return None if found is None else rebuild_mesh(root.device_type, *found[0], found[1])
 
 
 def rebuild_mesh(

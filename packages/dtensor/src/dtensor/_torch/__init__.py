@@ -262,7 +262,10 @@ def node_number(node: Any) -> int:
 
 def saved_by(node: Any) -> list[Any]:
     """A node's `SavedTensor`s that hold a tensor, in `.data`, and have no hooks (2.8+)."""
-    found = (getattr(node, name) for name in _saving_fields(node.__class__))
+    try:
+        found = [getattr(node, name) for name in _saving_fields(node.__class__)]
+    except RuntimeError:  # A backward pass has freed them.
+        return []
     each = (x for field in found for x in (field if isinstance(field, tuple) else (field,)))
     return [saved for saved in each if saved.unpack_hook is None and saved.data is not None]
 

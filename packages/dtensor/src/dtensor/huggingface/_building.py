@@ -76,7 +76,8 @@ class Request:
         transformers, hub = self._transformers, self._hub
         # All files then come from one commit, and those in the cache need no request.
         given = {name: hub[name] for name in _OF_A_REVISION.split() if name in hub}
-        hub["revision"] = transformers.utils.resolve_revision(self.name, **given)
+        if hasattr(transformers.utils, "resolve_revision"):  # 5.17 lacks it.
+            hub["revision"] = transformers.utils.resolve_revision(self.name, **given)
         if isinstance(self._config, transformers.PreTrainedConfig):
             return copy.deepcopy(self._config)
         try:

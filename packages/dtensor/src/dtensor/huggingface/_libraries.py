@@ -4,7 +4,7 @@ import importlib
 import re
 from typing import Any
 
-_OLDEST = {"transformers": (5, 27), "accelerate": (1, 16), "peft": (0, 22)}
+_OLDEST = {"transformers": (5, 17), "accelerate": (1, 15), "peft": (0, 22)}
 
 
 def require(name: str) -> Any:

@@ -16,6 +16,7 @@ from dtensor.debug import CommDebugMode
 from dtensor.parallel import ColwiseParallel, MixedPrecisionPolicy, fully_shard, parallelize_module
 
 with warnings.catch_warnings(action="ignore"):  # It imports deprecated parts of PyTorch.
+    pytest.importorskip("torchao")
     from torchao import optim
     from torchao.prototype.quantized_training.int8 import Int8QuantizedTrainingLinearWeight as Int8
     from torchao.quantization import Int8WeightOnlyConfig, quantize_
