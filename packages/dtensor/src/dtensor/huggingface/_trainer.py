@@ -111,6 +111,27 @@ class Trainer(_Base):  # type: ignore[misc]
         """
         return float(super().floating_point_ops(inputs) / self.args.world_size)
 
+    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
+        """Write the model, or its adapters, and its tokenizer as Transformers does. All ranks call.
+
+        Args:
+            output_dir: The folder; by default that of the `TrainingArguments`.
+            _internal_call: Transformers sets it for a checkpoint, which it pushes by itself.
+        """
+        folder = Path(output_dir or self.args.output_dir)
+        model = self.accelerator.unwrap_model(self.model, keep_torch_compile=False)
+        if has_adapters(model):
+            save_pretrained(model, None, folder)
+        else:
+            checkpoint.save_safetensors(model, folder)
+        if self.args.should_save:
+            tokenizer = self.processing_class or getattr(self.data_collator, "tokenizer", None)
+            if tokenizer is not None:
+                tokenizer.save_pretrained(folder)
+            torch.save(self.args, folder / transformers.trainer.TRAINING_ARGS_NAME)
+        if self.args.push_to_hub and not _internal_call:
+            self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)
+
     def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
         """Transformers' loop, which weighs a batch's loss by the samples of all replicas.
 
@@ -152,19 +173,6 @@ class Trainer(_Base):  # type: ignore[misc]
         if isinstance(seed := inner.worker_init_fn, functools.partial):
             inner.worker_init_fn = functools.partial(seed, rank=0)  # All ranks load one batch.
         return loader
-
-    def _save(self, output_dir: str | None = None, state_dict: Any = None) -> None:
-        folder = Path(output_dir or self.args.output_dir)
-        model = self.accelerator.unwrap_model(self.model, keep_torch_compile=False)
-        if has_adapters(model):
-            save_pretrained(model, None, folder)
-        else:
-            checkpoint.save_safetensors(model, folder)
-        if self.args.should_save:
-            tokenizer = self.processing_class or getattr(self.data_collator, "tokenizer", None)
-            if tokenizer is not None:
-                tokenizer.save_pretrained(folder)
-            torch.save(self.args, folder / transformers.trainer.TRAINING_ARGS_NAME)
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
         if has_adapters(self.model):  # They are small, so PEFT may read them whole.
