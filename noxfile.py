@@ -280,7 +280,7 @@ def bench(session: nox.Session) -> None:
         session.error(
             f"No benchmark is called {min(unknown)}. Name any of {', '.join(BENCHMARKS)}."
         )
-    install(session, "dtensor", "transformers", tools=group("bench"))
+    install(session, "dtensor", "training", tools=group("bench"))
     rows = Path(session.create_tmp(), "rows.jsonl").resolve()
     rows.unlink(missing_ok=True)
     for name in session.posargs or BENCHMARKS:

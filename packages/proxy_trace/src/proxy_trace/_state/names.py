@@ -7,6 +7,7 @@ import sys
 import sysconfig
 from collections.abc import Iterator
 from enum import Enum
+from pathlib import Path
 from types import CodeType
 from typing import NamedTuple
 
@@ -32,11 +33,16 @@ def author_of(module: str) -> Author:
     if package in _OURS:
         return Author.SYSTEM
     file = getattr(sys.modules.get(package), "__dict__", {}).get("__file__") or ""
-    if "-packages" in file and package != "__main__":
+    if package != "__main__" and file and _is_installed(package, file):
         return Author.LIBRARY
     # A script's own module may be called `code` or `trace`.
     is_standard = package in sys.stdlib_module_names and (not file or file.startswith(_STANDARD))
     return Author.SYSTEM if is_standard else Author.USER
+
+
+def _is_installed(package: str, file: str) -> bool:
+    """`pip install --target` puts a package in a folder of any name, with its record beside it."""
+    return "-packages" in file or any(Path(file).parent.parent.glob(f"{package}-*.dist-info"))
 
 
 class Names(NamedTuple):
