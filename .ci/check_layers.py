@@ -17,14 +17,14 @@ MAY_IMPORT = {
 }
 
 # The private modules that other packages may import.
-SHARED = ("subclass_core._internals", "funcol._internals")
+SHARED = ("subclass_core._internals", "proxy_trace._internals", "funcol._internals")
 
 # The modules and folders of a package or folder. Each may import only those before it.
 LAYERS = {
     "proxy_trace": """
         _errors _torch _checks _formulas _sizes _objects _wrappers _specs _signature _grad_fields
-        _state _conditions _convention _module _graph _recording _make_fx _interpreter _isolated
-        __init__
+        _state _conditions _convention _module _graph _recording _flat _make_fx _interpreter
+        _isolated _internals __init__
     """,
     "funcol": """
         _engine _cuda _errors _torch _extension _backend _arguments _calls _check _coordination
@@ -32,8 +32,8 @@ LAYERS = {
         _variants _replicas _internals _launch _distributed __init__ _command __main__
     """,
     "dtensor": """
-        _interpreter _products _errors _caches _torch _layout _planning _moves _rules
-        _runtime _conversion _rng _handlers _compile _tensor _api _random _utils __init__
+        _interpreter _kernels _errors _caches _torch _layout _planning _moves _rules
+        _runtime _conversion _rng _handlers _compile _tensor _capture _api _random _utils __init__
         parallel checkpoint export debug huggingface
     """,
     "dtensor.parallel": "_tensor _fsdp _infer _stored_names __init__",

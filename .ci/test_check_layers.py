@@ -85,7 +85,7 @@ def test_lookalikes_pass(tmp_path, code):
 @pytest.mark.parametrize(
     ("folder", "earlier", "later"),
     [
-        ("dtensor", "_products", "_errors"),
+        ("dtensor", "_kernels", "_errors"),
         ("dtensor", "_planning", "_runtime"),
         ("dtensor", "_api", "checkpoint"),
         ("dtensor.parallel", "_tensor", "_fsdp"),

@@ -37,7 +37,39 @@ PyObject* class_of(PyObject*, PyObject* tensor) {
   return is_near ? call(apparent_class, {tensor}).release() : Py_NewRef(Py_TYPE(tensor));
 }
 
+// Whether `containers` hold just the objects in `expected`. See `items_of` in proxy_trace.
+PyObject* holds_items(PyObject*, PyObject* args) {
+  PyObject *containers, *expected;
+  if (!PyArg_ParseTuple(args, "O!O!", &PyTuple_Type, &containers, &PyTuple_Type, &expected)) {
+    return nullptr;
+  }
+  Py_ssize_t next = 0;
+  const auto is_next = [&](PyObject* item) {
+    return next < PyTuple_GET_SIZE(expected) && PyTuple_GET_ITEM(expected, next++) == item;
+  };
+  const Py_ssize_t count = PyTuple_GET_SIZE(containers);
+  for (Py_ssize_t i = 0; i < count; ++i) {
+    if (i + 16 < count) __builtin_prefetch(PyTuple_GET_ITEM(containers, i + 16));
+    PyObject *container = PyTuple_GET_ITEM(containers, i), *key, *value;
+    if (PyDict_Check(container)) {
+      Py_ssize_t at = 0;
+      while (PyDict_GET_SIZE(container) && PyDict_Next(container, &at, &key, &value)) {
+        if (!is_next(key) || !is_next(value)) Py_RETURN_FALSE;
+      }
+    } else {
+      const Ref items = PyObject_GetIter(container);
+      while (const Ref item = items ? PyIter_Next(items) : nullptr) {
+        if (!is_next(item)) Py_RETURN_FALSE;
+      }
+      if (PyErr_Occurred()) return nullptr;
+    }
+    if (!is_next(container)) Py_RETURN_FALSE;
+  }
+  Py_RETURN_TRUE;
+}
+
 PyMethodDef methods[] = {
+    {"holds_items", holds_items, METH_VARARGS, nullptr},
     {"class_of", class_of, METH_O, nullptr},
     {"configure", configure, METH_O, nullptr},
     {"run", erased(run<Entry::kRun>), METH_FASTCALL, nullptr},

@@ -3,6 +3,7 @@
 import dtensor._api.exported  # Defines operators that exported programs hold.
 import dtensor._random
 import dtensor._rules  # noqa: F401 (fills the table of rules)
+from dtensor._api.capture import capture
 from dtensor._api.distribute import distribute_tensor
 from dtensor._api.factories import empty, full, ones, rand, randn, zeros
 from dtensor._api.local_map import local_map
@@ -10,7 +11,7 @@ from dtensor._api.modules import distribute_module
 from dtensor._api.register_sharding import register_sharding, rule
 from dtensor._api.shapes import compute_local_shape_and_global_offset
 from dtensor._conversion.pickling import saving_parts
-from dtensor._errors import GatherWarning, ShardingError
+from dtensor._errors import CaptureWarning, GatherWarning, ShardingError
 from dtensor._layout.mesh import DeviceMesh
 from dtensor._layout.mesh_sources import init_device_mesh
 from dtensor._layout.placement import Partial, Placement, Replicate, Shard
@@ -28,6 +29,7 @@ __all__ = [
     "JOINT",
     "SEPARATE",
     "Call",
+    "CaptureWarning",
     "DTensor",
     "DeviceMesh",
     "GatherWarning",
@@ -39,6 +41,7 @@ __all__ = [
     "Share",
     "Signature",
     "Window",
+    "capture",
     "compute_local_shape_and_global_offset",
     "counter_based_rng",
     "distribute_module",

@@ -1,4 +1,4 @@
-"""The package's error and warning."""
+"""The package's errors and warnings."""
 
 
 class ShardingError(RuntimeError, ValueError):
@@ -14,6 +14,10 @@ class GatherWarning(UserWarning):
 
     The result is right, but costly. It is given once for each operator, and `rule` is the cure.
     """
+
+
+class CaptureWarning(UserWarning):
+    """A captured function runs eagerly. Its results are right, and this says once why and where."""
 
 
 class EagerOnlyError(ShardingError, NotImplementedError):

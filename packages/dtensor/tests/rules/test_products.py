@@ -31,13 +31,13 @@ STRIDES = {
 def calls(monkeypatch):
     """The names of the kernels that ran."""
     names = []
-    for name in ("times_vector", "times_matrix") if products.is_available else ():
+    for name in ("times_vector", "times_matrix") if products.has_avx2 else ():
 
-        def noted(*args, name=name, kernel=getattr(products, name)):  # noqa: B008
+        def noted(*args, name=name, kernel=getattr(products._kernels, name)):  # noqa: B008
             names.append(name)
             kernel(*args)
 
-        monkeypatch.setattr(products, name, noted)
+        monkeypatch.setattr(products._kernels, name, noted)
     return names
 
 

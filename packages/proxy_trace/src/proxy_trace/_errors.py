@@ -4,9 +4,10 @@ import sys
 import traceback
 from types import FrameType
 
-# A frame of this module calls the traced function, so a walk up the stack ends there.
-TRACING_MODULE = "proxy_trace._make_fx"
-_LIBRARIES = frozenset({"torch", "proxy_trace", "subclass_core", "contextlib", "triton"})
+# A frame of these modules calls the traced function, so a walk up the stack ends there.
+TRACING_MODULES = ("proxy_trace._make_fx", "proxy_trace._flat.recording")
+_OURS = ("proxy_trace", "subclass_core", "funcol", "dtensor")
+_LIBRARIES = frozenset({"torch", "contextlib", "triton", *_OURS})
 
 
 class TraceError(RuntimeError):
@@ -19,7 +20,7 @@ def user_stack() -> traceback.StackSummary:
     frame: FrameType | None = sys._getframe()
     while frame is not None:
         module = frame.f_globals.get("__name__", "")
-        if module == TRACING_MODULE:
+        if module in TRACING_MODULES:
             break
         if module.partition(".")[0] not in _LIBRARIES:
             frames.append((frame, frame.f_lineno))
@@ -36,8 +37,8 @@ def is_called_from(package: str) -> bool:
     """Whether the traced function has reached this point through code of `package`."""
     for frame, _ in traceback.walk_stack(sys._getframe()):
         module = frame.f_globals.get("__name__") or ""
-        if module == TRACING_MODULE or module.partition(".")[0] == package:
-            return module != TRACING_MODULE
+        if module in TRACING_MODULES or module.partition(".")[0] == package:
+            return module not in TRACING_MODULES
     return False
 
 

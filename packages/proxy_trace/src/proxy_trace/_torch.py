@@ -16,6 +16,7 @@ import torch
 from subclass_core._internals import (
     Caller,
     FakeTensor,
+    Operator,
     accumulation_hooks,
     gradient_hooks,
     has_storage,
@@ -66,6 +67,16 @@ def redispatches(cls: type) -> bool:
 def storage_of(tensor: torch.Tensor) -> torch.UntypedStorage | None:
     """The tensor's storage. Sparse tensors and those of `torch.func` have none (2.0+)."""
     return tensor.untyped_storage() if has_storage(tensor) else None
+
+
+def storage_key(tensor: torch.Tensor) -> int:
+    """Equal for the tensors of one storage, and unlike an address also where it is empty (2.0+)."""
+    return int(tensor.untyped_storage()._cdata)
+
+
+def direct_call(op: Any) -> Any:
+    """An operator without the Python frame of its `__call__` (2.0+)."""
+    return op._op if type(op) is Operator else op
 
 
 def hooks_of(tensor: torch.Tensor) -> list[dict[int, Any]]:

@@ -18,7 +18,7 @@ from dtensor._conversion.own import averaged, is_own, own_copy
 from dtensor._errors import EagerOnlyError, ShardingError
 from dtensor._layout.mesh import DeviceMesh
 from dtensor._moves.control import Control, digest
-from dtensor._moves.runs import Run, run_of
+from dtensor._moves.runs import Run, refuse_capture, run_of
 from dtensor._planning.call import flattened, map_nested
 from dtensor._planning.record import Handler, record_of
 from dtensor._runtime.plain import hook_once, is_plain, keep_gradient_plain
@@ -46,6 +46,7 @@ def run_beside_batches(
     args: Sequence[Any],
     kwargs: dict[str, Any],
 ) -> Any:
+    refuse_capture("It uses a fully sharded parameter.")
     schema = record_of(op).schema
     if schema.is_view and vars(args[0]).get(PARAMETER_MARK):
         args[0]._shared_memory().is_parameter = True

@@ -16,7 +16,7 @@ from torch import Tensor
 
 import funcol
 from dtensor._moves.events import ControlCollective, announce
-from dtensor._moves.runs import Run
+from dtensor._moves.runs import Run, refuse_capture
 from dtensor._torch import unrecorded, without_transforms
 
 _T = TypeVar("_T")
@@ -47,6 +47,7 @@ class Control(NamedTuple):
         announce(ControlCollective(self.purpose, kind, tuple(own.shape), own.dtype, self.group))
         if self.run is Run.PREDICTED:
             return own
+        refuse_capture(f"Its ranks exchange a message that no program holds, for {self.purpose}.")
         with unrecorded():
             own = own.cpu()
             if kind == "all_reduce":

@@ -104,6 +104,11 @@ def is_strict() -> bool:
     return _refuse in (get_thread_state(_LISTENERS) or ())
 
 
+def is_heard() -> bool:
+    """Whether anything but strict mode listens."""
+    return any(listener is not _refuse for listener in get_thread_state(_LISTENERS) or ())
+
+
 def _refuse(event: Event) -> None:
     if isinstance(event, ControlCollective):
         return

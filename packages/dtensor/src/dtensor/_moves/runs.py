@@ -3,6 +3,7 @@
 import contextlib
 import enum
 from collections.abc import Iterator
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -16,8 +17,9 @@ from dtensor._torch import (
     is_traced,
     set_thread_state,
 )
+from funcol._internals import user_line
 
-_PREDICTING = "dtensor.predicting"
+_PREDICTING, _CAPTURING = "dtensor.predicting", "dtensor.capturing"
 
 
 class Run(enum.Enum):
@@ -26,7 +28,7 @@ class Run(enum.Enum):
     REAL = enum.auto()
     """They compute values."""
     RECORDED = enum.auto()
-    """They compute values, and a dispatch mode or a CUDA graph may keep them for other values."""
+    """They compute values, and a mode, a capture or a CUDA graph may keep them for other values."""
     TRACED = enum.auto()
     """They only go into a graph: the tensor is a stand-in of a tracer or a compiler."""
     PREDICTED = enum.auto()
@@ -57,7 +59,9 @@ def run_of(tensor: Tensor) -> Run:
         return Run.META
     if is_faking() or (type(tensor) is not Tensor and is_fake(tensor)):
         return Run.PREDICTED if get_thread_state(_PREDICTING) else Run.TRACED
-    if is_traced() or (tensor.is_cuda and torch.cuda.is_current_stream_capturing()):
+    if is_traced() or present_capture() is not None:
+        return Run.RECORDED
+    if tensor.is_cuda and torch.cuda.is_current_stream_capturing():
         return Run.RECORDED
     return _REAL
 
@@ -78,3 +82,37 @@ def predicting() -> Iterator[None]:
         yield
     finally:
         set_thread_state(_PREDICTING, before)
+
+
+@dataclass(eq=False)
+class Capturing:
+    """What a captured call does that is no operator."""
+
+    refusal: str | None = None
+    """The first thing that a replay could not do."""
+    confirmed: set[tuple[int, ...]] = field(default_factory=set)
+    """The ranks that compare their claims, because a value is read."""
+
+
+@contextlib.contextmanager
+def capturing() -> Iterator[Capturing]:
+    """For a captured call that is not replayed. Other ranks may be replaying it, so it must make a
+    graph's collectives even where it is not traced.
+    """
+    outer = present_capture()
+    set_thread_state(_CAPTURING, notes := outer or Capturing())
+    try:
+        yield notes
+    finally:
+        set_thread_state(_CAPTURING, outer)
+
+
+def present_capture() -> Capturing | None:
+    notes: Capturing | None = get_thread_state(_CAPTURING)
+    return notes
+
+
+def refuse_capture(reason: str) -> None:
+    """Say, to a captured call that this is a part of, that it cannot be replayed."""
+    if (notes := present_capture()) is not None and notes.refusal is None:
+        notes.refusal = f"{reason}\n  at {user_line()}"

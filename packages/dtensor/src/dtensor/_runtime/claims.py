@@ -16,7 +16,7 @@ import funcol
 from dtensor._layout.launch import get_rank, has_no_peers
 from dtensor._layout.mesh import DeviceMesh
 from dtensor._layout.meshes import dims_in
-from dtensor._moves.runs import Run, run_of
+from dtensor._moves.runs import Run, present_capture, run_of
 from dtensor._planning.call import flattened
 from dtensor._runtime.labels import active_ledger, carrying, label_of, relabel
 from dtensor._runtime.sharded import Sharded
@@ -116,6 +116,8 @@ def confirm_read(tensor: Sharded) -> None:
             claim_replicas(tensor)
         if not has_no_peers():
             confirm(tensor._layout.mesh.ranks, label_of(tensor))
+            if (notes := present_capture()) is not None:
+                notes.confirmed.add(tensor._layout.mesh.ranks)
 
 
 def confirm_save(state: Mapping[str, Any]) -> None:

@@ -41,13 +41,15 @@ shortcut: _Entry = _declined
 """For a call ahead of autograd: `enter`, unless autograd has work or something listens."""
 class_of: Callable[[Any], Any] = apparent_class
 """The dispatcher asks for `__class__` in every call, so the usual answer runs no Python."""
+holds_items: Callable[[tuple[Any, ...], tuple[Any, ...]], bool] | None = None
+"""The quick form of a captured step's guard."""
 
 try:
     from dtensor import _interpreter
 except ImportError:
     is_available = False
 else:
-    is_available, class_of = True, _interpreter.class_of
+    is_available, class_of, holds_items = True, _interpreter.class_of, _interpreter.holds_items
     run, enter, shortcut = _interpreter.run, _interpreter.enter, _interpreter.shortcut
 
 

@@ -43,6 +43,7 @@ from subclass_core._internals import version_of as version_of
 from subclass_core._internals import view_base as view_base
 from subclass_core._internals import without_autocast as without_autocast
 from subclass_core._internals import without_modes as without_modes
+from subclass_core._internals import without_torch_function as without_torch_function
 from subclass_core._internals import without_transforms as without_transforms
 
 tree_flatten, tree_unflatten = _internals.pytree.tree_flatten, _internals.pytree.tree_unflatten
@@ -119,6 +120,15 @@ LISTENERS = (
     _internals.function_mode_enabled,
     autocast_enabled,
     torch._C._dynamo.eval_frame.get_eval_frame_callback,
+)
+
+# The function modes of this thread. A default device is one, of the class `DeviceContext` (2.0+).
+function_modes: Callable[[], list[Any]] = torch.overrides._get_current_function_mode_stack
+
+# The hooks that every module's call runs (2.0+).
+GLOBAL_HOOKS = (
+    torch.nn.modules.module._global_forward_hooks,
+    torch.nn.modules.module._global_forward_pre_hooks,
 )
 
 # The dispatch keys that are left to a call that autograd has seen (2.1+).

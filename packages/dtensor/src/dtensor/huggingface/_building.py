@@ -3,9 +3,10 @@
 import contextlib
 import copy
 import json
+import math
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, final
 
@@ -14,8 +15,11 @@ import torch
 from dtensor._errors import ShardingError
 from dtensor.checkpoint import _sources
 from dtensor.checkpoint._errors import MissingFileError
+from dtensor.checkpoint._lazy import Lazy
+from dtensor.checkpoint._transformers import declared_ties
 from dtensor.huggingface._libraries import require
 
+_PIECE = 2**18  # Elements.
 _OF_THE_HUB = "cache_dir force_download local_files_only proxies revision subfolder token"
 _OF_A_REVISION = "cache_dir local_files_only revision token"
 _OF_THE_CODE = "trust_remote_code code_revision"
@@ -147,3 +151,24 @@ class Request:
         if found is None:
             raise FileNotFoundError(name)
         return Path(found)
+
+
+def untie_what_differs(model: Any, stored: Mapping[str, Lazy]) -> None:
+    """As Transformers does where the files have two weights that the configuration ties."""
+    for name, source in declared_ties(model).items():
+        if name in stored and source in stored and _differ(stored[name], stored[source]):
+            path, _, attribute = name.rpartition(".")
+            own = torch.nn.Parameter(torch.empty_like(model.get_parameter(name)))
+            setattr(model.get_submodule(path), attribute, own)
+            del model.all_tied_weights_keys[name]
+
+
+def _differ(one: Lazy, other: Lazy) -> bool:
+    """It reads a few rows at a time, and stops at the first that differ."""
+    if one.shape != other.shape or not one.shape:
+        return False  # Loading has an error for that.
+    rows, *rest = map(range, one.shape)
+    count = max(1, _PIECE // max(1, math.prod(one.shape[1:])))
+    regions = ((rows[at : at + count], *rest) for at in rows[::count])
+    pairs = ((one.read(region).float(), other.read(region).float()) for region in regions)
+    return any(not torch.allclose(*pair, rtol=0, atol=0, equal_nan=True) for pair in pairs)

@@ -8,7 +8,7 @@ from typing import Any
 
 import funcol
 from dtensor._api.replicas import share_generators
-from dtensor._errors import ShardingError
+from dtensor._errors import CaptureWarning, ShardingError
 from dtensor._layout.launch import is_launched
 from dtensor._layout.mesh import DeviceMesh
 from dtensor._layout.mesh_sources import as_mesh, default_mesh
@@ -17,7 +17,7 @@ from dtensor.checkpoint._errors import listed
 from dtensor.checkpoint._model_loading import load_files
 from dtensor.checkpoint._team import Team
 from dtensor.checkpoint._tensors import allocated
-from dtensor.huggingface._building import Request
+from dtensor.huggingface._building import Request, untie_what_differs
 from dtensor.huggingface._plans import blocks_of, plan_for
 from dtensor.huggingface._saving import save_pretrained
 from dtensor.huggingface._serving import prepare_to_serve
@@ -35,6 +35,7 @@ def from_pretrained(
     plan: Mapping[str, Any] | str | None = None,
     example_inputs: Mapping[str, Any] | None = None,
     mp_policy: MixedPrecisionPolicy | None = None,
+    capture: bool = False,
     **options: Any,
 ) -> Any:
     """Load a Transformers model straight into shards. No rank ever holds more than its part.
@@ -56,6 +57,9 @@ def from_pretrained(
         example_inputs: The keyword arguments of a call, to infer the plan with. Models of tokens,
             and most of images and speech, need none.
         mp_policy: For `fully_shard`.
+        capture: Run each decoding step, in `generate` or in a loop of your own, as
+            `dtensor.capture` does. Prompts and training stay eager. For a model that cannot be
+            captured, or a mesh with "dp", a `CaptureWarning` says why.
         **options: Those of Transformers' `from_pretrained`, such as `dtype`, `revision`,
             `attn_implementation`, `ignore_mismatched_sizes` or a setting of the configuration.
 
@@ -87,8 +91,9 @@ def from_pretrained(
     team = Team(ranks)
     with team.together(f"load {request.name}"):
         config, weights = request.configuration(), request.fetch()
-        stored = _sources.find(weights, None).tensors.values()
-    model = request.empty_model(config, [x.dtype for x in stored], auto_class)
+        stored = _sources.find(weights, None).tensors
+    model = request.empty_model(config, [x.dtype for x in stored.values()], auto_class)
+    untie_what_differs(model, stored)
 
     if tensor_mesh is not None:
         styles = plan_for(model, tensor_mesh.size(), plan, example_inputs)
@@ -110,6 +115,13 @@ def from_pretrained(
         model.save_pretrained = functools.partial(save_pretrained, model, ranks)
     elif mesh is not None:
         model.to(mesh.device_type)
+    if capture and data_mesh is not None:
+        message = f"{type(model).__name__} decodes eagerly: fully_shard gathers at each call."
+        warnings.warn(f"{message} Use a mesh for 'tp' alone.", CaptureWarning, stacklevel=2)
+    elif capture:
+        from dtensor.huggingface._decoding import capture_decoding  # It imports Transformers.
+
+        capture_decoding(model, example_inputs)
     report = {"missing_keys": set(missing), "unexpected_keys": set(unexpected)}
     return (model, report) if reports else model
 

@@ -42,7 +42,7 @@ def plan_for(model: Any, ranks: int, given: Any, example: Mapping[str, Any] | No
 
 
 def _inferred(model: Any, ranks: int, example: Mapping[str, Any] | None) -> Plan:
-    example = _example(model) if example is None else example
+    example = example_for(model) if example is None else example
     # A model that counts on all of its blocks fails here, and is traced whole.
     with contextlib.suppress(ShardingError), _one_block_of_each_kind(model) as copies:
         # A trace holds what it ran until it is collected, and sharding would search for holders.
@@ -96,7 +96,7 @@ def _in_all(name: str, copies: dict[str, list[str]]) -> list[str]:
     return [other + name.removeprefix(block) for other in copies.get(block, [""])]
 
 
-def _example(model: Any) -> dict[str, Any]:
+def example_for(model: Any) -> dict[str, Any]:
     config, name = model.config, model.main_input_name
     tokens = torch.zeros(1, 2, dtype=torch.long, device="cpu")
     inputs = {"decoder_input_ids": tokens} if config.is_encoder_decoder else {}

@@ -67,6 +67,7 @@ class Report(NamedTuple):
     is_noisy: bool
     is_coarse: bool
     is_contended: bool
+    detours: int
 
 
 class Fault(enum.Enum):
@@ -94,7 +95,8 @@ def judge(reports: Sequence[Report], manner: Manner) -> Verdict:
         return Verdict(manner, fault=Fault.THREADS)
     subjects = [report.subject for report in reports if report.subject is not None]
     subjects = subjects if len(subjects) == len(reports) else []
-    basis = _basis_for(subjects, manner.basis)
+    is_comparable = len({report.detours for report in reports}) == 1
+    basis = _basis_for(subjects, manner.basis) if is_comparable else Basis.NONE
     subjects = [] if basis is Basis.NONE else subjects
     has_other_content = len({subject.content for subject in subjects}) > 1
     uses = list(_matched(reports, by_labels=basis is not Basis.NONE))

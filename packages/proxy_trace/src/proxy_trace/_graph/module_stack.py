@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import nn
 
-from proxy_trace._errors import TRACING_MODULE
+from proxy_trace._errors import TRACING_MODULES
 from subclass_core._internals import MODULE_CALL
 
 
@@ -14,7 +14,7 @@ def running_modules() -> list[nn.Module]:
     """Innermost first. It reads the stack, since hooks would change the path of some modules."""
     modules = []
     frame: FrameType | None = sys._getframe()
-    while frame is not None and frame.f_globals.get("__name__") != TRACING_MODULE:
+    while frame is not None and frame.f_globals.get("__name__") not in TRACING_MODULES:
         if frame.f_code is MODULE_CALL:
             modules.append(frame.f_locals["self"])
         frame = frame.f_back

@@ -36,6 +36,7 @@ class Traits:
     addresses_storage: bool
     reshapes: bool
     """It changes the metadata of its first argument in place."""
+    is_view: bool
     written: tuple[tuple[int, str], ...]
     """The position and name of each argument that it writes to."""
     non_blocking: int | None
@@ -68,6 +69,7 @@ def traits_of(op: Operator) -> Traits:
         dynamic_shape=torch.Tag.dynamic_output_shape in tags,
         addresses_storage=op.overloadpacket in _ADDRESSES_STORAGE,
         reshapes=torch.Tag.inplace_view in tags,
+        is_view=built_in and op.is_view,
         written=tuple(
             (position, parameter.name)
             for position, parameter in enumerate(schema.arguments)

@@ -46,15 +46,16 @@ _INDEXING = {_Tensor.__getitem__, _Tensor.__setitem__}
 # Their C++ reads a tensor of sizes, one of the later arguments, straight from memory.
 _SIZED_BY_DATA = {torch.tensor_split, _Tensor.tensor_split, torch.ops.aten.tensor_split}
 _SIZED_BY_DATA |= {torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu, pad_packed_sequence}
-_PRINTING = {_Tensor.__repr__, _Tensor.__format__}
+PRINTING = {_Tensor.__repr__, _Tensor.__format__}
 _BACKWARD = {_Tensor.backward, torch.autograd.backward, torch.autograd.grad}
 # The Python kernel that symbolic mode would use copies where eager code returns its input, and
 # draws numbers where eager code draws none.
 _DROPOUT = {torch.nn.functional.dropout, torch.dropout, torch.ops.aten.dropout}
 _DROPOUT.add(torch.ops.aten.dropout.default)
 _GET_GRAD, _SET_GRAD, _SET_DATA = _Tensor.grad.__get__, _Tensor.grad.__set__, _Tensor.data.__set__
+GRAD_FIELD = {_GET_GRAD, _SET_GRAD}
 _WATCHED = {_Tensor.tolist, _Tensor.register_hook, _GET_GRAD, _SET_GRAD, _SET_DATA}.union(
-    _EXPORTS, _CONVERSIONS, _FROM_LISTS, _INDEXING, _PRINTING, _BACKWARD, {_Tensor.__deepcopy__}
+    _EXPORTS, _CONVERSIONS, _FROM_LISTS, _INDEXING, PRINTING, _BACKWARD, {_Tensor.__deepcopy__}
 )
 _WATCHED.add(_Tensor.data_ptr)
 
@@ -111,7 +112,7 @@ class ReadWatcher(TorchFunctionMode):
             # Hooks and custom backward functions are the user's code too.
             with self:
                 return call_past_function_mode(func, types, args, kwargs)
-        if func in _PRINTING:
+        if func in PRINTING:
             self.printing = True
             try:
                 return func(*args, **kwargs)

@@ -129,9 +129,13 @@ class Recorder(DispatchMode):
             if result is NotImplemented:
                 continue
             if len(self._builder.graph.nodes) == recorded and tensors_in(result):
-                take_apart(wrapper)  # Refuses a subclass that computes out of our sight.
+                self._look_inside(wrapper)
             return result
         return NotImplemented
+
+    def _look_inside(self, wrapper: torch.Tensor) -> None:
+        """Refuse a subclass that computes out of our sight."""
+        take_apart(wrapper)
 
     def _decompose(self, op: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         self._decomposing.add(op)  # A decomposition may call the operator that it replaces.

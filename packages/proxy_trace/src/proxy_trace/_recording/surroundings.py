@@ -2,7 +2,7 @@
 
 import sys
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Executor
 from types import BuiltinMethodType, MethodType, ModuleType
 from typing import Any
@@ -19,7 +19,7 @@ from proxy_trace._recording.draws import Draws
 from proxy_trace._state.assignments import Assignments
 from proxy_trace._state.guard import StateGuard
 from proxy_trace._state.names import Author, author_of
-from proxy_trace._state.reach import Reach, python_generator_kinds, python_generators
+from proxy_trace._state.reach import python_generator_kinds, python_generators
 from proxy_trace._state.selection import Usage
 from proxy_trace._state.snapshot import PythonState
 from subclass_core._internals import FakeTensor, unrecorded
@@ -165,7 +165,8 @@ class Surroundings:
         return None
 
     def _unseen_work(self, usage: Usage) -> str | None:
-        if self._pointer_line and _packages_in(self._reach) & _FOREIGN_CODE:
+        reached = (value for _, value in self._reach.objects.values())
+        if self._pointer_line and packages_in(reached) & _FOREIGN_CODE:
             return (
                 f"The function hands data_ptr() to compiled code, which a replay would skip.\n"
                 f"  at {self._pointer_line}\nRegister that code as an operator with torch.library."
@@ -189,10 +190,10 @@ def _caller() -> Author:
     return author_of(str(frame.f_globals.get("__name__")))
 
 
-def _packages_in(reach: Reach) -> set[str]:
-    """Those whose modules, classes or instances the function refers to."""
+def packages_in(values: Iterable[Any]) -> set[str]:
+    """Those of which these are modules, classes, instances or compiled functions."""
     names = set()
-    for _, value in reach.objects.values():
-        kind = value if issubclass(type(value), type) else type(value)
+    for value in values:
+        kind = value if issubclass(type(value), type | BuiltinMethodType) else type(value)
         names.add(str(vars(value).get("__name__") if kind is ModuleType else kind.__module__))
     return {name.partition(".")[0] for name in names}

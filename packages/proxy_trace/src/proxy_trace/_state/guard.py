@@ -28,6 +28,7 @@ class StateGuard:
         modules: Those whose `training` flag matters, each with its name and that flag.
         carried: An entry that the function both reads and changes, so that its next call would
             differ from the graph; or None.
+        holders: Those that it watches.
     """
 
     def __init__(self, reach: Reach, roots: list[tuple[str, Any]], usage: Usage) -> None:
@@ -51,7 +52,8 @@ class StateGuard:
             watch.is_closed &= not holder.is_reordered()
             if watch.keys or watch.is_closed or watch.names:
                 self._watches.append(watch)
-        views = [watch.holder.live() for watch in self._watches]
+        self.holders = [watch.holder for watch in self._watches]
+        views = [holder.live() for holder in self.holders]
         self._views = [view for each in views for view in each or ()]
         self._viewless = [w for w, each in zip(self._watches, views, strict=True) if each is None]
         self._objects = [w.holder.owner for w in self._watches if type(w.holder) is Attributes]
@@ -88,8 +90,12 @@ class StateGuard:
             return old is new or (is_unused and _form(old) == _form(new))
         if type(old) is type(new) is tuple:
             return len(old) == len(new) and all(map(self._is_same, old, new))
-        is_value = type(old) in ATOMS or type(old) is MethodType or type(old) is torch.Size
-        return old is new or (is_value and same_value(old, new))
+        return is_same_value(old, new)
+
+
+def is_same_value(old: Any, new: Any) -> bool:
+    is_value = type(old) in ATOMS or type(old) is MethodType or type(old) is torch.Size
+    return old is new or (is_value and same_value(old, new))
 
 
 def changed(label: str, old: Any, new: Any) -> TraceError:

@@ -151,12 +151,12 @@ class Attributes(Holder):
 
     def __init__(self, owner: Any, slots: dict[str, MemberDescriptorType]) -> None:
         has_dict = type(owner).__dictoffset__ != 0
-        self._own = object.__getattribute__(owner, "__dict__") if has_dict else {}
+        self.own = object.__getattribute__(owner, "__dict__") if has_dict else {}
         self._slots = slots
         super().__init__(owner)
 
     def read(self) -> Entries:
-        entries = {"__class__": type(self.owner), **self._own}
+        entries = {"__class__": type(self.owner), **self.own}
         for name, slot in self._slots.items():
             try:
                 entries[name] = slot.__get__(self.owner)
@@ -169,14 +169,14 @@ class Attributes(Holder):
             if name == "__class__":
                 object.__setattr__(self.owner, name, value)
             elif name not in self._slots:
-                _update(self._own, {name: self._own.get(name, ABSENT)}, {name: value})
+                _update(self.own, {name: self.own.get(name, ABSENT)}, {name: value})
             elif value is ABSENT:
                 self._slots[name].__delete__(self.owner)
             else:
                 self._slots[name].__set__(self.owner, value)
 
     def live(self) -> list[Collection[Any]] | None:
-        return None if self._slots else [self._own.keys(), self._own.values()]
+        return None if self._slots else [self.own.keys(), self.own.values()]
 
 
 @final
@@ -187,11 +187,11 @@ class Scope(Holder):
 
     def __init__(self, owner: type | dict[str, Any], names: frozenset[str]) -> None:
         self._names = names
-        self._space: Any = vars(owner) if isinstance(owner, type) else owner
+        self.space: Any = vars(owner) if isinstance(owner, type) else owner
         super().__init__(owner)
 
     def read(self) -> Entries:
-        return {name: self._space[name] for name in self._space.keys() & self._names}
+        return {name: self.space[name] for name in self.space.keys() & self._names}
 
     def widen(self, names: frozenset[str]) -> Entries:
         """Take in more names, and return their entries."""

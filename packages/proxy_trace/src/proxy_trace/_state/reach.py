@@ -54,6 +54,7 @@ _CLOSED = (
     "proxy_trace.",
     "funcol.",
     "dtensor._layout.",
+    "dtensor._capture.table.",
 )
 # Members that run with no mention of their names.
 _IMPLICIT = {"forward", "__class__", "__call__", "__getattr__", "__getattribute__", "__setattr__"}
@@ -238,7 +239,7 @@ def _holders_of(value: Any) -> Iterator[Holder]:
             yield Memory(value)
     elif parts := _parts_of(value):
         yield Parts(value, parts)
-    if (slots := _slots_of(kind)) is not None:
+    if (slots := slots_of(kind)) is not None:
         yield Attributes(value, slots)
 
 
@@ -265,7 +266,7 @@ def _parts_of(value: Any) -> tuple[Any, ...]:
 
 
 @functools.lru_cache(maxsize=1024)
-def _slots_of(kind: type) -> dict[str, types.MemberDescriptorType] | None:
+def slots_of(kind: type) -> dict[str, types.MemberDescriptorType] | None:
     """The slots of a class whose instances are searched, or else None.
 
     Loggers, threads and the other objects of Python's library lead to all of the process.

@@ -12,6 +12,7 @@ from dtensor._conversion.own import is_own
 from dtensor._conversion.transforms import innermost, refuse_if_transformed
 from dtensor._errors import ShardingError
 from dtensor._layout.mesh import DeviceMesh
+from dtensor._moves.runs import refuse_capture
 from dtensor._tensor import DTensor
 from dtensor._torch import (
     in_backward_pass,
@@ -34,6 +35,8 @@ from dtensor.parallel._fsdp.saving import Saving
 from dtensor.parallel._fsdp.unsharding import StandIns
 
 __all__ = ["LayerHooks", "Unit"]  # Pickled modules name both here.
+
+_IS_STATEFUL = "It runs a module under fully_shard, which decides at each call what to gather."
 
 
 @final
@@ -79,6 +82,7 @@ class Unit:
     @contextlib.contextmanager
     def forward(self, module: nn.Module, inputs: Any) -> Iterator[Callable[[Any], Any]]:
         """Run `module` with gathered parameters. Its output must go through the given function."""
+        refuse_capture(_IS_STATEFUL)
         if transforms_active():
             with self._transformed(inputs):
                 yield lambda output: output
@@ -322,6 +326,7 @@ class Unit:
     @contextlib.contextmanager
     def alone(self, hooks: LayerHooks, inputs: Any) -> Iterator[None]:
         """Gather the parameters of a layer that is called from outside the unit's modules."""
+        refuse_capture(_IS_STATEFUL)
         if transforms_active():
             with self._transformed(inputs):
                 yield

@@ -17,7 +17,7 @@ from dtensor._layout.layout import Layout
 from dtensor._layout.mesh import DeviceMesh
 from dtensor._layout.meshes import are_twins, dims_in, lifted, shared_root
 from dtensor._layout.placement import REPLICATE, Placement
-from dtensor._moves.runs import run_of
+from dtensor._moves.runs import present_capture, run_of
 from dtensor._planning.route import route
 from dtensor._runtime.plain import is_plain, keep_gradient_plain
 from dtensor._runtime.watch import Watch, confirm_on_all_ranks
@@ -40,7 +40,7 @@ def as_dtensor(tensor: Tensor, mesh: DeviceMesh, placement: Placement) -> Tensor
         return tensor
     shape = None
     may_differ = placement.is_shard() and mesh.size() > 1 and not is_dynamo_compiling()
-    if may_differ and run_of(tensor).may_branch:
+    if may_differ and (run_of(tensor).may_branch or present_capture() is not None):
         shape = agree_on_shape(tensor, mesh, [placement], None, None)
     return DTensor.from_local(tensor, mesh, [placement], shape=shape)
 
@@ -102,7 +102,7 @@ def whole_along(tensor: Any, mesh: DeviceMesh) -> Any:
     if is_transformed() or tensor._gathered is None:
         return boundary.redistribute(tensor, target)
     local, memory = tensor._current(), tensor._shared_memory()
-    state = (layout, memory.writes, is_tracked)
+    state = (layout, memory.writes, is_tracked, present_capture())
     made_in, whole, watch = tensor._gathered.get(mesh, (None, None, None))
     is_fresh = made_in == state and not whole._shared_memory().writes
     if is_fresh and watch.has_changed(by_value=memory.is_exposed):

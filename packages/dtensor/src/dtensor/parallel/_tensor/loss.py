@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch.compiler import is_dynamo_compiling
 
+from dtensor._capture.switches import SWITCHES
 from dtensor._conversion import boundary
 from dtensor._conversion.transforms import layout_of
 from dtensor._handlers.composites import Onward, ahead_of_autograd
@@ -21,6 +22,7 @@ class _Entered(threading.local):
 
 
 _entered = _Entered()
+SWITCHES.append(lambda: _entered.count > 0)
 
 
 @contextlib.contextmanager

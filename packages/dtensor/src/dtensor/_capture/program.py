@@ -1,0 +1,182 @@
+"""One captured call: its guards, its flat program, and what is left to do around that."""
+
+import contextlib
+import operator
+import threading
+from collections.abc import Sequence
+from typing import Any, NamedTuple, final
+
+import torch
+from torch import Tensor
+
+from dtensor._capture import calls
+from dtensor._capture.agreement import Subject
+from dtensor._capture.encoding import encode
+from dtensor._capture.lowering import lower
+from dtensor._capture.tensors import Makers, label_after
+from dtensor._moves.runs import Capturing
+from dtensor._rules import products
+from dtensor._runtime import compiled
+from dtensor._runtime.labels import active_ledger, relabel
+from dtensor._runtime.sharded import Sharded
+from dtensor._torch import increment_versions, without_autocast, without_torch_function
+from funcol._internals import confirm, here
+from proxy_trace import TraceError
+from proxy_trace._internals import (
+    NEEDS_GRADIENTS,
+    Arguments,
+    Check,
+    Flat,
+    Recording,
+    runner_of,
+    simplify,
+)
+
+_FORM = operator.attrgetter("shape", "dtype")
+_REQUIRES_GRAD = operator.attrgetter("requires_grad")
+
+
+class Miss(NamedTuple):
+    """Why a program does not hold for a call. Nothing has been done."""
+
+    reason: str
+    is_stale: bool = False
+    """Whether it is unlikely to hold again, and keeps tensors alive for nothing."""
+
+
+@final
+class Program:
+    def __init__(
+        self, recording: Recording, arguments: Arguments, result: Any, notes: Capturing
+    ) -> None:
+        """Raises `TraceError` if no replay would be right."""
+        objects, plain, around = arguments.objects, arguments.plain, recording.found()
+        self._sharded = [i for i, each in enumerate(objects) if type(each) is Sharded._public]
+        given = [objects[i] for i in self._sharded]
+        found = [each for each in around.values() if type(each) is Sharded._public]
+        makers = Makers({id(each): each for each in (*given, *found)}.values())
+        flat, self._build, self._guard = recording.finish(
+            result, makers.take_apart, calls.NAMESPACES, compiled.holds_items
+        )
+        self._constants = recording.constants
+        used = set(map(id, self._constants))
+        found = [each for each in found if id(each._local_tensor) in used]
+        self._subject = Subject(given, found)
+        self._subject.refresh()
+        self._places = self._present_places()
+        # The trace cannot tell an argument from the same object under another name.
+        everything = enumerate([*objects, *plain])
+        self._pins = [(index, each) for index, each in everything if id(each) in around]
+        self._trainable = [*self._constants, *found] if recording.has_grad_on else []
+        self._flags = list(map(_REQUIRES_GRAD, self._trainable))
+        self._confirmed = sorted(notes.confirmed)
+        self._note_writes(flat, arguments, found, recording.results.outputs)
+        self._lock = threading.Lock()  # Its kernels have one place for their results.
+        with torch.inference_mode(False), torch.no_grad(), without_autocast():
+            self._compile(flat)
+
+    def _note_writes(
+        self, flat: Flat, arguments: Arguments, found: list[Sharded], outputs: list[Tensor]
+    ) -> None:
+        buffers = {view.buffer for step in flat.steps for view in step.writes}
+        self._written = sorted(b.argument for b in buffers if b.argument is not None)
+        self._written_around = [b.original for b in buffers if b.original is not None]
+        plain = [*(arguments.plain[i] for i in self._written), *self._written_around]
+        written, objects = set(map(id, plain)), arguments.objects
+        self._written_sharded = [
+            i for i in self._sharded if id(objects[i]._local_tensor) in written
+        ]
+        self._written_found = [each for each in found if id(each._local_tensor) in written]
+        self._exposed = [i for i in self._sharded if _is_exposed(objects[i])]
+        sharded = [*(objects[i] for i in self._written_sharded), *self._written_found]
+        if any(tensor.grad_fn is not None for tensor in (*plain, *sharded)):
+            raise TraceError(NEEDS_GRADIENTS)
+        # The function may have entered inference mode by itself.
+        self._is_inference = any(tensor.is_inference() for tensor in (*plain, *outputs))
+        if self._is_inference and not torch.is_inference_mode_enabled():
+            new = (t for t, v in zip(outputs, flat.outputs, strict=True) if not v.buffer.is_shared)
+            if not all(tensor.is_inference() for tensor in new):
+                raise TraceError("Only a part of it runs under torch.inference_mode().")
+
+    def _compile(self, flat: Flat) -> None:
+        calls.call_collectives_directly(flat, active_ledger())
+        simplify(flat)
+        if products.has_kernels:
+            lower(flat)
+            calls.choose_products(flat)
+            self._addressed = encode(flat)
+        self._run = runner_of(flat)
+
+    def _present_places(self) -> list[Any]:
+        """`.data =` and `module.to()` change all this, and leave a tensor the same object."""
+        tensors = self._constants
+        ways = (Tensor.data_ptr, Tensor.stride, _FORM)
+        return [list(map(way, tensors)) for way in ways]  # type: ignore[arg-type]
+
+    def staleness(self) -> Miss | None:
+        """Why the state around the function does not suit it, if it does not."""
+        try:
+            self._guard.check()
+            self._subject.refresh()
+        except TraceError as error:
+            is_other_mode = any(module.training != flag for module, flag in self._guard.modules)
+            return Miss(str(error).partition(". ")[0] + ".", not is_other_mode or self._has_moved())
+        if self._has_moved():
+            return Miss("A tensor that it uses has new memory.", is_stale=True)
+        if list(map(_REQUIRES_GRAD, self._trainable)) != self._flags:
+            return Miss("Other tensors require grad.")
+        return None
+
+    def _has_moved(self) -> bool:
+        return self._present_places() != self._places
+
+    def replay(self, arguments: Arguments) -> Any:
+        """The call's result, or a `Miss`."""
+        everything = [*arguments.objects, *arguments.plain] if self._pins else []
+        if any(everything[index] is not each for index, each in self._pins):
+            return Miss("It was traced on a tensor that it also finds by another name.")
+        if not self._lock.acquire(blocking=False):
+            return Miss("Another thread is replaying it.")
+        outer = here.subject
+        try:
+            with without_torch_function():
+                return self.staleness() or self._carry_out(arguments)
+        finally:
+            here.subject = outer
+            self._lock.release()
+
+    def _carry_out(self, arguments: Arguments) -> Any:
+        objects, plain, subject = arguments.objects, arguments.plain, None
+        if active_ledger() is not None:
+            here.subject = subject = self._subject.of([objects[i] for i in self._sharded])
+        with _without_history(self._is_inference), without_autocast():
+            outputs = self._run(plain)
+            if type(outputs) is Check:
+                return Miss(f"The value that it reads at {outputs.where} has changed.")
+            written = [*(objects[i] for i in self._written_sharded), *self._written_found]
+            increment_versions(
+                [*(plain[i] for i in self._written), *self._written_around, *written]
+            )
+            _count_writes(written, subject)
+            for index in self._exposed:
+                objects[index]._expose(None)
+            result = self._build(objects, outputs)
+        for ranks in self._confirmed:
+            confirm(ranks)
+        return result
+
+
+def _without_history(is_inference: bool) -> contextlib.AbstractContextManager[Any]:
+    return torch.inference_mode() if is_inference else torch.no_grad()
+
+
+def _is_exposed(tensor: Sharded) -> bool:
+    return tensor._is_exposed if tensor._memory is None else tensor._memory.is_exposed
+
+
+def _count_writes(tensors: Sequence[Sharded], subject: Any) -> None:
+    for index, tensor in enumerate(tensors):
+        if tensor._memory is not None:
+            tensor._note_write()
+        if subject is not None:
+            relabel(tensor, label_after(subject, tensor._layout, 2**16 + index))
