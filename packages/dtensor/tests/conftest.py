@@ -12,7 +12,14 @@ from hypothesis import HealthCheck, settings
 import funcol
 
 pytest.register_assert_rewrite(
-    "oracle", "own_batches", "checkpointing", "drawing", "explaining", "exporting"
+    "oracle",
+    "capturing",
+    "captured_types",
+    "own_batches",
+    "checkpointing",
+    "drawing",
+    "explaining",
+    "exporting",
 )
 
 settings.register_profile(

@@ -9,6 +9,7 @@ import torch
 import transformers
 from oracle import here, on_every_device
 from pretrained import MESHES, mesh_of, plain, ranks_of, saved, share_held, weights_of
+from safetensors.torch import load_file, save_file
 from torch.testing import assert_close
 
 import funcol
@@ -348,3 +349,25 @@ def test_options_of_saving_that_need_the_whole_model(folder_of, tmp_path):
     funcol.simulate(rank, 2)
     found = plain(tmp_path / "llama", variant="copy").state_dict()
     assert_close(found, plain(folder_of("llama")).state_dict())
+
+
+@pytest.mark.parametrize("last_row_factor", [1, 2])
+def test_weights_stay_tied_unless_the_file_has_two_that_differ(
+    folder_of, tmp_path, last_row_factor
+):
+    folder = shutil.copytree(folder_of("llama"), tmp_path / "llama")
+    weights = load_file(file := folder / "model.safetensors")
+    weights["lm_head.weight"] = weights["model.embed_tokens.weight"].clone()
+    weights["lm_head.weight"][-1] *= last_row_factor
+    save_file(weights, file, {"format": "pt"})
+    expected = plain(folder)
+
+    def rank():
+        model = from_pretrained(folder)
+        assert_close(weights_of(model), weights_of(expected), rtol=0, atol=0)
+        model.save_pretrained(tmp_path / "again")
+        return model.lm_head.weight is model.model.embed_tokens.weight
+
+    assert funcol.simulate(rank, 2) == [last_row_factor == 1] * 2
+    again = plain(tmp_path / "again", transformers.LlamaForCausalLM)
+    assert_close(weights_of(again), weights_of(expected), rtol=0, atol=0)

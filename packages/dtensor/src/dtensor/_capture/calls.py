@@ -43,7 +43,7 @@ def call_collectives_directly(flat: Flat, ledger: Ledger | None) -> None:
 
 
 def choose_products(flat: Flat) -> None:
-    """Products of more rows than the flat kernels take get the kernel that they have in eager code."""
+    """A product that has too many rows for a flat kernel gets the one of eager code."""
     own: dict[Any, Any] = {aten.mm.default: products.mm, aten.addmm.default: products.addmm}
     for step in flat.steps:
         if step.op in (aten.mm.default, aten.addmm.default) and not step.kwargs:

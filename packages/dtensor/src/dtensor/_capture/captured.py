@@ -10,10 +10,10 @@ import torch
 from torch.compiler import is_dynamo_compiling
 
 from dtensor._capture import tensors
-from dtensor._capture.agreement import Numbers
 from dtensor._capture.program import Miss, Program
 from dtensor._capture.switches import SWITCHES, is_watched
 from dtensor._capture.table import Table
+from dtensor._capture.uses import Uses
 from dtensor._errors import CaptureWarning
 from dtensor._moves.runs import Capturing, capturing
 from dtensor._runtime.sharded import Sharded
@@ -111,19 +111,20 @@ class Captured:
         table.traces += 1
 
         def on_subclass(*call: Any) -> None:
-            had_met_peers = numbers.has_met_peers
-            numbers.claim(*call)
-            if numbers.has_met_peers and not had_met_peers:
+            had_peers = uses.has_peers
+            uses.note(*call)
+            if uses.has_peers and not had_peers:
                 table.is_sharded = True
                 _note_detour(table)
 
-        numbers, before = Numbers(), _surfaces(arguments)
         recording = Recording(self._function, arguments, on_subclass)
+        uses, before = Uses([*arguments.objects, *recording.found().values()]), _surfaces(arguments)
         with capturing() as notes:
+            notes.meet = uses.meet
             result = recording.run(args, kwargs)
         try:
             _require_replayable(notes, before != _surfaces(arguments))
-            table.add(key, Program(recording, arguments, result, notes))
+            table.add(key, Program(recording, arguments, result, uses, notes.confirmed))
         except TraceError as error:
             if table.note_refusal(key, may_pass=isinstance(error, StateChangedError)):
                 self._say(str(error), stacklevel=4)

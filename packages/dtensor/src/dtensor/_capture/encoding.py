@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from dtensor._capture.kernels import TYPES, Kernel
-from dtensor._rules import products
 from proxy_trace._internals import Buffer, Flat, Step
 
 _LINE = 64
@@ -24,7 +23,8 @@ def encode(flat: Flat) -> list[Tensor]:
     _place(flat.steps, set(own) - fresh, touched)
     steps: list[Step] = []
     for is_ours, group in itertools.groupby(flat.steps, lambda step: isinstance(step.op, Kernel)):
-        steps += _one_call(list(group), fresh) if is_ours else group
+        run = list(group)
+        steps += _one_call(run, fresh) if is_ours else run
     flat.steps = steps
     return [buffer.value for buffer in touched if buffer.value is not None]
 
@@ -72,8 +72,10 @@ def _one_call(steps: list[Step], fresh: set[Buffer]) -> list[Step]:
         words += options
     new = [buffer for buffer in slots if buffer in fresh]
     fresh.difference_update(new)
+    from dtensor._kernels import run  # There are no kernels to encode where it is missing.
+
     arguments = array.array("q", words).tobytes(), *(buffer.whole for buffer in slots)
-    return [*map(_allocation, new), Step(products._kernels.run, arguments)]
+    return [*map(_allocation, new), Step(run, arguments)]
 
 
 def _allocation(buffer: Buffer) -> Step:

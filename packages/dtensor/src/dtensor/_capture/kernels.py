@@ -8,8 +8,9 @@ import torch
 
 from dtensor._capture.formulas import Code, Term, bits_of
 from dtensor._capture.strides import coalesced
+from dtensor._layout.strides import contiguous_strides
 from dtensor._rules.products import KINDS
-from proxy_trace._internals import Step, View
+from proxy_trace._internals import Buffer, Sizes, Step, View
 
 MOST_DIMS, MOST_OPERANDS, MOST_REGISTERS, MOST_ROWS = 12, 16, 48, 32
 TYPES = KINDS | {torch.bool: 2, torch.int64: 3}
@@ -100,3 +101,9 @@ class Attention:
 
 
 Kernel = Map | Product | Attention
+
+
+def temporary(size: Sizes) -> View:
+    """New memory, in float32."""
+    stride = tuple(contiguous_strides(size))
+    return Buffer(size, stride, torch.float32, torch.device("cpu")).whole

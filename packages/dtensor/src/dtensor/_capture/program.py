@@ -14,7 +14,7 @@ from dtensor._capture.agreement import Subject
 from dtensor._capture.encoding import encode
 from dtensor._capture.lowering import lower
 from dtensor._capture.tensors import Makers, label_after
-from dtensor._moves.runs import Capturing
+from dtensor._capture.uses import Uses
 from dtensor._rules import products
 from dtensor._runtime import compiled
 from dtensor._runtime.labels import active_ledger, relabel
@@ -47,7 +47,12 @@ class Miss(NamedTuple):
 @final
 class Program:
     def __init__(
-        self, recording: Recording, arguments: Arguments, result: Any, notes: Capturing
+        self,
+        recording: Recording,
+        arguments: Arguments,
+        result: Any,
+        uses: Uses,
+        confirmed: set[tuple[int, ...]],
     ) -> None:
         """Raises `TraceError` if no replay would be right."""
         objects, plain, around = arguments.objects, arguments.plain, recording.found()
@@ -55,38 +60,38 @@ class Program:
         given = [objects[i] for i in self._sharded]
         found = [each for each in around.values() if type(each) is Sharded._public]
         makers = Makers({id(each): each for each in (*given, *found)}.values())
+        kept = [each._local_tensor for key, each in uses.met.items() if key in around]
         flat, self._build, self._guard = recording.finish(
-            result, makers.take_apart, calls.NAMESPACES, compiled.holds_items
+            result, makers.take_apart, calls.NAMESPACES, compiled.holds_items, kept
         )
         self._constants = recording.constants
         used = set(map(id, self._constants))
-        found = [each for each in found if id(each._local_tensor) in used]
-        self._subject = Subject(given, found)
+        others = [x for x in found if id(x._local_tensor) in used and id(x) not in uses.met]
+        found = [each for key, each in uses.met.items() if key in around]
+        self._subject = Subject(given, found, others)
         self._subject.refresh()
         self._places = self._present_places()
         # The trace cannot tell an argument from the same object under another name.
         everything = enumerate([*objects, *plain])
         self._pins = [(index, each) for index, each in everything if id(each) in around]
-        self._trainable = [*self._constants, *found] if recording.has_grad_on else []
+        self._trainable = (
+            [*self._constants, *found, *others] if recording.depends_on_requires_grad else []
+        )
         self._flags = list(map(_REQUIRES_GRAD, self._trainable))
-        self._confirmed = sorted(notes.confirmed)
-        self._note_writes(flat, arguments, found, recording.results.outputs)
+        self._confirmed = sorted(confirmed)
+        self._written_sharded = [i for i in self._sharded if uses.is_written(objects[i])]
+        self._written_found = list(filter(uses.is_written, found))
+        self._note_writes(flat, arguments, recording.results.outputs)
         self._lock = threading.Lock()  # Its kernels have one place for their results.
         with torch.inference_mode(False), torch.no_grad(), without_autocast():
             self._compile(flat)
 
-    def _note_writes(
-        self, flat: Flat, arguments: Arguments, found: list[Sharded], outputs: list[Tensor]
-    ) -> None:
+    def _note_writes(self, flat: Flat, arguments: Arguments, outputs: list[Tensor]) -> None:
         buffers = {view.buffer for step in flat.steps for view in step.writes}
         self._written = sorted(b.argument for b in buffers if b.argument is not None)
         self._written_around = [b.original for b in buffers if b.original is not None]
         plain = [*(arguments.plain[i] for i in self._written), *self._written_around]
-        written, objects = set(map(id, plain)), arguments.objects
-        self._written_sharded = [
-            i for i in self._sharded if id(objects[i]._local_tensor) in written
-        ]
-        self._written_found = [each for each in found if id(each._local_tensor) in written]
+        objects = arguments.objects
         self._exposed = [i for i in self._sharded if _is_exposed(objects[i])]
         sharded = [*(objects[i] for i in self._written_sharded), *self._written_found]
         if any(tensor.grad_fn is not None for tensor in (*plain, *sharded)):
@@ -111,7 +116,7 @@ class Program:
         """`.data =` and `module.to()` change all this, and leave a tensor the same object."""
         tensors = self._constants
         ways = (Tensor.data_ptr, Tensor.stride, _FORM)
-        return [list(map(way, tensors)) for way in ways]  # type: ignore[arg-type]
+        return [list(map(way, tensors)) for way in ways]
 
     def staleness(self) -> Miss | None:
         """Why the state around the function does not suit it, if it does not."""

@@ -14,6 +14,7 @@ from dtensor._torch import (
     autocast_enabled,
     count_dispatch_modes,
     function_modes,
+    is_jit_tracing,
     is_transformed,
 )
 
@@ -43,7 +44,7 @@ def is_watched() -> bool:
     return bool(
         count_dispatch_modes()
         or is_transformed()
-        or torch.jit.is_tracing()
+        or is_jit_tracing()
         or is_heard()
         or any(GLOBAL_HOOKS)
         or any(type(mode).__name__ != "DeviceContext" for mode in function_modes())

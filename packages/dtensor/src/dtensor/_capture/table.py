@@ -7,7 +7,7 @@ from typing import final
 from dtensor._capture.program import Program
 from funcol._internals import Ledger
 
-# A trace takes as long as some dozens of calls. So a function gets a few, and earns more by replays.
+# A trace takes as long as dozens of calls. So a function gets a few, and earns more by replays.
 _FREE_TRACES, _REPLAYS_A_TRACE = 8, 32
 # Past those, a signature is traced at its 64th eager call, its 128th, and so on.
 _FIRST_RETRY = 64

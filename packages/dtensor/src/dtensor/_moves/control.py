@@ -17,7 +17,7 @@ from torch import Tensor
 import funcol
 from dtensor._moves.events import ControlCollective, announce
 from dtensor._moves.runs import Run, refuse_capture
-from dtensor._torch import unrecorded, without_transforms
+from dtensor._torch import is_traced, unrecorded, without_transforms
 
 _T = TypeVar("_T")
 _GATHER = "all_gather_into_tensor"
@@ -47,7 +47,8 @@ class Control(NamedTuple):
         announce(ControlCollective(self.purpose, kind, tuple(own.shape), own.dtype, self.group))
         if self.run is Run.PREDICTED:
             return own
-        refuse_capture(f"Its ranks exchange a message that no program holds, for {self.purpose}.")
+        if is_traced():  # Or else a recorded operator's kernel sends it, as it will in a replay.
+            refuse_capture(f"Its ranks exchange a message of their own, for {self.purpose}.")
         with unrecorded():
             own = own.cpu()
             if kind == "all_reduce":

@@ -2,7 +2,7 @@
 
 import contextlib
 import enum
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -92,6 +92,8 @@ class Capturing:
     """The first thing that a replay could not do."""
     confirmed: set[tuple[int, ...]] = field(default_factory=set)
     """The ranks that compare their claims, because a value is read."""
+    meet: Callable[[Any], None] | None = None
+    """Hears of each DTensor that is sent."""
 
 
 @contextlib.contextmanager

@@ -20,7 +20,14 @@ from dtensor._moves.runs import Run, present_capture, run_of
 from dtensor._planning.call import flattened
 from dtensor._runtime.labels import active_ledger, carrying, label_of, relabel
 from dtensor._runtime.sharded import Sharded
-from dtensor._torch import FakeTensor, FunctionalTensor, is_ordinary, unrecorded, version_of
+from dtensor._torch import (
+    FakeTensor,
+    FunctionalTensor,
+    count_dispatch_modes,
+    is_ordinary,
+    unrecorded,
+    version_of,
+)
 from dtensor._torch.dynamo import nodes_and_values
 from funcol._internals import (
     ANONYMOUS,
@@ -101,6 +108,8 @@ def sending(tensor: Sharded, send: Callable[..., _T], /, *args: Any) -> _T:
         return send(*args)
     if tensor._is_doubted:
         claim_replicas(tensor)
+    if count_dispatch_modes() and (notes := present_capture()) and notes.meet:
+        notes.meet(tensor)
     label = tensor._label if tensor._memory is None else label_of(tensor)
     outer, here.subject = here.subject, (label, tensor._layout.mesh.ranks)
     try:  # `carrying`, written out.

@@ -125,6 +125,9 @@ LISTENERS = (
 # The function modes of this thread. A default device is one, of the class `DeviceContext` (2.0+).
 function_modes: Callable[[], list[Any]] = torch.overrides._get_current_function_mode_stack
 
+# `torch.jit.is_tracing` without its Python frames (2.0+).
+is_jit_tracing: Callable[[], bool] = torch._C._is_tracing
+
 # The hooks that every module's call runs (2.0+).
 GLOBAL_HOOKS = (
     torch.nn.modules.module._global_forward_hooks,

@@ -1,8 +1,6 @@
 """The `forward` of a model with `capture=True`: a step of one token is captured, the rest eager."""
 
 import contextlib
-import copy
-import inspect
 import types
 import warnings
 from collections.abc import Callable, Iterator, Mapping
@@ -11,39 +9,24 @@ from typing import Any, final
 import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
+from torch.nn.functional import pad
 from transformers import Cache
 
 from dtensor._api.capture import capture
 from dtensor._errors import CaptureWarning
-from dtensor._tensor import DTensor
-from dtensor.huggingface._plans import example_for
 from dtensor.huggingface._rooms import Padded, Room, StandIn, capacity_for
-from funcol import CollectiveError
 
 _SHORTEST_ENCODING = 64
 _ATTENTION = ("sdpa", "eager")  # The others look for the tokens in their masks.
 
 
-def capture_decoding(model: Any, example: Mapping[str, Any] | None) -> None:
-    """All ranks call it, once the model has its weights."""
-    decoding = Decoding(model)
-    try:
-        decoding.forms = _sound_forms(decoding, example)
-    except CollectiveError:
-        raise
-    except Exception as error:  # Whatever a model makes of a cache that it has never met.
-        _say_eager(model, error)
-    else:
-        model.forward = decoding
-
-
-def _say_eager(model: Any, error: Exception) -> None:
+def say_eager(model: Any, error: Exception) -> None:
     reason = str(error).strip().partition("\n")[0].removesuffix(".")
     warnings.warn(f"{type(model).__name__} decodes eagerly: {reason}.", CaptureWarning, 4)
 
 
 @final
-class _Step:
+class Step:
     def __init__(self, model: Any) -> None:
         self.model, self.__qualname__ = model, f"A decoding step of {type(model).__name__}"
 
@@ -66,8 +49,10 @@ class Decoding:
     """
 
     def __init__(self, model: Any) -> None:
-        self.model, self.forms, self.captured = model, {True, False}, capture(_Step(model))
+        self.model, self.forms, self.captured = model, {True, False}, capture(Step(model))
         self.prefix = "decoder_" if model.config.is_encoder_decoder else ""
+        config = model.config.get_text_config(decoder=True)
+        self._positions = getattr(config, "max_position_embeddings", None) or 0
         self._has_warned = False
 
     @property
@@ -80,17 +65,20 @@ class Decoding:
         return self.captured.counts
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        cache = None if is_dynamo_compiling() else _cache_in(kwargs)
+        cache = None if is_dynamo_compiling() else cache_in(kwargs)
         if cache is None or not self._is_step(cache, args, kwargs):
             return self.__wrapped__(*args, **kwargs)
         try:
-            room = Room.of(_own_part(cache).layers)
+            room = self.room_for(cache)
         except NotImplementedError as error:
             if not self._has_warned:
                 self._has_warned = True
-                _say_eager(self.model, error)
+                say_eager(self.model, error)
             return self.__wrapped__(*args, **kwargs)
         return self.run(self.captured, cache, room, args, kwargs)
+
+    def room_for(self, cache: Any) -> Room:
+        return Room.of(_own_part(cache).layers, self._positions)
 
     def _is_step(self, cache: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
         model, prefix, own = self.model, self.prefix, _own_part(cache)
@@ -108,7 +96,8 @@ class Decoding:
             return False
         if prefix and (kwargs.get("encoder_outputs") is None or not cache.is_updated):
             return False
-        return bool(own.layers) and all(map(_has_begun, own.layers))
+        # A prompt of one token is no step.
+        return any(getattr(layer, "is_initialized", True) for layer in own.layers)
 
     def run(
         self, step: Callable[..., Any], cache: Any, room: Room, args: Any, kwargs: dict[str, Any]
@@ -116,15 +105,11 @@ class Decoding:
         """`step`, with the cache and the masks at sizes that stay the same for many tokens."""
         name, own = f"{self.prefix}attention_mask", _own_part(cache)
         tokens, mask = args[0] if args else kwargs[f"{self.prefix}input_ids"], kwargs.get(name)
-        is_plain = isinstance(mask, Tensor) and mask.ndim == 2
-        if room.places and mask is None:
-            kwargs = kwargs | {name: tokens.new_ones(len(tokens), room.capacity)}
-        elif is_plain and (not room.places or mask.shape[1] == room.length + 1):
-            kwargs = kwargs | {
-                name: _widened(mask, max(room.capacity, capacity_for(mask.shape[1] - 1)))
-            }
-        elif room.places:
-            return self.__wrapped__(*args, **kwargs)
+        if room.places:
+            mask = tokens.new_ones(len(tokens), room.length + 1) if mask is None else mask
+            if getattr(mask, "shape", None) != (len(tokens), room.length + 1):
+                return self.__wrapped__(*args, **kwargs)
+            kwargs = kwargs | {name: _widened(mask, room.capacity)}
         padded = self._padded(cache, room, kwargs) if self.prefix else None
         with contextlib.ExitStack() as stack:
             stack.enter_context(_having(own, room.stand_ins))
@@ -144,7 +129,7 @@ class Decoding:
         return room.padded
 
 
-def _cache_in(values: Mapping[str, Any]) -> Any:
+def cache_in(values: Mapping[str, Any]) -> Any:
     return next((value for value in values.values() if isinstance(value, Cache)), None)
 
 
@@ -152,14 +137,11 @@ def _own_part(cache: Any) -> Any:
     return getattr(cache, "self_attention_cache", cache)
 
 
-def _has_begun(layer: Any) -> bool:
-    """A prompt of one token is no step: it makes the cache's tensors."""
-    return bool(getattr(layer, "is_initialized", True))
-
-
 def _widened(mask: Tensor, width: int) -> Tensor:
-    """The causal mask hides the new columns. A recurrent layer takes the last one for its token's."""
-    return torch.cat([mask, mask[:, -1:].expand(-1, width - mask.shape[1])], 1)
+    """A recurrent layer takes the last column for its token's. The causal mask hides it."""
+    wide = pad(mask, (0, width - mask.shape[1]))
+    wide[:, -1] = mask[:, -1]
+    return wide
 
 
 @contextlib.contextmanager
@@ -169,49 +151,3 @@ def _having(cache: Any, layers: list[Any]) -> Iterator[None]:
         yield
     finally:
         cache.layers = before
-
-
-@torch.no_grad()
-def _sound_forms(decoding: Decoding, example: Mapping[str, Any] | None) -> set[bool]:
-    """Try a step with room and without. A model may take a position from a mask's width."""
-    model, prefix = decoding.model, decoding.prefix
-    if not model.can_generate():
-        raise NotImplementedError("it generates no tokens")
-    tokens = torch.arange(3, 11, device=model.device).view(2, 4)
-    mask = (tokens != 7).long()
-    given = {f"{prefix}input_ids": tokens[:, :3], f"{prefix}attention_mask": mask[:, :3]}
-    step = {f"{prefix}input_ids": tokens[:, 3:], f"{prefix}attention_mask": mask, "use_cache": True}
-    if prefix:
-        inputs = {"input_ids": tokens} if model.main_input_name == "input_ids" else None
-        inputs = inputs or example or example_for(model)
-        source = inputs[model.main_input_name][:1].to(model.device)
-        encoded = model.get_encoder()(source.expand(2, *source.shape[1:]))
-        given["encoder_outputs"] = step["encoder_outputs"] = encoded
-    output = model(**given, use_cache=True)
-    if (cache := _cache_in(output)) is None:
-        raise NotImplementedError("it returns no cache of Transformers' classes")
-    name = next(name for name, value in output.items() if value is cache)
-    positions = {f"{prefix}position_ids": mask.sum(1, keepdim=True) - 1}
-    forms, takes = set(), inspect.signature(model.forward).parameters
-    for form in (positions, {}) if positions.keys() <= takes.keys() else ({},):
-        expected = model(**step | form | {name: copy.deepcopy(cache)}).logits
-        room = Room.of(_own_part(other := copy.deepcopy(cache)).layers)
-        try:
-            found = decoding.run(_Step(model), other, room, (), step | form | {name: other}).logits
-            _require_close(found, expected)
-        except CollectiveError:
-            raise
-        except Exception:
-            if not forms:  # The first is that of `generate`.
-                raise
-        else:
-            forms.add(bool(form))
-    return forms
-
-
-def _require_close(found: Tensor, expected: Tensor) -> None:
-    found, expected = (x.full_tensor() if isinstance(x, DTensor) else x for x in (found, expected))
-    share = torch.finfo(expected.dtype).eps ** 0.5
-    spread = (expected.float() - expected.float().mean(-1, keepdim=True)).norm()
-    if found.shape != expected.shape or not (found - expected).float().norm() <= share * spread:
-        raise NotImplementedError("a cache with room to spare changes its results")

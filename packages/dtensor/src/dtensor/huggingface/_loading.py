@@ -119,7 +119,7 @@ def from_pretrained(
         message = f"{type(model).__name__} decodes eagerly: fully_shard gathers at each call."
         warnings.warn(f"{message} Use a mesh for 'tp' alone.", CaptureWarning, stacklevel=2)
     elif capture:
-        from dtensor.huggingface._decoding import capture_decoding  # It imports Transformers.
+        from dtensor.huggingface._trial import capture_decoding  # It imports Transformers.
 
         capture_decoding(model, example_inputs)
     report = {"missing_keys": set(missing), "unexpected_keys": set(unexpected)}

@@ -19,6 +19,7 @@ from dtensor._moves.events import strict
 from dtensor._tensor import DTensor
 
 _SMALLEST = 256
+_SPARE = 2  # So that a mask always has a zero, and no model takes it for no mask.
 _GROWING = (cache_utils.DynamicLayer, cache_utils.DynamicSlidingWindowLayer)
 _LENT = ("keys", "values", "cumulative_length")
 
@@ -52,12 +53,14 @@ class StandIn(cache_utils.CacheLayerMixin):  # type: ignore[misc]
     def lazy_initialization(self, *states: Tensor) -> None:
         """It is made with its tensors."""
 
-    def update(self, keys: Tensor, values: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
+    def update(
+        self, key_states: Tensor, value_states: Tensor, *_: Any, **__: Any
+    ) -> tuple[Tensor, Tensor]:
         if self in self.place.written:
             raise NotImplementedError("it writes to a layer of its cache twice in a step")
         self.place.written.append(self)
         position = (self.place.length - self.place.first).view(1)
-        for kept, new in ((self.keys, keys), (self.values, values)):
+        for kept, new in ((self.keys, key_states), (self.values, value_states)):
             if isinstance(kept, DTensor) and isinstance(new, DTensor):
                 new = new.redistribute(placements=kept.placements)
             with strict():  # The position is in range, so the ranks need not agree on an error.
@@ -103,7 +106,7 @@ class _Lodger(cache_utils.CacheLayerMixin):  # type: ignore[misc]
 
 
 @functools.cache
-def _lodging(kind: type) -> type:
+def _lodging(kind: Any) -> type:
     return type(kind.__name__, (_Lodger, kind), {})
 
 
@@ -116,7 +119,7 @@ def _move_out(layer: Any) -> Any:
     own = vars(layer)
     room, stand_in = own.pop("_room"), own.pop("_stand_in")
     object.__setattr__(layer, "__class__", type(layer).__bases__[1])
-    room.is_left, window = True, stand_in.sliding_window
+    window = stand_in.sliding_window
     count = room.length if window is None else min(room.length, window - 1)
     start = room.length - count - room.firsts[window]
     layer.keys, layer.values = (x.narrow(-2, start, count).clone() for x in _states(stand_in))
@@ -136,8 +139,12 @@ class Room:
         padded: The encoder's part of the cache, if there is one.
     """
 
-    def __init__(self, layers: list[Any]) -> None:
-        """Raises `NotImplementedError`, and changes nothing, where the layers do not suit."""
+    def __init__(self, layers: list[Any], positions: int) -> None:
+        """A model may have tables for its number of `positions` only.
+
+        Raises:
+            NotImplementedError: The layers do not suit, and are left as eager steps need them.
+        """
         for layer in layers:
             if isinstance(layer, _Lodger):
                 _move_out(layer)
@@ -145,11 +152,16 @@ class Room:
         for layer in growing:
             if type(layer) not in _GROWING or getattr(layer, "record_past", False):
                 raise NotImplementedError(f"its cache has a {type(layer).__name__} that grows")
+        if growing and not all(layer in growing or layer.is_compileable for layer in layers):
+            raise NotImplementedError("only some layers of its cache are in use")
         if len(lengths := {layer.get_seq_length() for layer in growing}) > 1:
             raise NotImplementedError("the layers of its cache differ in length")
-        self.layers, self.stand_ins, self.is_left = list(layers), list(layers), False
+        self.stand_ins = list(layers)
         self.length = max(lengths, default=0)
-        self.capacity = self._limit = capacity_for(self.length)
+        self.capacity = capacity_for(self.length + _SPARE)
+        self._limit = self.capacity - _SPARE
+        if self.length < positions <= self.capacity:
+            self.capacity = self._limit = positions
         self.firsts: dict[int | None, int] = {}
         self.places: dict[int | None, Place] = {}
         self.padded: Padded | None = None
@@ -175,17 +187,18 @@ class Room:
         for name in _LENT:
             own.pop(name, None)
         own.update(_room=self, _stand_in=stand_in)
-        layer.__class__ = _lodging(type(layer))
+        layer.__class__ = _lodging(layer.__class__)
         return stand_in
 
     @staticmethod
-    def of(layers: list[Any]) -> "Room":
+    def of(layers: list[Any], positions: int) -> "Room":
         """One that has space for another token."""
         room = next((layer._room for layer in layers if isinstance(layer, _Lodger)), None)
-        if room is None or room.is_left or room.length >= room._limit:
-            return Room(layers)
-        is_same = len(layers) == len(room.layers) and all(map(operator.is_, layers, room.layers))
-        return room if is_same else Room(layers)
+        if room is not None and room.length < room._limit:
+            present = [vars(layer).get("_stand_in", layer) for layer in layers]
+            if present == room.stand_ins:
+                return room
+        return Room(layers, positions)
 
     def advance(self) -> None:
         self.length += 1

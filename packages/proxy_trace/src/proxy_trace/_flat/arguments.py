@@ -9,7 +9,7 @@ import functools
 import numbers
 import types
 from collections import OrderedDict
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import Any, Protocol, final
 
 import torch
@@ -24,6 +24,7 @@ _EXACT = frozenset(
     {int, str, bytes, type(None), type(...), torch.dtype, torch.device, torch.layout}
     | {torch.memory_format, range}
 )
+_HEAP_TYPE = 1 << 9
 _BASES = (OrderedDict, dict, list, tuple, types.SimpleNamespace, object)
 _BY_IDENTITY = (nn.Module, type, enum.Enum, torch.Generator, types.ModuleType, functools.partial)
 
@@ -67,7 +68,7 @@ class Arguments:
     __slots__ = ("_seen", "_tensors", "key", "objects", "plain")
 
     def __init__(self, tensors: Tensors, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        self.key: list[Hashable] = [len(args), *kwargs]
+        self.key: list[Any] = [len(args), *kwargs]
         self.objects: list[Any] = []
         self.plain: list[Tensor] = []
         self._tensors, self._seen = tensors, dict[int, int]()
@@ -81,7 +82,7 @@ class Arguments:
         if len(key) + len(values) > MOST_VALUES:
             raise TraceError(f"Its arguments hold more than {MOST_VALUES:,} values.")
         for value in values:
-            kind = type(value)
+            kind: Any = type(value)
             if kind in _EXACT:
                 key.append(value)
             elif kind is bool:
@@ -150,7 +151,7 @@ def _other(arguments: Arguments, value: Any) -> None:
 
 
 @functools.lru_cache(maxsize=1024)
-def _way_of(kind: type) -> Callable[[Arguments, Any], None]:
+def _way_of(kind: Any) -> Callable[[Arguments, Any], None]:
     if issubclass(kind, Tensor):
         return _tensor
     if issubclass(kind, _BY_IDENTITY) or kind is object:
@@ -164,8 +165,8 @@ def _way_of(kind: type) -> Callable[[Arguments, Any], None]:
 
 
 @functools.lru_cache(maxsize=1024)
-def base_of(kind: type) -> type | None:
-    """The built-in class that holds, with its `__dict__`, all the state of a `kind`; if any does."""
+def base_of(kind: Any) -> Any:
+    """The built-in class that holds all the state of a `kind`, with its `__dict__`; or None."""
     base = next(base for base in _BASES if issubclass(kind, base))
     if kind is base or base is tuple:
         return base
@@ -176,14 +177,11 @@ def base_of(kind: type) -> type | None:
     return base if is_python and kind.__basicsize__ <= base.__basicsize__ + 16 else None
 
 
-_HEAP_TYPE = 1 << 9
-
-
 def contents_of(value: Any) -> tuple[Any, dict[str, Any]]:
     """Its items, with a dictionary's keys before their values; and its attributes."""
-    kind = type(value)
+    kind: Any = type(value)
     attributes = object.__getattribute__(value, "__dict__") if kind.__dictoffset__ else {}
-    base: Any = base_of(kind)
+    base = base_of(kind)
     if base is dict or base is OrderedDict:
         return [*base.keys(value), *base.values(value)], attributes
     return list(base.__iter__(value)) if base is list or base is tuple else (), attributes
@@ -191,6 +189,6 @@ def contents_of(value: Any) -> tuple[Any, dict[str, Any]]:
 
 def is_constant(value: Any) -> bool:
     """Whether it is the same in every call that has made it."""
-    kind = type(value)
+    kind: Any = type(value)
     is_named = issubclass(kind, type | enum.Enum | numbers.Number)
     return kind in _EXACT or is_named or kind is object

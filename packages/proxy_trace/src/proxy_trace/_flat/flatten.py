@@ -132,6 +132,7 @@ class _Flattening:
         if is_custom or draws_numbers(op, step.args, kwargs) or (value is None and not step.writes):
             step.effect = Effect.ANY
         if is_custom and op.namespace not in self._trusted:
+            step.is_opaque = True
             for buffer in (*step.made, *(view.buffer for view in step.reads)):
                 buffer.is_shared = True
         if not is_view or step.writes or step.effect is Effect.ANY:

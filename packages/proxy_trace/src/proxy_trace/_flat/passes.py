@@ -33,8 +33,7 @@ def drop_repeats(flat: Flat) -> None:
             if (first := firsts.setdefault(key, step)) is not step:
                 others.update(zip(step.made, first.made, strict=True))
                 continue
-        versions.update(view.buffer.memory for view in step.writes)
-        versions[None] += any(buffer.is_shared for buffer in step.made) and step.is_custom
+        versions.update(step.written_memories)
         kept.append(step)
     flat.steps = kept
 
@@ -109,8 +108,8 @@ def hoist_checks(flat: Flat) -> None:
                 continue
             if step.effect is not Effect.NONE or any(v.buffer.is_shared for v in step.writes):
                 raise TraceError(
-                    f"It reads a value or a shape that depends on {step.op}, which cannot be run "
-                    f"just to check it.\n  at {check.where}\n"
+                    f"It reads a value or a shape that depends on {step.op.__name__}, which "
+                    f"cannot be run just to check it.\n  at {check.where}\n"
                     "Keep it in a tensor, with torch.where in place of a branch."
                 )
             hoisted.add(step)
@@ -128,9 +127,9 @@ def _dependencies(steps: list[Step]) -> dict[Step, list[Step]]:
         buffers = [view.buffer for view in step.reads]
         earlier[step] = [maker[buffer] for buffer in buffers if buffer in maker]
         earlier[step] += [writer[buffer.memory] for buffer in buffers if buffer.memory in writer]
-        for view in step.writes:
-            earlier[step] += readers.pop(view.buffer.memory, ())
-            writer[view.buffer.memory] = step
+        for memory in step.written_memories:
+            earlier[step] += readers.pop(memory, ())
+            writer[memory] = step
         for buffer in buffers:
             readers[buffer.memory].append(step)
         maker.update(dict.fromkeys(step.made, step))

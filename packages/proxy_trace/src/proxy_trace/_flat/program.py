@@ -91,6 +91,8 @@ class Step:
     writes: list[View] = field(default_factory=list)
     effect: Effect = Effect.NONE
     check: Check | None = None
+    is_opaque: bool = False
+    """Whether it may keep its operands, and write to those of its earlier calls."""
     reads: list[View] = field(init=False)
     """All of its operands."""
 
@@ -105,6 +107,10 @@ class Step:
     @property
     def is_custom(self) -> bool:
         return isinstance(self.op, Operator) and self.op.namespace != "aten"
+
+    @property
+    def written_memories(self) -> list[Buffer | None]:
+        return [view.buffer.memory for view in self.writes] + [None] * self.is_opaque
 
     def redirect(self, others: dict[Buffer, Buffer]) -> None:
         """Use other buffers, which lie as these do."""

@@ -3,6 +3,7 @@
 import operator
 from collections import OrderedDict
 from collections.abc import Callable, Container, Sequence
+from functools import partial
 from typing import Any, NamedTuple, final
 
 from torch import Tensor
@@ -16,11 +17,11 @@ TakeApart = Callable[[Any], tuple[Maker, Sequence[Any]] | None]
 
 
 class _Given(NamedTuple):
-    index: int
+    place: int
 
 
 class _Output(NamedTuple):
-    index: int
+    place: int
 
 
 class _Made(NamedTuple):
@@ -60,8 +61,8 @@ class Results:
             now = _entries(value)
             is_same = now[:2] == before[:2] and all(map(operator.is_, now[2:], before[2:]))
             if not is_same:
-                templates.append(self._made(_refill, (value, *now)))
-        return lambda *sources: _build(templates, *sources, {})[0]
+                templates.append(self._made(partial(_refill, *now[:2]), (value, *now[2:])))
+        return lambda objects, outputs: _build(templates, objects, outputs, {})[0]
 
     def _made(self, make: Maker, parts: Sequence[Any]) -> _Made:
         self._alive.append(parts)  # Or their ids could be used again.
@@ -78,7 +79,7 @@ class Results:
         return template
 
     def _new_template(self, value: Any) -> Any:
-        kind = type(value)
+        kind: Any = type(value)
         if id(value) in self._old:
             self.kept.append(value)
             return _Kept(value)
@@ -91,7 +92,8 @@ class Results:
             return self._made(slice, (value.start, value.stop, value.step))
         if isinstance(value, Tensor) or base_of(kind) is None:
             raise TraceError(f"It returns or stores a {kind.__name__}, which cannot be made again.")
-        return self._made(_make, (kind, *_entries(value)))
+        count, names, *parts = _entries(value)
+        return self._made(partial(_make, count, names, kind), parts)
 
 
 def _entries(value: Any) -> tuple[Any, ...]:
@@ -100,10 +102,10 @@ def _entries(value: Any) -> tuple[Any, ...]:
     return len(items), tuple(attributes), *items, *attributes.values()
 
 
-def _make(kind: Any, count: int, names: tuple[str, ...], *values: Any) -> Any:
-    base: Any = base_of(kind)
+def _make(count: int, names: tuple[str, ...], kind: Any, *values: Any) -> Any:
+    base = base_of(kind)
     if base is not tuple:
-        return _refill(base.__new__(kind), count, names, *values)
+        return _refill(count, names, base.__new__(kind), *values)
     # `torch.Size` and PyTorch's named results refuse the constructor of `tuple`.
     is_compiled = not kind.__dictoffset__ and not hasattr(kind, "_make")
     made = kind(values[:count]) if is_compiled else tuple.__new__(kind, values[:count])
@@ -112,16 +114,17 @@ def _make(kind: Any, count: int, names: tuple[str, ...], *values: Any) -> Any:
     return made
 
 
-def _refill(target: Any, count: int, names: tuple[str, ...], *values: Any) -> Any:
+def _refill(count: int, names: tuple[str, ...], target: Any, *values: Any) -> Any:
     """It goes past the methods of a subclass, which have had their say in the trace."""
-    base: Any = base_of(type(target))
+    kind: Any = type(target)
+    base = base_of(kind)
     if base is list:
         list.__setitem__(target, slice(None), values[:count])
     elif base is dict or base is OrderedDict:
         base.clear(target)
         for key, item in zip(values[: count // 2], values[count // 2 : count], strict=True):
             base.__setitem__(target, key, item)
-    if type(target).__dictoffset__:
+    if kind.__dictoffset__:
         own = object.__getattribute__(target, "__dict__")
         own.clear()
         own.update(zip(names, values[count:], strict=True))
@@ -140,5 +143,5 @@ def _build(
                 made[id(template)] = template.make(*_build(template.parts, objects, outputs, made))
             values.append(made[id(template)])
         else:
-            values.append((objects if kind is _Given else outputs)[template.index])
+            values.append((objects if kind is _Given else outputs)[template.place])
     return values

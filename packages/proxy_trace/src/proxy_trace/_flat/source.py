@@ -35,6 +35,7 @@ class _Writer:
     def __init__(self) -> None:
         self.lines: list[str] = []
         self.names: dict[str, Any] = {"same_value": same_value, "laid_out": laid_out}
+        self.names["__name__"] = __name__  # An error then names the caller's line.
         self._variables: dict[Buffer, str] = {}
 
     def add(self, step: Step, is_used: Callable[[Buffer], bool]) -> None:
@@ -106,7 +107,7 @@ class _Writer:
 def _require_form(tensor: Tensor, buffer: Buffer, op: Any) -> None:
     if (tensor.shape, tensor.dtype, tensor.device) != (buffer.size, buffer.dtype, buffer.device):
         raise TraceError(
-            f"{op} gave {buffer.dtype}{list(buffer.size)} when the step was captured, but now gives "
-            f"{tensor.dtype}{list(tensor.shape)} for operands of the same shapes. Define it with "
-            "the tag torch.Tag.dynamic_output_shape."
+            f"{op} gave {buffer.dtype}{list(buffer.size)} when the step was captured, but now "
+            f"gives {tensor.dtype}{list(tensor.shape)} for operands of the same shapes. Define "
+            "it with the tag torch.Tag.dynamic_output_shape."
         )

@@ -1,8 +1,8 @@
 """The state around a function that a replay stands in for.
 
 `make_fx` lets a function keep logs and caches, since its graph is asked only for the results. A
-replay has to do all that the call would. So here any change is refused, and each entry that the code
-names is watched, whether it reads or writes it.
+replay has to do all that the call would. So here any change is refused, and each entry that the
+code names is watched, whether it reads or writes it.
 """
 
 import array
@@ -95,8 +95,9 @@ def _refuse_changes(reach: Reach, roots: list[Any]) -> None:
         ]
         if keys or entries == {}:
             name = keys[0] if holder.is_named and keys else reach.objects[id(holder.owner)][0]
+            what = f"`{name}`" if name else f"a {type(holder.owner).__name__} that it can reach"
             raise StateChangedError(
-                f"It changes `{name or type(holder.owner).__name__}`, which a replay would not do. "
+                f"It changes {what}, which a replay would not do. "
                 "Write to a tensor in place, or pass that object as an argument."
             )
 

@@ -1,0 +1,478 @@
+"""What a captured call takes, returns and changes, and when it runs eagerly."""
+
+import collections
+import contextvars
+import copy
+import dataclasses
+import gc
+import itertools
+import os
+import pickle
+import random
+import subprocess
+import sys
+import threading
+import time
+import types
+import weakref
+
+import pytest
+import torch
+from capturing import check_replays, operators_in
+from oracle import device_type, here, on_every_device
+from torch import nn
+from torch.testing import assert_close
+from torch.utils.flop_counter import FlopCounterMode
+
+import dtensor
+from dtensor import CaptureWarning, capture
+
+Pair = collections.namedtuple("Pair", ["low", "high"])
+
+
+@dataclasses.dataclass
+class Cache:
+    rows: list
+    length: int = 0
+    last: torch.Tensor = None
+
+
+@pytest.fixture(autouse=True)
+def no_grad():
+    with torch.no_grad():
+        yield
+
+
+def rand(*shape):
+    return here(torch.randn(shape))
+
+
+@on_every_device
+def test_a_replay_calls_no_module():
+    model = here(nn.Sequential(nn.Conv1d(2, 4, 3), nn.ReLU(), nn.Linear(3, 5), nn.LayerNorm(5)))
+    captured, calls = check_replays(model, lambda: [rand(1, 2, 5)]), []
+    x = rand(1, 2, 5)
+    sys.setprofile(lambda frame, *_: calls.append(frame.f_code.co_name))
+    try:
+        captured(x)
+    finally:
+        sys.setprofile(None)
+    assert "replay" in calls
+    assert "forward" not in calls
+
+
+@on_every_device
+def test_results_of_every_kind_are_made_anew():
+    def function(x, options):
+        y, shared = x * 2, [x + 1]
+        held = types.SimpleNamespace(both=(shared, shared), size=y.shape, empty=())
+        best = x.max(0)
+        return Pair(y, y), y[1:], held, best, {1: None, "x": x, "a": options}, torch.ones(2), 0.5
+
+    captured = capture(function)
+    calls = [(x := rand(3), options := {"a": [1]}, captured(x, options)) for _ in range(3)]
+    for x, options, (pair, tail, held, best, named, ones, half) in calls:
+        assert type(pair) is Pair
+        assert pair.low is pair.high
+        assert held.both[0] is held.both[1]
+        assert (held.size, held.empty, half, type(held.size)) == ((3,), (), 0.5, torch.Size)
+        assert named["x"] is x
+        assert named["a"] is options
+        assert_close((pair.low, held.both[0][0], best.values), (x * 2, x + 1, x.max()))
+        assert ones.tolist() == [1, 1]
+        tail.zero_(), ones.zero_()
+        assert not pair.low[1:].any()
+    assert captured.counts.replays == 2
+
+
+@on_every_device
+def test_a_view_of_an_argument_stays_one_and_a_write_is_counted():
+    captured = capture(lambda x: x.mul_(2)[1:].t())
+    for _ in range(3):
+        x = rand(4, 5)[1:]
+        before, version = x.clone(), x._version
+        view = captured(x)
+        assert x._version > version
+        view.zero_()
+        assert_close(x, torch.cat([before[:1] * 2, before[1:] * 0]))
+    assert captured.counts.replays == 2
+
+
+@on_every_device
+def test_changes_to_an_arguments_objects_are_repeated():
+    def step(cache, x):
+        cache.rows.append(x * 2)
+        cache.length += 1
+        cache.last = torch.stack(cache.rows).sum(0)
+        return cache.last * cache.length
+
+    captured = capture(step)
+    for _ in range(3):
+        ours, theirs = Cache([]), Cache([])
+        for x in rand(3, 2):
+            assert_close(captured(ours, x), step(theirs, x))
+            assert_close(vars(ours), vars(theirs))
+    assert captured.counts == (3, 6, 0, 3)
+
+
+@on_every_device
+def test_buffers_are_written_and_random_numbers_are_the_eager_ones():
+    ours = here(nn.Sequential(nn.BatchNorm1d(4), nn.Dropout(0.5), nn.RReLU()))
+    theirs, captured = copy.deepcopy(ours), capture(ours)
+    found, batches = [], rand(4, 8, 4)
+    for model in (captured, theirs):
+        torch.manual_seed(1)
+        found.append([*map(model, batches), torch.rand(3, device=device_type())])
+    assert_close(*found)
+    assert_close(ours.state_dict(), theirs.state_dict())
+    assert captured.counts.replays == 3
+
+
+def test_equal_and_unused_draws_all_happen():
+    def function(x, generator):
+        torch.rand(3), torch.rand(3, generator=generator)
+        return torch.rand(2) + x, torch.rand(2) + x, torch.rand(1, generator=generator)
+
+    generator, captured, found = torch.Generator(), capture(function), []
+    for each in (captured, function):
+        torch.manual_seed(0), generator.manual_seed(1)
+        found.append([each(torch.ones(2), generator) for _ in range(3)])
+    assert_close(*found, rtol=0, atol=0)
+    assert captured.counts.replays == 2
+
+
+@on_every_device
+def test_a_branch_on_values_has_a_program_for_each_way_and_writes_once():
+    def function(x, total):
+        total.add_(1)
+        return x[x > 0] * 2 if (x.sum() > 0).item() else -x
+
+    def checks_first(x, total):
+        y = x[x > 0] * 2 if (x.sum() > 0).item() else -x
+        total.add_(1)
+        return y
+
+    captured, total = capture(checks_first), here(torch.zeros(()))
+    rows = here(torch.tensor([[1.0, 2], [-1, -2], [3, -1], [5, 6], [-3, 1], [-1, 2]]))
+    for x in rows:
+        assert_close(captured(x, total), checks_first(x, total.clone()))
+    assert total == 6
+    assert captured.counts == (3, 3, 0, 3)
+    with pytest.warns(CaptureWarning, match=r"depends on add_(.|\n)*test_captured_calls.py:\d+"):
+        capture(function)(rows[0], total)
+
+
+def test_a_tensor_that_is_also_found_by_name_is_not_taken_for_the_argument():
+    known = torch.ones(3)
+    captured = capture(lambda x: x + 2 * known)
+    for x in (known, known, torch.zeros(3), torch.full((3,), 5.0), known):
+        assert_close(captured(x), x + 2)
+    captured = capture(lambda x, y: x - 2 * y)
+    for x, y in itertools.product(list(torch.randn(2, 3)), repeat=2):
+        assert_close(captured(x, y), x - 2 * y)
+
+
+def test_bytes_that_are_read_as_another_dtype_show_later_writes():
+    def function(x):
+        y = x * 2
+        bits = y.view(torch.int32)
+        y.add_(1)
+        bits.bitwise_and_(-(1 << 16))
+        return y + 1, bits[1:] + 0
+
+    check_replays(function, lambda: [torch.randn(4)], rtol=0, atol=0)
+
+
+def test_a_function_may_turn_gradients_off_by_itself():
+    layer = nn.Linear(2, 2)
+    for context in (torch.no_grad, torch.inference_mode):
+        captured = capture(context()(lambda x, total: layer(x) + total.add_(1)))
+        with context():
+            total = torch.zeros(2)
+        with torch.enable_grad():
+            results = [captured(torch.ones(2, requires_grad=True), total) for _ in range(3)]
+        assert_close(results[2], layer(torch.ones(2)) + 3)
+        assert not results[2].requires_grad
+        assert captured.counts.replays == 2
+
+
+def test_a_cache_that_the_first_call_fills_delays_the_capture_by_one():
+    class Lazy(nn.Module):
+        table = None
+
+        def forward(self, x):
+            if self.table is None:
+                self.table = torch.arange(3.0)
+            return x + self.table
+
+    captured = capture(Lazy())
+    for x in torch.randn(4, 3):
+        assert_close(captured(x), x + torch.arange(3.0))
+    assert captured.counts == (2, 2, 0, 1)
+
+
+def counting():
+    state = types.SimpleNamespace(calls=0)
+
+    def function(x):
+        state.calls += 1
+        return x * 2
+
+    return function, lambda: state.calls
+
+
+def logging():
+    log, layer = [], nn.ReLU()
+    layer.register_forward_hook(lambda *call: log.append(call[-1]))
+    return layer, lambda: [each.tolist() for each in log]
+
+
+def recurring():
+    class Cell(nn.Module):
+        state = torch.zeros(3)
+
+        def forward(self, x):
+            self.state = self.state + x
+            return self.state
+
+    return Cell(), list
+
+
+def iterating():
+    numbers = itertools.count()
+    return lambda x: x * next(numbers), lambda: next(numbers)
+
+
+def drawing():
+    generator = random.Random(0)
+    return lambda x: x * generator.random(), generator.getstate
+
+
+def in_context():
+    scale = contextvars.ContextVar("scale", default=2)
+    return lambda x: x * scale.get(), list
+
+
+def stateless(function):
+    return lambda: (function, list)
+
+
+def seeding(x):
+    torch.manual_seed(3)
+    return x + torch.rand(3)
+
+
+EAGER = {
+    "changes `calls`": counting,
+    "changes `log`": logging,
+    "changes `state`": recurring,
+    "uses `numbers`": iterating,
+    "uses `scale`": in_context,
+    "generator of Python": drawing,
+    "generator's state": stateless(seeding),
+    "uses `time`": stateless(lambda x: x * (time.time() > 0)),
+    "uses `environ`": stateless(lambda x: x * len(os.environ)),
+    "uses `print`": stateless(lambda x: print(end="") or x),
+    "into text": stateless(lambda x: x * len(str(x))),
+    r"numpy\(\)": stateless(lambda x: torch.from_numpy(x.numpy() * 2)),
+    "sparse": stateless(lambda x: x.to_sparse().to_dense()),
+    "shape or memory in place": stateless(lambda x: (x * 2).resize_(2)),
+    "`out` tensor": stateless(lambda x: torch.add(x, x, out=torch.empty(0))),
+    "where a tensor lies": stateless(lambda x: x.as_strided((2,), (1,), 1) * 2),
+    "unsqueeze_.default changes": stateless(lambda x: x.unsqueeze_(0)),
+    "attributes or requires_grad": stateless(lambda x: x.requires_grad_()),
+    "`.grad`": stateless(lambda x: x if x.grad is None else x.grad),
+    "returns or stores a set": stateless(lambda x: {int(x.shape[0])}),
+}
+
+
+@pytest.mark.parametrize("reason", EAGER)
+def test_what_a_replay_would_get_wrong_runs_eagerly_and_says_so_once(reason):
+    (function, state), (twin, twins_state) = EAGER[reason](), EAGER[reason]()
+    captured, rows = capture(function), torch.randn(5, 3)
+    with pytest.warns(CaptureWarning, match=reason) as said:
+        found = [captured(x) for x in rows.clone()]
+    expected = [twin(x) for x in rows.clone()]
+    assert repr(found) == repr(expected)
+    assert state() == twins_state()
+    assert (len(said), said[0].filename, captured.counts.replays) == (1, __file__, 0)
+
+
+def test_an_argument_whose_changes_cannot_be_seen_is_not_captured():
+    captured, numbers = capture(lambda x, numbers: x * sum(numbers)), {1}
+    with pytest.warns(CaptureWarning, match="given a set"):
+        captured(torch.ones(()), numbers)
+    numbers.add(2)
+    assert captured(torch.ones(()), numbers) == 3
+    with pytest.warns(CaptureWarning, match="more than 100,000"):
+        captured(torch.ones(()), [0] * 200_000)
+
+
+def test_a_call_that_needs_gradients_has_them():
+    layer, x = nn.Linear(3, 2), torch.randn(3)
+    captured = capture(layer.requires_grad_(False))
+    with torch.enable_grad():
+        captured(x), captured(x)
+        layer.requires_grad_(True)
+        with pytest.warns(CaptureWarning, match="needs gradients"):
+            captured(x).sum().backward()
+        captured(x).sum().backward()
+    assert_close(layer.weight.grad, 2 * x.expand(2, 3))
+    assert captured.counts.replays == 1
+
+
+def test_an_error_in_a_trace_is_the_functions_own():
+    captured = capture(lambda x: x @ x)
+    with pytest.raises(RuntimeError, match="cannot be multiplied"):
+        captured(torch.ones(2, 3))
+    assert captured(torch.ones(2, 2)).sum() == 8
+
+
+def test_whatever_watches_sees_the_function():
+    layer = nn.Linear(4, 4)
+    captured, x, seen = capture(layer), torch.ones(1, 4), []
+    captured(x)
+    with FlopCounterMode(display=False) as counter:
+        captured(x)
+    with nn.modules.module.register_module_forward_hook(lambda *call: seen.append(call[0])):
+        captured(x)
+    assert_close(torch.vmap(captured)(x[None])[0], layer(x))
+    assert (counter.get_total_flops(), seen, captured.counts.replays) == (32, [layer], 0)
+    outer = capture(lambda x: captured(x) + 1)
+    for _ in range(2):
+        layer.bias = nn.Parameter(torch.randn(4))
+        assert_close([outer(x), outer(x)], [layer(x) + 1] * 2)
+    assert outer.counts.replays == 2
+
+
+def test_traces_and_programs_have_a_bound_and_a_steady_shape_is_captured_in_the_end():
+    captured = capture(lambda x: x + 1, max_programs=3)
+    with pytest.warns(CaptureWarning, match="traced too often") as said:
+        results = [captured(torch.ones(n)).sum() for n in range(1, 200)]
+    assert results == list(range(2, 400, 2))
+    assert (len(said), captured.counts.traces, captured.counts.programs) == (1, 8, 3)
+    for _ in range(70):
+        captured(torch.ones(300))
+    assert captured.counts == (9, 6, 191 + 63, 3)
+
+
+def test_old_parameters_are_let_go():
+    model = nn.Linear(3, 3)
+    captured = capture(model)
+    captured(torch.ones(3)), captured(torch.ones(2, 3))
+    old, model.weight = weakref.ref(model.weight), nn.Parameter(torch.eye(3))
+    captured(torch.ones(3))
+    gc.collect()
+    assert old() is None
+    kept, x = weakref.ref(model), torch.ones(4, 3)
+    given = weakref.ref(x)
+    captured(x)
+    del x
+    gc.collect()
+    assert given() is None
+    del model, captured
+    gc.collect()
+    assert kept() is None
+
+
+def test_threads_may_share_a_captured_function():
+    weight = torch.randn(256, 256)
+    captured, wrong = capture(lambda x: ((x * 2) @ weight).relu() @ weight), []
+
+    def work(x):
+        expected = ((x * 2) @ weight).relu() @ weight
+        wrong.extend(not captured(x).allclose(expected, 1e-3, 1e-2) for _ in range(200))
+
+    threads = [threading.Thread(target=work, args=[x]) for x in torch.randn(3, 1, 256)]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    assert wrong == [False] * 600
+    assert captured.counts.replays
+
+
+def test_copies_methods_and_bad_arguments():
+    class Scaler:
+        factor = 2
+
+        @capture
+        def scale(self, x):
+            """Its text."""
+            return x * self.factor
+
+    first, second = Scaler(), Scaler()
+    second.factor = 3
+    assert [each.scale(torch.ones(())) for each in (first, second, first)] == [2, 3, 2]
+    Scaler.factor = 5
+    assert (first.scale(torch.ones(())), Scaler.scale.__doc__) == (5, "Its text.")
+    captured = capture(nn.Linear(2, 2))
+    expected = captured(torch.ones(2))
+    for twin in (copy.deepcopy(captured), pickle.loads(pickle.dumps(captured))):
+        assert_close(twin(torch.ones(2)), expected)
+    captured.reset()
+    assert captured.counts.programs == 0
+    with pytest.raises(TypeError, match="function or a module"):
+        capture(3)
+    with pytest.raises(ValueError, match="1 or more"):
+        capture(abs, max_programs=0)
+
+
+def test_constants_are_folded_and_repeats_and_unused_work_are_dropped():
+    def function(x):
+        x.sort()
+        return x.cumsum(0).amax() + x.cumsum(0).amin() + torch.arange(3.0).cos()
+
+    captured, x = check_replays(function, lambda: [torch.randn(3)]), torch.randn(3)
+    with torch.profiler.profile(acc_events=True) as run:
+        captured(x)
+    assert [event.name for event in run.events()].count("aten::cumsum") == 1
+    assert not operators_in(lambda: captured(x)) & {"aten::sort", "aten::arange", "aten::cos"}
+
+
+def test_a_custom_operator_runs_each_time_and_may_keep_its_operand():
+    with torch.library._scoped_library("captured", "DEF") as library:
+        kept = []
+        library.define("keep(Tensor x) -> Tensor")
+        library.impl("keep", lambda x: kept.append(x) or x[x > 0], "CPU")
+        captured = capture(lambda x: torch.ops.captured.keep(x * 2)[1:])
+        assert [captured(torch.full((2,), n)).item() for n in (1.0, 2.0, 3.0)] == [2, 4, 6]
+        assert [each[0] for each in kept] == [2, 4, 6]
+        with pytest.raises(RuntimeError, match="dynamic_output_shape"):
+            captured(torch.tensor([1.0, -1.0]))
+
+
+WITHOUT_COMPILED_CODE = """
+import sys
+sys.modules["dtensor._interpreter"] = sys.modules["dtensor._kernels"] = None
+import torch, dtensor
+model = torch.nn.Sequential(torch.nn.Linear(3, 4), torch.nn.GELU()).requires_grad_(False)
+captured = dtensor.capture(model)
+for step, x in enumerate(torch.randn(4, 2, 3)):
+    model[1].approximate = "tanh" if step > 1 else "none"
+    assert torch.equal(captured(x), model(x))
+print(*captured.counts)
+"""
+
+
+def test_it_works_with_no_compiled_code():
+    command = [sys.executable, "-W", "ignore", "-c", WITHOUT_COMPILED_CODE]
+    assert subprocess.check_output(command, text=True, timeout=120).split() == list("2201")
+
+
+@pytest.mark.gpu
+@pytest.mark.real_gpu("CUDA graphs")
+def test_a_replay_can_be_put_in_a_cuda_graph():
+    model = nn.Sequential(nn.Linear(8, 8), nn.GELU(), nn.LayerNorm(8)).cuda()
+    captured, x, graph = (
+        dtensor.capture(model),
+        torch.ones(2, 8, device="cuda"),
+        torch.cuda.CUDAGraph(),
+    )
+    captured(x), captured(x)
+    with torch.cuda.graph(graph):
+        result = captured(x)
+    x.normal_()
+    graph.replay()
+    assert_close(result, model(x))
+    assert captured.counts.replays == 2
