@@ -33,10 +33,11 @@ def fail(message) -> NoReturn:
     sys.exit("error: " + " ".join(message.split()))
 
 
-def load_sharded(name, device="cpu", dtype="float32"):
+def load_sharded(name, device="cpu", dtype="float32", capture=False):
     # The mesh gives each rank a GPU of its own, as far as there are enough.
     mesh = init_device_mesh(device, (funcol.get_world_size(),))
-    return from_pretrained(name, mesh, auto_class=transformers.AutoModelForCausalLM, dtype=dtype)
+    auto = transformers.AutoModelForCausalLM
+    return from_pretrained(name, mesh, auto_class=auto, dtype=dtype, capture=capture)
 
 
 def load_whole(name, dtype="float32"):
@@ -68,11 +69,11 @@ def generate(model, prompt_ids, count, warm_up=True):
     return Run(tokens, len(tokens) / seconds, sum(part.nbytes for part in parts))
 
 
-def generate_sharded(name, prompt_ids, count, compiled, device="cpu", dtype="float32"):
+def generate_sharded(name, prompt_ids, count, way, device="cpu", dtype="float32"):
     """What each rank runs."""
     be_quiet()
-    model = load_sharded(name, device, dtype)
-    if compiled:
+    model = load_sharded(name, device, dtype, capture=way == "captured")
+    if way == "compiled":
         # The warm-up makes all graphs: for the prompt, the next token, and a cache of any length.
         model.forward = torch.compile(model.forward)
     return generate(model, prompt_ids, count)
@@ -92,7 +93,9 @@ def parse_arguments():
     add("--device", choices=("cpu", "cuda"), default=device, help="cuda if there is a GPU")
     add("--dtype", choices=DTYPES, default="float32", help="of the weights")
     add("--compare", action="store_true", help="also run the whole model in one process")
-    add("--compile", action="store_true", help="run the sharded model under torch.compile")
+    ways = parser.add_mutually_exclusive_group()
+    ways.add_argument("--eager", action="store_true", help="do not capture the decoding step")
+    ways.add_argument("--compile", action="store_true", help="run it under torch.compile instead")
     add("--show-plan", action="store_true", help="print how the model is sharded")
     args = parser.parse_args()
     for option in ("ranks", "tokens"):
@@ -143,7 +146,8 @@ def main():
     be_quiet()
     tokenizer, prompt_ids = checked_prompt(args)
     try:
-        job = (args.model, prompt_ids, args.tokens, args.compile, args.device, args.dtype)
+        way = "compiled" if args.compile else "eager" if args.eager else "captured"
+        job = (args.model, prompt_ids, args.tokens, way, args.device, args.dtype)
         runs = funcol.spawn(generate_sharded, args.ranks, args=job)
     except funcol.RankFailedError as error:
         if isinstance(error.__cause__, CheckpointError):

@@ -42,7 +42,7 @@ def memory(name, prompt_ids):
     """The rise during the main job, and its limit."""
     prepare(name)
     before = resident("VmRSS")
-    model = job.load_sharded(name)
+    model = job.load_sharded(name, capture=True)
     run = job.generate(model, prompt_ids, TOKENS)
     rise, config = resident("VmHWM") - before, model.config
     width = config.num_key_value_heads * config.head_dim
@@ -61,9 +61,8 @@ def load_with(plan, name):
     return from_pretrained(name, init_device_mesh("cpu", (RANKS,)), plan=plan, dtype="float32")
 
 
-def load_theirs(name):
+def load_theirs(name, auto=transformers.AutoModelForCausalLM):
     settings = transformers.distributed.DistributedConfig(tp_size=RANKS)
-    auto = transformers.AutoModelForCausalLM
     return auto.from_pretrained(name, dtype="float32", distributed_config=settings)
 
 

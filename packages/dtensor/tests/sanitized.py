@@ -21,14 +21,14 @@ FLAGS = (
 
 
 def build(folder):
-    """Each compiled module `_name` is the one translation unit `name/name.cpp`."""
+    """The kernels are built for no particular instruction set."""
     copy = folder / "dtensor"
     shutil.copytree(Path(importlib.util.find_spec("dtensor").origin).parent, copy)
-    for source in PACKAGE.glob("*/*.cpp"):
-        for module in copy.glob(f"_{source.stem}.*so"):
+    for name in ("interpreter", "kernels"):
+        for module in copy.glob(f"_{name}.*so"):
             module.unlink()
-            include = f"-I{sysconfig.get_path('include')}"
-            subprocess.run([COMPILER, *FLAGS, include, source, "-o", module], check=True)
+            options = [f"-I{sysconfig.get_path('include')}", "-DKERNELS_RUN=portable", "-o", module]
+            subprocess.run([COMPILER, *FLAGS, *options, *PACKAGE.glob(f"{name}/*.cpp")], check=True)
             print(f"Built {module.name}", flush=True)
     if not any(copy.glob("*.so")):
         sys.exit("This dtensor has no compiled module. Install it where there is a C++ compiler.")

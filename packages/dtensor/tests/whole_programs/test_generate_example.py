@@ -144,7 +144,7 @@ def decode_compiled(folder, count):
     script, counter = load_script(), CompileCounterWithBackend("aot_eager")
     compile_quickly = functools.partial(torch.compile, backend=counter, fullgraph=True)
     with mock.patch.object(torch, "compile", compile_quickly):
-        run = script.generate_sharded(folder, [4, 5, 6], count, True)
+        run = script.generate_sharded(folder, [4, 5, 6], count, "compiled")
     return [WORDS[token] for token in run.tokens], counter.frame_count
 
 
@@ -187,6 +187,23 @@ def test_it_runs_on_any_device_and_in_16_bits(
     if dtype == "float32":
         words = greedy_words(tiny_model("llama"), ["question", "w1", "w2", "answer"], 4)
         assert " ".join(words) in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("options", [[], ["--eager"]])
+def test_steps_are_captured_by_default(example, folders, monkeypatch, options):
+    replays, generate = [], example.generate
+
+    def noting(model, *arguments):
+        run = generate(model, *arguments)
+        replays.append(model.forward.counts.replays if "forward" in vars(model) else 0)
+        return run
+
+    monkeypatch.setattr(example, "generate", noting)
+    monkeypatch.setattr(funcol, "spawn", funcol.simulate)
+    given = [f"--model={folders / 'llama'}", "--tokens=4", *options]
+    monkeypatch.setattr(sys, "argv", ["generate.py", *given])
+    assert example.main() == 0
+    assert replays == [0 if options else 5] * 2
 
 
 def test_the_status_tells_when_a_rank_differs(example, folders, monkeypatch, capsys):

@@ -1,9 +1,11 @@
 """A captured function, whose every call is a replay, a trace or the function's own."""
 
+import contextlib
 import functools
+import gc
 import types
 import warnings
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any, NamedTuple, final
 
 import torch
@@ -81,7 +83,8 @@ class Captured:
             table.drop_stale()
         is_in_graph = torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
         if not is_in_graph and table.may_trace(key):
-            return self._trace(table, key, arguments, args, kwargs)
+            with _without_collection():
+                return self._trace(table, key, arguments, args, kwargs)
         if not is_in_graph and not table.is_refused(key):
             self._say(f"It has been traced too often for the replays that came of it. {reason}", "")
         return self._eager(table, args, kwargs)
@@ -136,6 +139,18 @@ class Captured:
             self._said.add(kind)
             name = getattr(self._function, "__qualname__", type(self._function).__name__)
             warnings.warn(f"{name} runs eagerly. {reason}", CaptureWarning, stacklevel)
+
+
+@contextlib.contextmanager
+def _without_collection() -> Iterator[None]:
+    """A trace makes so many objects that collections of the whole heap would take half its time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def _note_detour(table: Table) -> None:
