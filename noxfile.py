@@ -54,7 +54,7 @@ LEGACY_TESTS = (
 COMPAT_TESTS = (
     *("*compile*", "*export*", "*dynamic_shapes*", "*subclass*", "borrowing"),
     *("composite_operators", "sharded_parameters", "state_dict_helpers", "pickled_parts"),
-    *("histories", "frames", "repeated_calls", "exact_shortcuts", "function_transforms"),
+    *("histories", "frames", "repeated_calls", "exact_shortcuts", "function_transforms", "capture*"),
 )
 BENCHMARKS = (
     *("calls", "planning", "against_mpi", "against_gloo", "decode", "generation", "train"),
@@ -270,6 +270,13 @@ def model_types(session: nox.Session) -> None:
     """Load and save a tiny model of each of Transformers' types, or of those named after `--`."""
     install(session, "dtensor", "transformers", tools=["scipy"])
     session.run("python", "packages/dtensor/tests/model_types.py", *session.posargs)
+
+
+@nox.session(name="captured-types", default=False)
+def captured_types(session: nox.Session) -> None:
+    """Decode each of Transformers' causal types with capture, or those named after `--`."""
+    install(session, "dtensor", "transformers", tools=["scipy"])
+    session.run("python", "packages/dtensor/tests/captured_types.py", *session.posargs)
 
 
 @nox.session(default=False)

@@ -33,31 +33,25 @@ def machine():
 
 def comparisons(rows):
     lines = [
-        "| Work | Peer | Ours | Peer's | Our speed (quartiles) | Target |",
-        "|---|---|--:|--:|--:|---|",
+        "| Work | Peer | Ours | Peer's | Our speed (quartiles) |",
+        "|---|---|--:|--:|--:|",
     ]
     for row in rows:
         low, middle, high = (f"{x:.{2 if x < 10 else 0}f}" for x in row["speed"])
-        target = row["target"]
-        verdict = "" if target is None else judged(target, row["speed"][1] >= target)
         times = f"{duration(row['ours'])} | {duration(row['theirs'])}"
-        lines.append(
-            f"| {row['work']} | {row['peer']} | {times} | {middle} ({low} to {high}) | {verdict} |"
-        )
+        lines.append(f"| {row['work']} | {row['peer']} | {times} | {middle} ({low} to {high}) |")
     return lines
 
 
 def figures(rows):
-    lines = ["| Work | Measured | Limit |", "|---|---|---|"]
-    for row in rows:
-        limit = row["limit"]
-        verdict = "" if limit is None else judged(limit, row["value"] <= limit)
-        lines.append(f"| {row['work']} | {row['value']:.3g} {row['unit']} | {verdict} |")
-    return lines
+    lines = [f"| {row['work']} | {row['value']:.3g} {row['unit']} |" for row in rows]
+    return ["| Work | Measured |", "|---|---|", *lines]
 
 
-def judged(bound, is_met):
-    return f"{bound:.{3 if bound < 100 else 6}g}, {'met' if is_met else '**missed**'}"
+def is_missed(row):
+    if "speed" in row:
+        return row["target"] is not None and row["speed"][1] < row["target"]
+    return row["limit"] is not None and row["value"] > row["limit"]
 
 
 def table(rows):
@@ -102,8 +96,9 @@ def main():
         sys.exit(f"{page} and this run must have the same tables, but one lacks {sorted(odd)}.")
     page.write_text(BLOCK.sub(lambda b: f"{b[1]}{texts[b[2]]}\n{b[3]}", page.read_text()))
     plot(plotted, HERE / "latency.png")
-    missed = sum(text.count("**missed**") for text in texts.values())
-    print(f"Wrote {page}. Targets missed: {missed}.")
+    print(f"Wrote {page}.")
+    for row in filter(is_missed, (row for rows in tables.values() for row in rows)):
+        print(f"Missed its target: {row['work']}, {row.get('peer') or row['unit']}")
 
 
 if __name__ == "__main__":

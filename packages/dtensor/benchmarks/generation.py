@@ -111,7 +111,7 @@ def memory_gained(folder):
             seen.append(resident("VmRSS") - held)
         return scores
 
-    options = {"eos_token_id": None, "logits_processor": [note], "past_key_values": cache}
+    options = {"eos_token_id": None, "logits_processor": [note], "cache": cache}
     model.generate(torch.tensor([[3, 4]]), max_new_tokens=LONG, **options)
     assert model.forward.counts.eager_calls == 0
     return seen[1] - seen[0]

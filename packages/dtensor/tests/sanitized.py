@@ -1,4 +1,4 @@
-"""Runs the random programs with dtensor's C++ under AddressSanitizer and UBSan.
+"""Runs random programs and captured steps with dtensor's C++ under AddressSanitizer and UBSan.
 
 It builds the modules into a copy of the `dtensor` that Python finds. Arguments go to pytest.
 """
@@ -14,6 +14,7 @@ from pathlib import Path
 
 PACKAGE = Path(__file__).resolve().parents[1]
 COMPILER = os.environ.get("CXX", "g++")
+TESTS = ("test_random_programs.py", "test_replayed_kernels.py", "test_capture_guards.py")
 FLAGS = (
     *("-std=c++17", "-shared", "-fPIC", "-O1", "-g1", "-fno-omit-frame-pointer"),
     *("-fsanitize=address,undefined", "-fno-sanitize-recover=all"),
@@ -48,7 +49,7 @@ def main():
             "PYTHONMALLOC": "malloc",  # Python's own pools would hide a freed object.
             "ASAN_OPTIONS": "detect_leaks=0:malloc_context_size=8",  # Python frees little at exit.
         }
-        tests = PACKAGE / "tests" / "runtime" / "test_random_programs.py"
+        tests = [next((PACKAGE / "tests").rglob(name)) for name in TESTS]
         # A report goes to the descriptor as the process ends, so pytest must leave that alone.
         command = [
             sys.executable,
@@ -59,7 +60,7 @@ def main():
             PACKAGE.parents[1] / "pyproject.toml",
         ]
         return subprocess.run(
-            [*command, tests, *sys.argv[1:]], env=os.environ | environment
+            [*command, *tests, *sys.argv[1:]], env=os.environ | environment
         ).returncode
 
 

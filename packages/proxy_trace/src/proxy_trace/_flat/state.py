@@ -32,7 +32,7 @@ from proxy_trace._state.holders import (
     Randomness,
     Scope,
 )
-from proxy_trace._state.names import Author, author_of, names_in
+from proxy_trace._state.names import Author, ReadNames, author_of, names_in
 from proxy_trace._state.reach import ATOMS, Reach
 from proxy_trace._state.selection import Usage
 
@@ -73,7 +73,7 @@ class WholeSurroundings(Surroundings):
         for state, roots in self._states:
             _refuse_unseen_state(reach := state._reach)
             _refuse_changes(reach, [root for _, root in roots])
-            reach.read |= reach.used
+            reach.read = ReadNames(reach.used)
             for holder in _holders(reach):
                 holder.read_names = None if holder.read_names is None else reach.used
         scopes = [h for r in self.reaches for h in _holders(r) if type(h) is Scope and h.is_foreign]
@@ -106,7 +106,7 @@ def _refuse_unseen_state(reach: Reach) -> None:
     """What the user's own code can reach, and whose changes cannot be seen."""
     read = reach.read_by[Author.USER]
     named = [(name, value) for name, value in reach.objects.values() if name in read]
-    found = [*(read & _OUTSIDE_NAMES), *(name for name, value in named if _is_opaque(value))]
+    found = [*read.among(_OUTSIDE_NAMES), *(name for name, value in named if _is_opaque(value))]
     found += packages_in(value for _, value in named) & _OUTSIDE_PACKAGES
     for _, function in reach.instances(FunctionType):
         if author_of(str(function.__globals__.get("__name__"))) is Author.USER:

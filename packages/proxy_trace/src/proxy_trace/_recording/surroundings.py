@@ -49,7 +49,7 @@ class Surroundings:
         self._ran: dict[int, nn.Module] = {}
         self._grad_enabled, self._default_dtype = torch.is_grad_enabled(), torch.get_default_dtype()
         # A library, like PyTorch, asks only to choose among equal ways.
-        self._reads_grad_mode = bool(self._reach.read_by[Author.USER] & _GRAD_MODE_QUERIES)
+        self._reads_grad_mode = bool(self._reach.read_by[Author.USER].among(_GRAD_MODE_QUERIES))
         self._reads_requires_grad = self._differentiates = False
         self._pointer_line: str | None = None
         self.assignments = Assignments(builder.is_computed)
@@ -174,7 +174,7 @@ class Surroundings:
         known = [state._reach.objects for state, _ in self._states]
         is_unexplained = any(all(key not in each for each in known) for key in usage.constants)
         names = self._reach.read_by[Author.USER]
-        if is_unexplained and (names & _THREADS or any(self._reach.instances(Executor))):
+        if is_unexplained and (names.among(_THREADS) or any(self._reach.instances(Executor))):
             return (
                 "The function uses a tensor that another thread seems to have made, and the graph "
                 "would keep it. Compute it on the tracing thread, or pass it as an argument."

@@ -4,7 +4,7 @@ import random
 import sys
 from abc import ABC, abstractmethod
 from collections import OrderedDict
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Container, Iterable
 from operator import is_
 from types import CellType, MemberDescriptorType
 from typing import Any, final
@@ -27,7 +27,7 @@ class Holder(ABC):
     """Code gets at an entry by a name that it spells out, and not by an index or a loop."""
     is_foreign = False
     """It is a library's own affair, such as a registry that an import fills."""
-    read_names: Collection[str] | None = None
+    read_names: Container[str] | None = None
     """The names that are read here, where only one function can read them."""
 
     def __init__(self, owner: Any) -> None:

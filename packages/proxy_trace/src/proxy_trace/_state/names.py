@@ -5,11 +5,11 @@ import functools
 import itertools
 import sys
 import sysconfig
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from enum import Enum
 from pathlib import Path
 from types import CodeType
-from typing import NamedTuple
+from typing import final
 
 _OURS = ("subclass_core", "proxy_trace", "funcol", "dtensor")
 _STANDARD = sysconfig.get_path("stdlib")
@@ -45,27 +45,65 @@ def _is_installed(package: str, file: str) -> bool:
     return "-packages" in file or any(Path(file).parent.parent.glob(f"{package}-*.dist-info"))
 
 
-class Names(NamedTuple):
-    """The names in a function and in those nested in it."""
+@final
+class Names:
+    """The names in a function and in those nested in it. It contains those that are read.
 
-    globals: frozenset[str]
-    used: frozenset[str]
-    """Globals, free variables and attributes, and the strings that `getattr` might be given."""
-    read: frozenset[str]
-    """Those of `used` whose value can affect more than itself, unlike `self.calls += 1`."""
+    A name is read if its value can affect more than itself, unlike in `self.calls += 1`. Only the
+    instructions tell, and to decode those of a whole library of models takes longer than a trace.
+
+    Attributes:
+        spelt: Globals and attributes.
+        used: Those, the free variables, and the strings that `getattr` might be given.
+    """
+
+    def __init__(self, code: CodeType) -> None:
+        self._code, constants = code, code.co_consts
+        self._inner = [names_in(each) for each in constants if isinstance(each, CodeType)]
+        strings = (each for each in constants if isinstance(each, str) and each.isidentifier())
+        self.spelt: frozenset[str] = frozenset(code.co_names).union(*(n.spelt for n in self._inner))
+        others = code.co_freevars, code.co_cellvars, *(names.used for names in self._inner)
+        self.used: frozenset[str] = self.spelt.union(strings, *others)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self.used and (name in self._own[1] or any(name in n for n in self._inner))
+
+    @property
+    def globals(self) -> frozenset[str]:
+        return self._own[0].union(*(names.globals for names in self._inner))
+
+    @functools.cached_property
+    def _own(self) -> tuple[frozenset[str], frozenset[str]]:
+        steps = list(dis.get_instructions(self._code))
+        scoped = (step.argval for step in steps if step.opname.endswith(("_GLOBAL", "LOAD_NAME")))
+        return frozenset(scoped), frozenset(_reads(steps))
 
 
 @functools.lru_cache(maxsize=4096)
 def names_in(code: CodeType) -> Names:
-    steps = list(dis.get_instructions(code))
-    named = [step for step in steps if _is_name(step)]
-    inner = [names_in(constant) for constant in code.co_consts if isinstance(constant, CodeType)]
-    scoped = (step.argval for step in named if step.opname.endswith(("_GLOBAL", "LOAD_NAME")))
-    return Names(
-        frozenset(scoped).union(*(names.globals for names in inner)),
-        frozenset(step.argval for step in named).union(*(names.used for names in inner)),
-        frozenset(_reads(steps)).union(*(names.read for names in inner)),
-    )
+    return Names(code)
+
+
+@final
+class ReadNames:
+    """Those that any of some functions reads."""
+
+    def __init__(self, known: Iterable[str] = ()) -> None:
+        self._functions: list[Names] = []
+        self._found, self._missing = set[object](known), set[object]()
+
+    def add(self, names: Names) -> None:
+        self._functions.append(names)
+        self._missing.clear()
+
+    def __contains__(self, name: object) -> bool:
+        if name not in self._found and name not in self._missing:
+            is_read = any(name in names for names in self._functions)
+            (self._found if is_read else self._missing).add(name)
+        return name in self._found
+
+    def among(self, names: Iterable[str]) -> list[str]:
+        return [name for name in names if name in self]
 
 
 def _is_name(step: dis.Instruction) -> bool:

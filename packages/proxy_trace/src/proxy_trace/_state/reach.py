@@ -28,7 +28,7 @@ from proxy_trace._state.holders import (
     Scope,
     Variable,
 )
-from proxy_trace._state.names import Author, author_of, names_in
+from proxy_trace._state.names import Author, ReadNames, author_of, names_in
 from subclass_core._internals import FakeTensor
 
 Way = tuple[tuple[Holder, Any], ...]
@@ -76,8 +76,8 @@ class Reach:
         self.objects: dict[int, tuple[str, Any]] = {}
         self.holders: dict[int, list[Holder]] = {}
         self.used = set(_IMPLICIT)
-        self.read = set(_IMPLICIT)
-        self.read_by: dict[Author, set[str]] = {author: set() for author in Author}
+        self.read = ReadNames(_IMPLICIT)
+        self.read_by = {author: ReadNames() for author in Author}
         self._queue: collections.deque[tuple[Any, Any]] = collections.deque()
         self._scopes: list[Scope] = []
 
@@ -157,7 +157,9 @@ class Reach:
     def _add(self, holder: Holder, entries: Entries) -> None:
         if type(holder) is Scope and holder.is_foreign and type(holder.owner) is dict:
             # Through its imports, a library leads to all the others. Its own helpers are enough.
-            package = _package(holder.owner.get("__name__")) if holder.read_names else None
+            package = (
+                _package(holder.owner.get("__name__")) if holder.read_names is not None else None
+            )
             entries = {
                 name: value
                 for name, value in entries.items()
@@ -174,12 +176,14 @@ class Reach:
         if self._with_code and author is not Author.SYSTEM:
             names = names_in(code)
             self.used |= names.used
-            self.read |= names.read
-            self.read_by[author] |= names.read
+            self.read.add(names)
+            self.read_by[author].add(names)
             if author is not Author.TORCH:
-                holders.append(Scope(function.__globals__, names.globals))
+                # Among a library's globals, one that is named like an attribute does no harm.
+                named = names.globals if author is Author.USER else names.spelt
+                holders.append(Scope(function.__globals__, named))
             for holder in holders:
-                holder.read_names = names.read
+                holder.read_names = names
             keywords = function.__kwdefaults__ or {}
             holders.append(Parts(function, (*(function.__defaults__ or ()), *keywords.values())))
         for holder in (*holders, Attributes(function, {})):

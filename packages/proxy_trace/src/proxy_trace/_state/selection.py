@@ -2,7 +2,7 @@
 
 import collections
 import itertools
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Container, Iterator
 from dataclasses import dataclass, field
 from types import FunctionType
 from typing import Any, NamedTuple, final
@@ -49,7 +49,7 @@ class Watch:
     """Every entry matters, and so would a new one."""
     keys: set[Any]
     """The entries that matter."""
-    names: Collection[str]
+    names: Container[str]
     """The names under which a new entry would matter."""
     filled: dict[Any, Any] = field(default_factory=dict)
     """The entries that the function fills as a cache, each with the kind of value it put there."""
@@ -158,7 +158,7 @@ class Selection:
             return None
         if not holder.is_named and (module is None or hasattr(type(module), "__iter__")):
             return Watch(holder, path, module is not None, True, set(before), ())
-        names = read if holder.read_names is None else holder.read_names
+        names: Container[str] = read if holder.read_names is None else holder.read_names
         if is_ours(holder):  # A tensor of ours, of which only the inner tensors matter.
             names = ()
         elif issubclass(type(holder.owner), Tensor) and redispatches(type(holder.owner)):

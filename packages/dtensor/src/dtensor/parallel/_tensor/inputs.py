@@ -1,5 +1,6 @@
 """Tensors on their way into and out of a sharded module."""
 
+import functools
 import inspect
 from typing import Any
 
@@ -28,7 +29,12 @@ from dtensor._torch.dynamo import graph_node
 
 def first_argument(module: nn.Module) -> str | None:
     """The keyword by which a caller may pass the module's input."""
-    return next(iter(list(inspect.signature(type(module).forward).parameters)[1:]), None)
+    return _second_parameter(type(module).forward)
+
+
+@functools.lru_cache(maxsize=256)
+def _second_parameter(function: Any) -> str | None:
+    return next(iter(list(inspect.signature(function).parameters)[1:]), None)
 
 
 def as_dtensor(tensor: Tensor, mesh: DeviceMesh, placement: Placement) -> Tensor:
