@@ -54,7 +54,8 @@ LEGACY_TESTS = (
 COMPAT_TESTS = (
     *("*compile*", "*export*", "*dynamic_shapes*", "*subclass*", "borrowing"),
     *("composite_operators", "sharded_parameters", "state_dict_helpers", "pickled_parts"),
-    *("histories", "frames", "repeated_calls", "exact_shortcuts", "function_transforms", "capture*"),
+    *("histories", "frames", "repeated_calls", "exact_shortcuts", "function_transforms"),
+    "capture*",
 )
 BENCHMARKS = (
     *("calls", "planning", "against_mpi", "against_gloo", "decode", "generation", "train"),

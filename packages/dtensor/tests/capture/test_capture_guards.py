@@ -32,8 +32,8 @@ def new_world():
 MODEL = """
 import collections
 
-def helper(x):
-    return x + SHIFT
+def helper(x, gain=1.0, *, lift=0.0):
+    return x * gain + SHIFT + lift
 
 class Model(nn.Module):
     offset = 0.0
@@ -120,6 +120,9 @@ CHANGES = {
     ),
 }
 ALONE = {
+    "default": lambda w, n: setattr(w.space["helper"], "__defaults__", (n,)),
+    "keyword default": lambda w, n: w.space["helper"].__kwdefaults__.update(lift=n),
+    "code": lambda w, n: setattr(w.space["helper"], "__code__", (lambda x, y: -x).__code__),
     "default dtype": lambda w, n: toggle(w, "dtype", default_double),
     "inference": lambda w, n: toggle(w, "inference", torch.inference_mode),
     "restrided data": lambda w, n: setattr(

@@ -5,6 +5,7 @@ import contextvars
 import copy
 import dataclasses
 import gc
+import io
 import itertools
 import os
 import pickle
@@ -14,8 +15,10 @@ import sys
 import threading
 import time
 import types
+import warnings
 import weakref
 
+import numpy
 import pytest
 import torch
 from capturing import check_replays, operators_in
@@ -262,6 +265,19 @@ def seeding(x):
     return x + torch.rand(3)
 
 
+def importing(x):
+    from datetime import date
+
+    return x * (date.today().year > 0)
+
+
+def catching(x):
+    try:
+        return x[torch.tensor([3])]
+    except IndexError:
+        return x
+
+
 EAGER = {
     "changes `calls`": counting,
     "changes `log`": logging,
@@ -273,6 +289,10 @@ EAGER = {
     "uses `time`": stateless(lambda x: x * (time.time() > 0)),
     "uses `environ`": stateless(lambda x: x * len(os.environ)),
     "uses `print`": stateless(lambda x: print(end="") or x),
+    "uses `default_rng`": stateless(lambda x: x + numpy.random.default_rng(0).random()),
+    "uses `save`": stateless(lambda x: torch.save(x, io.BytesIO()) or x),
+    "uses `datetime`": stateless(importing),
+    "catches an error": stateless(catching),
     "into text": stateless(lambda x: x * len(str(x))),
     r"numpy\(\)": stateless(lambda x: torch.from_numpy(x.numpy() * 2)),
     "sparse": stateless(lambda x: x.to_sparse().to_dense()),
@@ -326,6 +346,92 @@ def test_an_error_in_a_trace_is_the_functions_own():
     with pytest.raises(RuntimeError, match="cannot be multiplied"):
         captured(torch.ones(2, 3))
     assert captured(torch.ones(2, 2)).sum() == 8
+
+
+def test_an_error_in_a_replay_is_handled_or_raised_as_by_the_function():
+    def factor(matrix, log):
+        log.append(matrix + 1)
+        try:
+            return torch.linalg.cholesky(matrix)
+        except torch.linalg.LinAlgError:
+            return matrix.abs()
+
+    captured, logs = capture(factor), [[], [], [], []]
+    with pytest.warns(CaptureWarning, match="catches an error"):
+        found = [
+            captured(torch.eye(2) * n, log) for n, log in zip((4, 9, -5, 16), logs, strict=True)
+        ]
+    assert [x[0, 0] for x in found] == [2, 3, 5, 4]
+    assert [log[0][0, 0] for log in logs] == [5, 10, -4, 17]
+    captured = capture(lambda x, i: (x[i], x + 1)[1])
+    captured(torch.ones(2), torch.tensor([1]))
+    with pytest.raises(IndexError):
+        captured(torch.ones(2), torch.tensor([2]))
+
+
+def test_a_mode_that_the_function_leaves_changed_is_changed_at_every_call():
+    captured = capture(lambda x: torch.set_grad_enabled(False) and x + 1)
+    with pytest.warns(CaptureWarning, match="global mode"):  # noqa: PT031
+        for _ in range(3):
+            with torch.enable_grad():
+                captured(torch.ones(1))
+                assert not torch.is_grad_enabled()
+
+
+def test_packed_sequences_have_their_lengths():
+    lstm = nn.LSTM(2, 3)
+
+    def function(x, lengths):
+        packed = nn.utils.rnn.pack_padded_sequence(x, lengths, enforce_sorted=False)
+        padded, lengths = nn.utils.rnn.pad_packed_sequence(lstm(packed)[0])
+        return padded.sum(0) / lengths[:, None]
+
+    captured = capture(function)
+    for lengths in ([4, 1, 3], [4, 1, 3], [2, 2, 1], [3, 4, 1], [2, 2, 1]):
+        given = torch.randn(4, 3, 2), torch.tensor(lengths)
+        assert_close(captured(*given), function(*given))
+    assert captured.counts.replays == 3
+
+
+def test_pytorchs_encoder_has_its_zeros_for_padding():
+    encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(4, 2, 8, batch_first=True), 1).eval()
+    captured = check_replays(encoder, lambda: [torch.randn(2, 3, 4)])
+    given = torch.randn(2, 3, 4), None, torch.arange(3) >= torch.tensor([[3], [1]])
+    with warnings.catch_warnings(action="ignore", category=UserWarning):
+        assert_close([captured(*given), captured(*given)], [encoder(*given)] * 2)
+
+
+def test_a_lazy_module_is_captured_once_it_has_its_shapes():
+    captured, x = (
+        capture(model := nn.Sequential(nn.LazyLinear(2), nn.LazyBatchNorm1d()).eval()),
+        torch.ones(3, 4),
+    )
+    assert_close([captured(x) for _ in range(3)], [model(x)] * 3)
+    assert captured.counts.replays == 1
+
+
+def test_a_view_of_a_parameter_and_frozen_arguments_are_captured():
+    weight = nn.Parameter(torch.ones(4))
+    captured = capture(lambda names, flag: weight[: len(names) + int(flag)])
+    for flag in (True, True, False):
+        weight.mul_(2)
+        assert_close(captured(frozenset("ab"), numpy.bool_(flag)), weight[: 2 + flag])
+    assert captured.counts == (2, 1, 0, 2)
+
+
+def test_a_module_that_the_function_imports_is_watched(tmp_path, monkeypatch):
+    def function(x):
+        from captured_settings import FACTOR
+
+        return x * FACTOR
+
+    (tmp_path / "captured_settings.py").write_text("FACTOR = 2")
+    monkeypatch.syspath_prepend(tmp_path)
+    captured = capture(function)
+    assert [captured(torch.ones(())) for _ in range(3)] == [2] * 3
+    sys.modules["captured_settings"].FACTOR = 3
+    assert (captured(torch.ones(())), captured.counts.replays) == (3, 1)
+    del sys.modules["captured_settings"]
 
 
 def test_whatever_watches_sees_the_function():

@@ -212,6 +212,45 @@ def test_ranks_that_differ_in_a_replay_all_raise(differ):
     funcol.simulate(rank, 2)
 
 
+@pytest.mark.parametrize("known", [(False, True), (False,)], ids=["both replay", "one traces"])
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, way: x.sin() if way else x.cos(),
+        lambda x, way: nn.functional.gelu(x, approximate="tanh" if way else "none"),
+        lambda x, way: x * 2 + 3 if way else x * 3 + 2,
+        lambda x, way: x * (2.5 if way else 1.5),
+    ],
+    ids=["operator", "option", "order", "float"],
+)
+def test_ranks_that_take_different_programs_all_raise(function, known):
+    def rank():
+        x = distribute_tensor(values(4), line(), [Shard(0)])
+        inside, outside = capture(lambda *args: function(*args).full_tensor()), capture(function)
+        for step in (inside, lambda *args: outside(*args).full_tensor()):
+            for way in known:
+                step(x, way)
+            with pytest.raises((funcol.ReplicaMismatchError, funcol.CollectiveMismatchError)):
+                step(x, funcol.get_rank() == 1)
+
+    funcol.simulate(rank, 2)
+
+
+def test_labels_are_still_compared_after_ranks_have_traced_at_different_calls():
+    def rank():
+        x = distribute_tensor(values(4), line(), [Shard(0)])
+        step = capture(lambda x, y: (x.mul_(y.sum()), (x + y)[None]))
+        y = x.clone()
+        for call in range(4):
+            if call == 2 and funcol.get_rank() == 0:
+                step.reset()
+            whole(y := step(x, y)[1][0]), whole(x)
+        with pytest.raises(funcol.CollectiveMismatchError):
+            whole(y.sin() if funcol.get_rank() else y.cos())
+
+    funcol.simulate(rank, 2)
+
+
 def test_a_replays_results_have_labels_of_their_own():
     def rank():
         x, step = (

@@ -129,6 +129,14 @@ def test_products_are_exact_at_every_edge_of_a_tile(is_transposed, dtype):
     check_ours(function, lambda: list(operands()), rtol=0, atol=0)
 
 
+@pytest.mark.parametrize("value", [0.4, 400.4])
+def test_layer_norm_of_a_constant_row_is_zero(value):
+    def function(x):
+        return functional.layer_norm(x, (768,), eps=1e-12)
+
+    check_ours(function, lambda: [torch.full((2, 768), value)])
+
+
 def test_products_of_one_input_are_joined_unless_one_needs_the_other():
     def function(x, *weights):
         first, *others = (functional.linear(x, w, w[:, 0]) for w in weights)
@@ -189,13 +197,16 @@ def test_rows_are_written_where_an_index_says_or_refused(dim):
 def random_program(seed):
     """Views, writes, repeats and chains, on whole numbers so that every bit can be compared."""
 
+    generator = random.Random(seed)
+    draws = [[generator.randrange(2**20) for _ in range(5)] for _ in range(26)]
+
     def function(*given):
-        choose, pool = random.Random(seed), list(given)
-        for _ in range(25):
-            x = choose.choice(pool)
-            dim = choose.randrange(x.ndim)
+        pool = list(given)
+        for first, second, dim, start, way in draws[1:]:
+            x = pool[first % len(pool)]
+            dim %= x.ndim
             alike = [y for y in pool if y.shape == x.shape]
-            y, start = choose.choice(alike), choose.randrange(x.shape[dim])
+            y, start = alike[second % len(alike)], start % x.shape[dim]
             ways = [
                 lambda x=x, y=y: x + y,
                 lambda x=x, y=y: (x - y).relu(),
@@ -216,8 +227,8 @@ def random_program(seed):
                 lambda x=x: x * torch.ones(x.shape[-1]).add_(1),
                 lambda x=x: x.clone().unsqueeze_(0).transpose_(0, 1).squeeze_(1),
             ]
-            pool.append(choose.choice(ways)())
-        return choose.sample(pool, 3)
+            pool.append(ways[way % len(ways)]())
+        return [pool[n % len(pool)] for n in draws[0]]
 
     return function
 

@@ -175,6 +175,48 @@ def test_a_loop_of_ones_own_may_do_anything_with_its_cache(folder_of, kind):
     assert model.forward.counts == (1, 9, 0, 1)
 
 
+@pytest.mark.parametrize("way", ["inference", "autocast", "after autocast", "dropout", "empty row"])
+@torch.no_grad()
+def test_a_cache_goes_on_under_other_modes(folder_of, way):
+    def steps(model):
+        def cast():
+            return torch.autocast("cpu", torch.bfloat16)
+
+        first = {"inference": torch.inference_mode, "after autocast": cast}.get(way, torch.no_grad)
+        with first():
+            output = generate(model, tokens=3)
+        name = next(name for name, value in output.items() if value is cache_of(output))
+        mask = torch.ones_like(output.sequences)
+        mask[1] = way != "empty row"
+        model.transformer.h[0].train(way == "dropout")
+        with cast() if way == "autocast" else torch.no_grad():
+            return model(
+                output.sequences[:, -1:], attention_mask=mask, **{name: output[name]}
+            ).logits
+
+    options = {"attn_implementation": "eager"}
+    found = steps(from_pretrained(folder_of("gpt2"), capture=True, **options))
+    tolerance = 0.1 if "autocast" in way else 1e-4
+    assert_close(found, steps(plain(folder_of("gpt2"), **options)), rtol=tolerance, atol=tolerance)
+
+
+@pytest.mark.parametrize("is_empty", [False, True])
+@torch.no_grad()
+def test_an_encoders_part_of_the_cache_may_be_written_to(folder_of, is_empty):
+    def steps(model):
+        mask = PROMPTS.ne(0) * torch.tensor([[1], [not is_empty]])
+        given = {"attention_mask": mask, "encoder_outputs": model.encoder(PROMPTS, mask)}
+        output = model(decoder_input_ids=PROMPTS, **given)
+        given |= {name: value for name, value in output.items() if value is cache_of(output)}
+        for _ in range(3):
+            yield model(decoder_input_ids=PROMPTS[:, :1], **given).logits
+            cache_of(output).cross_attention_cache.layers[0].values.mul_(0.5)
+
+    found = [*steps(model := from_pretrained(folder_of("t5"), capture=True))]
+    assert_close(found, [*steps(plain(folder_of("t5")))], rtol=1e-4, atol=1e-4)
+    assert model.forward.counts.replays == 2
+
+
 def test_training_adapters_copies_and_threads_come_after_capturing(folder_of):
     peft = pytest.importorskip("peft")
     ours, theirs = from_pretrained(folder_of("llama"), capture=True), plain(folder_of("llama"))

@@ -7,7 +7,6 @@ from proxy_trace._flat.listeners import NEEDS_GRADIENTS as NEEDS_GRADIENTS
 from proxy_trace._flat.passes import drop_unused as drop_unused
 from proxy_trace._flat.passes import simplify as simplify
 from proxy_trace._flat.program import Buffer as Buffer
-from proxy_trace._flat.program import Check as Check
 from proxy_trace._flat.program import Effect as Effect
 from proxy_trace._flat.program import Flat as Flat
 from proxy_trace._flat.program import Sizes as Sizes

@@ -161,3 +161,12 @@ def test_a_triton_kernel_that_is_no_operator_is_refused(mode, device):
     launch = launcher(device)
     with pytest.raises(TraceError, match=r"Triton kernel.*\n  at .*test_data_reads"):
         make_fx(lambda x: launch(x), tracing_mode=mode)(torch.ones(3, device=device))
+
+
+def test_the_lengths_of_a_packed_sequence_come_back():
+    def lengths(x):
+        packed = torch.nn.utils.rnn.PackedSequence(x, torch.tensor([3, 2, 2, 1]))
+        return torch.nn.utils.rnn.pad_packed_sequence(packed)[1]
+
+    module = make_fx(lengths)(torch.ones(8, 2))
+    assert module(torch.ones(8, 2)).tolist() == [4, 3, 1]

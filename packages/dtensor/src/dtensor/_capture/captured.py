@@ -17,9 +17,9 @@ from dtensor._capture.switches import SWITCHES, is_watched
 from dtensor._capture.table import Table
 from dtensor._capture.uses import Uses
 from dtensor._errors import CaptureWarning
-from dtensor._moves.runs import Capturing, capturing
+from dtensor._moves.runs import Capturing, capturing, present_capture
 from dtensor._runtime.sharded import Sharded
-from funcol._internals import here
+from funcol._internals import Ledger, here
 from proxy_trace import TraceError
 from proxy_trace._internals import Arguments, Recording, StateChangedError
 
@@ -58,8 +58,8 @@ class Captured:
         return Counts(table.traces, table.replays, table.eager_calls, len(table))
 
     def reset(self) -> None:
-        """Drop all programs, and with them the tensors that they keep alive."""
-        self._tables.clear()
+        """Drop this rank's programs, and with them the tensors that they keep alive."""
+        self._table().clear()
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if is_dynamo_compiling():
@@ -99,7 +99,8 @@ class Captured:
 
     def _eager(self, table: Table, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         table.eager_calls += 1
-        _note_detour(table)
+        if present_capture() is None:
+            _note_detour(table)
         with capturing():
             return self._function(*args, **kwargs)
 
@@ -112,23 +113,17 @@ class Captured:
         kwargs: dict[str, Any],
     ) -> Any:
         table.traces += 1
-
-        def on_subclass(*call: Any) -> None:
-            had_peers = uses.has_peers
-            uses.note(*call)
-            if uses.has_peers and not had_peers:
-                table.is_sharded = True
-                _note_detour(table)
-
-        recording = Recording(self._function, arguments, on_subclass)
+        recording = Recording(self._function, arguments, lambda *call: uses.note(*call))
         uses, before = Uses([*arguments.objects, *recording.found().values()]), _surfaces(arguments)
-        with capturing() as notes:
+        with capturing() as notes, _tracing(table.ledger):
             notes.meet = uses.meet
             result = recording.run(args, kwargs)
+        table.is_sharded |= bool(uses.met or uses.hashes)
         try:
             _require_replayable(notes, before != _surfaces(arguments))
             table.add(key, Program(recording, arguments, result, uses, notes.confirmed))
         except TraceError as error:
+            _note_detour(table)
             if table.note_refusal(key, may_pass=isinstance(error, StateChangedError)):
                 self._say(str(error), stacklevel=4)
         return result
@@ -153,15 +148,27 @@ def _without_collection() -> Iterator[None]:
             gc.enable()
 
 
+@contextlib.contextmanager
+def _tracing(ledger: Ledger | None) -> Iterator[None]:
+    if ledger is not None:
+        ledger.traces += 1
+    try:
+        yield
+    finally:
+        if ledger is not None:
+            ledger.traces -= 1
+
+
 def _note_detour(table: Table) -> None:
+    """Its DTensors have labels that a replay would not have given them."""
     if table.is_sharded and table.ledger is not None:
         calls = table.traces + table.replays + table.eager_calls
         table.ledger.detours = hash((table.ledger.detours, calls))
 
 
 def _surfaces(arguments: Arguments) -> list[Any]:
-    """What a function can change of a tensor with no operator."""
-    return [
+    """What a function can change with no operator: PyTorch's switches, and a tensor's fields."""
+    return [switch() for switch in SWITCHES] + [
         (
             tensor.requires_grad,
             [(name, id(value)) for name, value in tensors.attributes_of(tensor).items()],
@@ -172,8 +179,8 @@ def _surfaces(arguments: Arguments) -> list[Any]:
     ]
 
 
-def _require_replayable(notes: Capturing, has_changed_argument: bool) -> None:
+def _require_replayable(notes: Capturing, has_changed_surface: bool) -> None:
     if notes.refusal is not None:
         raise TraceError(notes.refusal)
-    if has_changed_argument:
-        raise TraceError("It changes the shape, attributes or requires_grad of an argument.")
+    if has_changed_surface:
+        raise TraceError("It changes a global mode, or an argument's attributes or requires_grad.")

@@ -75,7 +75,8 @@ def _one_call(steps: list[Step], fresh: set[Buffer]) -> list[Step]:
     from dtensor._kernels import run  # There are no kernels to encode where it is missing.
 
     arguments = array.array("q", words).tobytes(), *(buffer.whole for buffer in slots)
-    return [*map(_allocation, new), Step(run, arguments)]
+    writes = [view for step in steps for view in step.writes if view.buffer not in new]
+    return [*map(_allocation, new), Step(run, arguments, writes=writes)]
 
 
 def _allocation(buffer: Buffer) -> Step:

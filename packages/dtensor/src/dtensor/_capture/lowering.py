@@ -37,6 +37,8 @@ def lower(flat: Flat) -> None:
     for step in flat.steps:
         kernels = _kernels_for(fusion, step) if _suits(step) else None
         own = [kernel.step() for kernel in kernels or ()]
+        for each in own:
+            each.may_raise = step.may_raise
         steps += own if own and all(map(_is_small, own)) else [step]
         fusion.passed(step)
     flat.steps = steps

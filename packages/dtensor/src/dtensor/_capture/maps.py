@@ -111,12 +111,14 @@ def layer_norm(
     if not _is_along_rows(input, [-1]):
         return None
     sums, squares, scales = (_one_a_row(size) for _ in range(3))
-    centred = load(input) - load(broadcast(sums, size)) / size[-1]
+    # From a row's first element, so that a mean which is far from zero loses no digits.
+    shifted = load(input) - load(View(input.buffer, input.offset, size, (*input.stride[:-1], 0)))
+    centred = shifted - load(broadcast(sums, size)) / size[-1]
     formula = centred * load(broadcast(scales, size))
     formula = formula if weight is None else formula * load(broadcast(weight, size))
     formula = formula if bias is None else formula + load(broadcast(bias, size))
     return [
-        Map(broadcast(sums, size), load(input), Ending.SUMMED),
+        Map(broadcast(sums, size), shifted, Ending.SUMMED),
         Map(broadcast(squares, size), centred * centred, Ending.SUMMED),
         Map(scales, rsqrt(load(squares) / size[-1] + eps)),
         Map(result.whole, formula),

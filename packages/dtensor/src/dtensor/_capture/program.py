@@ -1,31 +1,26 @@
 """One captured call: its guards, its flat program, and what is left to do around that."""
 
-import contextlib
 import operator
 import threading
-from collections.abc import Sequence
 from typing import Any, NamedTuple, final
 
 import torch
 from torch import Tensor
 
 from dtensor._capture import calls
-from dtensor._capture.agreement import Subject
 from dtensor._capture.encoding import encode
 from dtensor._capture.lowering import lower
-from dtensor._capture.tensors import Makers, label_after
+from dtensor._capture.shards import Makers, Shards
 from dtensor._capture.uses import Uses
 from dtensor._rules import products
 from dtensor._runtime import compiled
-from dtensor._runtime.labels import active_ledger, relabel
-from dtensor._runtime.sharded import Sharded
+from dtensor._runtime.labels import active_ledger
 from dtensor._torch import increment_versions, without_autocast, without_torch_function
 from funcol._internals import confirm, here
 from proxy_trace import TraceError
 from proxy_trace._internals import (
     NEEDS_GRADIENTS,
     Arguments,
-    Check,
     Flat,
     Recording,
     runner_of,
@@ -55,46 +50,34 @@ class Program:
         confirmed: set[tuple[int, ...]],
     ) -> None:
         """Raises `TraceError` if no replay would be right."""
-        objects, plain, around = arguments.objects, arguments.plain, recording.found()
-        self._sharded = [i for i, each in enumerate(objects) if type(each) is Sharded._public]
-        given = [objects[i] for i in self._sharded]
-        found = [each for each in around.values() if type(each) is Sharded._public]
-        makers = Makers({id(each): each for each in (*given, *found)}.values())
+        objects, around = arguments.objects, recording.found()
+        makers = Makers(objects, around)
         kept = [each._local_tensor for key, each in uses.met.items() if key in around]
         flat, self._build, self._guard = recording.finish(
             result, makers.take_apart, calls.NAMESPACES, compiled.holds_items, kept
         )
         self._constants = recording.constants
-        used = set(map(id, self._constants))
-        others = [x for x in found if id(x._local_tensor) in used and id(x) not in uses.met]
-        found = [each for key, each in uses.met.items() if key in around]
-        self._subject = Subject(given, found, others)
-        self._subject.refresh()
         self._places = self._present_places()
+        self._shards = Shards(objects, around, self._constants, uses)
         # The trace cannot tell an argument from the same object under another name.
-        everything = enumerate([*objects, *plain])
+        everything = enumerate([*objects, *arguments.plain])
         self._pins = [(index, each) for index, each in everything if id(each) in around]
-        self._trainable = (
-            [*self._constants, *found, *others] if recording.depends_on_requires_grad else []
-        )
+        tensors = [*self._constants, *self._shards.around]
+        self._trainable = tensors if recording.depends_on_requires_grad else []
         self._flags = list(map(_REQUIRES_GRAD, self._trainable))
         self._confirmed = sorted(confirmed)
-        self._written_sharded = [i for i in self._sharded if uses.is_written(objects[i])]
-        self._written_found = list(filter(uses.is_written, found))
         self._note_writes(flat, arguments, recording.results.outputs)
         self._lock = threading.Lock()  # Its kernels have one place for their results.
         with torch.inference_mode(False), torch.no_grad(), without_autocast():
             self._compile(flat)
+        self._shards.finish_trace(objects, uses, makers.made)
 
     def _note_writes(self, flat: Flat, arguments: Arguments, outputs: list[Tensor]) -> None:
         buffers = {view.buffer for step in flat.steps for view in step.writes}
         self._written = sorted(b.argument for b in buffers if b.argument is not None)
         self._written_around = [b.original for b in buffers if b.original is not None]
         plain = [*(arguments.plain[i] for i in self._written), *self._written_around]
-        objects = arguments.objects
-        self._exposed = [i for i in self._sharded if _is_exposed(objects[i])]
-        sharded = [*(objects[i] for i in self._written_sharded), *self._written_found]
-        if any(tensor.grad_fn is not None for tensor in (*plain, *sharded)):
+        if any(x.grad_fn is not None for x in (*plain, *self._shards.written(arguments.objects))):
             raise TraceError(NEEDS_GRADIENTS)
         # The function may have entered inference mode by itself.
         self._is_inference = any(tensor.is_inference() for tensor in (*plain, *outputs))
@@ -122,7 +105,7 @@ class Program:
         """Why the state around the function does not suit it, if it does not."""
         try:
             self._guard.check()
-            self._subject.refresh()
+            self._shards.refresh()
         except TraceError as error:
             is_other_mode = any(module.training != flag for module, flag in self._guard.modules)
             return Miss(str(error).partition(". ")[0] + ".", not is_other_mode or self._has_moved())
@@ -151,37 +134,15 @@ class Program:
             self._lock.release()
 
     def _carry_out(self, arguments: Arguments) -> Any:
-        objects, plain, subject = arguments.objects, arguments.plain, None
-        if active_ledger() is not None:
-            here.subject = subject = self._subject.of([objects[i] for i in self._sharded])
-        with _without_history(self._is_inference), without_autocast():
-            outputs = self._run(plain)
-            if type(outputs) is Check:
-                return Miss(f"The value that it reads at {outputs.where} has changed.")
-            written = [*(objects[i] for i in self._written_sharded), *self._written_found]
-            increment_versions(
-                [*(plain[i] for i in self._written), *self._written_around, *written]
-            )
-            _count_writes(written, subject)
-            for index in self._exposed:
-                objects[index]._expose(None)
+        objects, plain, shards = arguments.objects, arguments.plain, self._shards
+        here.subject = subject = shards.subject(objects)
+        with torch.inference_mode() if self._is_inference else torch.no_grad(), without_autocast():
+            if isinstance(outputs := self._run(plain), str):
+                return Miss(outputs)
+            written = [plain[i] for i in self._written]
+            increment_versions([*written, *self._written_around, *shards.written(objects)])
+            shards.finish(objects, subject)
             result = self._build(objects, outputs)
         for ranks in self._confirmed:
             confirm(ranks)
         return result
-
-
-def _without_history(is_inference: bool) -> contextlib.AbstractContextManager[Any]:
-    return torch.inference_mode() if is_inference else torch.no_grad()
-
-
-def _is_exposed(tensor: Sharded) -> bool:
-    return tensor._is_exposed if tensor._memory is None else tensor._memory.is_exposed
-
-
-def _count_writes(tensors: Sequence[Sharded], subject: Any) -> None:
-    for index, tensor in enumerate(tensors):
-        if tensor._memory is not None:
-            tensor._note_write()
-        if subject is not None:
-            relabel(tensor, label_after(subject, tensor._layout, 2**16 + index))

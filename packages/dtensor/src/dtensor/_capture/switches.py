@@ -1,6 +1,7 @@
 """What a call depends on beside its arguments and its function's state."""
 
 from collections.abc import Callable, Hashable
+from typing import Any
 
 import torch
 
@@ -27,12 +28,19 @@ def _autocast() -> Hashable:
 
 
 def _devices() -> Hashable:
-    gpu = torch.cuda.is_initialized() and (torch.cuda.current_stream().device,)
+    gpu = torch.cuda.is_initialized() and torch.cuda.current_device()
     return gpu, *(mode.device for mode in function_modes())
 
 
+def _kernel_choices() -> Hashable:
+    cuda: Any = torch.backends.cuda
+    is_deterministic = torch.are_deterministic_algorithms_enabled()
+    fused = cuda.flash_sdp_enabled, cuda.mem_efficient_sdp_enabled, cuda.cudnn_sdp_enabled
+    return is_deterministic, *(is_enabled() for is_enabled in (*fused, cuda.math_sdp_enabled))
+
+
 SWITCHES: list[Callable[[], Hashable]] = [
-    *(torch.is_grad_enabled, torch.is_inference_mode_enabled, _autocast, _devices),
+    *(torch.is_grad_enabled, torch.is_inference_mode_enabled, _autocast, _devices, _kernel_choices),
     *(torch.get_default_dtype, torch.get_num_threads, funcol.native_funcol_enabled),
     *(entered_mesh, is_strict, lambda: is_counter_based(None), lambda: active_ledger() is None),
 ]

@@ -19,13 +19,16 @@ class Table:
     """A key may have several programs, for other training flags or other values that they read.
 
     Attributes:
-        is_sharded: Whether a trace has met a DTensor that other ranks share.
+        is_sharded: Whether a trace has met a DTensor.
     """
 
     def __init__(self, ledger: Ledger | None, most: int) -> None:
         self.ledger, self._most = ledger, most
         self.traces = self.replays = self.eager_calls = 0
         self.is_sharded = False
+        self.clear()
+
+    def clear(self) -> None:
         self.programs: dict[Hashable, list[Program]] = {}
         self._used: dict[Program, Hashable] = {}  # The latest is last.
         self._credit = float(_FREE_TRACES)

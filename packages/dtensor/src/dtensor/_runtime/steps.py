@@ -47,6 +47,12 @@ def _name_of(op: Operator) -> tuple[str, int]:
     return str(op), crc32(str(op).encode())
 
 
+def salt_of(op: Operator, items: Sequence[Any]) -> int:
+    """A hash of an operator and of the options among its flattened arguments. It is not 0."""
+    options = [item if type(item) in _OPTIONS else ... for item in items]
+    return crc32(repr(options).encode(), _name_of(op)[1]) or 1
+
+
 def step_of(record: Record, args: Sequence[Any], kwargs: dict[str, Any]) -> Step | None:
     """None if no other rank makes the call with this one."""
     items, cls = flattened((args, kwargs)), Sharded._public
@@ -54,9 +60,7 @@ def step_of(record: Record, args: Sequence[Any], kwargs: dict[str, Any]) -> Step
     mesh = common_mesh(meshes) if meshes else None
     if mesh is None or len(mesh.ranks) == 1 or mesh.coordinate_of(get_rank()) is None:
         return None
-    what, salt = _name_of(record.op)
-    options = [item if type(item) in _OPTIONS else ... for item in items]
-    salt = 0 if record.keeps_label else crc32(repr(options).encode(), salt) or 1
+    what, salt = _name_of(record.op)[0], 0 if record.keeps_label else salt_of(record.op, items)
     is_usual = meshes.count(mesh) == len(meshes)
     if len(record.schema.written) > record.schema.is_inplace:
         is_usual = False

@@ -1,6 +1,7 @@
 """The `forward` of a model with `capture=True`: a step of one token is captured, the rest eager."""
 
 import contextlib
+import operator
 import types
 import warnings
 from collections.abc import Callable, Iterator, Mapping
@@ -17,6 +18,7 @@ from dtensor._errors import CaptureWarning
 from dtensor.huggingface._rooms import Padded, Room, StandIn, capacity_for
 
 _SHORTEST_ENCODING = 64
+_IS_TRAINING = operator.attrgetter("training")
 _ATTENTION = ("sdpa", "eager")  # The others look for the tokens in their masks.
 
 
@@ -54,6 +56,7 @@ class Decoding:
         config = model.config.get_text_config(decoder=True)
         self._positions = getattr(config, "max_position_embeddings", None) or 0
         self._has_warned = False
+        self._modules: list[Any] = []  # To list them takes as long as a small model's step.
 
     @property
     def __wrapped__(self) -> Callable[..., Any]:
@@ -65,8 +68,10 @@ class Decoding:
         return self.captured.counts
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        cache = None if is_dynamo_compiling() else cache_in(kwargs)
-        if cache is None or not self._is_step(cache, args, kwargs):
+        if is_dynamo_compiling():
+            return self.__wrapped__(*args, **kwargs)
+        if (cache := cache_in(kwargs)) is None or not self._is_step(cache, args, kwargs):
+            self._modules = []
             return self.__wrapped__(*args, **kwargs)
         try:
             room = self.room_for(cache)
@@ -85,7 +90,10 @@ class Decoding:
         tokens = args[0] if args and not prefix else kwargs.get(f"{prefix}input_ids")
         if not isinstance(tokens, Tensor) or tokens.ndim != 2 or tokens.shape[1] != 1:
             return False
-        if torch.is_grad_enabled() or model.training or len(args) > (not prefix) or own.offloading:
+        if torch.is_grad_enabled() or len(args) > (not prefix) or own.offloading:
+            return False
+        self._modules = self._modules or list(model.modules())
+        if any(map(_IS_TRAINING, self._modules)):  # Dropout would draw for the whole room.
             return False
         config = model.config
         # Attention weights would be as wide as the room.
@@ -106,6 +114,9 @@ class Decoding:
         name, own = f"{self.prefix}attention_mask", _own_part(cache)
         tokens, mask = args[0] if args else kwargs[f"{self.prefix}input_ids"], kwargs.get(name)
         if room.places:
+            adds_mask = self.prefix or self.model.config._attn_implementation == "eager"
+            if adds_mask and _has_empty_row(mask):
+                return self.__wrapped__(*args, **kwargs)
             mask = tokens.new_ones(len(tokens), room.length + 1) if mask is None else mask
             if getattr(mask, "shape", None) != (len(tokens), room.length + 1):
                 return self.__wrapped__(*args, **kwargs)
@@ -121,7 +132,9 @@ class Decoding:
 
     def _padded(self, cache: Any, room: Room, kwargs: dict[str, Any]) -> Padded | None:
         """Only an encoder of tokens is sure to honour a mask. Others have one length."""
-        if self.model.main_input_name != "input_ids":
+        if self.model.main_input_name != "input_ids" or _has_empty_row(
+            kwargs.get("attention_mask")
+        ):
             return None
         layers, states = cache.cross_attention_cache.layers, kwargs["encoder_outputs"][0]
         if room.padded is None or not room.padded.is_of(layers, states):
@@ -135,6 +148,11 @@ def cache_in(values: Mapping[str, Any]) -> Any:
 
 def _own_part(cache: Any) -> Any:
     return getattr(cache, "self_attention_cache", cache)
+
+
+def _has_empty_row(mask: Any) -> bool:
+    """Where a mask is added to the scores, such a row attends to all keys, the spare ones too."""
+    return isinstance(mask, Tensor) and not mask.any(-1).all()
 
 
 def _widened(mask: Tensor, width: int) -> Tensor:

@@ -60,11 +60,8 @@ class StandIn(cache_utils.CacheLayerMixin):  # type: ignore[misc]
             raise NotImplementedError("it writes to a layer of its cache twice in a step")
         self.place.written.append(self)
         position = (self.place.length - self.place.first).view(1)
-        for kept, new in ((self.keys, key_states), (self.values, value_states)):
-            if isinstance(kept, DTensor) and isinstance(new, DTensor):
-                new = new.redistribute(placements=kept.placements)
-            with strict():  # The position is in range, so the ranks need not agree on an error.
-                kept.index_copy_(kept.ndim - 2, position, new)
+        self.keys = _with_token(self.keys, position, key_states)
+        self.values = _with_token(self.values, position, value_states)
         return self.keys, self.values
 
     def get_mask_sizes(self, query_length: int) -> tuple[int, Tensor | int]:
@@ -77,6 +74,15 @@ class StandIn(cache_utils.CacheLayerMixin):  # type: ignore[misc]
         return self.sliding_window or self.keys.shape[-2]
 
     get_max_cache_shape = get_max_length  # Its name in Transformers 5.17.
+
+
+def _with_token(kept: Tensor, position: Tensor, new: Tensor) -> Tensor:
+    dtype = torch.promote_types(kept.dtype, new.dtype)  # As `cat` does.
+    if isinstance(kept, DTensor) and isinstance(new, DTensor):
+        new = new.redistribute(placements=kept.placements)
+    kept, new = kept.to(dtype), new.to(dtype)
+    with strict():  # The position is in range, so the ranks need not agree on an error.
+        return kept.index_copy_(kept.ndim - 2, position, new)
 
 
 class _Lodger(cache_utils.CacheLayerMixin):  # type: ignore[misc]
@@ -156,7 +162,7 @@ class Room:
             raise NotImplementedError("only some layers of its cache are in use")
         if len(lengths := {layer.get_seq_length() for layer in growing}) > 1:
             raise NotImplementedError("the layers of its cache differ in length")
-        self.stand_ins = list(layers)
+        self.stand_ins, self._is_inference = list(layers), torch.is_inference_mode_enabled()
         self.length = max(lengths, default=0)
         self.capacity = capacity_for(self.length + _SPARE)
         self._limit = self.capacity - _SPARE
@@ -196,7 +202,10 @@ class Room:
         room = next((layer._room for layer in layers if isinstance(layer, _Lodger)), None)
         if room is not None and room.length < room._limit:
             present = [vars(layer).get("_stand_in", layer) for layer in layers]
-            if present == room.stand_ins:
+            if (
+                present == room.stand_ins
+                and room._is_inference == torch.is_inference_mode_enabled()
+            ):
                 return room
         return Room(layers, positions)
 
@@ -208,15 +217,20 @@ class Room:
 
 @final
 class Padded:
-    """Copies of an encoder's states, and of the keys and values from them, all `length` long."""
+    """An encoder's states, and the keys and values from them, all `length` long.
+
+    The cache's layers get views of those keys and values, so a write to them is not lost.
+    """
 
     def __init__(self, layers: list[Any], states: Tensor, length: int) -> None:
-        self._sources = [states, *(x for layer in layers for x in _states(layer))]
-        self._margin = 0, length - states.shape[-2]
+        count = states.shape[-2]
+        self._margin = 0, length - count
         self._states = pad(states, (0, 0, *self._margin))
         self.stand_ins = list(map(copy.copy, layers))
-        for layer in self.stand_ins:
-            layer.keys, layer.values = (pad(x, (0, 0, *self._margin)) for x in _states(layer))
+        for layer, wide in zip(layers, self.stand_ins, strict=True):
+            wide.keys, wide.values = (pad(x, (0, 0, *self._margin)) for x in _states(layer))
+            layer.keys, layer.values = (x.narrow(-2, 0, count) for x in _states(wide))
+        self._sources = [states, *(x for layer in layers for x in _states(layer))]
 
     def is_of(self, layers: list[Any], states: Tensor) -> bool:
         now = [states, *(x for layer in layers for x in _states(layer))]

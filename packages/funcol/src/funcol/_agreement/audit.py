@@ -241,7 +241,14 @@ class Audit:
         ledger.is_coarse |= torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled("cuda")
         ledger.is_coarse |= any(e.summary is not None and e.summary.bits == 16 for e in entries)
         subject = None if label is None else fields_of(label)
-        flags = ledger.clock, ledger.is_noisy, ledger.is_coarse, is_contended, ledger.detours
+        flags = (
+            ledger.clock,
+            ledger.is_noisy,
+            ledger.is_coarse,
+            is_contended,
+            ledger.traces,
+            ledger.detours,
+        )
         text = report(call)
         reports = self._exchange(Report(text, subject, entries, (lost[0], lost[1] % WORD), *flags))
         verdict = judge(reports, self._manner)

@@ -91,8 +91,9 @@ class Ledger(ctypes.Structure):
         self.accounts: dict[Ranks, Account] = {}
         # What comparing has shown: last bits that differ, and floats of 16 bits.
         self.is_noisy = self.is_coarse = False
-        # A hash of the captured calls that it has not replayed, and so labelled in another way.
-        self.detours = 0
+        # Captured calls label in ways of their own: how many are being traced at present, and a
+        # hash of those that have run eagerly.
+        self.traces = self.detours = 0
         # By set of ranks: how often they have differed by more than their last bits.
         self.drifts: Counter[frozenset[int]] = Counter()
         # By line: how many reads to let pass after the next unanswered roll call, and at present.

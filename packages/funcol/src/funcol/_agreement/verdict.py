@@ -67,6 +67,7 @@ class Report(NamedTuple):
     is_noisy: bool
     is_coarse: bool
     is_contended: bool
+    traces: int
     detours: int
 
 
@@ -94,7 +95,8 @@ def judge(reports: Sequence[Report], manner: Manner) -> Verdict:
     if any(report.is_contended for report in reports):
         return Verdict(manner, fault=Fault.THREADS)
     subjects = [report.subject for report in reports if report.subject is not None]
-    subjects = subjects if len(subjects) == len(reports) else []
+    is_alike = len(subjects) == len(reports) and len({report.traces for report in reports}) == 1
+    subjects = subjects if is_alike else []
     is_comparable = len({report.detours for report in reports}) == 1
     basis = _basis_for(subjects, manner.basis) if is_comparable else Basis.NONE
     subjects = [] if basis is Basis.NONE else subjects

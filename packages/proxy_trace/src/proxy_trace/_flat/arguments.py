@@ -129,6 +129,11 @@ def _slice(arguments: Arguments, value: slice) -> None:
     arguments.add((value.start, value.stop, value.step))
 
 
+def _frozenset(arguments: Arguments, value: frozenset[Any]) -> None:
+    arguments.key += (frozenset, len(value))
+    arguments.add(value)
+
+
 def _method(arguments: Arguments, value: types.MethodType) -> None:
     arguments.key += (types.MethodType, Same(value.__func__))
     arguments.add((value.__self__,))
@@ -156,11 +161,15 @@ def _way_of(kind: Any) -> Callable[[Arguments, Any], None]:
         return _tensor
     if issubclass(kind, _BY_IDENTITY) or kind is object:
         return _itself
-    if issubclass(kind, numbers.Number):
+    if _is_number(kind):
         return _number
     if (base := base_of(kind)) is not None:
         return _tuple if base is tuple else _mutable
-    ways: dict[type, Callable[..., None]] = {slice: _slice, types.MethodType: _method}
+    ways: dict[type, Callable[..., None]] = {
+        slice: _slice,
+        frozenset: _frozenset,
+        types.MethodType: _method,
+    }
     return ways.get(kind, _other)
 
 
@@ -190,5 +199,10 @@ def contents_of(value: Any) -> tuple[Any, dict[str, Any]]:
 def is_constant(value: Any) -> bool:
     """Whether it is the same in every call that has made it."""
     kind: Any = type(value)
-    is_named = issubclass(kind, type | enum.Enum | numbers.Number)
-    return kind in _EXACT or is_named or kind is object
+    return (
+        kind in _EXACT or issubclass(kind, type | enum.Enum) or _is_number(kind) or kind is object
+    )
+
+
+def _is_number(kind: type) -> bool:
+    return issubclass(kind, numbers.Number) or (kind.__module__, kind.__name__) == ("numpy", "bool")

@@ -20,6 +20,7 @@ from subclass_core._internals import Operator, schema_of
 
 aten = torch.ops.aten
 
+_INDICES = ("index", "indices", "target")
 _RESTRIDING = (aten.squeeze_, aten.unsqueeze_, aten.transpose_, aten.t_, aten.detach_)
 
 
@@ -118,6 +119,7 @@ class _Flattening:
         kwargs = {name: self.operand(given) for name, given in node.kwargs.items()}
         step = Step(op, tuple(self.operand(node.args)), kwargs)
         step.writes = _written(op, step)
+        step.may_raise = any(each.name in _INDICES for each in schema_of(op).arguments)
         written = [each for each in sources if each.view in step.writes]
         made: list[Buffer | None] = []
         results = []
@@ -129,7 +131,10 @@ class _Flattening:
         step.results = made[0] if is_single else made
         is_custom = op.namespace != "aten"
         is_view = not step.made and all(type(each) is _Placed for each in results) and results
-        if is_custom or draws_numbers(op, step.args, kwargs) or (value is None and not step.writes):
+        is_assertion = "assert" in op.__name__ or "check_errors" in op.__name__
+        step.may_raise |= is_assertion
+        is_for_effect = value is None and not (step.writes or is_assertion)
+        if is_custom or draws_numbers(op, step.args, kwargs) or is_for_effect:
             step.effect = Effect.ANY
         if is_custom and op.namespace not in self._trusted:
             step.is_opaque = True

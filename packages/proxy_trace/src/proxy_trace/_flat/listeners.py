@@ -1,12 +1,15 @@
 """The tracer's parts, made to note what they would refuse and let the function go on."""
 
-from collections.abc import Callable, Sequence
+import contextlib
+import functools
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, final
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.fx import Node
+from torch.nn.parameter import is_lazy
 
 from proxy_trace._errors import TraceError, refusal
 from proxy_trace._flat.flatten import Form
@@ -20,7 +23,7 @@ from proxy_trace._wrappers import take_apart
 from subclass_core import skip_dynamo
 from subclass_core._internals import Operator, in_backward_pass, without_torch_function
 
-OnSubclass = Callable[[Operator, tuple[Any, ...], dict[str, Any]], None]
+Listener = Callable[[Operator, tuple[Any, ...], dict[str, Any]], None]
 
 NEEDS_GRADIENTS = "It needs gradients. Call it under torch.no_grad() or torch.inference_mode()."
 
@@ -54,7 +57,7 @@ class Builder(GraphBuilder):
     def describe(self, tensor: Tensor) -> Any:
         is_dense = tensor.layout == torch.strided and storage_of(tensor) is not None
         is_odd = tensor.is_quantized or tensor.is_nested or tensor.is_conj() or tensor.is_neg()
-        if is_odd or not is_dense or redispatches(type(tensor)):
+        if not is_dense or is_odd or redispatches(type(tensor)):
             cause = "It has a sparse, quantized, nested or lazily conjugated tensor."
             self._notes.refuse(refusal(cause, "Only dense tensors are captured."))
             return None
@@ -86,6 +89,8 @@ class Watcher(ReadWatcher):
         if func in PRINTING or func in GRAD_FIELD:
             cause = "It turns a tensor into text." if func in PRINTING else "It uses a `.grad`."
             self._notes.refuse(refusal(cause, "Do that outside the captured function."))
+        elif args and is_lazy(args[0]):
+            self._notes.refuse(TraceError("It has a parameter with no shape yet."))
         if self._notes.refusal is not None:
             return func(*args, **(kwargs or {}))
         return super().__torch_function__(func, types, args, kwargs)
@@ -105,10 +110,10 @@ class SideRecorder(Recorder):
         builder: Builder,
         log: GradientLog,
         watcher: Watcher,
-        on_subclass: OnSubclass,
+        listener: Listener,
     ) -> None:
         super().__init__(builder, log, watcher, {})
-        self._notes, self._on_subclass = notes, on_subclass
+        self._notes, self._listener = notes, listener
 
     def __torch_dispatch__(
         self,
@@ -126,15 +131,16 @@ class SideRecorder(Recorder):
             notes.has_grad_on = True
         if notes.refusal is not None:
             return func(*args, **kwargs)
-        return super().__torch_dispatch__(func, types, args, kwargs)
-
-    def _redispatch(
-        self, op: Operator, types: list[type], args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> Any:
-        if not self.nested:
+        is_outermost = not self.nested
+        if is_outermost if types else func.namespace != "aten":
             with self, without_torch_function():
-                self._on_subclass(op, args, kwargs)
-        return super()._redispatch(op, types, args, kwargs)
+                self._listener(func, args, kwargs)
+        try:
+            return super().__torch_dispatch__(func, types, args, kwargs)
+        except Exception:
+            if is_outermost:  # If the function goes on, it has taken a way that no check knows.
+                notes.refuse(refusal(f"It catches an error of {func}.", "Test the values first."))
+            raise
 
     def _look_inside(self, wrapper: Tensor) -> None:
         try:
@@ -147,3 +153,23 @@ class SideRecorder(Recorder):
             super()._bind(op, value, node, *rest)
         except TraceError as error:
             self._notes.refuse(error)
+
+
+@contextlib.contextmanager
+def sparing_nested_tensors(objects: Iterable[Any], notes: Notes) -> Iterator[None]:
+    """`nn.TransformerEncoder` gives zeros for padding, but only while no function mode listens."""
+
+    def forward(own: Any, src: Any, mask: Any = None, *args: Any, **kwargs: Any) -> Any:
+        if (args[0] if args else kwargs.get("src_key_padding_mask")) is None:
+            return own(src, mask, *args, **kwargs)
+        cause = "nn.TransformerEncoder turns a padded batch into a nested tensor."
+        notes.refuse(refusal(cause, "Make it with enable_nested_tensor=False."))
+        with without_torch_function():
+            return own(src, mask, *args, **kwargs)
+
+    encoders = (x for x in objects if type(x) is nn.TransformerEncoder and "forward" not in vars(x))
+    with contextlib.ExitStack() as stack:
+        for each in (x for x in encoders if x.use_nested_tensor and not x.training):
+            vars(each)["forward"] = functools.partial(forward, each.forward)
+            stack.callback(vars(each).pop, "forward")
+        yield

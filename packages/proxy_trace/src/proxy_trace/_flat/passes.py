@@ -54,7 +54,7 @@ def drop_unused(flat: Flat) -> None:
         touched = (*step.made, *(view.buffer for view in step.writes))
         is_seen = any(buffer in needed for buffer in touched)
         is_seen = is_seen or any(view.buffer.is_shared for view in step.writes)
-        if is_seen or step.effect is not Effect.NONE or step.check is not None:
+        if is_seen or step.may_raise or step.effect is not Effect.NONE or step.check is not None:
             needed.update(view.buffer for view in step.reads)
             kept.append(step)
     flat.steps = kept[::-1]
@@ -65,6 +65,7 @@ def fold_constants(flat: Flat) -> None:
     changing, kept = flat.changing(), []
     for step in flat.steps:
         is_free = step.effect is Effect.NONE and not step.writes and step.check is None
+        is_free = is_free and bool(step.made)
         is_known = all(v.buffer.value is not None and not v.buffer.is_shared for v in step.reads)
         if not (is_free and is_known and all(_may_be_kept(b, changing) for b in step.made)):
             kept.append(step)

@@ -91,6 +91,8 @@ class Step:
     writes: list[View] = field(default_factory=list)
     effect: Effect = Effect.NONE
     check: Check | None = None
+    may_raise: bool = False
+    """Whether it raises for some values, so that it runs even if nothing reads its results."""
     is_opaque: bool = False
     """Whether it may keep its operands, and write to those of its earlier calls."""
     reads: list[View] = field(init=False)
@@ -107,6 +109,11 @@ class Step:
     @property
     def is_custom(self) -> bool:
         return isinstance(self.op, Operator) and self.op.namespace != "aten"
+
+    @property
+    def is_seen(self) -> bool:
+        """Whether anything outside the program could tell that it has run."""
+        return self.effect is Effect.ANY or any(view.buffer.is_shared for view in self.writes)
 
     @property
     def written_memories(self) -> list[Buffer | None]:

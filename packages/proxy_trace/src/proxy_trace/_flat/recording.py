@@ -17,10 +17,11 @@ from proxy_trace._flat.flatten import flatten
 from proxy_trace._flat.listeners import (
     NEEDS_GRADIENTS,
     Builder,
+    Listener,
     Notes,
-    OnSubclass,
     SideRecorder,
     Watcher,
+    sparing_nested_tensors,
 )
 from proxy_trace._flat.program import Flat
 from proxy_trace._flat.results import Results, TakeApart
@@ -37,8 +38,8 @@ class Recording:
         constants: After `finish`, the plain tensors that the program finds around the function.
     """
 
-    def __init__(self, fn: Callable[..., Any], arguments: Arguments, on_subclass: OnSubclass):
-        """`on_subclass` hears of each operator that a subclass takes, and may record others."""
+    def __init__(self, fn: Callable[..., Any], arguments: Arguments, listener: Listener):
+        """`listener` hears of a subclass's operators and of custom ones, and may record others."""
         self._notes = notes = Notes()
         self._fn, self._arguments = fn, arguments
         self._builder = builder = Builder(notes)
@@ -46,7 +47,7 @@ class Recording:
         others += {type(each): None for each in arguments.objects if not isinstance(each, Tensor)}
         self._surroundings = WholeSurroundings(builder, fn, others)
         self._watcher = Watcher(notes, builder, log := GradientLog(), self._surroundings)
-        self._recorder = SideRecorder(notes, builder, log, self._watcher, on_subclass)
+        self._recorder = SideRecorder(notes, builder, log, self._watcher, listener)
         self.results = Results(arguments.objects)
         self.constants: list[Tensor] = []
 
@@ -56,7 +57,11 @@ class Recording:
 
     def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         torch.clear_autocast_cache()  # A cached cast would be taken for a constant.
-        with self._watcher, self._recorder:
+        with (
+            sparing_nested_tensors(self.found().values(), self._notes),
+            self._watcher,
+            self._recorder,
+        ):
             return self._fn(*args, **kwargs)
 
     def found(self) -> dict[int, Any]:
@@ -79,16 +84,14 @@ class Recording:
         Raises:
             TraceError: No program can stand in for the call.
         """
-        builder, results, plain, found = (
-            self._builder,
-            self.results,
-            self._arguments.plain,
-            self.found(),
-        )
-        if self._notes.refusal is not None:
-            raise self._notes.refusal
+        builder, results, notes = self._builder, self.results, self._notes
+        plain, found = self._arguments.plain, self.found()
+        self._surroundings.refuse_changes(notes.refusal)
+        if notes.refusal is not None:
+            raise notes.refusal
         build = results.take(result, found, take_apart)
-        if any(tensor.requires_grad for tensor in results.outputs):
+        # With gradients off, a view of a parameter requires grad to no effect.
+        if notes.has_grad_on and any(tensor.requires_grad for tensor in results.new_tensors):
             raise TraceError(NEEDS_GRADIENTS)
         outputs = [builder.node_of(tensor) for tensor in results.outputs]
         given, storages = set(map(id, plain)), set(map(storage_key, plain))
@@ -96,8 +99,8 @@ class Recording:
         self.constants = [x for x in held if builder.is_external(x) and id(x) not in given]
         if any(id(x) not in found and storage_key(x) in storages for x in self.constants):
             raise TraceError("It makes an alias of an argument without an operator.")
-        if self._notes.refusal is not None:
-            raise self._notes.refusal
+        if notes.refusal is not None:
+            raise notes.refusal
         kept = (x for x in results.kept if isinstance(x, Tensor))
         watched = {id(x): x for x in (*self.constants, *kept, *also_used)}
         guard = self._surroundings.guard(watched, holds_items)

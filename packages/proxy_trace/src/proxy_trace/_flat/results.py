@@ -39,6 +39,7 @@ class Results:
 
     Attributes:
         outputs: The plain tensors that the program has to return.
+        new_tensors: Those, and the subclasses that hold them.
         kept: What the results hold of the function's surroundings.
     """
 
@@ -48,6 +49,7 @@ class Results:
         self._alive: list[Any] = []
         self._templates: list[Any] = []
         self.outputs: list[Tensor] = []
+        self.new_tensors: list[Tensor] = []
         self.kept: list[Any] = []
 
     def take(self, result: Any, old: Container[int], take_apart: TakeApart) -> Callable[..., Any]:
@@ -83,6 +85,8 @@ class Results:
         if id(value) in self._old:
             self.kept.append(value)
             return _Kept(value)
+        if isinstance(value, Tensor):
+            self.new_tensors.append(value)
         if (found := self._take_apart(value)) is not None:
             return self._made(*found)
         if kind is Tensor and not vars(value):

@@ -8,21 +8,27 @@ from torch import Tensor
 from proxy_trace._checks import same_value
 from proxy_trace._errors import TraceError
 from proxy_trace._flat.passes import laid_out
-from proxy_trace._flat.program import Buffer, Check, Flat, Step, View, tensor_of
+from proxy_trace._flat.program import Buffer, Flat, Step, View, tensor_of
 from proxy_trace._torch import direct_call
+from subclass_core._internals import Operator
 
-Runner = Callable[[Sequence[Tensor]], list[Tensor] | Check]
-"""From the arguments' tensors to the outputs, or else to the check that has failed."""
+Runner = Callable[[Sequence[Tensor]], list[Tensor] | str]
+"""From the arguments' tensors to the outputs; or else to why it has done nothing."""
 
 
 def runner_of(flat: Flat) -> Runner:
     writer = _Writer()
     last = {view.buffer: step for step in flat.steps for view in step.reads}
     escaping = {view.buffer for view in flat.outputs}
+    first_seen = next((step for step in flat.steps if step.is_seen), None)
     for step in flat.steps:
+        if step is first_seen:
+            writer.give_up_on_errors()
         writer.add(step, lambda buffer: buffer in last or buffer in escaping)
         done = {v.buffer for v in step.reads if last[v.buffer] is step and v.buffer not in escaping}
         writer.release(done)
+    if first_seen is None:
+        writer.give_up_on_errors()
     writer.finish(flat.outputs)
     body = "".join(f"    {line}\n" for line in writer.lines)
     exec(compile(f"def replay(given):\n{body}", "<captured step>", "exec"), writer.names)
@@ -34,7 +40,7 @@ def runner_of(flat: Flat) -> Runner:
 class _Writer:
     def __init__(self) -> None:
         self.lines: list[str] = []
-        self.names: dict[str, Any] = {"same_value": same_value, "laid_out": laid_out}
+        self.names: dict[str, Any] = {"same_value": same_value, "fitted": _fitted}
         self.names["__name__"] = __name__  # An error then names the caller's line.
         self._variables: dict[Buffer, str] = {}
 
@@ -43,8 +49,11 @@ class _Writer:
         words += [f"{name}={self._text(value)}" for name, value in step.kwargs.items()]
         call = f"{self._constant(direct_call(step.op))}({', '.join(words)})"
         if step.check is not None:
-            check = self._constant(step.check)
-            self.lines.append(f"if not same_value({call}, {check}.expected): return {check}")
+            expected, where = step.check
+            reason = self._constant(f"The value that it reads at {where} has changed.")
+            self.lines.append(
+                f"if not same_value({call}, {self._constant(expected)}): return {reason}"
+            )
             return
         used = [buffer for buffer in step.made if is_used(buffer)]
         for buffer in used:
@@ -58,6 +67,14 @@ class _Writer:
             self.lines.append(f"{self._variables[used[0]]} = {call}")
         for buffer in used:
             self._verify(step, buffer)
+
+    def give_up_on_errors(self) -> None:
+        """In the lines so far. The function itself then raises the error, or handles it."""
+        if self.lines:
+            handler = (
+                f"except Exception: return {self._constant('An operator has raised an error.')}"
+            )
+            self.lines = ["try:", *(f"    {line}" for line in self.lines), handler]
 
     def release(self, buffers: set[Buffer]) -> None:
         if names := sorted(self._variables[b] for b in buffers if b in self._variables):
@@ -73,14 +90,14 @@ class _Writer:
         self.lines.append(f"return [{', '.join(words)}]")
 
     def _verify(self, step: Step, buffer: Buffer) -> None:
-        """Another back end may give other strides, and a custom operator anything."""
+        """Another back end may give other strides. Kernels and views count on the shape."""
         name, known = self._variables[buffer], self._constant(buffer)
-        if step.is_custom:
-            call = f"{self._constant(_require_form)}({name}, {known}, {self._constant(step.op)})"
-            self.lines.append(call)
-        if step.is_custom or sum(size > 1 for size in buffer.size) > 1:
-            differs = f"{name}.stride() != {buffer.stride}"
-            self.lines.append(f"if {differs}: {name} = laid_out({name}, {known})")
+        differs = f"{name}.shape != {buffer.size}"
+        if sum(size > 1 for size in buffer.size) > 1:
+            differs += f" or {name}.stride() != {buffer.stride}"
+        line = f"{name} = fitted({name}, {known}, {self._constant(step.op)})"
+        if isinstance(step.op, Operator):
+            self.lines.append(line if step.is_opaque else f"if {differs}: {line}")
 
     def _text(self, value: Any) -> str:
         if type(value) is View:
@@ -104,10 +121,11 @@ class _Writer:
         return name
 
 
-def _require_form(tensor: Tensor, buffer: Buffer, op: Any) -> None:
+def _fitted(tensor: Tensor, buffer: Buffer, op: Any) -> Tensor:
     if (tensor.shape, tensor.dtype, tensor.device) != (buffer.size, buffer.dtype, buffer.device):
         raise TraceError(
             f"{op} gave {buffer.dtype}{list(buffer.size)} when the step was captured, but now "
             f"gives {tensor.dtype}{list(tensor.shape)} for operands of the same shapes. Define "
             "it with the tag torch.Tag.dynamic_output_shape."
         )
+    return laid_out(tensor, buffer)

@@ -10,6 +10,7 @@ import contextvars
 import itertools
 import operator
 import queue
+import sys
 import threading
 from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -40,7 +41,10 @@ HoldsItems = Callable[[tuple[Any, ...], tuple[Any, ...]], bool]
 """A quick `items_of(containers) == expected`, by identity."""
 
 _OUTSIDE_FUNCTIONS = frozenset({"print", "input", "open"})
-_OUTSIDE_NAMES = {"environ", "getenv", "stdout", "stderr"}
+_OUTSIDE_NAMES = """
+    environ getenv stdout stderr save load read_text read_bytes write_text write_bytes
+    Random SystemRandom RandomState default_rng urandom initial_seed storage_offset data_ptr
+""".split()  # noqa: SIM905
 _OUTSIDE_PACKAGES = {"time", "datetime", "uuid", "secrets"}
 _OPAQUE = (
     *(Iterator, bytearray, memoryview, array.array, contextvars.ContextVar, threading.local),
@@ -65,14 +69,23 @@ class WholeSurroundings(Surroundings):
     def asks_about_gradients(self) -> bool:
         return self._reads_requires_grad
 
+    def refuse_changes(self, other: TraceError | None) -> None:
+        """`other` is a refusal from the run, which may be a part of such a change."""
+        for state, roots in self._states:
+            if (what := _first_change(state._reach, [root for _, root in roots])) is not None:
+                raise StateChangedError(
+                    other
+                    or f"It changes {what}, which a replay would not do. Write to a tensor in "
+                    "place, or pass that object as an argument."
+                )
+
     def guard(self, constants: dict[int, Tensor], holds_items: HoldsItems | None) -> "WholeGuard":
         """Call it when the function has returned."""
         usage = Usage(constants, self._ran.keys(), self._is_computed, follows_autograd=False)
         if reason := self._python_draws() or self._unseen_work(usage) or self.draws.refusal():
             raise TraceError(reason)
-        for state, roots in self._states:
-            _refuse_unseen_state(reach := state._reach)
-            _refuse_changes(reach, [root for _, root in roots])
+        for reach in self.reaches:
+            _refuse_unseen_state(reach)
             reach.read = ReadNames(reach.used)
             for holder in _holders(reach):
                 holder.read_names = None if holder.read_names is None else reach.used
@@ -84,7 +97,9 @@ def _holders(reach: Reach) -> Iterable[Holder]:
     return itertools.chain.from_iterable(reach.holders.values())
 
 
-def _refuse_changes(reach: Reach, roots: list[Any]) -> None:
+def _first_change(reach: Reach, roots: list[Any]) -> str | None:
+    if any(name in sys.modules for name in reach.unimported):
+        return "`sys.modules`"
     changes = {h: new for h, new in reach.changes().items() if type(h) is not Randomness}
     for holder in reach.held_by(roots, into_ours=False) if changes else ():
         entries = changes.get(holder)
@@ -95,11 +110,8 @@ def _refuse_changes(reach: Reach, roots: list[Any]) -> None:
         ]
         if keys or entries == {}:
             name = keys[0] if holder.is_named and keys else reach.objects[id(holder.owner)][0]
-            what = f"`{name}`" if name else f"a {type(holder.owner).__name__} that it can reach"
-            raise StateChangedError(
-                f"It changes {what}, which a replay would not do. "
-                "Write to a tensor in place, or pass that object as an argument."
-            )
+            return f"`{name}`" if name else f"a {type(holder.owner).__name__} that it can reach"
+    return None
 
 
 def _refuse_unseen_state(reach: Reach) -> None:
@@ -110,7 +122,8 @@ def _refuse_unseen_state(reach: Reach) -> None:
     found += packages_in(value for _, value in named) & _OUTSIDE_PACKAGES
     for _, function in reach.instances(FunctionType):
         if author_of(str(function.__globals__.get("__name__"))) is Author.USER:
-            found += names_in(function.__code__).globals & _OUTSIDE_FUNCTIONS
+            names = names_in(function.__code__)
+            found += names.globals & _OUTSIDE_FUNCTIONS | names.imports & _OUTSIDE_PACKAGES
     if found:
         raise TraceError(
             f"Its code uses `{min(found)}`, which a replay would neither read nor change. Do that "

@@ -10,6 +10,7 @@ from subclass_core._internals import Operator, is_composite, schema_of
 
 aten = torch.ops.aten
 
+_PACKING = "_pack_padded_sequence.default"  # It lacks the tag of a shape that follows data.
 _BUILT_IN = ("aten", "prim", "prims")
 _ADDRESSES_STORAGE = (
     aten.as_strided,
@@ -66,7 +67,7 @@ def traits_of(op: Operator) -> Traits:
         repeatable=built_in and torch.Tag.nondeterministic_seeded not in tags,
         reads_data=reads_data,
         query=op.namespace == "profiler" or (returns_no_tensor and not reads_data),
-        dynamic_shape=torch.Tag.dynamic_output_shape in tags,
+        dynamic_shape=torch.Tag.dynamic_output_shape in tags or op.__name__ == _PACKING,
         addresses_storage=op.overloadpacket in _ADDRESSES_STORAGE,
         reshapes=torch.Tag.inplace_view in tags,
         is_view=built_in and op.is_view,

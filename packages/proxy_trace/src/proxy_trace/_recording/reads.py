@@ -25,6 +25,7 @@ from subclass_core._internals import (
     dispatch_modes,
     in_backward_pass,
     transforms_active,
+    unrecorded,
     without_torch_function,
 )
 
@@ -101,6 +102,12 @@ class ReadWatcher(TorchFunctionMode):
         if func in _SIZED_BY_DATA and not self.printing:
             with without_torch_function():
                 self._read_sizes([*args, *kwargs.values()][1:])
+        if func is pad_packed_sequence and not self.printing:
+            # It writes the lengths straight to memory. They follow from the sizes that it has read.
+            padded, lengths = func(*args, **kwargs)
+            with unrecorded():
+                values = lengths.tolist()
+            return padded, torch.tensor(values, device="cpu")
         if self.composites is not None and func not in _WATCHED and self._may_intercept():
             return self.composites.intercept(func, args, kwargs)
         if func in _DROPOUT:

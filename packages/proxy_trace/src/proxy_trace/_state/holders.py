@@ -235,6 +235,19 @@ class Variable(Holder):
 
 
 @final
+class Definition(Holder):
+    """What a function is, which tools that reload a module change in place."""
+
+    def read(self) -> Entries:
+        names = ("__code__", "__defaults__", "__kwdefaults__")
+        return {name: getattr(self.owner, name) for name in names}
+
+    def write(self, entries: Entries) -> None:
+        for name, value in entries.items():
+            setattr(self.owner, name, value)
+
+
+@final
 class Autograd(Holder):
     """What autograd keeps on a leaf. An operator on fake tensors can change that of a real one."""
 

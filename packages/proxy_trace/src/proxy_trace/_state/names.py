@@ -72,11 +72,20 @@ class Names:
     def globals(self) -> frozenset[str]:
         return self._own[0].union(*(names.globals for names in self._inner))
 
+    @property
+    def imports(self) -> frozenset[str]:
+        """The modules of its import statements, with the dots of a relative one."""
+        return self._own[2].union(*(names.imports for names in self._inner))
+
     @functools.cached_property
-    def _own(self) -> tuple[frozenset[str], frozenset[str]]:
+    def _own(self) -> tuple[frozenset[str], frozenset[str], frozenset[str]]:
         steps = list(dis.get_instructions(self._code))
         scoped = (step.argval for step in steps if step.opname.endswith(("_GLOBAL", "LOAD_NAME")))
-        return frozenset(scoped), frozenset(_reads(steps))
+        # The level and the list of names are loaded before the import.
+        operations = [step for step in steps if step.opname != "EXTENDED_ARG"]
+        pairs = zip(operations, operations[2:], strict=False)
+        modules = ("." * a.argval + b.argval for a, b in pairs if b.opname == "IMPORT_NAME")
+        return frozenset(scoped), frozenset(_reads(steps)), frozenset(modules)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -138,5 +147,9 @@ def _reads(steps: list[dis.Instruction]) -> Iterator[str]:
         if step.opname == "STORE_ATTR" and is_of_variable:
             assigned.add(attribute)
         is_earlier = not (is_of_variable and step.opname == "LOAD_ATTR" and attribute in assigned)
-        if step.opname.startswith("LOAD") and is_earlier and _start(step) not in writes:
+        if (
+            step.opname.startswith(("LOAD", "IMPORT_FROM"))
+            and is_earlier
+            and _start(step) not in writes
+        ):
             yield step.argval

@@ -3,6 +3,7 @@
 import argparse
 import collections
 import functools
+import importlib.util
 import random
 import sys
 import types
@@ -18,6 +19,7 @@ from proxy_trace._state.holders import (
     LONGEST,
     Attributes,
     Autograd,
+    Definition,
     Elements,
     Entries,
     Holder,
@@ -75,6 +77,7 @@ class Reach:
         self._with_code = earlier is None
         self.objects: dict[int, tuple[str, Any]] = {}
         self.holders: dict[int, list[Holder]] = {}
+        self.unimported: list[str] = []
         self.used = set(_IMPLICIT)
         self.read = ReadNames(_IMPLICIT)
         self.read_by = {author: ReadNames() for author in Author}
@@ -186,9 +189,19 @@ class Reach:
                 holder.read_names = names
             keywords = function.__kwdefaults__ or {}
             holders.append(Parts(function, (*(function.__defaults__ or ()), *keywords.values())))
+            if author is Author.USER:
+                holders += [Definition(function), Parts(function, self._imported_by(function))]
         for holder in (*holders, Attributes(function, {})):
             holder.is_foreign = author is not Author.USER
             yield holder
+
+    def _imported_by(self, function: types.FunctionType) -> Iterator[types.ModuleType]:
+        package = function.__globals__.get("__package__")
+        for name in names_in(function.__code__).imports:
+            if package or not name.startswith("."):
+                name = importlib.util.resolve_name(name, package)
+                self.unimported += [name] * (name not in sys.modules)
+                yield from filter(None, map(sys.modules.get, {name, _package(name)}))
 
     def _of_namespace(self, space: Any) -> Iterator[Holder]:
         is_class = isinstance(space, type)
