@@ -59,6 +59,7 @@ SMOKE = (
         "rules/test_products.py",
         "rules/test_attention_kernels.py",
         "rules/test_attention_dropout.py",
+        "capture/test_captured_calls.py",
     ),
     (
         "Sharded models",

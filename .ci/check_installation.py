@@ -24,7 +24,7 @@ PACKAGES = ("subclass_core", "proxy_trace", "funcol", "dtensor")
 MAIN_JOB = ("--model", "distilbert/distilgpt2", "--tokens", "8")
 SECONDS = 900
 # A failed compilation gives a wheel without these, and no error.
-COMPILED = {"funcol": "funcol/_engine.", "dtensor": "dtensor/_interpreter."}
+COMPILED = {"funcol": ["_engine"], "dtensor": ["_interpreter", "_kernels"]}
 
 
 def require(condition: object, complaint: str) -> None:
@@ -90,8 +90,8 @@ def check_files(dist: Path, package: str) -> None:
     shipped = [path for path in source.rglob("*") if path.suffix in (".py", ".pyi", ".typed")]
     missing = {path.relative_to(source).as_posix() for path in shipped} - files
     require(not missing, f"{package}'s wheel lacks {sorted(missing)}.")
-    if package in COMPILED and sys.platform == "linux":
-        found = any(n.startswith(COMPILED[package]) and n.endswith(".so") for n in files)
+    for module in COMPILED.get(package, ()) if sys.platform == "linux" else ():
+        found = any(n.startswith(f"{package}/{module}.") and n.endswith(".so") for n in files)
         require(found, f"{package} did not compile. See `pip wheel -v ./packages/{package}`.")
 
 

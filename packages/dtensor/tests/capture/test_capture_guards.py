@@ -22,6 +22,7 @@ def new_world():
     space = {"torch": torch, "nn": nn, "SHIFT": 0.0, "__name__": __name__}
     exec(MODEL, space)
     model = here(space["Model"]()).eval().requires_grad_(False)
+    model.table["bias"] = here(model.table["bias"])
     options = {"power": 1, "flag": False, "settings": types.SimpleNamespace(gain=[1.0])}
     x = here(torch.randn(2, 4))
     return types.SimpleNamespace(

@@ -2,7 +2,7 @@
 
 import copy
 import warnings
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 
 import pytest
 import torch
@@ -41,6 +41,15 @@ def line(size=2):
 
 def values(*shape, seed=0):
     return here(torch.randn(shape, generator=torch.Generator().manual_seed(seed)))
+
+
+@contextmanager
+def raising_mismatch():
+    """Ranks with GPUs compare at a later collective."""
+    with pytest.raises((funcol.ReplicaMismatchError, funcol.CollectiveMismatchError)):  # noqa: PT012
+        yield
+        for _ in range(64 * (device_type() != "cpu")):
+            funcol.wait_tensor(funcol.all_reduce(values(1), "sum", [0, 1]))
 
 
 def block(mesh):
@@ -204,7 +213,7 @@ def test_ranks_that_differ_in_a_replay_all_raise(differ):
         for number in (2, 3, 2, 3):
             step(x, y, number)
         assert step.counts.replays == 2
-        with pytest.raises((funcol.ReplicaMismatchError, funcol.CollectiveMismatchError)):
+        with raising_mismatch():
             whole(
                 distribute_tensor(differ(step, x, y, funcol.get_rank() == 1), line(), [Replicate()])
             )
@@ -230,7 +239,7 @@ def test_ranks_that_take_different_programs_all_raise(function, known):
         for step in (inside, lambda *args: outside(*args).full_tensor()):
             for way in known:
                 step(x, way)
-            with pytest.raises((funcol.ReplicaMismatchError, funcol.CollectiveMismatchError)):
+            with raising_mismatch():
                 step(x, funcol.get_rank() == 1)
 
     funcol.simulate(rank, 2)
@@ -245,7 +254,7 @@ def test_labels_are_still_compared_after_ranks_have_traced_at_different_calls():
             if call == 2 and funcol.get_rank() == 0:
                 step.reset()
             whole(y := step(x, y)[1][0]), whole(x)
-        with pytest.raises(funcol.CollectiveMismatchError):
+        with raising_mismatch():
             whole(y.sin() if funcol.get_rank() else y.cos())
 
     funcol.simulate(rank, 2)
@@ -259,7 +268,7 @@ def test_a_replays_results_have_labels_of_their_own():
         )
         step(x)
         results = step(x)
-        with pytest.raises(funcol.CollectiveMismatchError):
+        with raising_mismatch():
             results[funcol.get_rank()].full_tensor()
 
     funcol.simulate(rank, 2)

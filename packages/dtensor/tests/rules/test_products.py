@@ -11,7 +11,7 @@ from torch.testing import assert_close
 from torch.utils.flop_counter import FlopCounterMode
 
 import funcol
-from dtensor import init_device_mesh
+from dtensor import Shard, distribute_tensor, init_device_mesh
 from dtensor._rules import products
 from dtensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
@@ -149,3 +149,24 @@ def test_layers_on_one_token_are_right_and_repeat_their_bits(width, hidden, bias
 
     funcol.simulate(run, 3)
     assert set(calls) == ({"times_vector"} if has_kernels() else set())
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_one_token_times_a_weight_that_lies_either_way_is_rounded_once(dtype, calls):
+    @torch.no_grad()
+    def run():
+        torch.set_num_threads(1)
+        mesh = init_device_mesh(device_type(), (2,))
+        x, bias = whole_numbers(1, 700).to(dtype) * 8, whole_numbers(301).to(dtype)
+        for strided in (STRIDES["rows"], STRIDES["columns"]):
+            weight = strided(whole_numbers(700, 301).to(dtype) * 3)
+            sharded = distribute_tensor(weight, mesh, [Shard(1)])
+            exact = torch.addmm(bias.double(), x.double(), weight.double()).to(dtype)
+            assert torch.equal(whole(torch.addmm(bias, x, sharded)), exact)
+            assert torch.equal(whole(nn.functional.linear(x, sharded.t(), bias)), exact)
+
+    funcol.simulate(run, 2)
+    is_ours = has_kernels() or (
+        products.has_avx2 and device_type() == "cpu" and dtype.itemsize == 2
+    )
+    assert calls == ["times_vector"] * 8 * is_ours

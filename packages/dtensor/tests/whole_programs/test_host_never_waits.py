@@ -17,6 +17,7 @@ from torch import nn
 import dtensor
 import funcol
 from dtensor import Shard, distribute_tensor, init_device_mesh
+from dtensor.huggingface._trial import capture_decoding
 from dtensor.parallel import MixedPrecisionPolicy, fully_shard, infer_plan, parallelize_module
 
 pytestmark = pytest.mark.parametrize(
@@ -134,6 +135,9 @@ def whole_models(mesh):
         found[kind, "training"] = steady_waits(training_step(model, batch(0)))
         for choose in (greedy, sampled):
             found[kind, choose.__name__] = steady_waits(decoding_step(model.eval(), choose))
+        capture_decoding(model, None)
+        found[kind, "captured"] = steady_waits(decoding_step(model, greedy))
+        assert model.forward.counts.replays == STEPS
         policy = MixedPrecisionPolicy(dtype, torch.float32)
         model = fully_sharded(language_model(kind), mesh, mp_policy=policy)
         model.gradient_checkpointing_enable()

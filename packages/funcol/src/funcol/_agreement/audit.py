@@ -81,6 +81,7 @@ class Audit:
         self.turn = threading.RLock()
         # An accelerator's collectives: their count, and one label for those not yet compared.
         self._launched, self._carried = 0, ANONYMOUS
+        self._traced = 0  # A hash of which of those were made by the trace of a captured call.
         self.usual = self._describe_usual()
 
     def run(self, step: Callable[[Call, Tensor], _T], call: Call, tensor: Tensor) -> _T:
@@ -207,6 +208,8 @@ class Audit:
     def _sample(self, label: Label | None) -> None:
         self._launched = count = self._launched + 1
         self._carried = derive(0, self._carried, label or ANONYMOUS)
+        if self._ledger.traces:
+            self._traced = hash((self._traced, count))
         for account in (accounts := self._present_accounts()):
             account.is_sampled = count < WHOLLY or count % PERIOD < SAMPLED
         if count & (count - 1) if count <= WHOLLY else count % PERIOD:
@@ -224,7 +227,10 @@ class Audit:
         with unrecorded(), without_transforms():
             nothing = torch.empty(0, device="cpu")
             call = _calls.all_reduce(self._operand(nothing), "sum")
-            self._stamped(self._group.between_hosts().run, call, nothing, carried)
+            try:
+                self._stamped(self._group.between_hosts().run, call, nothing, carried)
+            finally:
+                self._traced = 0
 
     def _settle(
         self, call: object, label: Label | None, snapshot: _Snapshot, is_contended: bool = False
@@ -241,16 +247,10 @@ class Audit:
         ledger.is_coarse |= torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled("cuda")
         ledger.is_coarse |= any(e.summary is not None and e.summary.bits == 16 for e in entries)
         subject = None if label is None else fields_of(label)
-        flags = (
-            ledger.clock,
-            ledger.is_noisy,
-            ledger.is_coarse,
-            is_contended,
-            ledger.traces,
-            ledger.detours,
-        )
-        text = report(call)
-        reports = self._exchange(Report(text, subject, entries, (lost[0], lost[1] % WORD), *flags))
+        flags = ledger.clock, ledger.is_noisy, ledger.is_coarse, is_contended
+        ways = self._traced + ledger.traces, ledger.detours
+        own = Report(report(call), subject, entries, (lost[0], lost[1] % WORD), *flags, *ways)
+        reports = self._exchange(own)
         verdict = judge(reports, self._manner)
         self._mark(snapshot)
         if verdict.fault is not None:

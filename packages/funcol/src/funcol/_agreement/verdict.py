@@ -68,7 +68,9 @@ class Report(NamedTuple):
     is_coarse: bool
     is_contended: bool
     traces: int
+    """Where it differs, the subjects cannot be compared."""
     detours: int
+    """Where it differs, no later ones can either."""
 
 
 class Fault(enum.Enum):
