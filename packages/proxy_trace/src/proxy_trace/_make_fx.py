@@ -21,7 +21,7 @@ from proxy_trace._recording.inputs import Input
 from proxy_trace._recording.outputs import check_containers, is_computed, is_size, output_of
 from proxy_trace._recording.reads import ReadWatcher
 from proxy_trace._recording.recorder import Decompositions, Recorder
-from proxy_trace._recording.surroundings import Surroundings
+from proxy_trace._recording.surroundings import Surroundings, Unwatched
 from proxy_trace._signature import CallForm
 from proxy_trace._specs import flat_values, result_spec, symbols_of
 from proxy_trace._torch import is_undecidable, needs_fixed_sizes, redispatches
@@ -36,6 +36,7 @@ class _Options:
     record_stack_traces: bool
     pre_dispatch: bool
     record_module_stack: bool
+    follow_state: bool
 
 
 def make_fx(
@@ -50,6 +51,7 @@ def make_fx(
     _error_on_data_dependent_ops: bool = True,
     record_stack_traces: bool = False,
     proxy_module_inputs: bool = False,
+    follow_state: bool = True,
 ) -> Callable[..., TracedModule]:
     """Return a function that traces `f` on example arguments into a graph of ATen operators.
 
@@ -68,6 +70,8 @@ def make_fx(
             allowed, and each replay checks that they read the same values.
         record_stack_traces: Put the user's frames in each call's `meta["stack_trace"]`.
         proxy_module_inputs: Only False is supported.
+        follow_state: If False, the objects around `f` are neither searched nor put back, which
+            is quicker. The graph is then only for reading, and calling the module raises.
 
     Returns:
         A function that takes the example arguments, and returns a `torch.fx.GraphModule` that is
@@ -113,6 +117,7 @@ def make_fx(
         record_stack_traces,
         pre_dispatch,
         record_module_stack,
+        follow_state,
     )
 
     @functools.wraps(f, updated=())
@@ -140,7 +145,8 @@ def _trace(
     builder = GraphBuilder(fakes, modules, record_stack_traces=options.record_stack_traces)
     log = GradientLog()
     composites = Composites(builder, log) if options.pre_dispatch else None
-    surroundings = Surroundings(builder, fn, dict(zip(form.paths, examples, strict=True)))
+    named = dict(zip(form.paths, examples, strict=True))
+    surroundings = Surroundings(builder, fn, named) if options.follow_state else Unwatched(builder)
     watcher = ReadWatcher(builder, log, composites, surroundings, guard_reads=options.guard_reads)
     recorder = Recorder(builder, log, watcher, options.decompositions)
 

@@ -115,3 +115,10 @@ def test_the_flag_of_a_scripted_module():
     model.eval()
     with pytest.raises(TraceError, match="training"):
         module(X)
+
+
+def test_a_graph_that_follows_no_state_can_be_read_and_not_called():
+    module = make_fx(nn.Tanh(), follow_state=False)(torch.ones(2))
+    assert [node.name for node in module.graph.nodes][1:] == ["tanh", "output"]
+    with pytest.raises(TraceError, match="follow_state=False"):
+        module(torch.ones(2))

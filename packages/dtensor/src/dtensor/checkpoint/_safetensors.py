@@ -7,6 +7,7 @@ whole tensor or maps the whole file, and a rank would then hold far more than it
 import json
 import math
 import operator
+import os
 import re
 from collections.abc import Iterator
 from contextlib import suppress
@@ -119,8 +120,12 @@ class Stored(Saved):
         values = torch.empty(sizes, dtype=self.dtype, device="cpu")
         memory, (length, offsets) = as_bytes(values), self._runs(region)
         with self.reading() as stream:
+            descriptor, start = stream.fileno(), self.start
             for done, offset in zip(range(0, len(memory), length), offsets, strict=True):
-                read_at(stream, self.start + offset, memory[done : done + length])
+                # A part of each row takes so many calls that their Python counts.
+                run = memory[done : done + length]
+                if os.preadv(descriptor, (run,), start + offset) != length:
+                    read_at(stream, start + offset, run)
         if self.digests and length == len(memory):
             for number in _blocks(offset, offset + length - 1):
                 if number in self.digests:
@@ -147,7 +152,7 @@ class Stored(Saved):
         outer = max((d for d, size in enumerate(self.shape) if len(region[d]) != size), default=0)
         first, steps = self._offset([side.start for side in region]), self._steps
         jumps = product(*(range(0, len(region[d]) * steps[d], steps[d]) for d in range(outer)))
-        return volume(region[outer:]) * self.dtype.itemsize, (first + sum(j) for j in jumps)
+        return volume(region[outer:]) * self.dtype.itemsize, map(first.__add__, map(sum, jumps))
 
     def _offset(self, index: list[int]) -> int:
         return sum(map(operator.mul, index, self._steps))

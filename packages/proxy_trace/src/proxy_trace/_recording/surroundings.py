@@ -4,8 +4,9 @@ import sys
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Executor
+from dataclasses import replace
 from types import BuiltinMethodType, MethodType, ModuleType
-from typing import Any
+from typing import Any, final
 
 import torch
 from torch import Tensor, nn
@@ -180,6 +181,21 @@ class Surroundings:
                 "would keep it. Compute it on the tracing thread, or pass it as an argument."
             )
         return None
+
+
+@final
+class Unwatched(Surroundings):
+    """For a graph that is only read."""
+
+    def __init__(self, builder: GraphBuilder) -> None:
+        super().__init__(builder, object, {})
+
+    def note(self, func: Any, args: Sequence[Any]) -> None:
+        pass
+
+    def conditions(self, requires_grad: tuple[bool, ...]) -> Conditions:
+        refusal = "The graph was traced with follow_state=False, so it cannot be checked or called."
+        return replace(super().conditions(requires_grad), refusal=refusal)
 
 
 def _caller() -> Author:

@@ -191,7 +191,7 @@ class Scope(Holder):
         super().__init__(owner)
 
     def read(self) -> Entries:
-        return {name: self.space[name] for name in self.space.keys() & self._names}
+        return {name: self.space[name] for name in self._names.intersection(self.space)}
 
     def widen(self, names: frozenset[str]) -> Entries:
         """Take in more names, and return their entries."""

@@ -58,9 +58,8 @@ def trace(model: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> T
             # The model may write to an argument, such as a key-value cache.
             leaves = [fakes.of(x) if isinstance(x, Tensor) else fakes.copied(x) for x in leaves]
             stand_ins = [fakes.of(w).requires_grad_(w.is_floating_point()) for w in weights]
-            tracer = make_fx(
-                _Caller(model, run), _decompositions(), "fake", record_module_stack=True
-            )
+            options: dict[str, Any] = {"record_module_stack": True, "follow_state": False}
+            tracer = make_fx(_Caller(model, run), _decompositions(), "fake", **options)
             module = tracer(stand_ins, [leaves[index] for index in places])
     except Exception as error:
         raise _untraceable(model, error) from error
