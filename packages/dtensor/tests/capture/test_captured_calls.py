@@ -539,9 +539,9 @@ def test_constants_are_folded_and_repeats_and_unused_work_are_dropped():
 def test_a_custom_operator_runs_each_time_and_may_keep_its_operand():
     with torch.library._scoped_library("captured", "DEF") as library:
         kept = []
-        library.define("keep(Tensor x) -> Tensor")
-        library.impl("keep", lambda x: kept.append(x) or x[x > 0], "CPU")
-        captured = capture(lambda x: torch.ops.captured.keep(x * 2)[1:])
+        library.define("keep(Tensor x, *, int from) -> Tensor")
+        library.impl("keep", lambda x, **least: kept.append(x) or x[x > least["from"]], "CPU")
+        captured = capture(lambda x: torch.ops.captured.keep(x * 2, **{"from": 0})[1:])
         assert [captured(torch.full((2,), n)).item() for n in (1.0, 2.0, 3.0)] == [2, 4, 6]
         assert [each[0] for each in kept] == [2, 4, 6]
         with pytest.raises(RuntimeError, match="dynamic_output_shape"):

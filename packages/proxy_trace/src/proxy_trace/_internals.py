@@ -1,8 +1,6 @@
 """What dtensor uses beyond the public interface: flat programs, for its captured steps."""
 
-from proxy_trace._errors import refusal as refusal
 from proxy_trace._flat.arguments import Arguments as Arguments
-from proxy_trace._flat.arguments import Same as Same
 from proxy_trace._flat.listeners import NEEDS_GRADIENTS as NEEDS_GRADIENTS
 from proxy_trace._flat.passes import drop_unused as drop_unused
 from proxy_trace._flat.passes import simplify as simplify

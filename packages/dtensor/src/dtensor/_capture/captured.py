@@ -122,10 +122,15 @@ class Captured:
         try:
             _require_replayable(notes, before != _surfaces(arguments))
             table.add(key, Program(recording, arguments, result, uses, notes.confirmed))
-        except TraceError as error:
+        except Exception as error:  # The call is done and right, whatever becomes of its trace.
             _note_detour(table)
+            reason = (
+                error
+                if isinstance(error, TraceError)
+                else f"No program came of its trace: {error!r}"
+            )
             if table.note_refusal(key, may_pass=isinstance(error, StateChangedError)):
-                self._say(str(error), stacklevel=4)
+                self._say(str(reason), stacklevel=4)
         return result
 
     def _say(self, reason: str, kind: str | None = None, stacklevel: int = 3) -> None:

@@ -29,6 +29,8 @@ def say_eager(model: Any, error: Exception) -> None:
 
 @final
 class Step:
+    """What is captured. It leaves the stand-ins as it found them, so that the next key is equal."""
+
     def __init__(self, model: Any) -> None:
         self.model, self.__qualname__ = model, f"A decoding step of {type(model).__name__}"
 
@@ -132,9 +134,8 @@ class Decoding:
 
     def _padded(self, cache: Any, room: Room, kwargs: dict[str, Any]) -> Padded | None:
         """Only an encoder of tokens is sure to honour a mask. Others have one length."""
-        if self.model.main_input_name != "input_ids" or _has_empty_row(
-            kwargs.get("attention_mask")
-        ):
+        takes_tokens = self.model.main_input_name == "input_ids"
+        if not takes_tokens or _has_empty_row(kwargs.get("attention_mask")):
             return None
         layers, states = cache.cross_attention_cache.layers, kwargs["encoder_outputs"][0]
         if room.padded is None or not room.padded.is_of(layers, states):

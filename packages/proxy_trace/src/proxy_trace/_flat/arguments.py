@@ -117,6 +117,7 @@ def _mutable(arguments: Arguments, value: Any) -> None:
 
 
 def _tuple(arguments: Arguments, value: Any) -> None:
+    """Unlike a list, it is not told apart from an equal one."""
     _mutable(arguments, value)
 
 

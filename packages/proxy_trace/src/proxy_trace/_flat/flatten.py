@@ -119,30 +119,28 @@ class _Flattening:
         kwargs = {name: self.operand(given) for name, given in node.kwargs.items()}
         step = Step(op, tuple(self.operand(node.args)), kwargs)
         step.writes = _written(op, step)
-        step.may_raise = any(each.name in _INDICES for each in schema_of(op).arguments)
         written = [each for each in sources if each.view in step.writes]
-        made: list[Buffer | None] = []
-        results = []
-        for form in value if isinstance(value, list) or type(value) is tuple else [value]:
-            result, buffer = _result(op, form, written, sources)
-            results.append(result)
-            made.append(buffer)
         is_single = not isinstance(value, list) and type(value) is not tuple
+        pairs = [_result(op, form, written, sources) for form in ([value] if is_single else value)]
+        results, made = [result for result, _ in pairs], [buffer for _, buffer in pairs]
         step.results = made[0] if is_single else made
-        is_custom = op.namespace != "aten"
-        is_view = not step.made and all(type(each) is _Placed for each in results) and results
+        self._find_effects(step, returns_nothing=value is None)
+        only_views = not step.made and all(type(each) is _Placed for each in results)
+        if not only_views or step.writes or step.effect is Effect.ANY:
+            self.steps.append(step)
+        return results[0] if is_single else results
+
+    def _find_effects(self, step: Step, returns_nothing: bool) -> None:
+        op = step.op
         is_assertion = "assert" in op.__name__ or "check_errors" in op.__name__
-        step.may_raise |= is_assertion
-        is_for_effect = value is None and not (step.writes or is_assertion)
-        if is_custom or draws_numbers(op, step.args, kwargs) or is_for_effect:
+        step.may_raise = is_assertion or any(x.name in _INDICES for x in schema_of(op).arguments)
+        is_for_effect = returns_nothing and not (step.writes or is_assertion)
+        if op.namespace != "aten" or is_for_effect or draws_numbers(op, step.args, step.kwargs):
             step.effect = Effect.ANY
-        if is_custom and op.namespace not in self._trusted:
+        if op.namespace not in ("aten", *self._trusted):
             step.is_opaque = True
             for buffer in (*step.made, *(view.buffer for view in step.reads)):
                 buffer.is_shared = True
-        if not is_view or step.writes or step.effect is Effect.ANY:
-            self.steps.append(step)
-        return results[0] if is_single else results
 
     def _restrided(self, node: Node, op: Operator, source: _Placed) -> _Placed:
         if op.overloadpacket not in _RESTRIDING or node.all_input_nodes[0].op == "get_attr":

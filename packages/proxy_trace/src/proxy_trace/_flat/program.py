@@ -8,8 +8,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from subclass_core._internals import Operator
-
 Sizes = tuple[int, ...]
 
 
@@ -105,10 +103,6 @@ class Step:
     def made(self) -> list[Buffer]:
         results = self.results
         return list(filter(None, results if isinstance(results, list) else [results]))
-
-    @property
-    def is_custom(self) -> bool:
-        return isinstance(self.op, Operator) and self.op.namespace != "aten"
 
     @property
     def is_seen(self) -> bool:

@@ -1,5 +1,6 @@
 """A flat program as one Python function with no loop. Only names of our own enter its text."""
 
+import keyword
 from collections.abc import Callable, Sequence
 from typing import Any, final
 
@@ -46,14 +47,14 @@ class _Writer:
 
     def add(self, step: Step, is_used: Callable[[Buffer], bool]) -> None:
         words = [self._text(value) for value in step.args]
-        words += [f"{name}={self._text(value)}" for name, value in step.kwargs.items()]
+        for name, value in step.kwargs.items():
+            text = self._text(value)
+            words.append(f"**{{{name!r}: {text}}}" if keyword.iskeyword(name) else f"{name}={text}")
         call = f"{self._constant(direct_call(step.op))}({', '.join(words)})"
         if step.check is not None:
-            expected, where = step.check
-            reason = self._constant(f"The value that it reads at {where} has changed.")
-            self.lines.append(
-                f"if not same_value({call}, {self._constant(expected)}): return {reason}"
-            )
+            expected = self._constant(step.check.expected)
+            reason = self._constant(f"The value that it reads at {step.check.where} has changed.")
+            self.lines.append(f"if not same_value({call}, {expected}): return {reason}")
             return
         used = [buffer for buffer in step.made if is_used(buffer)]
         for buffer in used:
@@ -71,10 +72,9 @@ class _Writer:
     def give_up_on_errors(self) -> None:
         """In the lines so far. The function itself then raises the error, or handles it."""
         if self.lines:
-            handler = (
-                f"except Exception: return {self._constant('An operator has raised an error.')}"
-            )
-            self.lines = ["try:", *(f"    {line}" for line in self.lines), handler]
+            reason = self._constant("An operator has raised an error.")
+            body = [f"    {line}" for line in self.lines]
+            self.lines = ["try:", *body, f"except Exception: return {reason}"]
 
     def release(self, buffers: set[Buffer]) -> None:
         if names := sorted(self._variables[b] for b in buffers if b in self._variables):
@@ -91,13 +91,14 @@ class _Writer:
 
     def _verify(self, step: Step, buffer: Buffer) -> None:
         """Another back end may give other strides. Kernels and views count on the shape."""
+        if not isinstance(step.op, Operator):
+            return
         name, known = self._variables[buffer], self._constant(buffer)
         differs = f"{name}.shape != {buffer.size}"
         if sum(size > 1 for size in buffer.size) > 1:
             differs += f" or {name}.stride() != {buffer.stride}"
         line = f"{name} = fitted({name}, {known}, {self._constant(step.op)})"
-        if isinstance(step.op, Operator):
-            self.lines.append(line if step.is_opaque else f"if {differs}: {line}")
+        self.lines.append(line if step.is_opaque else f"if {differs}: {line}")
 
     def _text(self, value: Any) -> str:
         if type(value) is View:
