@@ -14,7 +14,7 @@ from pathlib import Path
 
 PACKAGE = Path(__file__).resolve().parents[1]
 COMPILER = os.environ.get("CXX", "g++")
-TESTS = ("test_random_programs.py", "test_replayed_kernels.py", "test_capture_guards.py")
+TESTS = ("test_random_programs.py", "test_captured_kernels.py", "test_capture_guards.py")
 FLAGS = (
     *("-std=c++17", "-shared", "-fPIC", "-O1", "-g1", "-fno-omit-frame-pointer"),
     *("-fsanitize=address,undefined", "-fno-sanitize-recover=all"),

@@ -164,6 +164,8 @@ def test_one_token_times_a_weight_that_lies_either_way_is_rounded_once(dtype, ca
             exact = torch.addmm(bias.double(), x.double(), weight.double()).to(dtype)
             assert torch.equal(whole(torch.addmm(bias, x, sharded)), exact)
             assert torch.equal(whole(nn.functional.linear(x, sharded.t(), bias)), exact)
+            two = torch.cat([x, -x])  # Its call differs from those in sizes alone.
+            assert_close(whole(nn.functional.linear(two, sharded.t(), bias))[:1], exact)
 
     funcol.simulate(run, 2)
     is_ours = has_kernels() or (

@@ -75,6 +75,8 @@ def _product(
         return None
     if rows == 1 and (left_steps[1] != 1 or 1 not in right_steps):
         return None
+    if rows > 1 and left.dtype != torch.float32:
+        return None
     # `suit` has seen their dtype. A new tensor may be fake.
     result = left.new_empty(*leading, columns)
     first, second = _address(left), _address(right)
