@@ -12,12 +12,14 @@ if(NOT CMAKE_CXX_COMPILER_ID MATCHES "GNU|Clang" OR MSVC)
 endif()
 python_add_library(_kernels MODULE WITH_SOABI kernels/binding.cpp)
 target_compile_features(_kernels PRIVATE cxx_std_17)
+target_link_libraries(_kernels PRIVATE ${CMAKE_DL_LIBS})
 install(TARGETS _kernels LIBRARY DESTINATION dtensor)
 
 function(add_kernels name)
   add_library(${name} OBJECT kernels/kernels.cpp)
   target_compile_features(${name} PRIVATE cxx_std_17)
-  set_target_properties(${name} PROPERTIES POSITION_INDEPENDENT_CODE ON CXX_VISIBILITY_PRESET hidden)
+  set_target_properties(
+    ${name} PROPERTIES POSITION_INDEPENDENT_CODE ON CXX_VISIBILITY_PRESET hidden)
   target_compile_definitions(${name} PRIVATE KERNELS_RUN=${name})
   target_compile_options(
     ${name} PRIVATE -Wall -Wextra -ffp-contract=off -fno-math-errno -fno-trapping-math ${ARGN})

@@ -1,7 +1,8 @@
 // Attention of a few queries that share their keys.
 //
 // The last dimensions are the queries, the keys and the depth. The operands are the result, the
-// queries, keys and values, room for the scores, and perhaps a mask to add. The option is the scale.
+// queries, keys and values, room for the scores, and perhaps a mask to add. The option is the
+// scale.
 
 #pragma once
 

@@ -2,6 +2,7 @@
 // _capture/encoding.py and _rules/products.py.
 
 #include <Python.h>
+#include <dlfcn.h>
 
 #include <string_view>
 #include <vector>
@@ -16,7 +17,7 @@ namespace {
 using kernels::Word;
 
 kernels::Run* chosen = kernels::portable;
-bool is_amd = false;
+kernels::Machine machine;
 
 kernels::Run* named(std::string_view name) {
 #ifdef KERNELS_X86
@@ -38,7 +39,7 @@ PyObject* choose(PyObject*, PyObject* name) {
 
 PyObject* finish(const Word* words, const Word* end, char* const* slots) {
   PyThreadState* state = PyEval_SaveThread();
-  const bool is_done = chosen(words, end, slots, is_amd);
+  const bool is_done = chosen(words, end, slots, machine);
   PyEval_RestoreThread(state);
   if (is_done) return Py_NewRef(Py_None);
   return PyErr_Format(PyExc_IndexError, "index_copy_(): an index is out of bounds");
@@ -70,12 +71,12 @@ PyObject* times_vector(PyObject*, PyObject* args) {
     return nullptr;
   }
   const Word words[] = {
-      kernels::kProduct, 3, 4, 2, 1, columns, depth,  //
+      kernels::kProduct, 3, 4, 3, 1, columns, depth,  //
       0, type, row, 0, 0, 1,                          //
       0, type, result, 0, 1, 0,                       //
       0, type, matrix, 0, across, down,               //
       0, type, bias, 0, 1, 0,                         //
-      columns, bias != 0,
+      1, columns, bias != 0,
   };
   char* const slots[] = {nullptr};
   return finish(words, words + sizeof words / sizeof(Word), slots);
@@ -118,13 +119,20 @@ PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_kernels", nullptr, -1, method
 
 PyMODINIT_FUNC PyInit__kernels() {
 #ifdef KERNELS_X86
-  is_amd = __builtin_cpu_is("amd");
+  machine.is_amd = __builtin_cpu_is("amd");
 #endif
+  // Only if PyTorch has loaded it. A second pool's threads would compete with the first's.
+  if (void* library = dlopen("libgomp.so.1", RTLD_LAZY | RTLD_NOLOAD)) {
+    void* const function = dlsym(library, "GOMP_parallel");
+    machine.in_parallel = reinterpret_cast<decltype(machine.in_parallel)>(function);
+  }
   for (const char* name : {"avx2", "avx512"}) chosen = named(name) ? named(name) : chosen;
   PyObject* module = PyModule_Create(&definition);
-  if (module && (PyModule_AddIntConstant(module, "is_amd", is_amd) < 0 ||
-                 PyModule_AddIntConstant(module, "has_avx2", named("avx2") != nullptr) < 0)) {
-    Py_CLEAR(module);
-  }
+  const auto add = [&](const char* name, bool value) {
+    if (module && PyModule_AddIntConstant(module, name, value) < 0) Py_CLEAR(module);
+  };
+  add("is_amd", machine.is_amd);
+  add("has_avx2", named("avx2") != nullptr);
+  add("has_threads", machine.in_parallel != nullptr);
   return module;
 }

@@ -8,25 +8,25 @@ namespace kernels {
 namespace {
 
 template <class T>
-bool run_as(Kernel& kernel, bool is_amd) {
+bool run_as(Kernel& kernel, const Machine& machine) {
   return kernel.repeat(3, [&] {
-    kernel.kind == kProduct ? products<T>(kernel, is_amd) : attention<T>(kernel);
+    kernel.kind == kProduct ? products<T>(kernel, machine) : attention<T>(kernel);
     return true;
   });
 }
 
-bool run(Kernel& kernel, bool is_amd) {
+bool run(Kernel& kernel, const Machine& machine) {
   if (kernel.kind == kMap) return kernel.repeat(1, [&] { return map_row(kernel); });
   const bool is_wide = kernel.operands[0].type == kFloat32;
-  return is_wide ? run_as<float>(kernel, is_amd) : run_as<BFloat16>(kernel, is_amd);
+  return is_wide ? run_as<float>(kernel, machine) : run_as<BFloat16>(kernel, machine);
 }
 
 }  // namespace
 
-bool KERNELS_RUN(const Word* words, const Word* end, char* const* slots, bool is_amd) {
+bool KERNELS_RUN(const Word* words, const Word* end, char* const* slots, const Machine& machine) {
   while (words != end) {
     Kernel kernel(words, slots);
-    if (!run(kernel, is_amd)) return false;
+    if (!run(kernel, machine)) return false;
     words = kernel.end;
   }
   return true;

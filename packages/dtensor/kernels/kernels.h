@@ -22,8 +22,14 @@ constexpr int kMostDims = 12, kMostOperands = 16, kMostRegisters = 48, kMostRows
 enum Kind : Word { kMap, kProduct, kAttention };
 enum Type : Word { kFloat32, kBFloat16, kBool, kInt64 };
 
-// False if an index was out of range. `is_amd` chooses how weights are fetched.
-using Run = bool(const Word* words, const Word* end, char* const* slots, bool is_amd);
+struct Machine {
+  bool is_amd = false;  // It chooses how weights are fetched.
+  // `GOMP_parallel`, of the OpenMP library that has PyTorch's threads. It may be null.
+  void (*in_parallel)(void (*work)(void*), void* data, unsigned threads, unsigned flags) = nullptr;
+};
+
+// False if an index was out of range.
+using Run = bool(const Word* words, const Word* end, char* const* slots, const Machine& machine);
 
 // One source, compiled for each instruction set.
 Run portable, avx2, avx512;

@@ -40,7 +40,9 @@ struct Operand {
 
   // Of a dimension that is counted from the last, which is 1.
   Word stride(int back) const { return strides_end[-back]; }
-  Word width() const { return type == kFloat32 ? 4 : type == kBFloat16 ? 2 : type == kBool ? 1 : 8; }
+  Word width() const {
+    return type == kFloat32 ? 4 : type == kBFloat16 ? 2 : type == kBool ? 1 : 8;
+  }
 
   template <class T>
   T* as() const {

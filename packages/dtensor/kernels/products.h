@@ -1,8 +1,8 @@
 // A few rows times a matrix, at the speed at which the matrix can be read. Sums are in float32.
 //
 // The last dimensions are the rows, the columns and the depth. The first operand is the rows. Each
-// product of them then has a result, a matrix and perhaps a bias; and two options, which are its
-// number of columns and whether it has a bias.
+// product of them then has a result, a matrix and perhaps a bias. The options are the number of
+// threads, and then for each product its number of columns and whether it has a bias.
 
 #pragma once
 
@@ -128,28 +128,47 @@ void weighted_sums(Lines<Factor> rows, Lines<T> matrix, Word columns, Emit emit)
   }
 }
 
+// One of `shares` parts of each product's columns. A column's bits do not depend on which it is in.
 template <class T>
-void products(const Kernel& kernel, bool is_amd) {
+void share_of_products(const Kernel& kernel, Word share, Word shares, bool is_amd) {
   // A smaller matrix may well stay in the cache.
   constexpr Word kFewestStreamed = 1 << 15;
   const Word depth = kernel.size(1);
   const Lines<T> rows{kernel.operands[0].as<T>(), kernel.operands[0].stride(3), kernel.size(3)};
   const Operand* next = kernel.operands + 1;
-  for (const Word* option = kernel.options; option != kernel.end; option += 2) {
+  for (const Word* option = kernel.options + 1; option != kernel.end; option += 2) {
     const Operand &result = *next++, &matrix = *next++, *bias = option[1] ? next++ : nullptr;
-    const Word columns = option[0];
+    const Word pairs = (option[0] + kPair - 1) / kPair, first = pairs * share / shares * kPair;
+    const Word columns = least(pairs * (share + 1) / shares * kPair, option[0]) - first;
     const auto emit = [&](Word row, Word column, float sum) {
-      if (bias) sum += bias->get(row * bias->stride(3) + column * bias->stride(2));
-      result.set(row * result.stride(3) + column * result.stride(2), sum);
+      if (bias) sum += bias->get(row * bias->stride(3) + (first + column) * bias->stride(2));
+      result.set(row * result.stride(3) + (first + column) * result.stride(2), sum);
     };
-    const bool is_streamed = is_amd && columns * depth >= kFewestStreamed;
+    const T* const start = matrix.as<T>() + first * matrix.stride(2);
+    const bool is_streamed = is_amd && option[0] * depth >= kFewestStreamed;
     if (matrix.stride(1) == 1) {
-      dots(rows, {matrix.as<T>(), matrix.stride(2), columns, is_streamed}, depth, emit);
+      dots(rows, {start, matrix.stride(2), columns, is_streamed}, depth, emit);
     } else {
-      const Lines<T> lines{matrix.as<T>(), matrix.stride(1), depth, is_streamed};
-      weighted_sums(rows, lines, columns, emit);
+      weighted_sums(rows, Lines<T>{start, matrix.stride(1), depth, is_streamed}, columns, emit);
     }
   }
+}
+
+template <class T>
+void products(const Kernel& kernel, const Machine& machine) {
+  struct Job {
+    const Kernel& kernel;
+    bool is_amd;
+    Word shares, taken;
+  } job{kernel, machine.is_amd, kernel.options[0], 0};
+  const auto work = [](void* data) {
+    Job& job = *static_cast<Job*>(data);
+    // OpenMP may give fewer threads than it is asked for.
+    for (Word share; (share = __atomic_fetch_add(&job.taken, 1, __ATOMIC_RELAXED)) < job.shares;) {
+      share_of_products<T>(job.kernel, share, job.shares, job.is_amd);
+    }
+  };
+  job.shares == 1 ? work(&job) : machine.in_parallel(work, &job, job.shares, 0);
 }
 
 }  // namespace

@@ -2,6 +2,7 @@ from torch import Tensor
 
 is_amd: int
 has_avx2: int
+has_threads: int
 
 def choose(instruction_set: str, /) -> bool: ...
 def run(words: bytes, /, *tensors: Tensor) -> None: ...

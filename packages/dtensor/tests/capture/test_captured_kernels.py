@@ -10,6 +10,7 @@ from torch.nn import functional
 from torch.testing import assert_close
 
 import dtensor
+from dtensor._rules import products
 
 FLOATS = [torch.float32, torch.bfloat16]
 ODD = [0.0, -0.0, 1e-30, -1e-6, 1e-3, 0.6, -9.5, 20.0, 88.5, -87.0, -103.0, 200.0, -3e38]
@@ -112,9 +113,13 @@ def test_an_operator_on_rows_has_pytorchs_values(name, shape, dtype):
 
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
 @pytest.mark.parametrize("is_transposed", [False, True])
-def test_products_are_exact_at_every_edge_of_a_tile(is_transposed, dtype):
+@pytest.mark.parametrize("threads", [1, 3])
+def test_products_are_exact_at_every_edge_of_a_tile(threads, is_transposed, dtype):
+    torch.set_num_threads(threads if products.has_threads else 1)
     sizes = [(rows, 33, 9) for rows in (1, 2, 3, 5, 8)] + [(1, 1, 1), (2, 1, 3), (1, 5, 1)]
-    sizes += [(1, 64, 35), (7, 31, 4200), (1, 7, 4200)] + [(32, 40, 6)] * is_transposed
+    sizes += [(1, 64, 35), (7, 31, 4200), (1, 7, 4200), (8, 2100, 5), (1, 700, 101)] + [
+        (32, 40, 6)
+    ] * is_transposed
 
     def function(*operands):
         return [torch.addmm(*each) for each in zip(*[iter(operands)] * 3, strict=True)]

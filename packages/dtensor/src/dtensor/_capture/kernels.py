@@ -78,13 +78,18 @@ class Product:
     rows: View
     parts: list[list[View]]
     """For each product of those rows: its result, its matrix and perhaps a bias."""
+    threads: int = 1
 
     def step(self) -> Step:
         return Step(self, tuple(self.words().operands), writes=[part[0] for part in self.parts])
 
     def words(self) -> Words:
         options = [word for part in self.parts for word in (part[0].size[-2], len(part) - 2)]
-        return Words(1, [self.rows, *(view for part in self.parts for view in part)], options)
+        return Words(
+            1,
+            [self.rows, *(view for part in self.parts for view in part)],
+            [self.threads, *options],
+        )
 
 
 @dataclass

@@ -8,14 +8,14 @@ import torch
 from dtensor._capture import maps, matrices
 from dtensor._capture.formulas import FORMULAS
 from dtensor._capture.fusion import Fusion
-from dtensor._capture.kernels import MOST_DIMS, TYPES, Kernel, Map
+from dtensor._capture.kernels import MOST_DIMS, TYPES, Kernel, Map, Product
 from dtensor._planning.schema import describe
 from dtensor._torch import Operator
 from proxy_trace._internals import Effect, Flat, Step, View, drop_unused
 
 # Past this many elements, a call costs nothing beside the work, and its memory need not be kept.
 _LARGEST_MAP = 2**18
-# The kernels have one thread. Where PyTorch has more, it shares out a map or a product of these.
+# A kernel with one thread leaves more than this to PyTorch, where that has several.
 _LARGEST_MAP_BESIDE_THREADS, _LARGEST_PRODUCT_BESIDE_THREADS = 2**15, 2**18
 
 _WAYS: dict[str, Callable[..., Sequence[Kernel] | None]] = {
@@ -73,4 +73,5 @@ def _is_small(step: Step) -> bool:
     work, has_threads = math.prod(step.reads[0].size), torch.get_num_threads() > 1
     if type(step.op) is Map:
         return work <= (_LARGEST_MAP_BESIDE_THREADS if has_threads else _LARGEST_MAP)
-    return not has_threads or work <= _LARGEST_PRODUCT_BESIDE_THREADS
+    is_shared_out = type(step.op) is Product and step.op.threads > 1
+    return not has_threads or is_shared_out or work <= _LARGEST_PRODUCT_BESIDE_THREADS

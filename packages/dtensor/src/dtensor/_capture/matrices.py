@@ -4,14 +4,17 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import torch
+
 from dtensor._capture.fusion import Fusion
 from dtensor._capture.kernels import MOST_OPERANDS, MOST_ROWS, Attention, Product, temporary
 from dtensor._capture.strides import broadcast, rearranged, split
-from dtensor._rules.products import KINDS
+from dtensor._rules.products import KINDS, has_threads
 from proxy_trace._internals import Step, View
 
 # Where a matrix lies by rows, each row of the product passes over its sums again.
 _MOST_WEIGHTED = 8
+_FEWEST_SHARED_OUT = 2**16  # Multiplications. Fewer take no longer than waking a thread.
 
 
 def product(
@@ -37,7 +40,10 @@ def product(
     matrix.stride = (*matrix.stride[:-2], across, down)
     sums = [result] if bias is None else [result, broadcast(bias, result.size)]
     into, *added = (rearranged(view, size, [*outer, -2, -1, None]) for view in sums)
-    return [Product(rearranged(left, size, [*outer, -2, None, -1]), [[into, matrix, *added]])]
+    is_shared_out = has_threads and math.prod(size[-3:]) >= _FEWEST_SHARED_OUT
+    threads = torch.get_num_threads() if is_shared_out else 1
+    given = rearranged(left, size, [*outer, -2, None, -1])
+    return [Product(given, [[into, matrix, *added]], threads)]
 
 
 def attention(
@@ -105,8 +111,10 @@ def joined(steps: list[Step]) -> list[Step]:
     for step in steps:
         this, last = step.op, result[-1].op if result else None
         if isinstance(this, Product) and isinstance(last, Product) and _share_rows(last, this):
-            both = Product(last.rows, last.parts + this.parts)
-            if len(both.words().operands) <= MOST_OPERANDS:
+            both = Product(last.rows, last.parts + this.parts, max(last.threads, this.threads))
+            made = {view.buffer for view in result[-1].writes}
+            is_free = made.isdisjoint(view.buffer for view in step.reads)
+            if is_free and len(both.words().operands) <= MOST_OPERANDS:
                 result[-1] = both.step()
                 continue
         result.append(step)
@@ -114,8 +122,8 @@ def joined(steps: list[Step]) -> list[Step]:
 
 
 def _share_rows(first: Product, second: Product) -> bool:
-    """Not in a batch, where the second would start before the first has finished."""
     one, other = (
-        View(x.buffer, x.offset, x.size[::2], x.stride) for x in (first.rows, second.rows)
+        View(x.buffer, x.offset, (*x.size[:-2], x.size[-1]), x.stride)
+        for x in (first.rows, second.rows)
     )
-    return len(first.rows.size) == 3 and one == other
+    return one == other

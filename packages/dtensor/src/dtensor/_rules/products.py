@@ -17,9 +17,9 @@ from dtensor._torch import is_traced
 try:
     from dtensor import _kernels
 except ImportError:
-    has_kernels = has_avx2 = is_available = False
+    has_kernels = has_avx2 = has_threads = is_available = False
 else:
-    has_kernels, has_avx2 = True, bool(_kernels.has_avx2)
+    has_kernels, has_avx2, has_threads = True, bool(_kernels.has_avx2), bool(_kernels.has_threads)
     is_available = has_avx2 and bool(_kernels.is_amd) and torch.backends.mkl.is_available()
 
 KINDS = {torch.float32: 0, torch.bfloat16: 1}
