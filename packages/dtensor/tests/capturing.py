@@ -13,6 +13,13 @@ from dtensor._rules import products
 INSTRUCTION_SETS = ("portable", "avx2", "avx512")
 
 
+@pytest.fixture(autouse=True)
+def no_grad():
+    """Holds for every test of a file that imports it."""
+    with torch.no_grad():
+        yield
+
+
 @contextlib.contextmanager
 def instruction_set(name):
     if not (products.has_kernels and products._kernels.choose(name)):
