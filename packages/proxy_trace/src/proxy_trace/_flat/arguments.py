@@ -147,7 +147,7 @@ def _itself(arguments: Arguments, value: Any) -> None:
 def _other(arguments: Arguments, value: Any) -> None:
     if arguments._tensors.is_value(type(value)):
         arguments.key += (type(value), value)
-    elif callable(value) or type(value) is object:
+    elif callable(value):
         _itself(arguments, value)
     else:
         raise TraceError(
