@@ -13,6 +13,7 @@ from dtensor.parallel._infer.choosing import infer_plan
 from dtensor.parallel._infer.plan import InferredPlan
 from dtensor.parallel._tensor.linear import ColwiseParallel, RowwiseParallel
 from dtensor.parallel._tensor.loss import loss_parallel
+from dtensor.parallel._tensor.parameters import ShardParameters
 from dtensor.parallel._tensor.plans import parallelize_module
 from dtensor.parallel._tensor.prepare import (
     PrepareModuleInput,
@@ -36,6 +37,7 @@ __all__ = [
     "PrepareModuleOutput",
     "RowwiseParallel",
     "SequenceParallel",
+    "ShardParameters",
     "UnshardHandle",
     "fully_shard",
     "infer_plan",

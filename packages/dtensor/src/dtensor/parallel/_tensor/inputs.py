@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from dtensor._conversion import boundary
 from dtensor._conversion.gradients import reduce_gradient_once
 from dtensor._conversion.replicas import agree_on_shape
 from dtensor._conversion.transforms import is_dtensor, layout_of
+from dtensor._errors import ShardingError
 from dtensor._layout.checks import checked_layout
 from dtensor._layout.layout import Layout
 from dtensor._layout.mesh import DeviceMesh
@@ -25,6 +27,16 @@ from dtensor._runtime.watch import Watch, confirm_on_all_ranks
 from dtensor._tensor import DTensor
 from dtensor._torch import is_transformed
 from dtensor._torch.dynamo import graph_node
+
+
+def one_placement(layouts: Any, argument: str) -> tuple[Placement, ...]:
+    """A style's layout argument: one placement, alone or in a sequence."""
+    placements = tuple(layouts) if isinstance(layouts, Sequence) else (layouts,)
+    if len(placements) != 1 or not isinstance(placements[0], Placement):
+        raise ShardingError(
+            f"{argument} is {layouts!r}. Give one placement, such as Replicate() or Shard(1)."
+        )
+    return placements
 
 
 def first_argument(module: nn.Module) -> str | None:

@@ -1,7 +1,6 @@
 """Splitting a linear layer or an embedding by its output features, or by its input features."""
 
 import functools
-from collections.abc import Sequence
 from operator import attrgetter
 from typing import Any, ClassVar, final
 
@@ -19,7 +18,13 @@ from dtensor._tensor import DTensor
 from dtensor._torch import transforms_active
 from dtensor._torch.dynamo import graph_node
 from dtensor.parallel._tensor.forward import LayerForward
-from dtensor.parallel._tensor.inputs import as_dtensor, before_autocast, placed_along, whole_along
+from dtensor.parallel._tensor.inputs import (
+    as_dtensor,
+    before_autocast,
+    one_placement,
+    placed_along,
+    whole_along,
+)
 from dtensor.parallel._tensor.style import ParallelStyle
 
 _Sizes = int | tuple[int, ...]
@@ -47,16 +52,6 @@ def _sources_of_weight(module: nn.Module, shard: Shard) -> dict[str, Placement]:
     return {name: shard for name, source in sources.items() if source.shape[shard.dim] == length}
 
 
-def _as_placements(layouts: Any, argument: str) -> tuple[Placement, ...]:
-    """A style's layout argument: one placement, alone or in a sequence."""
-    placements = tuple(layouts) if isinstance(layouts, Sequence) else (layouts,)
-    if len(placements) != 1 or not isinstance(placements[0], Placement):
-        raise ShardingError(
-            f"{argument} is {layouts!r}. Give one placement, such as Replicate() or Shard(1)."
-        )
-    return placements
-
-
 class _LayerStyle(ParallelStyle):
     _splits_output: ClassVar[bool]
 
@@ -71,9 +66,9 @@ class _LayerStyle(ParallelStyle):
     ) -> None:
         self.features = Shard(-1, unit=unit, period=period)
         self.input_layouts = (
-            None if input_layouts is None else _as_placements(input_layouts, "input_layouts")
+            None if input_layouts is None else one_placement(input_layouts, "input_layouts")
         )
-        self.output_layouts = _as_placements(output_layouts or self._usual_output, "output_layouts")
+        self.output_layouts = one_placement(output_layouts or self._usual_output, "output_layouts")
         whole = self.output_layouts[0].is_replicate()
         self.use_local_output = whole if use_local_output is None else use_local_output
 

@@ -30,11 +30,11 @@ class ParallelStyle(abc.ABC):
     def _check(self, module: nn.Module, device_mesh: DeviceMesh) -> None:  # noqa: B027
         """Raise if `_apply` would, before any module of the plan has changed."""
 
-    def _shard(self, module: nn.Module, name: str, mesh: DeviceMesh, placement: Placement) -> None:
+    def _shard(self, module: nn.Module, name: str, mesh: DeviceMesh, *placed: Placement) -> None:
         """Replace the parameter `name` of `module` by a DTensor."""
         parameter = getattr(module, name)
         sharded = distribute_tensor(
-            parameter.detach(), mesh, [placement], src_data_rank=self.src_data_rank
+            parameter.detach(), mesh, placed, src_data_rank=self.src_data_rank
         )
         if isinstance(parameter, DTensor) and sharded._layout is parameter._layout:
             return
