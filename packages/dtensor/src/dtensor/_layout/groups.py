@@ -15,58 +15,59 @@ _ACROSS, _WITHIN = "/groups", "/members"
 _Item = TypeVar("_Item")
 
 
-def grouped(mesh: DeviceMesh, size: int) -> DeviceMesh:
-    """The 1-D `mesh` as groups of `size` ranks. Its root keeps its other dimensions."""
-    root, (at,) = mesh.origin or (mesh, (0,))
-    names = list(root._lines_from())
-    shape, pair = (mesh.size() // size, size), (names[at] + _ACROSS, names[at] + _WITHIN)
-    fine = rebuild_mesh(
-        root.device_type, root.ranks, _put(root.shape, at, 1, shape), _put(names, at, 1, pair)
-    )
-    if mesh.origin is None:
-        return fine
-    return rebuild_mesh(mesh.device_type, mesh.ranks, shape, pair, (fine, (at, at + 1)))
+def grouped(mesh: DeviceMesh, size: int, at: int = 0) -> DeviceMesh:
+    """`mesh` with dimension `at` as groups of `size` ranks. Its root is changed alike."""
+    names, origin = list(mesh._lines_from()), None
+    shape = _put(mesh.shape, at, 1, [mesh.shape[at] // size, size])
+    pair = [names[at] + _ACROSS, names[at] + _WITHIN]
+    if mesh.origin is not None:
+        root, dims = mesh.origin
+        shifted = [m + (m > dims[at]) for m in dims]
+        origin = grouped(root, size, dims[at]), _put(shifted, at + 1, 0, [dims[at] + 1])
+    return rebuild_mesh(mesh.device_type, mesh.ranks, shape, _put(names, at, 1, pair), origin)
 
 
 @cached
 def members_dim(mesh: DeviceMesh) -> int | None:
     """The dimension that runs within a group, if there are groups. That across them is before."""
     names = mesh.mesh_dim_names or ()
-    pairs = (m for m in range(1, len(names)) if names[m].endswith(_WITHIN))
-    return next((m for m in pairs if names[m - 1].endswith(_ACROSS)), None)
+    found = (m for m in range(1, len(names)) if str(names[m]).endswith(_WITHIN))
+    return next((m for m in found if names[m - 1] == names[m].replace(_WITHIN, _ACROSS)), None)
 
 
 @cached
-def ungrouped(root: DeviceMesh) -> DeviceMesh | None:
-    """The root that `grouped` made this one from, if it did."""
-    if (at := members_dim(root)) is None:
-        return None
-    names = root.mesh_dim_names or ()
-    shape = _put(root.shape, at - 1, 2, [root.shape[at - 1] * root.shape[at]])
+def ungrouped(mesh: DeviceMesh) -> DeviceMesh:
+    """The mesh that `grouped` made this one from, or else itself."""
+    if (at := members_dim(mesh)) is None:
+        return mesh
+    names, origin = mesh.mesh_dim_names or (), None
+    shape = _put(mesh.shape, at - 1, 2, [mesh.shape[at - 1] * mesh.shape[at]])
     names = _put(names, at - 1, 2, [names[at].removesuffix(_WITHIN)])
-    return rebuild_mesh(root.device_type, root.ranks, shape, names)
+    if mesh.origin is not None:
+        root, dims = mesh.origin
+        origin = ungrouped(root), tuple(m - (m > dims[at]) for m in dims if m != dims[at])
+    return rebuild_mesh(mesh.device_type, mesh.ranks, shape, names, origin)
 
 
 def merged(layout: Layout) -> Layout | None:
-    """A layout on a root with groups as one on the root without, unless they split it."""
-    at, coarse = members_dim(layout.mesh), ungrouped(layout.mesh)
-    if at is None or coarse is None:
-        return None
+    """The same parts on the mesh without groups; None if no one placement describes them."""
+    if (at := members_dim(layout.mesh)) is None:
+        return layout
     pair = {layout.placements[m] for m in (at - 1, at) if layout.mesh.shape[m] > 1}
-    placement = pair.pop() if pair else layout.placements[at]
-    if pair or placement.is_shard():
+    if len(pair) != 1 or (placement := pair.pop()).is_shard():
         return None
     order = [m - (m > at) for m in layout.order if m != at]
-    return layout.placed(_put(layout.placements, at - 1, 2, [placement]), order, coarse)
+    placements = _put(layout.placements, at - 1, 2, [placement])
+    return layout.placed(placements, order, ungrouped(layout.mesh))
 
 
-def refined(layout: Layout, fine: DeviceMesh) -> Layout | None:
-    """A layout on `ungrouped(fine)` as one on `fine`, unless the grouped dimension splits it."""
-    at = members_dim(fine)
-    if at is None or (placement := layout.placements[at - 1]).is_shard():
+def refined(layout: Layout, size: int, at: int) -> Layout | None:
+    """The same parts on `grouped(layout.mesh, size, at)`; None if that dimension splits them."""
+    if (placement := layout.placements[at]).is_shard():
         return None
-    order = [*(m + (m >= at) for m in layout.order), at]
-    return layout.placed(_put(layout.placements, at, 0, [placement]), order, fine)
+    order = [*(m + (m > at) for m in layout.order), at + 1]
+    placements = _put(layout.placements, at, 0, [placement])
+    return layout.placed(placements, order, grouped(layout.mesh, size, at))
 
 
 def _put(items: Sequence[_Item], at: int, count: int, new: Sequence[_Item]) -> tuple[_Item, ...]:

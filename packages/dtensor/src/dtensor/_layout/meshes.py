@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Sequence
 
 from dtensor._caches import cached
+from dtensor._layout.groups import grouped, members_dim, merged, refined, ungrouped
 from dtensor._layout.layout import Layout
 from dtensor._layout.mesh import DeviceMesh, along_lines, rebuild_mesh
 from dtensor._layout.placement import REPLICATE, Placement
@@ -75,6 +76,37 @@ def lifted(layout: Layout, root: DeviceMesh | None = None) -> Layout:
     return layout.placed(placements, order, root)
 
 
+@cached
+def _grouping(mesh: DeviceMesh, like: DeviceMesh) -> tuple[int, int] | None:
+    """If `like` has groups along a dimension of `mesh`: their size, and that dimension."""
+    root = root_of(like)
+    if (at := members_dim(root)) is None or at - 1 not in (
+        dims := dims_in(mesh, ungrouped(root)) or ()
+    ):
+        return None
+    return None if members_dim(mesh) is not None else (root.shape[at], dims.index(at - 1))
+
+
+def grouped_like(layout: Layout, mesh: DeviceMesh) -> Layout:
+    """The same parts, on a mesh that has the groups of `mesh` or like it none, if that can be."""
+    if root_of(layout.mesh) == root_of(mesh):
+        return layout
+    whole = merged(layout) or layout
+    grouping = _grouping(whole.mesh, mesh)
+    return whole if grouping is None else refined(whole, *grouping) or layout
+
+
+def on_one_root(source: Layout, target: Layout) -> tuple[Layout, Layout]:
+    """Both layouts on a mesh that both fit, or else each on its own root."""
+    if (source_whole := merged(source)) and (target_whole := merged(target)):
+        source, target = source_whole, target_whole
+    else:
+        source = grouped_like(source, target.mesh)
+        target = grouped_like(target, source.mesh)
+    root = shared_root((source.mesh, target.mesh))
+    return lifted(source, root), lifted(target, root)
+
+
 def common_mesh(meshes: Sequence[DeviceMesh]) -> DeviceMesh:
     """The mesh that a call runs on: one that all fit, else the first with the ranks of all."""
     if meshes.count(meshes[0]) == len(meshes):
@@ -84,6 +116,9 @@ def common_mesh(meshes: Sequence[DeviceMesh]) -> DeviceMesh:
 
 @cached
 def _common(meshes: tuple[DeviceMesh, ...]) -> DeviceMesh:
+    if fine := next((mesh for mesh in meshes if members_dim(mesh) is not None), None):
+        pairs = [(mesh, _grouping(mesh, fine)) for mesh in meshes]
+        meshes = tuple(mesh if found is None else grouped(mesh, *found) for mesh, found in pairs)
     if all(are_twins(mesh, meshes[0]) for mesh in meshes):
         return meshes[0]
     roots = [root_of(mesh) for mesh in meshes]
@@ -102,6 +137,7 @@ def seen_from(mesh: DeviceMesh, layout: Layout) -> Layout:
     """`layout` on `mesh`. One on an unrelated mesh must move anyway, and counts as replicated."""
     if layout.mesh == mesh:
         return layout
+    layout = grouped_like(layout, mesh)
     if are_twins(layout.mesh, mesh):
         return layout.placed(layout.placements, layout.order, mesh)
     return lifted(layout, mesh) if fits(layout.mesh, mesh) else layout.replicated(mesh)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from dtensor._caches import cached
 from dtensor._layout.layout import Layout
-from dtensor._layout.meshes import lifted, shared_root
+from dtensor._layout.meshes import on_one_root
 from dtensor._layout.placement import REPLICATE, Partial, Placement
 from dtensor._layout.positions import total
 from dtensor._layout.sizes import is_static, simplest
@@ -44,8 +44,7 @@ def route(source: Layout, target: Layout) -> tuple[Hop, ...]:
     if source is target:
         return ()
     if source.mesh != target.mesh:
-        root = shared_root((source.mesh, target.mesh))
-        source, target = lifted(source, root), lifted(target, root)
+        source, target = on_one_root(source, target)
     if any(size == 0 for size in source.shape):
         return (Hop(Kind.REARRANGE, source, target, ()),)
     journey, target = _Journey(_essential(source)), _essential(target)

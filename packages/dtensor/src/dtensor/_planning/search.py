@@ -10,6 +10,7 @@ from typing import final
 
 import torch
 
+from dtensor._layout.groups import members_dim
 from dtensor._layout.layout import Layout, Splits, canonical_splits
 from dtensor._layout.meshes import seen_from
 from dtensor._layout.placement import (
@@ -85,6 +86,26 @@ class Search:
         for mesh_dim in leader.order:
             if not all(operand.placements[mesh_dim].is_replicate() for operand in self.operands):
                 choice = self._decide(replace(choice, surcharge=0), mesh_dim)
+            elif mesh_dim == members_dim(self.call.mesh):
+                choice = self._spread(choice, mesh_dim)
+        return choice
+
+    def _spread(self, choice: Choice, mesh_dim: int) -> Choice:
+        """A group holds copies of a key head so that its ranks can divide that head's queries.
+
+        Those are the rule's `spread`, or else the heads that an expanded operand only repeats.
+        """
+        if self.call.schema.is_view or self.written:
+            return choice
+        factors = [] if self.signature.spread is None else [self.signature.spread]
+        for operand, axes in zip(self.operands, self.factors.inputs, strict=True):
+            if operand.ndim > 2 and known(operand.stride[-3] == 0) and operand.shape[-3] != 1:
+                factors += factors_of(axes[-3])[-1:]
+        for factor in factors:
+            option = self._divide(choice, mesh_dim, factor, Shard(0))
+            is_free = option and not option.surcharge and option.pending == choice.pending
+            if option and is_free and self._is_valid(option, mesh_dim):
+                return option
         return choice
 
     def _decide(self, choice: Choice, mesh_dim: int) -> Choice:

@@ -84,6 +84,8 @@ class Signature:
             ranks that hold none of them.
         always: Use `local` also where none of the factors in `when` is divided.
         communicates: Whether `local` calls the share's collectives.
+        spread: The factor that the ranks of a style's group divide, where they all hold the
+            operands whole.
 
     Raises:
         ShardingError: The text cannot be read, or an option names an unknown reduction or a factor
@@ -106,6 +108,7 @@ class Signature:
     when: Collection[Factor] | None = None
     always: bool = False
     communicates: bool = False
+    spread: Factor | None = None
 
     def __post_init__(self) -> None:
         for name in ("linear", "added", "unread", "commutes", "whole", "when"):

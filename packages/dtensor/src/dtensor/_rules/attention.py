@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from dtensor._layout.groups import members_dim
 from dtensor._layout.layout import Layout
 from dtensor._layout.strides import expanded_dims
 from dtensor._moves.pieces import blank, put, take
@@ -33,7 +34,18 @@ def _signature(call: Call, *outputs: Dims) -> Signature:
         scores: list[Term] = ["b", ("g", "r"), "l", None]
         inputs["attn_mask"] = scores[-mask.ndim :]
     # The causal mask is laid out from a query's position, which a shard does not know.
-    return Signature(inputs, outputs, whole="l" if call["is_causal"] else ())
+    whole = "l" if call["is_causal"] else ()
+    return Signature(inputs, outputs, whole=whole, spread=_shared_by_group(call, not whole))
+
+
+def _shared_by_group(call: Call, has_rows: bool) -> str | None:
+    """What counts the query heads of one key head, on a mesh with groups."""
+    if (at := members_dim(call.mesh)) is None or call["query"].ndim != 4:
+        return None
+    if (heads := call["query"].shape[1]) != call["key"].shape[1]:
+        return "r"
+    # For one token, Transformers passes them as the rows of that head. Else the keys are repeated.
+    return "l" if has_rows and heads <= call.mesh.shape[at - 1] else "g"
 
 
 def _with_statistic(call: Call, results: Any) -> tuple[torch.Tensor, torch.Tensor]:
@@ -83,6 +95,7 @@ def _on_accelerator(call: Call, results: list[str], **options: Any) -> Signature
     names = itertools.chain(results, itertools.repeat(""))
     inputs = [_by_head(slot.name, x) for slot, x in zip(call.slots, call.operands, strict=True)]
     outputs = [_by_head(name, result) for name, result in zip(names, call.results, strict=False)]
+    options["spread"] = _shared_by_group(call, False)
     if call["dropout_p"] > 0:  # A rank with no head draws too, to keep its generator in step.
         return Signature(inputs, outputs, local=_widened, when="b g r", always=True, **options)
     return Signature(inputs, outputs, **options)

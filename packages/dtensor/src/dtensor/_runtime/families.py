@@ -5,6 +5,7 @@ operator on the local tensors, so does the plan of any other, and only the resul
 be found. A call gets the layouts that planning would give, so ranks agree whatever each has cached.
 """
 
+import copy
 import operator
 from collections.abc import Sequence
 from itertools import accumulate
@@ -16,13 +17,17 @@ import torch
 from dtensor._caches import new_table, recall, remember
 from dtensor._layout import split
 from dtensor._layout.forms import fills_ranks, form_of, outline
+from dtensor._layout.groups import members_dim
 from dtensor._layout.layout import Layout, SymbolicLayout
 from dtensor._layout.placement import Shard
 from dtensor._layout.sizes import is_static
 from dtensor._layout.strides import memory_order, strides_in_order
+from dtensor._planning.call import Slot
 from dtensor._planning.plan import Plan
-from dtensor._runtime.lowering import local_view, own_kernel
+from dtensor._planning.route import Kind, route
+from dtensor._runtime.lowering import Moving, local_view, own_kernel
 from dtensor._runtime.program import Effect, Program, unwrap
+from dtensor._runtime.sharded import Sharded
 from dtensor._torch import kernel_of, unobserved, without_modes
 
 _families: dict[Any, Any] = new_table()
@@ -51,6 +56,14 @@ class _Result(NamedTuple):
     """For each dimension that is split, the operand and its dimension that are as long."""
 
 
+class _Slices(NamedTuple):
+    """The ranks of a group first take their own heads, which depends on no other size."""
+
+    moving: Moving
+    sizes: list[tuple[Slot, int, int]]
+    """The operand, the dimension and its size, for each that is cut."""
+
+
 @final
 class _Operators:
     """The kernel runs, and sizes are read off its results, or for a split off the operands."""
@@ -68,6 +81,12 @@ class _Operators:
         if known is None or type(known) is Program:
             return known and (known, known)
         kernel = own_kernel(self.record, self.args, self.kwargs)
+        known, slices = known
+        if slices is not None:
+            if any(slot.get(self.args, self.kwargs).shape[d] != n for slot, d, n in slices.sizes):
+                return None
+            moving = copy.copy(slices.moving)
+            moving.kernel, kernel = kernel, moving
         positional, named = unwrap(self.args, self.kwargs)
         try:
             local = kernel(*positional, **named)
@@ -96,41 +115,59 @@ class _Operators:
 
     def learn(self, plan: Plan, program: Program) -> None:
         call = plan.call
-        if self.rank not in call.mesh.ranks or plan.targets != call.operands:
+        slices = None if plan.targets == call.operands else _slices_in_group(plan, program)
+        if self.rank not in call.mesh.ranks or (plan.targets != call.operands and not slices):
             return
         if all(operand.is_replicated for operand in call.operands):
             remember(_families, self.key, program)  # It knows no size.
             return
         layouts = plan.results if type(plan.results) is tuple else (plan.results,)
         is_blind = self.record.blind_to == "all sizes"
+        kernel = slices.moving.kernel if slices else program.kernel
         others = (int, NoneType) if is_blind else ()
         if (
             not plan.splits
             or call.schema.written
             or any(p.is_partial() for operand in call.operands for p in operand.placements)
             or not all(_is_dense(x) if type(x) is Layout else type(x) in others for x in layouts)
-            or program.kernel is not own_kernel(self.record, self.args, self.kwargs)
+            or kernel is not own_kernel(self.record, self.args, self.kwargs)
         ):
             return
+        pairs = zip(call.slots, plan.targets, strict=True)
+        targets = [x for slot, x in pairs if isinstance(slot.get(self.args, self.kwargs), Sharded)]
         results = [
-            _Result(x, memory_order(x.stride), self._sources(x)) if type(x) is Layout else None
+            _Result(x, memory_order(x.stride), _sources(x, targets)) if type(x) is Layout else None
             for x in layouts
         ]
         if all(s.dim in split for x, _, split in filter(None, results) for _, s in x.splits):
-            is_general = is_blind and _splits_whole_factors(plan)
-            remember(_families, self.key if is_general else (self.key, self.sizes), results)
+            is_general = is_blind and not slices and _splits_whole_factors(plan)
+            key = self.key if is_general else (self.key, self.sizes)
+            remember(_families, key, (results, slices))
 
-    def _sources(self, result: Layout) -> dict[int, tuple[int, int]]:
-        def dealing(layout: Layout, dim: int) -> Any:
-            return layout.shape[dim], [(m, shard.along(0)) for m, shard in layout.splits_of(dim)]
 
-        return {
-            own.dim: (index, shard.dim)
-            for _, own in result.splits
-            for index, operand in enumerate(self.operands)
-            for _, shard in operand.splits
-            if dealing(operand, shard.dim) == dealing(result, own.dim)
-        }
+def _sources(result: Layout, operands: list[Layout]) -> dict[int, tuple[int, int]]:
+    def dealing(layout: Layout, dim: int) -> Any:
+        return layout.shape[dim], [(m, shard.along(0)) for m, shard in layout.splits_of(dim)]
+
+    return {
+        own.dim: (index, shard.dim)
+        for _, own in result.splits
+        for index, operand in enumerate(operands)
+        for _, shard in operand.splits
+        if dealing(operand, shard.dim) == dealing(result, own.dim)
+    }
+
+
+def _slices_in_group(plan: Plan, program: Program) -> _Slices | None:
+    call, sizes = plan.call, list[tuple[Slot, int, int]]()
+    if (at := members_dim(call.mesh)) is None or type(program.kernel) is not Moving:
+        return None
+    for slot, operand, target in zip(call.slots, call.operands, plan.targets, strict=True):
+        hops = route(operand, target)
+        if any(hop.kind is not Kind.SLICE or hop.mesh_dims != (at,) for hop in hops):
+            return None
+        sizes += [(slot, s.dim, target.shape[s.dim]) for _, s in target.splits]
+    return _Slices(program.kernel, sizes)
 
 
 def _without_sizes(part: Any) -> Any:

@@ -150,7 +150,8 @@ class Walk:
             layer = self._layers.get(path)
             if layer is not None and any(key not in calls_of(user) for user in node.users):
                 try:
-                    return self.builder.run(placed_along, value, layer.mesh, layer.output)
+                    where = (layer.mesh, layer.output, False, *layer.group)
+                    return self.builder.run(placed_along, value, *where)
                 except ShardingError as error:
                     raise ShardingError(f"Cannot place the output of {path!r}. {error}") from None
         return value

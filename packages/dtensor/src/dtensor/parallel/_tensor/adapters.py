@@ -18,10 +18,8 @@ from dtensor._api.modules import shard_assigned_state
 from dtensor._api.parameters import inherit
 from dtensor._api.replicas import make_alike, plain_tensors
 from dtensor._layout.mesh import DeviceMesh
-from dtensor._layout.placement import REPLICATE
 from dtensor._tensor import DTensor
 from dtensor.parallel._tensor.forward import LayerForward
-from dtensor.parallel._tensor.inputs import placed_along
 from dtensor.parallel._tensor.linear import ColwiseParallel, RowwiseParallel, output_dim
 
 _FOLLOWS = "_follows_style"
@@ -97,7 +95,7 @@ def _place(adapter: nn.Module, role: str, style: Any, mesh: DeviceMesh) -> None:
     if role == _MAGNITUDE:
         if isinstance(weight := before["weight"], DTensor):  # It comes from the sharded weight.
             adapter.weight = nn.Parameter(weight.detach().full_tensor(), weight.requires_grad)
-        style._shard(adapter, "weight", mesh, style.features.along(0) if is_column else REPLICATE)
+        style._shard_features(adapter, "weight", mesh, 0 if is_column else None)
     elif role == (_UP if is_column else _DOWN) and isinstance(adapter, nn.Linear):
         if is_column:
             style.input_layouts = None
@@ -115,4 +113,4 @@ def _place(adapter: nn.Module, role: str, style: Any, mesh: DeviceMesh) -> None:
 def _as_the_base(styled: LayerForward, module: nn.Module, args: Any, output: Tensor) -> Any:
     if not isinstance(output, DTensor):
         return None
-    return placed_along(output, styled.mesh, styled.output, styled.local_output)
+    return styled.placed(output)

@@ -23,6 +23,9 @@ _LINEAR, _LINEAR_FORWARD = torch.ops.aten.linear.default, nn.Linear.forward
 class LayerForward:
     """Its method `forward` is the layer's. Unlike a closure, it can be copied and pickled."""
 
+    group: tuple[Any, ...] = ()
+    """As for `placed_along`."""
+
     # Of the latest shortcut: the layout, or the plain type, of an input that needed no preparing;
     # and how the result lay, and its target.
     _ready: Layout | type | None = None
@@ -35,9 +38,10 @@ class LayerForward:
         prepare: Callable[[Tensor], Tensor],
         output: Placement,
         local_output: bool,
+        *group: Any,
     ) -> None:
         self.layer, self.mesh, self.prepare = layer, mesh, prepare
-        self.output, self.local_output = output, local_output
+        self.output, self.local_output, self.group = output, local_output, group
         self.inner, self.keyword = vars(layer).get("forward"), first_argument(layer)
 
     @property
@@ -68,7 +72,10 @@ class LayerForward:
             output = self.inner(*args, **kwargs)
         else:
             output = forward(self.layer, *args, **kwargs)
-        return placed_along(output, self.mesh, self.output, self.local_output)
+        return self.placed(output)
+
+    def placed(self, output: Tensor) -> Any:
+        return placed_along(output, self.mesh, self.output, self.local_output, *self.group)
 
     def _shortcut(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Like a method of DTensor, that of `nn.Linear` may run a program before the dispatcher."""
@@ -81,9 +88,10 @@ class LayerForward:
         layout, target = self._latest
         if output._layout is not layout:
             layout = output._layout
-            self._latest = layout, (target := output_layout(layout, self.mesh, self.output))
+            target = output_layout(layout, self.mesh, self.output, *self.group)
+            self._latest = layout, target
         if not self.local_output:
             return output if target is layout else boundary.redistribute(output, target)
         if target is not layout and target.is_replicated:
             return boundary.copy_to_local(output, target)
-        return placed_along(output, self.mesh, self.output, True)
+        return self.placed(output)

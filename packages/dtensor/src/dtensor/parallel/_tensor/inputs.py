@@ -16,9 +16,18 @@ from dtensor._conversion.replicas import agree_on_shape
 from dtensor._conversion.transforms import is_dtensor, layout_of
 from dtensor._errors import ShardingError
 from dtensor._layout.checks import checked_layout
+from dtensor._layout.groups import grouped, members_dim, ungrouped
 from dtensor._layout.layout import Layout
 from dtensor._layout.mesh import DeviceMesh
-from dtensor._layout.meshes import are_twins, dims_in, lifted, shared_root
+from dtensor._layout.meshes import (
+    are_twins,
+    dims_in,
+    grouped_like,
+    lifted,
+    root_dims,
+    root_of,
+    shared_root,
+)
 from dtensor._layout.placement import REPLICATE, Placement
 from dtensor._moves.runs import present_capture, run_of
 from dtensor._planning.route import route
@@ -64,10 +73,15 @@ def as_dtensor(tensor: Tensor, mesh: DeviceMesh, placement: Placement) -> Tensor
 
 
 @graph_node
-def placed_along(tensor: Any, mesh: DeviceMesh, placement: Placement, local: bool = False) -> Any:
-    """A DTensor as `placement` along the 1-D `mesh`, and then perhaps as its local tensor."""
+def placed_along(
+    tensor: Any, mesh: DeviceMesh, placement: Placement, local: bool = False, *group: Any
+) -> Any:
+    """A DTensor as `placement` along the 1-D `mesh`, and then perhaps as its local tensor.
+
+    `group` is empty, or the size of the groups that `placement` deals to and the placement within.
+    """
     layout = tensor._layout if type(tensor) is DTensor else layout_of(tensor)
-    target = output_layout(layout, mesh, placement)
+    target = output_layout(layout, mesh, placement, *group)
     # Data that other mesh dimensions shard stays a DTensor: it came in as one.
     if not (local and (target.is_replicated or target.mesh == mesh)):
         return boundary.redistribute(tensor, target)
@@ -77,13 +91,26 @@ def placed_along(tensor: Any, mesh: DeviceMesh, placement: Placement, local: boo
 
 
 @cached
-def output_layout(layout: Layout, mesh: DeviceMesh, placement: Placement) -> Layout:
+def output_layout(
+    layout: Layout, mesh: DeviceMesh, placement: Placement, size: int = 1, *within: Placement
+) -> Layout:
+    mesh, wanted = mesh if size == 1 else grouped(mesh, size), (placement, *within)
+    if size > 1 or members_dim(layout.mesh) is not None:
+        layout = grouped_like(_whole_along(layout, ungrouped(mesh)), mesh)
     root = shared_root((layout.mesh, mesh))
     if root is None or mesh.origin is None or are_twins(layout.mesh, mesh):
-        return checked_layout(layout, mesh, [placement])
-    layout, dims = lifted(layout, root), dims_in(mesh, root)
-    placements = [placement if (m,) == dims else p for m, p in enumerate(layout.placements)]
+        return checked_layout(layout, mesh, wanted)
+    layout, given = lifted(layout, root), dict(zip(dims_in(mesh, root) or (), wanted, strict=True))
+    placements = [given.get(m, p) for m, p in enumerate(layout.placements)]
     return checked_layout(layout, layout.mesh, placements, layout.order)
+
+
+def _whole_along(layout: Layout, mesh: DeviceMesh) -> Layout:
+    """Replicated along the 1-D `mesh`, which any grouping of its ranks can describe."""
+    at, dims = members_dim(layout.mesh), dims_in(mesh, root_of(layout.mesh)) or ()
+    along = [at - 1, at] if at else [m for m, d in enumerate(root_dims(layout.mesh)) if d in dims]
+    placements = [REPLICATE if m in along else p for m, p in enumerate(layout.placements)]
+    return layout.placed(placements, layout.order)
 
 
 @graph_node

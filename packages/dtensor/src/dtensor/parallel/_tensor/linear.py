@@ -18,6 +18,7 @@ from dtensor._tensor import DTensor
 from dtensor._torch import transforms_active
 from dtensor._torch.dynamo import graph_node
 from dtensor.parallel._tensor.forward import LayerForward
+from dtensor.parallel._tensor.groups import checked_size, in_groups, split_of_units
 from dtensor.parallel._tensor.inputs import (
     as_dtensor,
     before_autocast,
@@ -40,7 +41,7 @@ def output_dim(module: nn.Module) -> int | None:
     return 1 if is_transposed or isinstance(module, nn.Embedding) else None
 
 
-def _sources_of_weight(module: nn.Module, shard: Shard) -> dict[str, Placement]:
+def _sources_of_weight(module: nn.Module, dim: int) -> list[str]:
     """The matrices that a weight is computed from, as by `weight_norm`, and that split alike."""
     named = module.named_parameters()
     sources = {n: x for n, x in named if n.startswith(_SOURCES) and x.ndim == 2}
@@ -48,12 +49,17 @@ def _sources_of_weight(module: nn.Module, shard: Shard) -> dict[str, Placement]:
         raise ShardingError(
             "Its weight is no parameter, and comes from no matrix. Leave it out of the plan."
         )
-    length = max(sources.values(), key=Tensor.numel).shape[shard.dim]
-    return {name: shard for name, source in sources.items() if source.shape[shard.dim] == length}
+    length = max(sources.values(), key=Tensor.numel).shape[dim]
+    return [name for name, source in sources.items() if source.shape[dim] == length]
 
 
 class _LayerStyle(ParallelStyle):
     _splits_output: ClassVar[bool]
+    # Styles that earlier versions pickled lack these.
+    group_size: int = 1
+    inner_unit: int | None = None
+    gathers_group: bool = False
+    _within: Placement = REPLICATE
 
     def __init__(
         self,
@@ -63,14 +69,33 @@ class _LayerStyle(ParallelStyle):
         use_local_output: bool | None = None,
         unit: _Sizes = 1,
         period: _Sizes | None = None,
+        group_size: int = 1,
+        inner_unit: int | None = None,
     ) -> None:
         self.features = Shard(-1, unit=unit, period=period)
+        self.group_size, self.inner_unit = checked_size("group_size", group_size), inner_unit
+        self._within = split_of_units(self.features, group_size, inner_unit)
         self.input_layouts = (
             None if input_layouts is None else one_placement(input_layouts, "input_layouts")
         )
         self.output_layouts = one_placement(output_layouts or self._usual_output, "output_layouts")
         whole = self.output_layouts[0].is_replicate()
         self.use_local_output = whole if use_local_output is None else use_local_output
+        if self.use_local_output and self._output_group:
+            raise ShardingError(
+                "With group_size, ranks that share a head each hold only a term of its gradient, "
+                "which a local tensor cannot say. Leave use_local_output out."
+            )
+
+    @property
+    def _group(self) -> tuple[Any, ...]:
+        """For `placed_along`, how split features lie within a group."""
+        return () if self.group_size == 1 else (self.group_size, self._within)
+
+    @property
+    def _output_group(self) -> tuple[Any, ...]:
+        is_split = self._splits_output and self.output_layouts[0] == self.features
+        return self._group if is_split else ()
 
     @property
     def _usual_output(self) -> Placement:
@@ -90,36 +115,55 @@ class _LayerStyle(ParallelStyle):
             f"this is a {type(module).__name__}. Name the layers inside it in the plan."
         )
 
-    def _parameters(self, module: nn.Module) -> dict[str, Placement]:
-        present = dict(module.named_parameters(recurse=False))
-        weight = self.features.along(self._split_dim(module))
-        split = {"weight": weight} if "weight" in present else _sources_of_weight(module, weight)
-        bias = self.features.along(0) if self._splits_output else REPLICATE
-        return split | ({"bias": bias} if "bias" in present else {})
+    def _parameters(self, module: nn.Module) -> dict[str, int | None]:
+        """The dimension of each that counts the split features, if it has one."""
+        present, dim = dict(module.named_parameters(recurse=False)), self._split_dim(module)
+        split = dict.fromkeys(
+            ["weight"] if "weight" in present else _sources_of_weight(module, dim), dim
+        )
+        return {
+            **split,
+            **({"bias": 0 if self._splits_output else None} if "bias" in present else {}),
+        }
+
+    def _placements(self, dim: int | None) -> list[Placement]:
+        pair = [self.features, Shard(-1) if self.gathers_group else self._within]
+        pair = [
+            p.along(dim) if isinstance(p, Shard) and dim is not None else REPLICATE for p in pair
+        ]
+        return pair if self.group_size > 1 else pair[:1]
+
+    def _shard_features(
+        self, owner: nn.Module, name: str, mesh: DeviceMesh, dim: int | None
+    ) -> None:
+        self._shard(owner, name, in_groups(mesh, self.group_size), *self._placements(dim))
 
     def _check(self, module: nn.Module, device_mesh: DeviceMesh) -> None:
-        for name, placement in self._parameters(module).items():
+        in_groups(device_mesh, self.group_size)
+        for name, dim in self._parameters(module).items():
             parameter = attrgetter(name)(module)
-            check_fit([placement], None, parameter.shape, parameter.dtype)
+            check_fit(self._placements(dim), None, parameter.shape, parameter.dtype)
 
     def _apply(self, module: nn.Module, device_mesh: DeviceMesh) -> nn.Module:
-        for path, placement in self._parameters(module).items():
+        for path, dim in self._parameters(module).items():
             owner, _, name = path.rpartition(".")
-            self._shard(module.get_submodule(owner), name, device_mesh, placement)
+            self._shard_features(module.get_submodule(owner), name, device_mesh, dim)
         earlier = getattr(vars(module).get("forward"), "__self__", None)
         if isinstance(earlier, LayerForward):
             del module.forward  # This style replaces the earlier one.
             if earlier.inner is not None:
                 module.forward = earlier.inner
         prepare = functools.partial(self._input, module, device_mesh)
-        module.forward = LayerForward(
-            module, device_mesh, prepare, self.output_layouts[0], self.use_local_output
-        ).forward
+        output = (self.output_layouts[0], self.use_local_output, *self._output_group)
+        module.forward = LayerForward(module, device_mesh, prepare, *output).forward
         return module
 
     def __repr__(self) -> str:
         options = {"unit": self.features.unit, "period": self.features.period}
+        options["group_size"] = self.group_size
         given = [f"{name}={value}" for name, value in options.items() if value not in (1, None)]
+        given += [f"inner_unit={self.inner_unit}"] if self.inner_unit else []
+        given += ["gathers_group=True"] if self.gathers_group else []
         given += [f"input_layouts={self.input_layouts[0]!r}"] if self.input_layouts else []
         (output,) = self.output_layouts
         if output != self._usual_output:
@@ -143,9 +187,17 @@ class ColwiseParallel(_LayerStyle):
         unit: Deal the features out in blocks of this size, such as that of a head. A tuple has one
             entry for each section of `period`, as for `dtensor.Shard`.
         period: Deal out each run of this many features separately, as for a fused weight.
+        group_size: That many neighbouring ranks form a group, and units are dealt to the groups.
+            It is for more ranks than key heads.
+        inner_unit: Deal each unit out within its group in blocks of this size, as query heads are.
+            By default all ranks of a group hold its units, as they do a key head.
+        gathers_group: The ranks of a group split its part of the weight evenly, and gather the
+            output. It is for one fused weight of queries, keys and values.
 
     Raises:
-        ShardingError: A layout is not one placement, or `Shard` refuses `unit` or `period`.
+        ShardingError: A layout is not one placement, `Shard` refuses `unit` or `period`, or the
+            arguments for groups do not go together. When it is applied: `group_size` does not
+            divide the mesh.
 
     Example:
         Three heads of two features, on two ranks:
@@ -162,6 +214,34 @@ class ColwiseParallel(_LayerStyle):
     """
 
     _splits_output = True
+
+    def __init__(
+        self,
+        *,
+        input_layouts: Placement | None = None,
+        output_layouts: Placement | None = None,
+        use_local_output: bool | None = None,
+        unit: _Sizes = 1,
+        period: _Sizes | None = None,
+        group_size: int = 1,
+        inner_unit: int | None = None,
+        gathers_group: bool = False,
+    ) -> None:
+        super().__init__(
+            input_layouts=input_layouts,
+            output_layouts=output_layouts,
+            use_local_output=use_local_output,
+            unit=unit,
+            period=period,
+            group_size=group_size,
+            inner_unit=inner_unit,
+        )
+        if gathers_group and (group_size == 1 or inner_unit is not None):
+            raise ShardingError(
+                "gathers_group=True repeats the output on the ranks of a group. Give a group_size "
+                "above 1, and no inner_unit."
+            )
+        self.gathers_group = gathers_group
 
     def _input(self, module: nn.Module, mesh: DeviceMesh, tensor: Tensor) -> Any:
         if not isinstance(tensor, DTensor):
@@ -188,9 +268,12 @@ class RowwiseParallel(_LayerStyle):
         use_local_output: Return the local tensor. By default only a replicated output is.
         unit: Deal the features out in blocks of this size, such as that of a head.
         period: Deal out each run of this many features separately.
+        group_size: As for `ColwiseParallel`. A plain input then has all the features, unless
+            `input_layouts` says otherwise.
+        inner_unit: Deal each unit out within its group in blocks of this size.
 
     Raises:
-        ShardingError: A layout is not one placement, or `Shard` refuses `unit` or `period`.
+        ShardingError: As for `ColwiseParallel`.
 
     Example:
         >>> import torch, dtensor, funcol
@@ -210,7 +293,7 @@ class RowwiseParallel(_LayerStyle):
     def _input(self, module: nn.Module, mesh: DeviceMesh, tensor: Tensor) -> Any:
         is_table = isinstance(module, nn.Embedding)
         if is_dtensor(tensor):
-            return placed_along(tensor, mesh, REPLICATE if is_table else self.features)
+            return placed_along(tensor, mesh, REPLICATE) if is_table else self._split(tensor, mesh)
         given = None if self.input_layouts is None else self.input_layouts[0]
         if is_table:
             if given is None:
@@ -222,17 +305,22 @@ class RowwiseParallel(_LayerStyle):
         if given is not None:
             if given.is_shard(-1) or given.is_shard(tensor.ndim - 1):
                 tensor = DTensor.from_local(tensor, mesh, [given], shape=shape)
-            return placed_along(as_dtensor(tensor, mesh, given), mesh, self.features)
+            return self._split(as_dtensor(tensor, mesh, given), mesh)
+        if self.group_size > 1:
+            return DTensor.from_local(tensor, mesh) if transforms_active() else tensor
         if mesh.size() > 1 and on_first_rank(self.features, width, mesh.size()):
             # The first rank cannot tell a replicated input from its part of one. So the others
             # widen their empty parts, which they do not read, and all take it as replicated.
             if tensor.size(-1) == 0:
                 tensor = nn.functional.pad(tensor, (0, width))
             if tensor.size(-1) == width:
-                return placed_along(_first_ranks(tensor, mesh), mesh, self.features)
+                return self._split(_first_ranks(tensor, mesh), mesh)
         elif tensor.size(-1) == width:
             return DTensor.from_local(tensor, mesh) if transforms_active() else tensor
         return DTensor.from_local(tensor, mesh, [self.features], shape=shape)
+
+    def _split(self, tensor: Tensor, mesh: DeviceMesh) -> Any:
+        return placed_along(tensor, mesh, self.features, False, *self._group)
 
 
 @graph_node
