@@ -9,6 +9,7 @@ from typing import TypeVar
 from dtensor._caches import cached
 from dtensor._layout.layout import Layout
 from dtensor._layout.mesh import DeviceMesh, rebuild_mesh
+from dtensor._layout.placement import REPLICATE, Placement
 
 _ACROSS, _WITHIN = "/groups", "/members"
 
@@ -25,6 +26,13 @@ def grouped(mesh: DeviceMesh, size: int, at: int = 0) -> DeviceMesh:
         shifted = [m + (m > dims[at]) for m in dims]
         origin = grouped(root, size, dims[at]), _put(shifted, at + 1, 0, [dims[at] + 1])
     return rebuild_mesh(mesh.device_type, mesh.ranks, shape, _put(names, at, 1, pair), origin)
+
+
+def dealt_to_groups(mesh: DeviceMesh, placements: Sequence[Placement]) -> list[Placement]:
+    """`placements`, without a split across a single group. Views would keep it on any dimension."""
+    at = members_dim(mesh)
+    single = at - 1 if at is not None and mesh.shape[at - 1] == 1 else None
+    return [REPLICATE if m == single else p for m, p in enumerate(placements)]
 
 
 @cached

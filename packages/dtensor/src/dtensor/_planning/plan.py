@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field, replace
 from typing import Any, final
 
+from dtensor._layout.groups import members_dim
 from dtensor._layout.layout import Layout
 from dtensor._layout.strides import expanded_dims
 from dtensor._planning.call import Call, flattened, map_nested
@@ -43,9 +44,8 @@ def make_plan(call: Call) -> Plan:
     rule = call.record.rule
     whole = Plan(call, [operand.replicated(call.mesh) for operand in call.operands])
     # A view's strides and offset follow from its global base, whatever the local tensor's are.
-    if not call.schema.is_view and (
-        rule is None or _is_replicated(call) or _writes_to_repeats(call)
-    ):
+    stays_whole = _is_replicated(call) and members_dim(call.mesh) is None
+    if not call.schema.is_view and (rule is None or stays_whole or _writes_to_repeats(call)):
         return whole
     whole.results = infer(call)
     if rule is None or whole.results is Unknown:
@@ -62,6 +62,8 @@ def make_plan(call: Call) -> Plan:
 
     search = Search(call, signature, factors)
     choice = search.run()
+    if _is_replicated(call) and not (call.schema.is_view or choice.factor_splits):
+        return replace(whole, results=Unknown)
     targets = [choice.applied(index, operand) for index, operand in enumerate(search.operands)]
     for index in search.unread:
         # It moves only if the operator would otherwise see the wrong local shape.

@@ -60,8 +60,8 @@ def _of_compound(
                 continue
             lengths = lengths_left(splits[factor][:depth], 0, sizes[factor], mesh_shape)
             sections = shard.sections(lengths[0])
-            uneven = any(length != lengths[0] for length in lengths[1:])
-            if not outermost and (uneven or lengths[0] % _period(sections) != 0):
+            uneven = shard.period is None and any(length != lengths[0] for length in lengths[1:])
+            if not outermost and (uneven or any(n % _period(sections) != 0 for n in lengths)):
                 return None
             scaled = tuple((period * inner, unit * inner) for period, unit in sections)
             chain.append((mesh_dim, Shard.of_sections(0, scaled)))

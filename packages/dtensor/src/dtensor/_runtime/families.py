@@ -118,7 +118,7 @@ class _Operators:
         slices = None if plan.targets == call.operands else _slices_in_group(plan, program)
         if self.rank not in call.mesh.ranks or (plan.targets != call.operands and not slices):
             return
-        if all(operand.is_replicated for operand in call.operands):
+        if all(target.is_replicated for target in plan.targets):
             remember(_families, self.key, program)  # It knows no size.
             return
         layouts = plan.results if type(plan.results) is tuple else (plan.results,)
@@ -209,7 +209,7 @@ class _Views:
             return  # Planning raises it.
         shape, stride = tuple(view.shape), view.stride()
         self.geometry, self.dealt = (shape, stride, view.storage_offset()), _dealt(base)
-        spans = [base.stride[s.dim] * _period(base, s) for _, s in base.splits]
+        spans = [base.stride[s.dim] * _period(base, m, s) for m, s in base.splits]
         dims = [_spanning(shape, stride, span) for span in spans]
         if None in dims or None in [_spanning(base.shape, base.stride, span) for span in spans]:
             return
@@ -239,8 +239,26 @@ class _Views:
             remember(_families, self.key, plan.results)
 
 
-def _period(layout: Layout, shard: Shard) -> int:
-    return sum(length for length, _ in shard.sections(layout.shape[shard.dim]))
+def _period(layout: Layout, mesh_dim: int, shard: Shard) -> int:
+    return _period_in_group(layout, mesh_dim) or sum(
+        length for length, _ in shard.sections(layout.shape[shard.dim])
+    )
+
+
+def _period_in_group(layout: Layout, mesh_dim: int) -> int | None:
+    """That of a split within groups, if it deals as it would with no split across them."""
+    shard = layout.placements[mesh_dim]
+    if mesh_dim != members_dim(layout.mesh) or not isinstance(shard, Shard):
+        return None
+    (first, outer), *inner = layout.splits_of(shard.dim)
+    if len(inner) != 1 or first != mesh_dim - 1:
+        return None
+    size, ways = layout.shape[shard.dim], layout.mesh.shape[first]
+    (whole, unit), *more = outer.sections(size)
+    lengths = split.local_lengths(outer, size, ways)
+    (period, _), *others = shard.sections(lengths[0])
+    is_regular = not (more or others or whole % period or split.chunk(whole, unit, ways) % period)
+    return period if is_regular else None
 
 
 def _spanning(shape: Sequence[int], stride: Sequence[int], span: int) -> int | None:
@@ -254,8 +272,10 @@ def _dealt(layout: Layout) -> dict[int, Any]:
     found: dict[int, Any] = {}
     for m, shard in layout.splits:
         size, step = layout.shape[shard.dim], layout.stride[shard.dim]
-        (period, unit), *more = shard.sections(size)
-        if more or size % period or len(layout.splits_of(shard.dim)) > 1:
+        *outer, (last, _) = layout.splits_of(shard.dim)
+        inner = _period_in_group(layout, last) if outer else None
+        (period, unit), *more = shard.sections(inner if inner and m == last else size)
+        if more or size % period or (outer and not inner):
             found[m] = (step, size, shard.unit, shard.period)
         else:
             found[m] = (step * split.chunk(period, unit, layout.mesh.shape[m]), step * period)

@@ -16,7 +16,7 @@ from dtensor._conversion.replicas import agree_on_shape
 from dtensor._conversion.transforms import is_dtensor, layout_of
 from dtensor._errors import ShardingError
 from dtensor._layout.checks import checked_layout
-from dtensor._layout.groups import grouped, members_dim, ungrouped
+from dtensor._layout.groups import dealt_to_groups, grouped, members_dim, ungrouped
 from dtensor._layout.layout import Layout
 from dtensor._layout.mesh import DeviceMesh
 from dtensor._layout.meshes import (
@@ -94,7 +94,8 @@ def placed_along(
 def output_layout(
     layout: Layout, mesh: DeviceMesh, placement: Placement, size: int = 1, *within: Placement
 ) -> Layout:
-    mesh, wanted = mesh if size == 1 else grouped(mesh, size), (placement, *within)
+    mesh = mesh if size == 1 else grouped(mesh, size)
+    wanted = dealt_to_groups(mesh, (placement, *within))
     if size > 1 or members_dim(layout.mesh) is not None:
         layout = grouped_like(_whole_along(layout, ungrouped(mesh)), mesh)
     root = shared_root((layout.mesh, mesh))

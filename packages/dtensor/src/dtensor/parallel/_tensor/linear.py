@@ -11,6 +11,7 @@ from dtensor._conversion import boundary
 from dtensor._conversion.transforms import is_dtensor
 from dtensor._errors import ShardingError
 from dtensor._layout.checks import check_fit
+from dtensor._layout.groups import dealt_to_groups
 from dtensor._layout.mesh import DeviceMesh
 from dtensor._layout.placement import REPLICATE, Placement, Replicate, Shard
 from dtensor._layout.split import on_first_rank
@@ -136,7 +137,8 @@ class _LayerStyle(ParallelStyle):
     def _shard_features(
         self, owner: nn.Module, name: str, mesh: DeviceMesh, dim: int | None
     ) -> None:
-        self._shard(owner, name, in_groups(mesh, self.group_size), *self._placements(dim))
+        mesh = in_groups(mesh, self.group_size)
+        self._shard(owner, name, mesh, *dealt_to_groups(mesh, self._placements(dim)))
 
     def _check(self, module: nn.Module, device_mesh: DeviceMesh) -> None:
         in_groups(device_mesh, self.group_size)

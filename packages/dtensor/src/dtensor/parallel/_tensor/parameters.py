@@ -8,6 +8,7 @@ from torch import nn
 from dtensor._conversion.transforms import is_dtensor
 from dtensor._errors import ShardingError
 from dtensor._layout.checks import check_fit, checked_placements
+from dtensor._layout.groups import dealt_to_groups
 from dtensor._layout.mesh import DeviceMesh
 from dtensor._layout.placement import REPLICATE, Placement, Replicate, Shard
 from dtensor.parallel._tensor.groups import checked_size, in_groups
@@ -112,7 +113,8 @@ class ShardParameters(ParallelStyle):
             if path in self.placements and id(parameter) not in done:
                 done.add(id(parameter))
                 owner, _, name = path.rpartition(".")
-                self._shard(module.get_submodule(owner), name, mesh, *self._parameters()[path])
+                placements = dealt_to_groups(mesh, self._parameters()[path])
+                self._shard(module.get_submodule(owner), name, mesh, *placements)
         if self.output_layouts is not None:
             module.forward = PlacingForward(module, device_mesh, self.output_layouts[0]).forward
         return module
