@@ -379,3 +379,30 @@ def forward_pre_hooks(module: torch.nn.Module) -> list[Any]:
 def root_of_torch_mesh(mesh: Any) -> Any:
     """The mesh that one of PyTorch's meshes was cut from, or itself (2.10+)."""
     return mesh._get_root_mesh()
+
+
+def grouped_mm(left: torch.Tensor, right: torch.Tensor, offsets: torch.Tensor) -> torch.Tensor:
+    """The grouped product, by the name that torchtitan calls and that all releases have (2.8+)."""
+    return torch._grouped_mm(left, right, offsets)
+
+
+def buffers_of(module: torch.nn.Module) -> dict[str, Any]:
+    """A module's table of buffers (2.0+)."""
+    return module._buffers
+
+
+def is_making_graph() -> bool:
+    """Whether our tracer or PyTorch's records operators, as opposed to any other mode (2.1+)."""
+    is_ours = (
+        type(mode).__module__.startswith("proxy_trace.") for mode in _internals.dispatch_modes()
+    )
+    return any(is_ours) or _internals.active_proxy_mode() is not None
+
+
+@contextlib.contextmanager
+def without_function_modes() -> Iterator[None]:
+    """Unlike `without_torch_function`, this leaves objects their `__torch_function__` (2.0+)."""
+    with contextlib.ExitStack() as stack:
+        for _ in function_modes():
+            stack.enter_context(torch.overrides._pop_mode_temporarily())
+        yield

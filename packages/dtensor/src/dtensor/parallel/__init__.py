@@ -1,6 +1,7 @@
 """Data, tensor and sequence parallelism for modules, with no change to their code."""
 
 from dtensor.parallel import _stored_names  # noqa: F401
+from dtensor.parallel._experts.style import ExpertParallel
 from dtensor.parallel._fsdp.module import FSDPModule, UnshardHandle, register_fsdp_forward_method
 from dtensor.parallel._fsdp.policies import (
     CPUOffloadPolicy,
@@ -27,6 +28,7 @@ __all__ = [
     "CPUOffloadPolicy",
     "ColwiseParallel",
     "DataParallelMeshDims",
+    "ExpertParallel",
     "FSDPModule",
     "InferredPlan",
     "MixedPrecisionPolicy",

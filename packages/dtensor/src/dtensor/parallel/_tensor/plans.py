@@ -43,7 +43,8 @@ def parallelize_module(
 
     Args:
         module: The model.
-        device_mesh: A 1-D mesh, such as `mesh["tp"]`; by default that of a `with mesh:` block.
+        device_mesh: A 1-D mesh, such as `mesh["tp"]`; by default that of a `with mesh:` block. It
+            may have more dimensions if all styles name theirs, as `ExpertParallel` can.
         parallelize_plan: A style for `module` itself, or styles by submodule name. Each part of a
             name may hold shell wildcards, as in `"layers.*.mlp.up_proj"`. Of several styles that
             shard one layer, the last counts.
@@ -69,12 +70,12 @@ def parallelize_module(
         [((Shard(dim=0),), True), ((Shard(dim=0),), True)]
     """
     mesh = as_mesh(device_mesh)
-    if mesh.ndim != 1:
+    steps = _matched(module, parallelize_plan)
+    if mesh.ndim != 1 and not (steps and all(style._names_its_dims for *_, style in steps)):
         raise ShardingError(
             f"parallelize_module needs a 1-D mesh, but got {mesh}. Pass one of its dimensions, as "
             "in mesh['tp']."
         )
-    steps = _matched(module, parallelize_plan)
     holders, changed = Holders([module]), {}
     for name, layer, style in steps:
         _check(name, layer, style, mesh)

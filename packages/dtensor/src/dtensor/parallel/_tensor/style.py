@@ -23,6 +23,11 @@ class ParallelStyle(abc.ABC):
 
     src_data_rank: int | None = 0
 
+    @property
+    def _names_its_dims(self) -> bool:
+        """Whether it finds its mesh dimensions by name, and so takes a mesh of several."""
+        return False
+
     @abc.abstractmethod
     def _apply(self, module: nn.Module, device_mesh: DeviceMesh) -> nn.Module:
         """Shard `module` in place, and return it."""

@@ -1,0 +1,1 @@
+"""Expert parallelism: splitting the stacked weights of a mixture of experts."""

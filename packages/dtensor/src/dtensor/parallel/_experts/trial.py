@@ -1,0 +1,115 @@
+"""Trying that a module's result is the weighted sum of what each expert makes of each token alone.
+
+That is all that splitting its experts and tokens assumes. The values are made up, and the same on
+all ranks, so all reach one verdict with no communication.
+"""
+
+import contextlib
+import math
+from collections.abc import Collection, Iterator
+
+import torch
+from torch import Tensor, nn
+
+from dtensor._errors import ShardingError
+from dtensor._rng.generators import default_generator
+from dtensor._torch import (
+    unobserved,
+    version_of,
+    without_autocast,
+    without_function_modes,
+    without_transforms,
+)
+from dtensor.parallel._experts.calls import ExpertCall, standing_in
+from dtensor.parallel._experts.window import Window
+
+_TOLERANCE = 1 / 16  # Of the largest value. A module may compute in bfloat16, whatever it is given.
+_PERIOD = 1009
+
+
+def try_experts(
+    module: nn.Module, call: ExpertCall, stacks: Collection[str], device: torch.device
+) -> None:
+    """Raise unless `call` may be split by expert and by token."""
+    with (
+        without_function_modes(),
+        unobserved(),
+        without_transforms(),
+        without_autocast(),
+        torch.inference_mode(False),
+        torch.no_grad(),
+        refusing_draws(module, device),
+    ):
+        values: dict[str, Tensor | Window] = {}
+        for name, tensor in module.named_parameters():
+            if name in stacks:
+                made = _made_up((1, *tensor.shape[1:]), tensor.dtype, device)
+                values[name] = Window(name, made.div_(math.sqrt(tensor.shape[-1])), 0, call.count)
+            else:
+                values[name] = _made_up(tensor.shape, tensor.dtype, device)
+        buffers = {
+            name: torch.ones(tensor.shape, dtype=tensor.dtype, device=device)
+            for name, tensor in module.named_buffers()
+        }
+        with standing_in(module, values | buffers):
+            fault = _fault(call, device)
+            for name, tensor in module.named_buffers():
+                if tensor is not buffers.get(name) or version_of(tensor):
+                    fault = f"writes to its buffer {name!r}"
+    if fault is not None:
+        raise _refusal(module, fault)
+
+
+def _made_up(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+    pattern = torch.arange(_PERIOD, dtype=torch.float32, device=device).square().sin().to(dtype)
+    count = math.prod(shape)
+    return pattern.repeat(count // _PERIOD + 1)[:count].view(shape)
+
+
+def _fault(call: ExpertCall, device: torch.device) -> str | None:
+    given = call.given(call.form.tokens)
+    tokens = _made_up((3, given.shape[1]), given.dtype, device)[1:]
+    ids = torch.zeros(2, 1, dtype=torch.int64, device=device)
+    if call.form.weights is None:
+        together = call.run(tokens.clone(), ids, None)
+        alone = [call.run(token[None].clone(), ids[:1], None) for token in tokens]
+        return None if _is_near(together, torch.cat(alone)) else "mixes its tokens"
+    given = call.given(call.form.weights)
+    # The second token's first expert is another rank's, if there can be one.
+    weights = torch.zeros(2, given.shape[1], dtype=given.dtype, device=device)
+    weights[0], weights[1, 1:] = 0.25 / given.shape[1], -3
+    chosen = ids.repeat(1, given.shape[1])
+    chosen[1, 0] = call.count - 1
+    together = call.run(tokens.clone(), chosen, weights.clone())
+    try:
+        one = torch.ones(1, 1, dtype=given.dtype, device=device)
+        alone = [call.run(token[None].clone(), ids[:1], one) for token in tokens]
+    except (RuntimeError, IndexError, ValueError) as error:
+        return f"fails on a token with one expert ({error})"
+    expected = torch.cat(alone) * weights.sum(1, keepdim=True)
+    if all(map(_is_near, together, expected)):
+        return None
+    return "is not the weighted sum of its experts' results for each token"
+
+
+def _is_near(found: Tensor, expected: Tensor) -> bool:
+    return bool((found - expected).abs().max() <= _TOLERANCE * expected.abs().max())
+
+
+@contextlib.contextmanager
+def refusing_draws(module: nn.Module, device: torch.device) -> Iterator[None]:
+    """A rank would draw for its own tokens only, and so get other numbers than one device does."""
+    generator = default_generator(device)
+    state = generator.get_state()
+    yield
+    if not torch.equal(state, generator.get_state()):
+        generator.set_state(state)
+        raise _refusal(module, "draws random numbers, as dropout does")
+
+
+def _refusal(module: nn.Module, fault: str) -> ShardingError:
+    return ShardingError(
+        f"The forward of {type(module).__name__} {fault}, so no rank can run a part of its experts "
+        "or tokens. Move that step out of the module, or use ExpertParallel(hidden=True) with "
+        "replicated tokens."
+    )
