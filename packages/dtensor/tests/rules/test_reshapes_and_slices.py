@@ -46,6 +46,7 @@ MOVES = {
     "transposed reshape": lambda x: x.T.reshape(5, 6),
     "slice": lambda x: x[1:4, -4:],
     "strided slice": lambda x: x[::2, 1::3],
+    "one of each run": lambda x: (x[:, ::2], x[:, 1::2], x[:, 2:6:3], x[:0, 1::2], x[:0][::2]),
     "empty slice": lambda x: x[3:1, 9:].reshape(0, 2),
     "select": lambda x: x[-1, 2],
     "squeeze": lambda x: x[None, :1, None].squeeze(),
@@ -83,6 +84,21 @@ def test_cuts_between_sections_need_no_communication():
     assert check(lambda x: x.split([18, 6, 6], 1), x, **options) == [queries, keys, keys]
     assert check(lambda x: x[:, 18:24], x, **options) == keys
     assert check(lambda x: x[:, 18:], x, **options) == (Shard(1, unit=2, period=6),)
+
+
+@pytest.mark.parametrize("mesh_shape", [(2,), (3,), (4,)], ids=str)
+def test_interleaved_pairs_come_apart_where_they_lie(mesh_shape):
+    options = {"placements": [Shard(1, unit=2)], "strict": True, "mesh_shape": mesh_shape}
+    assert check(lambda x: x[:, ::2] * x[:, 1::2], sample(2, 10), **options) == (S1,)
+
+
+def test_parts_are_written_into_a_wider_tensor_where_they_lie():
+    def joined(x):
+        wide = x.new_empty(5, 7)
+        wide[:, :4], wide[:, 4:] = x, x[:, :3]
+        return wide
+
+    assert check(joined, sample(5, 4), placements=[S0], strict=True) == (S0,)
 
 
 def test_joining_shards_makes_sections():

@@ -31,8 +31,8 @@ def _new(call: Call) -> Signature:
             options = {"linear": "self", "commutes": REDUCTIONS, "anchor": "self"}
             return Signature("... -> ...", arguments=_local_geometry(call), **options)  # type: ignore[arg-type]
         return Signature("... -> ...", unread="self", arguments=_local_geometry(call))
-    if call.op.overloadpacket is aten.new_zeros and len(old) == len(new):
-        # The gradient of `index_select` is added in place to such zeros.
+    if call.get("stride") is None and len(old) == len(new):
+        # Such a tensor is written to next, as by latent attention or `index_select`'s gradient.
         changed = [dim for dim in range(len(old)) if old[dim] != new[dim]]
         if len(changed) == 1 and not any(p.is_shard(changed[0]) for p in call["self"].placements):
             dims = numbered(len(old), whole=changed)

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dtensor._layout.sizes import larger, smaller
+from dtensor._layout.sizes import is_static, larger, smaller
 from dtensor._moves.share import Share
 from dtensor._planning.call import Call
 from dtensor._planning.declaring import rule
@@ -45,10 +45,22 @@ def _windows(ndim: int, dim: int, lengths: Sequence[int]) -> list[list[Term]]:
     return [replaced(ndim, dim, Window(dim, start, stop)) for start, stop in bounds]
 
 
+def _runs(call: Call, size: int) -> list[Term] | None:
+    """The dimensions of a tensor of which the slice takes one element a run, as `x[1::2]` does."""
+    start, end, step = call["start"] or 0, call["end"], call["step"]
+    if not is_static(size, start, end or 0, step) or step < 2 or size % step:
+        return None
+    if not 0 <= start < step or (end is not None and end < size):
+        return None
+    return replaced(call.operands[0].ndim, call.dim(), (call.dim(), "run"))
+
+
 @rule(aten.slice, blind_to="all sizes")
 @rule(aten.slice_copy)
 def _slice(call: Call) -> Signature:
     tensor, dim = call["self"], call.dim()
+    if (runs := _runs(call, tensor.shape[dim])) is not None:
+        return moving([runs], [numbered(tensor.ndim)], whole="run")
     window = window_of_slice(call, dim, tensor.shape[dim], call.results[0].shape[dim])
     return moving(
         [numbered(tensor.ndim, whole=[] if window else [dim])],
@@ -60,6 +72,8 @@ def _slice(call: Call) -> Signature:
 @rule(aten.slice_backward)
 def _slice_backward(call: Call) -> Signature:
     grad, dim = call["grad_output"], call.dim()
+    if (runs := _runs(call, call["input_sizes"][dim])) is not None:
+        return moving([numbered(grad.ndim)], [runs], whole="run", arguments=input_sizes)
     window = window_of_slice(call, dim, call["input_sizes"][dim], grad.shape[dim])
     return moving(
         [replaced(grad.ndim, dim, window)],
