@@ -5,7 +5,17 @@ from typing import Any
 
 import torch
 
-from dtensor._handlers import composites, draws, foreach, geometry, layers, outs, values  # noqa: F401
+from dtensor._handlers import (  # noqa: F401
+    composites,
+    draws,
+    encoders,
+    foreach,
+    geometry,
+    layers,
+    norms,
+    outs,
+    values,
+)
 from dtensor._handlers.own_batches import data_mesh_of, run_beside_batches
 from dtensor._layout.launch import get_rank
 from dtensor._planning.declaring import declare

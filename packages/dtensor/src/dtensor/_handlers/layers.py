@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.compiler import is_exporting
 
 from dtensor._handlers.composites import Onward, ahead_of_autograd
+from dtensor._handlers.nested import is_ragged, nested, padded
 from dtensor._moves.runs import is_bare
 from dtensor._rules import embedding, linear
 from dtensor._runtime import compiled
@@ -43,6 +44,9 @@ def _is_usual(tensor: Tensor) -> bool:
 
 @ahead_of_autograd(aten.linear.default)
 def _linear(onward: Onward, tensor: Tensor, weight: Tensor, *bias: Tensor) -> Any:
+    if is_ragged(tensor):
+        dense, present = padded(tensor)
+        return nested(onward.op(dense, weight, *bias), present)
     operands = (tensor, weight, *bias)
     # Autocast's kernel calls the operator again, with operands of one dtype.
     is_kept = not (autocast_enabled() or is_transformed() or is_exporting() or in_compiler())

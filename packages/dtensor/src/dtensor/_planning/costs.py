@@ -4,8 +4,9 @@ import math
 
 from dtensor._layout import split
 from dtensor._layout.layout import Layout, Splits
-from dtensor._layout.placement import Partial, Placement, Shard
+from dtensor._layout.placement import REPLICATE, Partial, Placement, Shard
 from dtensor._layout.sizes import estimate
+from dtensor._layout.strides import expanded_dims
 
 LATENCY = 65536
 """What starting a collective costs."""
@@ -15,6 +16,13 @@ def share_bytes(layout: Layout, mesh_dim: int) -> float:
     """The bytes that the ranks along `mesh_dim` hold between them."""
     ways = math.prod(layout.mesh.shape[m] for m, _ in layout.splits if m != mesh_dim)
     return math.prod(map(estimate, layout.shape)) * layout.dtype.itemsize / ways
+
+
+def without_repeats(layout: Layout) -> Layout:
+    """What is left to reduce of an expanded tensor, such as the gradient of a mean."""
+    repeats = set(expanded_dims(layout.shape, layout.stride)) - {s.dim for _, s in layout.splits}
+    shape = tuple(1 if dim in repeats else size for dim, size in enumerate(layout.shape))
+    return layout.resized(shape, layout.stride, layout.offset) if repeats else layout
 
 
 def move_cost(
@@ -39,6 +47,8 @@ def move_cost(
     if moved == 0:
         return 0
     if isinstance(source, Partial):
+        if (distinct := without_repeats(operand)) is not operand:
+            return move_cost(distinct, mesh_dim, REPLICATE, ())
         return LATENCY + (moved if isinstance(target, Shard) else 2 * moved)
     return LATENCY + (moved / ways if isinstance(target, Shard) else moved)
 

@@ -144,7 +144,7 @@ class Search:
         factors = dict.fromkeys(
             factor
             for operand, axes in zip(self.operands, self.factors.inputs, strict=True)
-            if not operand.placements[mesh_dim].is_replicate()
+            if not (operand.placements[mesh_dim].is_replicate() or _is_statistic(operand, mesh_dim))
             for axis in axes
             for factor in factors_of(axis)
         )
@@ -197,7 +197,9 @@ class Search:
         # A wider dtype does not count: the gradients of several casts should be added up first.
         itemsize = max((result.dtype.itemsize for result in results), default=0)
         growth = sum(costs.share_bytes(result, mesh_dim) for result in results) - sum(
-            costs.share_bytes(term, mesh_dim) * itemsize / term.dtype.itemsize
+            costs.share_bytes(costs.without_repeats(term), mesh_dim)
+            * itemsize
+            / term.dtype.itemsize
             for term in terms
             if term.placements[mesh_dim] == partial
         )
@@ -257,6 +259,12 @@ class Search:
 
     def _named(self, names: Collection[str]) -> list[int]:
         return [index for index, slot in enumerate(self.call.slots) if slot.name in names]
+
+
+def _is_statistic(operand: Layout, mesh_dim: int) -> bool:
+    """One number a row, summed over split features. Each rank will want all of it for its own."""
+    is_column = operand.ndim > 1 and known(operand.shape[-1] == 1)
+    return is_column and operand.placements[mesh_dim].is_partial()
 
 
 def _widens(term: torch.dtype, result: torch.dtype) -> bool:

@@ -1,4 +1,4 @@
-"""Layer, RMS, group and weight norm. What one statistic covers stays whole."""
+"""Layer, RMS, group and weight norm. Only the first two divide what one statistic covers."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -14,6 +14,7 @@ from dtensor._planning.terms import FLOAT16
 from dtensor._rules.contiguous import on_contiguous
 from dtensor._rules.dims import along, leading
 from dtensor._rules.reductions import summation_dtype
+from dtensor._rules.split_features import dividing_features
 
 aten = torch.ops.aten
 
@@ -47,6 +48,8 @@ def with_parameter_gradients(call: Call, results: Sequence[Tensor | None]) -> tu
 @rule(aten.native_layer_norm_backward, corrected=with_parameter_gradients, accumulates=FLOAT16)
 @rule([aten._fused_rms_norm.default, aten._fused_rms_norm_backward])
 def _over_last_dims(call: Call) -> Signature:
+    if (signature := dividing_features(call)) is not None:
+        return signature
     count = call["input"].ndim - len(call["normalized_shape"])
     inputs = [
         leading(operand.ndim, 0 if slot.name in ("weight", "bias") else count)

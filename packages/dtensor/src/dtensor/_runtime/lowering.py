@@ -9,11 +9,14 @@ from torch import Tensor
 
 from dtensor._layout.layout import Layout
 from dtensor._layout.mesh import Coordinate
+from dtensor._layout.placement import REPLICATE
+from dtensor._layout.sizes import known
 from dtensor._layout.strides import expanded_dims, may_overlap
 from dtensor._moves.events import CommEvent, announce
 from dtensor._moves.moves import Move, mover
 from dtensor._moves.pieces import blank, copy_into
 from dtensor._planning.call import Call, map_nested
+from dtensor._planning.costs import without_repeats
 from dtensor._planning.metadata import Unknown
 from dtensor._planning.plan import Plan
 from dtensor._planning.record import Record
@@ -132,12 +135,30 @@ def _mover(call: Call, name: str, source: Layout, target: Layout, rank: int) -> 
     if _is_overwritten(call, name, source) and (at := target.mesh.coordinate_of(rank)) is not None:
         return lambda local: blank(local, target.local_shape(at), target.stride)
     written, repeats = name in call.schema.written, expanded_dims(source.shape, source.stride)
+    if repeats and not written and (move := _reducing_once(source, target, rank)) is not None:
+        return move
     move = mover(source, target, rank, call.record.trusts_strides and not repeats)
     if not (written and repeats and rank in target.mesh.ranks):
         return move
     # Expanded again, so that the operator accepts or refuses it as on one device.
     first = tuple(slice(1 if dim in repeats else None) for dim in range(source.ndim))
     return lambda local: move(local)[first].expand(source.shape)
+
+
+def _reducing_once(source: Layout, target: Layout, rank: int) -> Move | None:
+    """The move of expanded terms, which sends none of their repeats."""
+    distinct, pairs = (
+        without_repeats(source),
+        zip(source.placements, target.placements, strict=False),
+    )
+    settled = [REPLICATE if p.is_partial() and p != wanted else p for p, wanted in pairs]
+    is_inside = source.mesh == target.mesh and rank in source.mesh.ranks
+    if not is_inside or distinct is source or tuple(settled) == source.placements:
+        return None
+    first = tuple(slice(1 if known(size == 1) else None) for size in distinct.shape)
+    reduce = mover(distinct, distinct.placed(settled, source.order), rank)
+    rest = mover(source.placed(settled, source.order), target, rank)
+    return lambda local: rest(reduce(local[first]).expand(local.shape))
 
 
 def _finish(

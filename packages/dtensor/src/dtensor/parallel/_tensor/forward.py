@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
 from dtensor._conversion import boundary
+from dtensor._handlers.nested import is_ragged
 from dtensor._layout.layout import Layout
 from dtensor._layout.mesh import DeviceMesh
 from dtensor._layout.placement import Placement
@@ -60,6 +61,10 @@ class LayerForward:
             kind = given._layout if type(given) is DTensor else type(given)
             if kind is self._ready and (output := self._shortcut(args, kwargs)) is not None:
                 return output
+        if args and is_ragged(args[0]):  # Its result is whole too.
+            return (
+                self.inner(*args, **kwargs) if self.inner else forward(self.layer, *args, **kwargs)
+            )
         if args:
             args = (self.prepare(args[0]), *args[1:])
         elif self.keyword in kwargs:

@@ -65,6 +65,11 @@ def as_dtensor(tensor: Tensor, mesh: DeviceMesh, placement: Placement) -> Tensor
     """
     if is_dtensor(tensor):
         return tensor
+    if tensor.is_nested:
+        raise ShardingError(
+            "A nested tensor cannot be placed on a mesh. If nn.TransformerEncoder made it from a "
+            "padding mask, build that with enable_nested_tensor=False."
+        )
     shape = None
     may_differ = placement.is_shard() and mesh.size() > 1 and not is_dynamo_compiling()
     if may_differ and (run_of(tensor).may_branch or present_capture() is not None):

@@ -156,7 +156,7 @@ class _LayerStyle(ParallelStyle):
             if earlier.inner is not None:
                 module.forward = earlier.inner
         prepare = functools.partial(self._input, module, device_mesh)
-        output = (self.output_layouts[0], self.use_local_output, *self._output_group)
+        output: Any = (self.output_layouts[0], self.use_local_output, *self._output_group)
         module.forward = LayerForward(module, device_mesh, prepare, *output).forward
         return module
 
