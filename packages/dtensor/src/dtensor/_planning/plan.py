@@ -44,26 +44,30 @@ def make_plan(call: Call) -> Plan:
     rule = call.record.rule
     whole = Plan(call, [operand.replicated(call.mesh) for operand in call.operands])
     # A view's strides and offset follow from its global base, whatever the local tensor's are.
-    stays_whole = _is_replicated(call) and members_dim(call.mesh) is None
-    if not call.schema.is_view and (rule is None or stays_whole or _writes_to_repeats(call)):
+    is_view, is_replicated = call.schema.is_view, _is_replicated(call)
+    may_spread = not is_view and members_dim(call.mesh) is not None
+    if not is_view and (
+        rule is None or (is_replicated and not may_spread) or _writes_to_repeats(call)
+    ):
         return whole
-    whole.results = infer(call)
-    if rule is None or whole.results is Unknown:
+    results = infer(call)
+    if is_view:
+        whole.results = results
+    if rule is None or results is Unknown:
         return whole
-    if _is_replicated(call) and call.symbols():
+    if is_replicated and not may_spread and call.symbols():
         return whole  # A rule could only add guards.
-    call.results = flattened(whole.results)
+    call.results = flattened(results)
     signature = rule(call)
     if isinstance(signature, Options):
-        return _from_options(call, signature, whole.results)
+        return whole if is_replicated and may_spread else _from_options(call, signature, results)
     if signature is None or (factors := fit(signature, call)) is None:
-        whole.results = whole.results if call.schema.is_view else Unknown
         return whole
 
     search = Search(call, signature, factors)
     choice = search.run()
-    if _is_replicated(call) and not (call.schema.is_view or choice.factor_splits):
-        return replace(whole, results=Unknown)
+    if is_replicated and may_spread and not choice.factor_splits:
+        return whole
     targets = [choice.applied(index, operand) for index, operand in enumerate(search.operands)]
     for index in search.unread:
         # It moves only if the operator would otherwise see the wrong local shape.
@@ -74,7 +78,7 @@ def make_plan(call: Call) -> Plan:
         choice.applied(index, result) if isinstance(result, Layout) else result
         for index, result in enumerate(call.results, len(targets))
     )
-    results = map_nested(lambda _: next(placed), whole.results)
+    results = map_nested(lambda _: next(placed), results)
     plan = Plan(call, targets, results, signature, factors.sizes, choice.factor_splits)
     return _widened(plan, rule) if rounds_terms(call, flattened(results)) else plan
 

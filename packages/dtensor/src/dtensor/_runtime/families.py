@@ -23,6 +23,7 @@ from dtensor._layout.placement import Shard
 from dtensor._layout.sizes import is_static
 from dtensor._layout.strides import memory_order, strides_in_order
 from dtensor._planning.call import Slot
+from dtensor._planning.factors import factors_of, fit
 from dtensor._planning.plan import Plan
 from dtensor._planning.route import Kind, route
 from dtensor._runtime.lowering import Moving, local_view, own_kernel
@@ -56,12 +57,12 @@ class _Result(NamedTuple):
     """For each dimension that is split, the operand and its dimension that are as long."""
 
 
-class _Slices(NamedTuple):
-    """The ranks of a group first take their own heads, which depends on no other size."""
-
-    moving: Moving
-    sizes: list[tuple[Slot, int, int]]
-    """The operand, the dimension and its size, for each that is cut."""
+class _Learnt(NamedTuple):
+    results: list[_Result | None]
+    pinned: list[tuple[Slot, int, int]]
+    """The operand, dimension and size of each that is not split, and yet shapes a split."""
+    slices: Moving | None
+    """How the ranks of a group first take their own heads."""
 
 
 @final
@@ -81,11 +82,11 @@ class _Operators:
         if known is None or type(known) is Program:
             return known and (known, known)
         kernel = own_kernel(self.record, self.args, self.kwargs)
-        known, slices = known
+        known, pinned, slices = known
+        if any(slot.get(self.args, self.kwargs).shape[dim] != size for slot, dim, size in pinned):
+            return None
         if slices is not None:
-            if any(slot.get(self.args, self.kwargs).shape[d] != n for slot, d, n in slices.sizes):
-                return None
-            moving = copy.copy(slices.moving)
+            moving = copy.copy(slices)
             moving.kernel, kernel = kernel, moving
         positional, named = unwrap(self.args, self.kwargs)
         try:
@@ -123,7 +124,7 @@ class _Operators:
             return
         layouts = plan.results if type(plan.results) is tuple else (plan.results,)
         is_blind = self.record.blind_to == "all sizes"
-        kernel = slices.moving.kernel if slices else program.kernel
+        kernel = slices.kernel if slices else program.kernel
         others = (int, NoneType) if is_blind else ()
         if (
             not plan.splits
@@ -142,7 +143,7 @@ class _Operators:
         if all(s.dim in split for x, _, split in filter(None, results) for _, s in x.splits):
             is_general = is_blind and not slices and _splits_whole_factors(plan)
             key = self.key if is_general else (self.key, self.sizes)
-            remember(_families, key, (results, slices))
+            remember(_families, key, _Learnt(results, _pinned(plan), slices))
 
 
 def _sources(result: Layout, operands: list[Layout]) -> dict[int, tuple[int, int]]:
@@ -158,16 +159,28 @@ def _sources(result: Layout, operands: list[Layout]) -> dict[int, tuple[int, int
     }
 
 
-def _slices_in_group(plan: Plan, program: Program) -> _Slices | None:
-    call, sizes = plan.call, list[tuple[Slot, int, int]]()
-    if (at := members_dim(call.mesh)) is None or type(program.kernel) is not Moving:
+def _pinned(plan: Plan) -> list[tuple[Slot, int, int]]:
+    """Such as the number of key heads, where the queries of each are divided."""
+    call = plan.call
+    if plan.signature is None or (factors := fit(plan.signature, call)) is None:
+        return []
+    axes = [set(factors_of(axis)) for each in factors.inputs + factors.outputs for axis in each]
+    related = set().union(*(axis for axis in axes if axis & plan.splits.keys()))
+    return [
+        (slot, dim, operand.shape[dim])
+        for slot, operand, each in zip(call.slots, call.operands, factors.inputs, strict=True)
+        for dim, axis in enumerate(each)
+        if related.intersection(factors_of(axis)) and not operand.splits_of(dim)
+    ]
+
+
+def _slices_in_group(plan: Plan, program: Program) -> Moving | None:
+    at = members_dim(plan.call.mesh)
+    if at is None or type(program.kernel) is not Moving:
         return None
-    for slot, operand, target in zip(call.slots, call.operands, plan.targets, strict=True):
-        hops = route(operand, target)
-        if any(hop.kind is not Kind.SLICE or hop.mesh_dims != (at,) for hop in hops):
-            return None
-        sizes += [(slot, s.dim, target.shape[s.dim]) for _, s in target.splits]
-    return _Slices(program.kernel, sizes)
+    hops = [hop for hops in map(route, plan.call.operands, plan.targets) for hop in hops]
+    are_slices = all(hop.kind is Kind.SLICE and hop.mesh_dims == (at,) for hop in hops)
+    return program.kernel if are_slices else None
 
 
 def _without_sizes(part: Any) -> Any:

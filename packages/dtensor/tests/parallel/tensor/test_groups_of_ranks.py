@@ -2,6 +2,7 @@
 
 import copy
 import io
+import itertools
 import pickle
 
 import peft
@@ -13,6 +14,7 @@ from compiling import compilers
 from oracle import (
     S0,
     S1,
+    P,
     R,
     assert_same,
     collectives,
@@ -21,12 +23,14 @@ from oracle import (
     on_every_device,
     on_mesh,
     place,
+    thinned,
     whole,
 )
 from torch import nn
 
 import dtensor
 from dtensor import Shard, ShardingError, checkpoint, init_device_mesh
+from dtensor._layout.groups import grouped
 from dtensor._runtime import calls
 from dtensor.huggingface._serving import prepare_to_serve
 from dtensor.parallel import (
@@ -140,6 +144,36 @@ def test_a_fused_weight_adds_one_gather_and_each_rank_has_its_own_heads(form, de
 def test_a_group_may_have_no_key_head(fused):
     model = Attention(2, 1, "eager", fused)
     train(model, model.plan())
+
+
+@pytest.mark.parametrize("where", [R, Shard(1, period=4)], ids=str)
+def test_attention_with_another_number_of_key_heads_is_planned_anew(where):
+    def rank(mesh):
+        groups = grouped(mesh, 2)
+        for keys in cases:
+            given = place(query, groups, [R, where]), *[place(keys, groups, [R, R])] * 2
+            found = F.scaled_dot_product_attention(*given, enable_gqa=True)
+            assert_same(found, F.scaled_dot_product_attention(query, keys, keys, enable_gqa=True))
+
+    query, *cases = (torch.randn(2, heads, 3, 4) for heads in (8, 2, 4, 2))
+    on_mesh(rank)
+
+
+@pytest.mark.parametrize("mesh_shape", [(4,), pytest.param((2, 4), marks=pytest.mark.exhaustive)])
+def test_tensors_move_between_a_mesh_and_its_groups(mesh_shape):
+    x, names = torch.randn(5, 7, dtype=torch.float64), ("dp", "tp")[-len(mesh_shape) :]
+    outer = [S0] * (len(mesh_shape) - 1)
+
+    def rank(mesh):
+        meshes = [mesh, *(grouped(mesh, size, mesh.ndim - 1) for size in (2, 4))]
+        cases = [(mesh, [*outer, p]) for p in (R, P, S0, S1)]
+        pairs = [(R, R), (P, P), (S1, R), (S0, S0), (S1, P)]
+        cases += [(each, [*outer, *pair]) for each in meshes[1:] for pair in pairs]
+        for source, target in thinned(list(itertools.product(cases, repeat=2))):
+            assert_same(place(x, *source).redistribute(*target), x)
+            assert_same(place(x, *source) * place(x, *target), x * x)
+
+    on_mesh(rank, mesh_shape, names)
 
 
 def test_what_each_rank_holds():
