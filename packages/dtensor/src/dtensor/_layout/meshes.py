@@ -79,16 +79,14 @@ def lifted(layout: Layout, root: DeviceMesh | None = None) -> Layout:
 @cached
 def _grouping(mesh: DeviceMesh, like: DeviceMesh) -> tuple[int, int] | None:
     """If `like` has groups along a dimension of `mesh`: their size, and that dimension."""
-    root = root_of(like)
-    if (at := members_dim(root)) is None or at - 1 not in (
-        dims := dims_in(mesh, ungrouped(root)) or ()
-    ):
+    if (at := members_dim(root := root_of(like))) is None or members_dim(mesh) is not None:
         return None
-    return None if members_dim(mesh) is not None else (root.shape[at], dims.index(at - 1))
+    dims = dims_in(mesh, ungrouped(root)) or ()
+    return (root.shape[at], dims.index(at - 1)) if at - 1 in dims else None
 
 
 def grouped_like(layout: Layout, mesh: DeviceMesh) -> Layout:
-    """The same parts, on a mesh that has the groups of `mesh` or like it none, if that can be."""
+    """The same parts with the ranks grouped as in `mesh`, where placements can describe them so."""
     if root_of(layout.mesh) == root_of(mesh):
         return layout
     whole = merged(layout) or layout

@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 import transformers
 from compiling import compilers
+from exporting import assert_outputs, collectives_in, expected_collectives, exported, transformed
 from oracle import (
     S0,
     S1,
@@ -248,6 +249,28 @@ def test_with_fully_shard_and_a_batch_for_each_replica(key_heads, ways, fused, s
         assert_same(optimize(sharded, own, foreach=True), expected)
 
     on_mesh(rank, (2, ways), ("dp", "tp"))
+
+
+@pytest.mark.parametrize("layout", [R, S1], ids=str)
+def test_a_stated_output_lies_along_all_ranks(layout):
+    layer, x = nn.Linear(WIDTH, 12).double(), batch()
+    style = ColwiseParallel(unit=4, group_size=2, inner_unit=2, output_layouts=layout)
+
+    def rank(mesh):
+        sharded = parallelize_module(copy.deepcopy(layer), mesh["tp"], style)
+        own = x + mesh.get_local_rank("dp")
+        found = fully_shard(sharded, mesh=mesh["dp"])(own)
+        assert_same(found, layer(own))
+        assert type(found) is torch.Tensor if layout == R else found.device_mesh == mesh["tp"]
+
+    on_mesh(rank, (2, 4), ("dp", "tp"))
+
+
+def test_an_exported_program():
+    model, x = Attention(), batch()
+    programs = transformed(exported(model, x), model.plan(), 4)
+    assert_outputs(programs, model, x)
+    assert collectives_in(programs[0]) == expected_collectives(all_reduce=1)
 
 
 @pytest.mark.parametrize("fused", [False, True])
