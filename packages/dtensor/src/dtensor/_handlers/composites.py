@@ -15,14 +15,16 @@ from dtensor._handlers.values import whole_value
 from dtensor._moves.runs import Run, run_of
 from dtensor._planning.call import flattened
 from dtensor._planning.schema import describe
+from dtensor._rules import grouped
 from dtensor._runtime import compiled
 from dtensor._runtime.sharded import Sharded
-from dtensor._torch import BELOW_AUTOGRAD, SUBCLASS_ENTRY, Operator, unrecorded
+from dtensor._torch import BELOW_AUTOGRAD, SUBCLASS_ENTRY, Operator, is_transformed, unrecorded
 from subclass_core import skip_dynamo
 
 aten = torch.ops.aten
 
 _LIBRARY = torch.library.Library("aten", "IMPL")  # Kernels last as long as their library does.
+_NEGATIVE = torch.iinfo(torch.int64).max
 
 Kernel = Callable[..., Any]
 """It gets an `Onward`, and the call's arguments."""
@@ -83,6 +85,33 @@ def _one_hot(onward: Onward, classes: Tensor, count: int = -1) -> Any:
     count = torch.sym_max(classes.max().item() + 1 if count == -1 else count, 0)
     zeros = torch.zeros_like(classes).unsqueeze(-1).expand(*classes.shape, count)
     return zeros.scatter(-1, classes.unsqueeze(-1), 1)
+
+
+@ahead_of_autograd(aten.bincount.default)
+def _bincount(onward: Onward, ids: Tensor, weights: Tensor | None = None, least: int = 0) -> Any:
+    """The largest id says how many bins there are. With that known, each rank counts its own."""
+    fits = ids.ndim == 1 and ids.numel() > 0 and ids.dtype in (torch.int32, torch.int64)
+    if weights is not None:
+        is_wide = weights.dtype in (torch.float32, torch.float64)
+        fits = fits and is_wide and weights.shape == ids.shape and not weights.requires_grad
+    if fits and least >= 0 and run_of(getattr(ids, "_local_tensor", ids)) is Run.REAL:
+        count = int(torch.where(ids < 0, _NEGATIVE, ids.long() + 1).max())
+        if count != _NEGATIVE:
+            terms = torch.ones_like(ids, dtype=torch.int64) if weights is None else weights
+            bins = torch.zeros(max(count, least), dtype=terms.dtype, device=ids.device)
+            return bins.scatter_add(0, ids.long(), terms)
+    return onward(ids, weights, least)
+
+
+@ahead_of_autograd(aten._grouped_mm.default)
+def _grouped_mm(onward: Onward, rows: Tensor, stack: Tensor, *args: Any, **kwargs: Any) -> Any:
+    """PyTorch's product for a stack's gradient is not told how that lies, and makes it whole."""
+    is_global = isinstance(stack, Sharded) and stack._data_mesh is None
+    is_tracked = torch.is_grad_enabled() and stack.requires_grad and not is_transformed()
+    is_usual = (rows.ndim, stack.ndim, len(args)) == (2, 3, 1) and grouped.fits(rows, stack, *args)
+    if is_global and is_tracked and is_usual:
+        return grouped.PRODUCT(rows, stack, *grouped.ranges(args[0]))
+    return onward(rows, stack, *args, **kwargs)
 
 
 @ahead_of_autograd(

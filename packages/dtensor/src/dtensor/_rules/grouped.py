@@ -185,25 +185,31 @@ def _by_our_operators(share: Share, left: Tensor, right: Tensor, *args: Any, **k
     return PRODUCT(right.t(), left.mT, *bounds).t().contiguous()
 
 
+def fits(left: Tensor, right: Tensor, offsets: Tensor | None) -> bool:
+    """Whether PyTorch's operator is defined for operands of these shapes and dtypes."""
+    if (left.ndim, right.ndim) not in _FORMS or left.shape[-1] != right.shape[-2]:
+        return False
+    if left.dtype != right.dtype or not left.is_floating_point() or left.dtype.itemsize == 1:
+        return False
+    if left.ndim == right.ndim == 3:
+        return offsets is None and left.shape[0] == right.shape[0]
+    if offsets is None or offsets.ndim != 1 or offsets.dtype != torch.int32:
+        return False
+    return all(x.shape[0] == offsets.shape[0] for x in (left, right) if x.ndim == 3)
+
+
 def _result_of(left: Tensor, right: Tensor, offs: Any = None, *others: Any, **named: Any) -> Tensor:
     """PyTorch's meta kernel takes only bfloat16, though its real ones take more."""
-    stacks = [len(x) for x in (left, right) if x.ndim == 3]
-    fits = left.shape[-1] == right.shape[-2] and (left.ndim, right.ndim) in _FORMS
-    if len(stacks) == 2:
-        fits = fits and offs is None and stacks[0] == stacks[1]
-    else:
-        fits = fits and offs.ndim == 1 and offs.dtype == torch.int32 and stacks in ([], [len(offs)])
-    if not fits or any(x not in (None, left.dtype) for x in (*others, *named.values())):
+    has_options = any(x not in (None, left.dtype) for x in (*others, *named.values()))
+    if has_options or not fits(left, right, offs):
         raise ValueError("The operator itself is to answer this call.")
-    leading = [] if len(stacks) == 1 else stacks[:1] or [len(offs)]
-    return left.new_empty(*leading, left.shape[-2], right.shape[-1])
+    groups = () if left.ndim != right.ndim else (left if offs is None else offs).shape[:1]
+    return left.new_empty(*groups, left.shape[-2], right.shape[-1])
 
 
 @rule(aten._grouped_mm, meta=_result_of)
-def _of_pytorch(call: Call) -> Signature | None:
+def _of_pytorch(call: Call) -> Signature:
     left, right = call["self"], call["mat2"]
-    if left.dtype != right.dtype or not left.dtype.is_floating_point:
-        return None
     stack = "mat2" if right.ndim == 3 else "self" if left.ndim == 3 else None
     return Signature(
         _FORMS[left.ndim, right.ndim],

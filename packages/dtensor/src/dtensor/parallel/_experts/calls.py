@@ -19,13 +19,13 @@ In the sorted form there is one id for each token, the ids ascend, and there are
 
 
 class ExpertCall(NamedTuple):
-    """One call of a module of `count` experts."""
+    """One call of a module of so many `experts`."""
 
     forward: Callable[..., Any]
     args: Sequence[Any]
     kwargs: Mapping[str, Any]
     form: Form
-    count: int
+    experts: int
 
     def given(self, place: int | str) -> Any:
         return self.args[place] if isinstance(place, int) else self.kwargs[place]
@@ -33,7 +33,7 @@ class ExpertCall(NamedTuple):
     def run(self, tokens: Tensor, ids: Tensor, weights: Tensor | None) -> Tensor:
         """The call, with these in place of its tensors. It is a `Compute`."""
         form = self.form
-        routing = ids if weights is not None else count_ids(ids, self.count + 1)[:-1]
+        routing = ids if weights is not None else count_ids(ids, self.experts + 1)[:-1]
         routing = routing.to(self.given(form.routing).dtype)
         values = {form.tokens: tokens, form.routing: routing, form.weights: weights}
         result = self.forward(
@@ -66,13 +66,14 @@ def standing_in(module: nn.Module, values: Mapping[str, Any]) -> Iterator[None]:
             table[name] = value
 
 
-def after(result: Tensor, sources: Sequence[Tensor]) -> Any:
+def after(result: Tensor, sources: Sequence[Tensor | None]) -> Any:
     """`result`, whose backward pass reaches `sources` whether it depends on them or not.
 
     A rank whose experts got no token must still take part in their gradients' collectives.
     """
-    sources = [source for source in sources if source.requires_grad]
-    return _After.apply([result.detach()], result, *sources) if sources else result
+    tracked = [source for source in sources if source is not None and source.requires_grad]
+    is_needed = tracked and torch.is_grad_enabled()
+    return _After.apply([result.detach()], result, *tracked) if is_needed else result
 
 
 def averaging(tensor: Tensor, ways: int) -> Tensor:

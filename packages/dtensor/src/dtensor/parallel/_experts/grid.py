@@ -8,13 +8,13 @@ from typing import Any
 
 from dtensor._caches import cached
 from dtensor._conversion import boundary
-from dtensor._conversion.data_mesh import restricted
+from dtensor._conversion.data_mesh import dims_within, restricted
 from dtensor._conversion.gradients import reduce_gradient_once
 from dtensor._conversion.transforms import layout_of
 from dtensor._layout.launch import get_rank
 from dtensor._layout.layout import Layout
 from dtensor._layout.mesh import DeviceMesh
-from dtensor._layout.meshes import dims_in, lifted
+from dtensor._layout.meshes import dims_in, lifted, root_dims, root_of
 from dtensor._layout.placement import REPLICATE, Partial, Placement
 from dtensor._runtime.sharded import Sharded
 from dtensor._torch import is_differentiated
@@ -43,7 +43,9 @@ def _laid(root: DeviceMesh, pairs: tuple[Any, ...], shape: Any, dtype: Any, rank
     return restricted(Layout.of(root, placements, shape, dtype, order=order), sorted(given))
 
 
-def part_of(tensor: Any, root: DeviceMesh, placements: Along, terms: Along, at_once: bool) -> Any:
+def part_of(
+    tensor: Any, root: DeviceMesh, placements: Along, terms: Along, *, at_once: bool
+) -> Any:
     """The caller's part of `tensor` under `placements`, and whole along its other dimensions.
 
     Its gradient lies likewise, but as `terms` where those say. With `at_once` they are added up
@@ -68,3 +70,15 @@ def part_of(tensor: Any, root: DeviceMesh, placements: Along, terms: Along, at_o
     if not is_tracked:
         return boundary.to_local(tensor)
     return boundary.to_terms(tensor, laid(root, grad, tensor.shape, tensor.dtype))
+
+
+def position_in(mesh: DeviceMesh, given: DeviceMesh, position: int | None) -> int | None:
+    """The position in `mesh` that is in line with one in `given`; the first where that is open."""
+    if position is None or mesh == given:
+        return position
+    root, found = root_of(mesh), 0
+    coordinate = root.coordinate_of(given.ranks[position]) or ()
+    known = dims_within(root, given, get_rank())
+    for dim in root_dims(mesh):
+        found = found * root.shape[dim] + (coordinate[dim] if dim in known else 0)
+    return found

@@ -8,6 +8,10 @@ import torch
 from torch import Tensor
 
 import funcol
+from dtensor._caches import cached
+from dtensor._layout import split
+from dtensor._layout.mesh import DeviceMesh
+from dtensor._layout.placement import Shard
 from dtensor._moves.control import Control
 from dtensor._moves.runs import Run
 from dtensor._torch import assert_on_device, unrecorded
@@ -34,8 +38,16 @@ class Deal(NamedTuple):
         return self.experts[self.place]
 
     @property
-    def count(self) -> int:
+    def total(self) -> int:
         return self.experts[-1].stop
+
+
+@cached
+def deal_of(mesh: DeviceMesh | None, count: int, has_few_sizes: bool, rank: int) -> Deal:
+    ranks = (rank,) if mesh is None else mesh.ranks
+    lengths = (split.local_length(Shard(0), count, len(ranks), i) for i in range(len(ranks)))
+    bounds = itertools.pairwise(itertools.accumulate(lengths, initial=0))
+    return Deal(ranks, tuple(itertools.starmap(range, bounds)), ranks.index(rank), has_few_sizes)
 
 
 def check_ids(ids: Tensor, count: int, peers: Sequence[int], run: Run) -> None:
@@ -58,7 +70,7 @@ def masking(
     is_foreign = (ids < deal.own.start) | (ids >= deal.own.stop)
     if weights is None:
         return compute(tokens, ids, None).masked_fill(is_foreign, 0)
-    return compute(tokens, ids.clamp(max=deal.count - 1), weights.masked_fill(is_foreign, 0))
+    return compute(tokens, ids.clamp(max=deal.total - 1), weights.masked_fill(is_foreign, 0))
 
 
 def selecting(
@@ -66,7 +78,7 @@ def selecting(
 ) -> Tensor:
     """The same term, with no work for the other ranks' experts. The host reads the routing."""
     ascending, order = ids.reshape(-1).sort(stable=True)
-    counts = _counts(ids, deal.count, run)
+    counts = _counts(ids, deal.total, run)
     own = slice(sum(counts[: deal.own.start]), sum(counts[: deal.own.stop]))
     sources = order[own] // ids.shape[1]
     rows = _each(compute, tokens.index_select(0, sources), ascending[own], weights, deal)
@@ -85,7 +97,7 @@ def exchanging(
 
     Only rows travel. Their counts tell the receiver each one's expert, and the weights stay.
     """
-    counts = _counts(ids, deal.count, run)
+    counts = _counts(ids, deal.total, run)
     table = [counts]
     if run is not Run.META:
         table = Control("counting tokens for experts", deal.ranks, run).rows(*counts)

@@ -14,7 +14,7 @@ from dtensor._layout.meshes import root_dims, root_of
 from dtensor._layout.placement import REPLICATE, Placement, Shard
 from dtensor._tensor import DTensor
 from dtensor.parallel._experts.forward import ExpertForward, forward_of
-from dtensor.parallel._experts.grid import Along, laid
+from dtensor.parallel._experts.grid import Along, laid, position_in
 from dtensor.parallel._experts.stacks import guess_hidden_splits, stacks_of
 from dtensor.parallel._tensor.style import ParallelStyle
 
@@ -119,7 +119,7 @@ class ExpertParallel(ParallelStyle):
         if splits is None:
             splits = {} if hidden is None else guess_hidden_splits(module, stacks)
         for name, split in splits.items():
-            if name not in stacks or split.dim % stacks[name].ndim == 0:
+            if name not in stacks or split.dim not in _inner_dims(stacks[name].ndim):
                 raise ShardingError(
                     f"hidden_splits has {name!r}: {split!r}. Name one of {list(stacks)}, and a "
                     "dimension after that of the experts."
@@ -147,7 +147,7 @@ class ExpertParallel(ParallelStyle):
         for path, lies in placements.items():
             parameter = module.get_parameter(path)
             layout = laid(root, lies, parameter.shape, parameter.dtype)
-            source = self._source(device_mesh, layout.mesh)
+            source = position_in(layout.mesh, device_mesh, self.src_data_rank)
             sharded = distribute_tensor(
                 parameter.detach(), layout.mesh, layout.placements, src_data_rank=source
             )
@@ -166,20 +166,14 @@ class ExpertParallel(ParallelStyle):
         module.forward = ExpertForward(module, self, *meshes, tuple(placements), is_apart).forward
         return module
 
-    def _source(self, given: DeviceMesh, mesh: DeviceMesh) -> int | None:
-        """`src_data_rank` as a position in `mesh`: the first along dimensions that `given` lacks."""
-        if self.src_data_rank is None:
-            return None
-        place = given.coordinate_of(given.ranks[self.src_data_rank]) or ()
-        known, source = dict(zip(root_dims(given), place, strict=True)), 0
-        for dim, size in zip(root_dims(mesh), mesh.shape, strict=True):
-            source = source * size + known.get(dim, 0)
-        return source
-
     def __repr__(self) -> str:
         usual = {"experts": None, "hidden": False, "hidden_splits": None, "input_layouts": None}
         given = (f"{n}={getattr(self, n)!r}" for n, v in usual.items() if getattr(self, n) is not v)
         return f"ExpertParallel({', '.join(given)})"
+
+
+def _inner_dims(ndim: int) -> set[int]:
+    return {*range(1, ndim), *range(1 - ndim, 0)}
 
 
 def _dimension(given: DeviceMesh, choice: bool | str | None) -> DeviceMesh | None:

@@ -44,7 +44,7 @@ def try_experts(
         for name, tensor in module.named_parameters():
             if name in stacks:
                 made = _made_up((1, *tensor.shape[1:]), tensor.dtype, device)
-                values[name] = Window(name, made.div_(math.sqrt(tensor.shape[-1])), 0, call.count)
+                values[name] = Window(name, made.div_(math.sqrt(tensor.shape[-1])), 0, call.experts)
             else:
                 values[name] = _made_up(tensor.shape, tensor.dtype, device)
         buffers = {
@@ -53,8 +53,8 @@ def try_experts(
         }
         with standing_in(module, values | buffers):
             fault = _fault(call, device)
-            for name, tensor in module.named_buffers():
-                if tensor is not buffers.get(name) or version_of(tensor):
+            for name, buffer in module.named_buffers():
+                if buffer is not buffers.get(name) or version_of(buffer):
                     fault = f"writes to its buffer {name!r}"
     if fault is not None:
         raise _refusal(module, fault)
@@ -68,26 +68,25 @@ def _made_up(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -
 
 def _fault(call: ExpertCall, device: torch.device) -> str | None:
     given = call.given(call.form.tokens)
-    tokens = _made_up((3, given.shape[1]), given.dtype, device)[1:]
-    ids = torch.zeros(2, 1, dtype=torch.int64, device=device)
+    tokens = _made_up((4, given.shape[1]), given.dtype, device)[1:]
+    ids = torch.zeros(3, 1, dtype=torch.int64, device=device)
+    ids[2] = call.experts - 1  # It is another rank's, if there can be one.
     if call.form.weights is None:
         together = call.run(tokens.clone(), ids, None)
-        alone = [call.run(token[None].clone(), ids[:1], None) for token in tokens]
-        return None if _is_near(together, torch.cat(alone)) else "mixes its tokens"
+        if not together.isfinite().all():
+            return "is not finite for an expert whose weights are zero"
+        alone = [call.run(token[None].clone(), ids[:1], None) for token in tokens[:2]]
+        return None if _is_near(together[:2], torch.cat(alone)) else "mixes its tokens"
     given = call.given(call.form.weights)
-    # The second token's first expert is another rank's, if there can be one.
-    weights = torch.zeros(2, given.shape[1], dtype=given.dtype, device=device)
-    weights[0], weights[1, 1:] = 0.25 / given.shape[1], -3
-    chosen = ids.repeat(1, given.shape[1])
-    chosen[1, 0] = call.count - 1
-    together = call.run(tokens.clone(), chosen, weights.clone())
+    choices = given.shape[1]
+    weights = torch.tensor([[0.25], [-3], [0]], dtype=given.dtype, device=device)
+    together = call.run(tokens.clone(), ids.repeat(1, choices), weights.repeat(1, choices))
     try:
-        one = torch.ones(1, 1, dtype=given.dtype, device=device)
+        one = weights.new_ones(1, 1)
         alone = [call.run(token[None].clone(), ids[:1], one) for token in tokens]
     except (RuntimeError, IndexError, ValueError) as error:
         return f"fails on a token with one expert ({error})"
-    expected = torch.cat(alone) * weights.sum(1, keepdim=True)
-    if all(map(_is_near, together, expected)):
+    if all(map(_is_near, together, torch.cat(alone) * weights * choices)):
         return None
     return "is not the weighted sum of its experts' results for each token"
 

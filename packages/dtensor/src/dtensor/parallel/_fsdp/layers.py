@@ -25,6 +25,9 @@ MANAGED = "_is_in_shard_unit"
 IGNORED = "_ignored_by_shard_unit"
 """That of such a module which names the parameters that its unit leaves alone."""
 
+LENT = "_lent_by_shard_unit"
+"""That of one whose parameters are never gathered: the mesh along which they are experts."""
+
 
 def adopt(layer: nn.Module, unit: "Unit") -> None:
     """Make `layer`, which is part of no unit, a part of `unit`."""

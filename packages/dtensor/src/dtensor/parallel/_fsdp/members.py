@@ -23,7 +23,7 @@ from dtensor._runtime.labels import born
 from dtensor._tensor import DTensor
 from dtensor._torch import children_of, parameters_of
 from dtensor.parallel._fsdp.extensions import own_rows, rows_of
-from dtensor.parallel._fsdp.layers import IGNORED, MANAGED, adopt, hooks_of
+from dtensor.parallel._fsdp.layers import IGNORED, LENT, MANAGED, adopt, hooks_of
 from dtensor.parallel._fsdp.placing import at_rest, is_at_rest
 
 if TYPE_CHECKING:
@@ -67,11 +67,13 @@ def _ignored(layer: nn.Module, slots: set[Slot]) -> tuple[str, ...]:
 
 def prepare(unit: "Unit", slots: Iterable[Slot]) -> None:
     """Shard the parameters in `slots` that are new, and give all of them the unit's settings."""
-    scale = unit.data.size() / unit.reducer.divisor
+    scale = unit.data.size() * unit.lent_ways / unit.reducer.divisor
     for owner, name in slots:
         if (parameter := parameters_of(owner).get(name)) is None:
             continue
-        if not (is_sharded(parameter) and is_at_rest(parameter._layout, unit.data)):
+        if LENT in vars(owner):
+            parameter._data_mesh = vars(owner)[LENT]
+        elif not (is_sharded(parameter) and is_at_rest(parameter._layout, unit.data)):
             _take_in((owner, name), parameter, unit.data)
         parameter._compute_dtype = unit.precision.param_dtype
         if scale != 1 or GRADIENT_SCALE in vars(parameter):

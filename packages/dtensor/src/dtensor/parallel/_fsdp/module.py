@@ -134,8 +134,9 @@ class FSDPModule:
         """
         if not factor > 0:
             raise ShardingError(f"The factor is {factor!r}. Give a positive number.")
-        self._shard_unit.reducer.divisor = factor
-        self._shard_unit.update()
+        for unit in (self._shard_unit, *self._shard_unit.borrowers):
+            unit.reducer.divisor = factor
+            unit.update()
 
     set_reduce_scatter_divide_factor = set_gradient_divide_factor
 

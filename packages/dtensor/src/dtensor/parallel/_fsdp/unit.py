@@ -26,7 +26,7 @@ from dtensor._torch import (
 )
 from dtensor.parallel._fsdp.arguments import tensors_held, tensors_in
 from dtensor.parallel._fsdp.gathering import Gathered
-from dtensor.parallel._fsdp.layers import LayerHooks, equip
+from dtensor.parallel._fsdp.layers import LENT, LayerHooks, equip
 from dtensor.parallel._fsdp.members import is_sharded, members_of, prepare
 from dtensor.parallel._fsdp.passes import Pass
 from dtensor.parallel._fsdp.policies import MixedPrecisionPolicy
@@ -46,6 +46,8 @@ class Unit:
     _unsharded: tuple[Pass, StandIns] | None = None
     _saving: Saving | None = None
     _is_searched = False  # Whether a unit around it does that at the start of its own call.
+    lent_ways = 1  # For a unit of experts: the ranks that split those, and are averaged over too.
+    borrowers: tuple["Unit", ...] = ()  # Such units that were made with this one.
 
     def __init__(
         self, modules: Sequence[nn.Module], data: DeviceMesh, precision: MixedPrecisionPolicy
@@ -69,6 +71,13 @@ class Unit:
     def __getstate__(self) -> dict[str, Any]:
         """A block is copied without the model around it, which finds its units again."""
         return vars(self) | {"parent": None}
+
+    def lend(self, ways: int) -> None:
+        """Count in the `ways` ranks that split its experts, unless a divisor has been set."""
+        if self.reducer.divisor == self.data.size():
+            self.reducer.divisor *= ways
+        self.lent_ways = ways
+        self.update()
 
     def update(self, *, search: bool = True) -> None:
         """Shard parameters that are new. Without `search`, only those that have replaced others."""
@@ -213,7 +222,7 @@ class Unit:
         for slot in slots:
             hidden = self._hidden.get(slot)
             parameter = parameters_of(slot[0]).get(slot[1]) if hidden is None else hidden[0]
-            if parameter is None:
+            if parameter is None or LENT in vars(slot[0]):
                 continue
             if id(parameter) not in places:
                 places[id(parameter)] = len(parameters)

@@ -3,30 +3,27 @@
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, TypeVar
 
-from torch import Tensor, nn
+from torch import nn
 
-from dtensor._api.modules import shard_assigned_state
-from dtensor._api.parameters import Holders, Slot, inherit
+from dtensor._api.parameters import Holders
 from dtensor._api.replicas import check_source, make_alike
-from dtensor._conversion.own import is_own
-from dtensor._errors import ShardingError
-from dtensor._layout.layout import Layout
 from dtensor._layout.placement import Placement
+from dtensor.parallel._experts.grid import position_in
 from dtensor.parallel._fsdp.checks import (
     checked_mesh,
     checked_modules,
     checked_policies,
     checked_resharding,
 )
-from dtensor.parallel._fsdp.layers import IGNORED, MANAGED
-from dtensor.parallel._fsdp.members import UNIT, is_sharded, layout_for, part_of
-from dtensor.parallel._fsdp.module import class_for
+from dtensor.parallel._fsdp.drafts import Draft, replicate
+from dtensor.parallel._fsdp.layers import MANAGED
+from dtensor.parallel._fsdp.lending import loans_in
+from dtensor.parallel._fsdp.members import UNIT
 from dtensor.parallel._fsdp.policies import (
     DataParallelMeshDims,
     MixedPrecisionPolicy,
     OffloadPolicy,
 )
-from dtensor.parallel._fsdp.unit import Unit
 
 _Modules = TypeVar("_Modules", bound=nn.Module | Sequence[nn.Module])
 
@@ -50,7 +47,8 @@ def fully_shard(
     one rank's values. A parameter that is added or replaced later is sharded at the next call.
 
     A batch that is a DTensor on `mesh` gives one device's results. With plain tensors each rank
-    has a batch of its own and plain outputs, and the ranks' gradients are averaged.
+    has a batch of its own and plain outputs, and the ranks' gradients are averaged. Experts that
+    `ExpertParallel` has split along a dimension of `mesh` are never gathered along that one.
 
     Args:
         module: A module, or a list of modules whose parameters are gathered together.
@@ -92,52 +90,33 @@ def fully_shard(
     reshards = checked_resharding(reshard_after_forward, data)
     precision = checked_policies(mp_policy, offload_policy, data)
     check_source(src_data_rank, data)
-    holders = Holders(modules)
-    layers = dict(_unmanaged(modules))
-    ignored = set(map(id, ignored_params or ()))
-    left: list[Slot] = []
-    layouts: dict[int, tuple[nn.Parameter, Layout]] = {}
-    for layer, path in layers.items():
-        for name, parameter in layer.named_parameters(recurse=False, remove_duplicate=False):
-            if id(parameter) in ignored:
-                left.append((layer, name))
-                continue
-            holders.check(parameter, path + name)
-            try:
-                layouts[id(parameter)] = parameter, layout_for(parameter, data, shard_placement_fn)
-            except ShardingError as error:
-                raise ShardingError(f"Cannot shard {path + name!r}. {error}") from None
-    make_alike(_own_tensors(layers, ignored, data), data, src_data_rank)
+    holders, ignored = Holders(modules), set(map(id, ignored_params or ()))
+    loans, layers = list(loans_in(modules, data)), dict(_unmanaged(modules))
+    drafts: list[Draft] = []
+    for loan in loans:
+        inside = [layer for layer in loan.forward.module.modules() if layer in layers]
+        if loan.rest is not None and inside:
+            choose = shard_placement_fn if loan.is_split else replicate
+            own = {layer: layers.pop(layer) for layer in inside}
+            drafts.append(Draft([loan.forward.module], own, loan.rest, ignored, holders, choose))
+    if layers:
+        lent = {layer: loan.lent for loan in loans for layer in loan.forward.module.modules()}
+        drafts.append(Draft(modules, layers, data, ignored, holders, shard_placement_fn, lent))
+    for draft in drafts:
+        source = position_in(draft.data, data, src_data_rank)
+        make_alike(draft.own_tensors(), draft.data, source)
 
-    for parameter, layout in layouts.values():
-        if not is_sharded(parameter):
-            sharded: Any = nn.Parameter(part_of(parameter, layout, data), parameter.requires_grad)
-            inherit(sharded, parameter)
-            sharded._data_mesh = data
-            for owner, _ in holders.replace(parameter, sharded):
-                shard_assigned_state(owner)
-    for layer, name in left:
-        vars(layer)[IGNORED] = (*vars(layer).get(IGNORED, ()), name)
-    unit = Unit(modules, data, precision)
-    unit.reshards_after_forward = reshards
-    for layer in modules:
-        layer.__class__ = class_for(layer)
-        vars(layer)[UNIT] = unit
-        layer.register_state_dict_pre_hook(unit.reshard)
-        layer.register_load_state_dict_pre_hook(unit.reshard)
-    unit.update()
+    # The program has not asked for a cast at the border of its experts.
+    inner = MixedPrecisionPolicy(precision.param_dtype, precision.reduce_dtype, None, False)
+    *borrowers, unit = (
+        draft.make_unit(precision if draft is drafts[-1] else inner, reshards) for draft in drafts
+    )
+    unit.borrowers = tuple(borrowers)
+    for loan in loans:
+        loan.forward.is_lent = True
+        if (own_unit := vars(loan.forward.module).get(UNIT)) and own_unit.data != data:
+            own_unit.lend(loan.lent.size())
     return module
-
-
-def _own_tensors(layers: dict[nn.Module, str], ignored: set[int], data: Any) -> dict[str, Tensor]:
-    """Those of which each rank of `data` has its own copy, by name."""
-    found: dict[int, tuple[str, Tensor]] = {}
-    for layer, path in layers.items():
-        named = (*layer.named_parameters(recurse=False), *layer.named_buffers(recurse=False))
-        for name, tensor in named:
-            if id(tensor) not in ignored and is_own(tensor, data):
-                found.setdefault(id(tensor), (path + name, tensor))
-    return dict(found.values())
 
 
 def _unmanaged(modules: Sequence[nn.Module]) -> Iterator[tuple[nn.Module, str]]:
