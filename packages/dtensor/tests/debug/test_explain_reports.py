@@ -112,7 +112,7 @@ def test_names_stay_text():
     report = explain(model, torch.ones(4))
     assert (report.collectives[0].module, report.collectives[0].mesh_dim) == (name, dim)
     assert all(line.isprintable() for line in str(report).split("\n"))
-    assert len(str(report).split("\n")) == 9
+    assert len(str(report).split("\n")) == 19
     tags, texts, parser = set(), [], html.parser.HTMLParser()
     parser.handle_starttag, parser.handle_data = lambda tag, _: tags.add(tag), texts.append
     parser.feed(report._repr_html_())

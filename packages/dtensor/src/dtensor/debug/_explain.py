@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 import funcol
 from dtensor._errors import ShardingError
@@ -19,6 +20,7 @@ from dtensor._moves.runs import predicting, run_of
 from dtensor._tensor import DTensor
 from dtensor._torch import is_faking
 from dtensor.debug._explaining.holdings import bytes_by_rank, models_in_use, module_paths
+from dtensor.debug._explaining.peaks import peak_by_rank
 from dtensor.debug._explaining.recorder import Recorder
 from dtensor.debug._explaining.stand_ins import StandIns
 from dtensor.debug._origins import Origin, Origins
@@ -28,7 +30,7 @@ from proxy_trace import PythonState
 
 
 def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation:
-    """Report every collective of `fn(*args, **kwargs)` on this rank, and the parameters' bytes.
+    """Report every collective of `fn(*args, **kwargs)` on this rank, and each rank's memory.
 
     With real tensors on ranks that exist, `fn` really runs, so every rank must make the call. If
     its tensors are fake or meta, or the mesh's other ranks do not exist, it runs on fake stand-ins
@@ -86,17 +88,24 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation
             stack.enter_context(state)
             stand_ins = stack.enter_context(_predicting(meshes))
         recorder = Recorder(origins, meshes, stand_ins)
+        uses, loose = recorder.uses, _loose_parameters(tensors, modules)
         if stand_ins is not None:
             state.replace(stand_ins.of)
             fn, args = stand_ins.of(fn), stand_ins.of(args)
             kwargs = {name: stand_ins.of(value) for name, value in kwargs.items()}
+            loose = list(map(stand_ins.of, loose))
+            tensors = uses.lifetimes.see_stand_ins(stand_ins.hand_over())
+        uses.see_held(tensors, [optimizer for _, optimizer in state.find(Optimizer)])
+        del state, tensors  # What the call lets go of, such as old gradients, must be freed.
         # Autograd's own threads would have neither this rank nor these frames.
         stack.enter_context(torch.autograd.set_multithreading_enabled(False))
-        with listening(recorder.hear), recorder:
-            output = fn(*args, **kwargs)
-        models = models_in_use(modules, {**origins.called, **dict.fromkeys(given)})
-        loose = _loose_parameters(tensors, modules, stand_ins)
-        return _report(recorder, models, loose, output)
+        with uses.lifetimes.following():
+            with listening(recorder.hear), recorder:
+                output = fn(*args, **kwargs)
+            models = models_in_use(modules, {**origins.called, **dict.fromkeys(given)})
+            parameters = [parameter for model in models for parameter in model.parameters()] + loose
+            uses.see_end(output, parameters)
+        return _report(recorder, models, parameters, output)
 
 
 def _must_predict(tensors: Sequence[Tensor]) -> bool:
@@ -121,33 +130,30 @@ def _predicting(meshes: Sequence[DeviceMesh]) -> Iterator[StandIns]:
         yield StandIns(stack.enter_context(faking()), device_type)
 
 
-def _loose_parameters(
-    tensors: Sequence[Tensor], modules: Iterable[nn.Module], stand_ins: StandIns | None
-) -> list[Tensor]:
+def _loose_parameters(tensors: Sequence[Tensor], modules: Iterable[nn.Module]) -> list[Tensor]:
     """Those that the function has got hold of and that belong to no module."""
     parameters = [tensor for tensor in tensors if isinstance(tensor, nn.Parameter)]
-    if stand_ins is not None:
-        parameters = list(map(stand_ins.of, parameters))
     owned = {id(p) for module in modules for p in module.parameters(recurse=False)}
     return [parameter for parameter in parameters if id(parameter) not in owned]
 
 
 def _report(
-    recorder: Recorder, models: Mapping[nn.Module, str], loose: list[Tensor], output: Any
+    recorder: Recorder, models: Mapping[nn.Module, str], parameters: list[Tensor], output: Any
 ) -> Explanation:
-    parameters = [parameter for model in models for parameter in model.parameters()]
-    paths = module_paths(models)
+    paths, uses = module_paths(models), recorder.uses
+    rank, ranks = funcol.get_rank(), range(funcol.get_world_size())
     notes = (
         f"A number that is read at {origin.lines[0]} has no value on fake tensors, so it was NaN."
         for origin in recorder.unknown_values
     )
     return Explanation(
         tuple(_with_path(*sent, paths) for sent in recorder.sent),
-        funcol.get_rank(),
-        bytes_by_rank(parameters + loose, range(funcol.get_world_size())),
+        rank,
+        held := bytes_by_rank(parameters, ranks),
         recorder.stand_ins is not None,
         tuple(dict.fromkeys(notes)),
         output,
+        peak_by_rank(uses.lifetimes.allocations, uses.phases, rank, held),
     )
 
 

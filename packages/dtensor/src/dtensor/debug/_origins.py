@@ -6,6 +6,7 @@ dispatcher. Autograd numbers its nodes, so each is matched with the stack that m
 """
 
 import functools
+import inspect
 import os
 import sys
 import sysconfig
@@ -153,7 +154,7 @@ class Origins:
             lines = inner.lines + forward.at_call_of([inner.modules[-1][0]]).lines
             return inner._replace(operator=operator or inner.operator, lines=lines)
         if operator == "fully_shard":
-            uses = (x for frame in ours for x in frame.f_locals.values() if type(x) is Pass)
+            uses = (x for frame in ours for x in locals_of(frame).values() if type(x) is Pass)
             if (use := next(uses, None)) is not None:
                 forward = forward.at_call_of(use.unit.modules)
         elif not (inner.lines or any(frame.f_code is _DISPATCH for frame in ours)):
@@ -183,6 +184,17 @@ def _our_hooks(node: Any, leaf: Any) -> object | None:
     return hooks if hooks and any(map(gradients.is_ours, hooks.values())) else None
 
 
+def locals_of(frame: FrameType) -> dict[str, Any]:
+    """Before Python 3.13 a frame keeps its `f_locals`, and with them tensors that it has let go."""
+    kept = frame.f_locals
+    found = dict(kept)
+    # A fourth reference is the program's own, from `locals()`.
+    is_snapshot = type(kept) is dict and frame.f_code.co_flags & inspect.CO_OPTIMIZED
+    if is_snapshot and sys.getrefcount(kept) == 3:
+        kept.clear()
+    return found
+
+
 def _outwards(frame: FrameType | None) -> Iterator[FrameType]:
     while frame is not None:
         yield frame
@@ -202,7 +214,7 @@ def _operator(ours: list[FrameType]) -> str | None:
     """What was asked of these packages, from their frames, innermost first."""
     for frame in reversed(ours):
         if frame.f_code is LayerForward.forward.__code__:
-            owner = frame.f_locals["self"]
+            owner = locals_of(frame)["self"]
             style = owner.prepare.func.__self__
             return f"{type(owner.layer).__name__.lower()} ({type(style).__name__})"
         if frame.f_code is _DISPATCH:
@@ -210,7 +222,7 @@ def _operator(ours: list[FrameType]) -> str | None:
     for frame in reversed(ours):
         if frame.f_code.co_filename.startswith(_FULLY_SHARD):
             return "fully_shard"
-        owner = frame.f_locals.get("self") if "self" in frame.f_code.co_varnames else None
+        owner = locals_of(frame).get("self") if "self" in frame.f_code.co_varnames else None
         if isinstance(owner, ParallelStyle):
             return type(owner).__name__
     for frame in reversed(ours):

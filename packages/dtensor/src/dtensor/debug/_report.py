@@ -59,6 +59,25 @@ class Collective:
 
 
 @final
+@dataclasses.dataclass(frozen=True)
+class Peak:
+    """The most memory that one rank's tensors take during a call, in an `Explanation`.
+
+    Attributes:
+        bytes: The size of all storages that are alive at that moment.
+        phase: When that is: "forward", "backward" or "optimizer".
+        parts: Those bytes by their use: "parameters", "gradients", "optimizer_state",
+            "activations" and "other".
+        largest: The most that each of these uses takes at any moment.
+    """
+
+    bytes: int
+    phase: str
+    parts: dict[str, int]
+    largest: dict[str, int]
+
+
+@final
 @dataclasses.dataclass(frozen=True, repr=False)
 class Explanation:
     """The costs of one call on one rank, from `explain`. It shows as a table, also in a notebook.
@@ -70,6 +89,7 @@ class Explanation:
         is_predicted: Whether the call ran on fake tensors.
         notes: Remarks on what the prediction could not know.
         output: What the function returned. In a prediction its tensors are fake.
+        peak_by_rank: Each rank's `Peak` of memory.
     """
 
     collectives: tuple[Collective, ...]
@@ -78,6 +98,7 @@ class Explanation:
     is_predicted: bool
     notes: tuple[str, ...]
     output: Any = dataclasses.field(compare=False)
+    peak_by_rank: dict[int, Peak] = dataclasses.field(default_factory=dict)
 
     @property
     def total_bytes(self) -> int:
@@ -89,6 +110,17 @@ class Explanation:
         """What this rank holds of the parameters."""
         return self.parameter_bytes_by_rank[self.rank]
 
+    @property
+    def peak(self) -> Peak:
+        """This rank's peak of memory."""
+        return self.peak_by_rank[self.rank]
+
+    @property
+    def fullest_rank(self) -> int:
+        """The rank with the highest peak: this one, unless another's is higher."""
+        peaks = self.peak_by_rank
+        return max((self.rank, *peaks), key=lambda rank: peaks[rank].bytes if peaks else 0)
+
     def to_dict(self) -> dict[str, Any]:
         """All but `output`, as data that comes back from JSON unchanged."""
         data = {
@@ -97,6 +129,8 @@ class Explanation:
             "total_bytes": self.total_bytes,
             "parameter_bytes": self.parameter_bytes,
             "parameter_bytes_by_rank": self.parameter_bytes_by_rank,
+            "fullest_rank": self.fullest_rank,
+            "peak_by_rank": {rank: vars(peak) for rank, peak in self.peak_by_rank.items()},
             "collectives": [
                 vars(c) | {"stack": [line._asdict() for line in c.stack]} for c in self.collectives
             ],

@@ -1,4 +1,4 @@
-"""The mode under which `explain` runs a function, and notes each collective."""
+"""The mode under which `explain` runs a function, and notes each collective and each storage."""
 
 import itertools
 import math
@@ -18,14 +18,17 @@ from dtensor._layout.mesh_sources import as_mesh
 from dtensor._layout.meshes import root_of
 from dtensor._moves.events import ControlCollective, Event, announce
 from dtensor._planning.call import flattened, map_nested
+from dtensor._planning.record import record_of
 from dtensor._planning.route import Hop
 from dtensor._planning.schema import describe
 from dtensor._tensor import DTensor
 from dtensor._torch import DispatchMode, FakeTensor, Operator, is_faking
 from dtensor.debug._explaining.stand_ins import StandIns
-from dtensor.debug._origins import Origin, Origins
+from dtensor.debug._explaining.uses import Uses
+from dtensor.debug._origins import Origin, Origins, locals_of
 from dtensor.debug._report import Collective
 from dtensor.debug._torch import (
+    GROUPED_MM,
     READ_DEVICE,
     READ_VALUE,
     ranks_of_boxed_group,
@@ -34,6 +37,9 @@ from subclass_core._internals import NEEDS_DATA
 
 _FUNCOL = ("funcol_native", "funcol_legacy")
 _FROM_DATA = (torch.ops.aten.lift_fresh.default, torch.ops.aten.lift_fresh_copy.default)
+# Under a mode a wait copies its collective's result. That copy counts, and not the original, whose
+# storage the engine may keep for another result.
+_WAITS = tuple(getattr(torch.ops, namespace).wait_tensor.default for namespace in _FUNCOL)
 # What the operators of `torch.distributed` call the tensors that a rank contributes.
 _C10D_INPUTS = ("input_tensors", "input_tensor", "input_list", "inputs", "input", "tensors")
 
@@ -53,6 +59,7 @@ class Recorder(DispatchMode):
         # Modules go by their class for now: their paths depend on all that the call uses.
         self.sent: list[tuple[Collective, Origin]] = []
         self.unknown_values: list[Origin] = []
+        self.uses = Uses()
         # The frame that has announced a last resort. What it sends is that gather.
         self._gathering: FrameType | None = None
 
@@ -77,9 +84,15 @@ class Recorder(DispatchMode):
         if func is READ_DEVICE and type(args[0]) is FakeTensor:  # Half of all calls.
             return args[0].fake_device
         operands = flattened((args, kwargs))
-        self.origins.note_operator(func, operands)
-        if self.stand_ins is not None and is_faking() and func not in _FROM_DATA:
+        phase = self.origins.note_operator(func, operands).phase
+        if self._gathering is not None and self._gathering not in self.origins.frames():
+            self._gathering = None  # A frame that has returned still holds its tensors.
+        is_faked = self.stand_ins is not None and is_faking()
+        if is_faked and func not in _FROM_DATA:
             args, kwargs = map_nested(self._fake, (args, kwargs))
+            operands = flattened((args, kwargs))
+        is_uncounted = func in _FROM_DATA or func in _WAITS
+        self.uses.see_operands([] if is_uncounted else operands, phase, self.origins.frames())
         if DTensor in types:
             tensors = (x for x in operands if isinstance(x, DTensor))
             self.meshes.update((root_of(tensor.device_mesh), None) for tensor in tensors)
@@ -89,9 +102,13 @@ class Recorder(DispatchMode):
                 func, dict(zip(describe(func).names, args, strict=False)) | kwargs
             )
         try:
-            return func(*args, **kwargs)
+            kernel = _fake_grouped_mm if is_faked and func is GROUPED_MM else func
+            result = kernel(*args, **kwargs)
         except NEEDS_DATA:
             return self._without_values(func, args)
+        if func.namespace not in _FUNCOL or func in _WAITS:
+            self.uses.see_results(flattened([result]))
+        return result
 
     def _fake(self, value: Any) -> Any:
         """A constant that the search has not found gets a stand-in here, below autograd."""
@@ -166,9 +183,9 @@ class Recorder(DispatchMode):
 
     def _likely_meshes(self) -> Iterator[DeviceMesh]:
         """A group is only its ranks. Of the meshes that have it, the nearest at hand counts."""
-        frames = list(self.origins.frames())
-        for frame in (f for f in frames if f.f_globals is not globals()):
-            for value in list(frame.f_locals.values()):
+        # A list of the frames would hold this one, and that cycle would keep all their tensors.
+        for frame in (f for f in self.origins.frames() if f.f_globals is not globals()):
+            for value in locals_of(frame).values():
                 if type(value) is Hop:
                     value = value.source
                 if type(value) is DTensor:
@@ -178,6 +195,15 @@ class Recorder(DispatchMode):
                 if type(value) in (DeviceMesh, torch_mesh.DeviceMesh):
                     yield root_of(as_mesh(value))
         yield from self.meshes
+
+
+def _fake_grouped_mm(*args: Any, **kwargs: Any) -> Any:
+    meta = record_of(GROUPED_MM).meta
+    assert meta is not None, "its rule needs one for the same reason"
+    try:
+        return meta(*args, **kwargs)
+    except ValueError:  # For a faulty call, PyTorch's kernel has the message.
+        return GROUPED_MM(*args, **kwargs)
 
 
 def _dims_spanned(mesh: DeviceMesh, ranks: Sequence[int]) -> tuple[int, ...]:

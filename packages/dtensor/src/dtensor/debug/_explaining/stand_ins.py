@@ -31,6 +31,11 @@ class StandIns:
         """`value`, or a copy of it with stand-ins if it is a tensor or cannot be written to."""
         return substituted(self._of_tensor, value)
 
+    def hand_over(self) -> list[tuple[Tensor, Tensor]]:
+        """Each tensor so far with its stand-in, which from now on only the program keeps alive."""
+        made, self._made = self._made, {}
+        return list(made.values())
+
     def _of_tensor(self, tensor: Tensor) -> Tensor:
         if self.owns(tensor) or nn.parameter.is_lazy(tensor):
             return tensor

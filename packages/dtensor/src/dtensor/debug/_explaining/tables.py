@@ -14,7 +14,7 @@ from dtensor.debug._text import printable
 if TYPE_CHECKING:
     from dtensor.debug._report import Collective, Explanation
 
-_NUMERIC = ("count", "bytes", "each")
+_NUMERIC = ("count", "bytes", "each", "at the peak", "largest")
 
 
 class Table(NamedTuple):
@@ -42,7 +42,28 @@ def blocks(report: Explanation, max_rows: int | None) -> list[str | Table]:
             f"LAST RESORT: {_size(_bytes(gathers))} move for want of a sharding rule for "
             f"{', '.join(dict.fromkeys(c.operator for c in gathers))}. See dtensor.rule."
         )
+    if report.peak_by_rank:
+        found += _memory(report)
     return found + list(report.notes)
+
+
+def _memory(report: Explanation) -> list[str | Table]:
+    """The fullest rank decides whether a job fits."""
+    peak = report.peak_by_rank[report.fullest_rank]
+    least = min(each.bytes for each in report.peak_by_rank.values())
+    when = "the optimizer's step" if peak.phase == "optimizer" else f"the {peak.phase} pass"
+    if least == peak.bytes:
+        summary = f"Peak memory: {_size(peak.bytes)} a rank, in {when}."
+    else:
+        summary = (
+            f"Peak memory: {_size(peak.bytes)} on rank {report.fullest_rank}, the fullest, in "
+            f"{when}. The emptiest has {_size(least)}."
+        )
+    rows = [
+        (use.replace("_", " "), _size(size), _size(peak.largest[use]))
+        for use, size in peak.parts.items()
+    ]
+    return [summary, Table(("memory", "at the peak", "largest"), rows)]
 
 
 def _details(collectives: Sequence[Collective], max_rows: int | None) -> list[str | Table]:

@@ -1,0 +1,59 @@
+"""Each rank's peak, from the lifetimes on this one: all ranks run the same operators."""
+
+import itertools
+import math
+from collections.abc import Iterable, Sequence
+
+from dtensor._layout.layout import Layout
+from dtensor._layout.meshes import lifted
+from dtensor.debug._explaining.lifetimes import Allocation, Use
+from dtensor.debug._report import Peak
+
+
+def peak_by_rank(
+    allocations: Sequence[Allocation], phases: Sequence[str], here: int, ranks: Iterable[int]
+) -> dict[int, Peak]:
+    """Only the accelerator's memory counts, if there is one."""
+    types = {each.device_type for each in allocations} - {"cpu", "meta"} or {"cpu"}
+    counted = [each for each in allocations if each.device_type in types]
+    layouts = {each.layout: lifted(each.layout) for each in counted if each.layout is not None}
+
+    def lengths_on(rank: int) -> tuple[int, ...]:
+        return tuple(_length(layout, rank) for layout in layouts.values())
+
+    own = dict(zip(layouts, lengths_on(here), strict=True))
+    lengths, peaks = {rank: lengths_on(rank) for rank in ranks}, {}
+    for alike in set(lengths.values()):
+        theirs = dict(zip(layouts, alike, strict=True))
+        peaks[alike] = _peak(counted, [_bytes(each, own, theirs) for each in counted], phases)
+    return {rank: peaks[alike] for rank, alike in lengths.items()}
+
+
+def _length(layout: Layout, rank: int) -> int:
+    coordinate = layout.mesh.coordinate_of(rank)
+    return 0 if coordinate is None else math.prod(layout.local_shape(coordinate))
+
+
+def _bytes(allocation: Allocation, own: dict[Layout, int], theirs: dict[Layout, int]) -> int:
+    if (layout := allocation.layout) is None or theirs[layout] == own[layout]:
+        return allocation.bytes
+    if own[layout]:  # A packed weight has fewer bytes than its dtype says.
+        return allocation.bytes * theirs[layout] // own[layout]
+    return theirs[layout] * layout.dtype.itemsize
+
+
+def _peak(allocations: Sequence[Allocation], sizes: Sequence[int], phases: Sequence[str]) -> Peak:
+    changes = [[0] * len(phases) for _ in Use]
+    for allocation, size in zip(allocations, sizes, strict=True):
+        changes[allocation.use][allocation.start] += size
+        if allocation.end is not None and allocation.end + 1 < len(phases):
+            changes[allocation.use][allocation.end + 1] -= size
+    held = {use.name.lower(): list(itertools.accumulate(changes[use])) for use in Use}
+    totals = list(map(sum, zip(*held.values(), strict=True)))
+    moment = totals.index(max(totals))
+    return Peak(
+        totals[moment],
+        "backward" if phases[moment] == "recomputation" else phases[moment],
+        {name: series[moment] for name, series in held.items()},
+        {name: max(series) for name, series in held.items()},
+    )
