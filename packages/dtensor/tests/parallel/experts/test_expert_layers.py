@@ -178,15 +178,17 @@ def test_arguments_may_be_keywords_in_any_order():
 @pytest.mark.parametrize("setup", ["replicated on 2", "sharded on 2", "both, sharded"])
 def test_changing_routing_plans_nothing_anew(setup, monkeypatch):
     layer, setup = layer_of("mixtral grouped_mm"), SETUPS[setup]
-    given = [call_of(layer, tokens=64) for _ in range(24)]
+    given = [call_of(layer, tokens=64) for _ in range(7)]
+    for count, (_, ids, _) in enumerate(given, 65):  # So many rows go to the first rank.
+        ids.copy_(ids % 2 + 2 * (torch.randperm(128) >= count).view(64, 2))
 
     def run(part):
         setup.run(lambda mesh: [step(setup.shard(layer, mesh), setup.place(c, mesh)) for c in part])
 
     forget_all()
-    run(given[:12])
+    run(given[:1])
     monkeypatch.setattr(calls, "_answer_miss", None)
-    run(given[12:])
+    run(given[1:])
 
 
 @pytest.mark.parametrize("is_reentrant", [False, True])
