@@ -13,6 +13,7 @@ def install():
         "set_": lambda tensor: tensor.set_(tensor.new_empty(0)),
         "record_stream": lambda tensor, stream: None,
         "native_dropout": _dropout,
+        "histc": _histogram,
         "log_sigmoid_forward": _log_sigmoid,
         "log_sigmoid_backward": lambda grad, x, buffer: grad * torch.sigmoid(-x),
         "_softmax": _widening(aten._softmax.out),
@@ -42,6 +43,12 @@ def _dropout(x, p, train):
     kept = torch.empty_like(x, dtype=torch.bool).bernoulli_(1 - p)
     scale = 1 / _wide(x).new_tensor(1 - p).item()
     return (_wide(x) * kept * scale).to(x.dtype), kept
+
+
+def _histogram(x, *arguments):
+    """CUDA's takes integers too."""
+    values = x if x.is_floating_point() else x.double()
+    return aten.histc.out(values, *arguments, out=values.new_empty(0)).to(x.dtype)
 
 
 def _log_sigmoid(x):

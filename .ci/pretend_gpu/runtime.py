@@ -138,6 +138,8 @@ def _properties(index):
         major=9,
         minor=0,
         multi_processor_count=1,
+        memory_clock_rate=2_619_000,
+        memory_bus_width=5120,
         total_memory=os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"),
     )
 

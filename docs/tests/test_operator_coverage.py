@@ -41,7 +41,7 @@ TRIED = {
 GATHERED = {
     "nonzero": torch.nonzero,
     "median.default": torch.median,
-    "histc": torch.histc,
+    "histogram": torch.histogram,
     "poisson": torch.poisson,
     "as_strided": lambda x: x.as_strided((2, 2), (1, 7)),
     "embedding_renorm": lambda x: torch.embedding_renorm_(x, torch.tensor([0]), 1.0, 2.0),

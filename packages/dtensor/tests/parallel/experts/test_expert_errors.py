@@ -147,6 +147,19 @@ def test_dropout_is_refused_once_it_draws():
     setup.run(rank)
 
 
+def test_a_stack_that_is_computed():
+    layer, setup = layer_of("normed"), SETUPS["replicated on 2"]
+    call = call_of(layer)
+
+    def rank(mesh):
+        sharded = setup.shard(layer, mesh)
+        nn.utils.parametrize.register_parametrization(sharded, "down", nn.Tanh())
+        with pytest.raises(ShardingError, match="'down' is no parameter"):
+            sharded(*call)
+
+    setup.run(rank)
+
+
 def test_a_call_of_another_form():
     layer, setup = layer_of("normed"), SETUPS["replicated on 2"]
     x, ids, weights = call_of(layer)

@@ -71,6 +71,28 @@ def test_a_trace_holds_both_passes_for_any_routing(kind, setup, mode):
     setup.run(rank)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("kind", ["mixtral grouped_mm", "gpt_oss grouped_mm", "gpt_oss batched_mm"])
+def test_a_hidden_split_takes_one_all_reduce_in_a_graph_too(kind, dtype):
+    layer, setup = layer_of(kind), SETUPS["hidden on 2"]
+    x, ids, weights = call_of(layer)
+    exact = layer(x, ids, weights)
+    # Mixtral's router stays in float32.
+    call = x.to(dtype), ids, weights.to(dtype) if "gpt_oss" in kind else weights
+    looping = layer_of(f"{kind.split()[0]} eager")  # PyTorch's grouped product needs other sizes.
+    looping.load_state_dict(layer.to(dtype).state_dict())
+    alone = (looping.to(dtype)(*call) - exact).norm()
+
+    @torch.no_grad()
+    def rank(mesh):
+        graph = make_fx(setup.shard(layer, mesh))(*call)
+        report = explain(graph, *call)
+        assert [c.bytes for c in report.collectives if not c.upkeep] == [call[0].nbytes]
+        assert (report.output - exact).norm() <= 2 * alone + 1e-5
+
+    setup.run(rank)
+
+
 def test_tokens_that_travel_stay_out_of_graphs():
     layer, setup = layer_of("mixtral grouped_mm"), SETUPS["sharded on 2"]
     given = calls_of(layer)

@@ -227,6 +227,20 @@ def test_autocast_is_as_near_to_float32_as_one_device(setup, kind, device):
     assert max(errors) <= 2 * alone + 1e-6
 
 
+def test_autocast_with_tokens_that_it_has_cast(device):
+    layer, setup = layer_of("mixtral eager"), SETUPS["sharded on 2"]
+    x, ids, weights = call_of(layer)
+    call = x.bfloat16(), ids[:, :1], torch.ones_like(weights[:, :1])
+    with torch.autocast(device, torch.bfloat16):
+        expected = here(copy.deepcopy(layer))(*map(here, call))
+
+    def rank(mesh):
+        with torch.autocast(device, torch.bfloat16):
+            assert_same(setup.shard(layer, mesh)(*setup.place(call, mesh)), expected)
+
+    setup.run(rank)
+
+
 @pytest.mark.parametrize("setup", ["replicated on 3", "sharded on 2", "hidden on 2"])
 def test_second_derivatives(setup):
     layer, setup = layer_of("mixtral grouped_mm"), SETUPS[setup]
@@ -269,6 +283,14 @@ def test_a_sharded_layer_can_be_copied_pickled_and_sharded_again():
             assert_same(step(twin, setup.place(call, mesh)), expected)
 
     setup.run(rank)
+
+
+@pytest.mark.parametrize("setup", ["replicated on 2", "both, sharded"])
+def test_tied_and_frozen_stacks(setup):
+    layer = layer_of("sorted grouped_mm")
+    layer.w3 = layer.w1
+    layer.w2.requires_grad_(False)
+    check(layer, SETUPS[setup], [call_of(layer)])
 
 
 def test_the_weights_are_those_of_the_source_rank():

@@ -191,6 +191,7 @@ def test_tensor_parallel_attention_on_the_same_ranks():
 @pytest.mark.parametrize("layout", ["same dimension", "hybrid", "flattened"])
 def test_the_policies_of_fully_shard_hold_for_the_experts(layout):
     (shape, names, data_of), model = LAYOUTS[layout], mixture()
+    model.set_experts_implementation("eager")  # It casts nothing by itself.
 
     def rank(mesh):
         data, grads = data_of(mesh), []
@@ -206,7 +207,7 @@ def test_the_policies_of_fully_shard_hold_for_the_experts(layout):
         inside = [c for c in report.collectives if "experts" in (c.module or "") and not c.upkeep]
         assert {c.dtype for c in inside if c.kind == "all_to_all_single"} == {"bfloat16"}
         assert all(c.kind == "all_to_all_single" or c.mesh_dim == "dp" for c in inside)
-        assert not any(p.is_shard() for p in grads[0].placements[:1]) or layout != "hybrid"
+        assert (Replicate() in grads[0].placements) == (layout == "hybrid")
 
     on_mesh(rank, shape, names)
 

@@ -60,7 +60,13 @@ class ExpertForward:
     @skip_dynamo
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         leave_graph()
-        parameters = dict(self.module.named_parameters())
+        parameters = dict(self.module.named_parameters(remove_duplicate=False))
+        if lost := [name for name in self.stacks if name not in parameters]:
+            raise ShardingError(
+                f"{lost[0]!r} is no parameter of {type(self.module).__name__} any more, as after a "
+                "parametrization or an adapter. ExpertParallel cannot follow that. Take it off, or "
+                "leave this module out of the plan."
+            )
         call = self._call(args, kwargs, parameters[self.stacks[0]].shape[0])
         layout = layout_of(tokens := call.given(call.form.tokens))
         is_own = (
@@ -99,9 +105,9 @@ class ExpertForward:
         rows, ids, weights = setting.operands(call)
         deal = routing.deal_of(self.experts, call.experts, self.hidden is not None, get_rank())
         run, is_split = run_of(rows), len(deal.ranks) > 1 or bool(setting.spread)
-        if is_split and run not in (Run.META, Run.PREDICTED):
-            self._try(call, rows.device)
         shown = parts | {n: Window(n, parts[n], deal.own.start, call.experts) for n in self.stacks}
+        if is_split and run not in (Run.META, Run.PREDICTED):
+            self._try(call, shown, rows.device)
         compute = call.run if self.hidden is None else on_mesh(call.run, self.hidden)
 
         def own_experts(rows: Tensor, ids: Tensor, weights: Tensor | None) -> Any:
@@ -113,12 +119,12 @@ class ExpertForward:
 
         return _routed(own_experts, rows, ids, weights, setting, deal, run)
 
-    def _try(self, call: ExpertCall, device: torch.device) -> None:
+    def _try(self, call: ExpertCall, shown: dict[str, Any], device: torch.device) -> None:
         module, places = self.module, (call.form.tokens, call.form.weights)
         shapes = [call.given(place).shape[1] for place in places if place is not None]
         key = (call.form, *shapes, *(layer.training for layer in module.modules()))
         if key not in (tried := _tried.setdefault(module, set())):
-            try_experts(module, call, self.stacks, device)
+            try_experts(module, call, shown, device)
             tried.add(key)
 
 

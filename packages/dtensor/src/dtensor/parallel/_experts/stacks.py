@@ -13,7 +13,7 @@ _DOWN = re.compile(r"down|out|(w|fc|linear)_?2")
 
 def stacks_of(module: nn.Module) -> dict[str, Tensor]:
     """The stacked matrices by name, and the stacked vectors beside them, such as biases."""
-    named = dict(module.named_parameters())
+    named = dict(module.named_parameters(remove_duplicate=False))
     matrices = {name: weight for name, weight in named.items() if weight.ndim == 3}
     counts = {weight.shape[0] for weight in matrices.values()}
     if len(counts) != 1 or 0 in counts:

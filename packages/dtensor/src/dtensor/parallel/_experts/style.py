@@ -144,17 +144,17 @@ class ExpertParallel(ParallelStyle):
 
     def _apply(self, module: nn.Module, device_mesh: DeviceMesh) -> nn.Module:
         root, placements = root_of(device_mesh), self._placements(module, device_mesh)
-        for path, lies in placements.items():
-            parameter = module.get_parameter(path)
-            layout = laid(root, lies, parameter.shape, parameter.dtype)
+        stacks, heirs = stacks_of(module), dict[int, nn.Parameter]()
+        for path, stack in stacks.items():
+            layout = laid(root, placements[path], stack.shape, stack.dtype)
             source = position_in(layout.mesh, device_mesh, self.src_data_rank)
-            sharded = distribute_tensor(
-                parameter.detach(), layout.mesh, layout.placements, src_data_rank=source
-            )
+            if id(stack) not in heirs:
+                sharded = distribute_tensor(
+                    stack.detach(), layout.mesh, layout.placements, src_data_rank=source
+                )
+                heirs[id(stack)] = nn.Parameter(sharded, stack.requires_grad)
             owner, _, name = path.rpartition(".")
-            setattr(
-                module.get_submodule(owner), name, nn.Parameter(sharded, parameter.requires_grad)
-            )
+            setattr(module.get_submodule(owner), name, heirs[id(stack)])
         if layout.mesh != device_mesh:
             make_alike(plain_tensors(module), layout.mesh, source)
         if (earlier := forward_of(module)) is not None:

@@ -6,7 +6,8 @@ all ranks, so all reach one verdict with no communication.
 
 import contextlib
 import math
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -16,7 +17,6 @@ from dtensor._rng.generators import default_generator
 from dtensor._torch import (
     unobserved,
     version_of,
-    without_autocast,
     without_function_modes,
     without_transforms,
 )
@@ -28,25 +28,26 @@ _PERIOD = 1009
 
 
 def try_experts(
-    module: nn.Module, call: ExpertCall, stacks: Collection[str], device: torch.device
+    module: nn.Module, call: ExpertCall, parameters: Mapping[str, Any], device: torch.device
 ) -> None:
-    """Raise unless `call` may be split by expert and by token."""
+    """Raise unless `call` may be split by expert and by token. The stacks are `Window`s."""
+    casts = torch.is_autocast_enabled(device.type), torch.get_autocast_dtype(device.type)
     with (
         without_function_modes(),
         unobserved(),
         without_transforms(),
-        without_autocast(),
         torch.inference_mode(False),
         torch.no_grad(),
+        torch.autocast(device.type, casts[1], enabled=casts[0]),
         refusing_draws(module, device),
     ):
         values: dict[str, Tensor | Window] = {}
-        for name, tensor in module.named_parameters():
-            if name in stacks:
-                made = _made_up((1, *tensor.shape[1:]), tensor.dtype, device)
-                values[name] = Window(name, made.div_(math.sqrt(tensor.shape[-1])), 0, call.experts)
+        for name, like in parameters.items():
+            if isinstance(like, Window):
+                made = _made_up((1, *like.shape[1:]), like.dtype, device)
+                values[name] = Window(name, made.div_(math.sqrt(like.shape[-1])), 0, call.experts)
             else:
-                values[name] = _made_up(tensor.shape, tensor.dtype, device)
+                values[name] = _made_up(like.shape, like.dtype, device)
         buffers = {
             name: torch.ones(tensor.shape, dtype=tensor.dtype, device=device)
             for name, tensor in module.named_buffers()
