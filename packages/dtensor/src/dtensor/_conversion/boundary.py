@@ -75,8 +75,7 @@ def to_local(tensor: Any, grad_placements: _Placements = None) -> Any:
 
 def to_terms(tensor: Any, grad: Layout) -> Any:
     """The local tensor, whose gradient is a part of one that lies as `grad`, on any larger mesh."""
-    local = _ToLocal.run(tensor, grad, grad.placements, False)
-    return local.unsqueeze(0).unbind()[0] if is_transformed() else local
+    return _ToLocal.run(tensor, grad, grad.placements, False)
 
 
 def copy_to_local(tensor: Any, target: Layout, grad_placements: _Placements = None) -> Any:

@@ -169,6 +169,8 @@ def test_a_call_of_another_form():
         for call in [(x,), (x[None], ids, weights), (x, ids.float(), weights), (x, ids[:, 0])]:
             with pytest.raises(ShardingError, match=r"got \(torch.float64.* takes \(tokens"):
                 sharded(*call)
+        with pytest.raises(ShardingError, match=r"Use torch\.autograd\.grad"):
+            torch.func.grad(lambda x: sharded(x, ids, weights).sum())(x)
 
     setup.run(rank)
 

@@ -86,16 +86,11 @@ def averaging(tensor: Tensor, ways: int) -> Tensor:
 
 class _After(torch.autograd.Function):
     apply: Callable[..., Any]
-    generate_vmap_rule = True
 
     @staticmethod
-    def forward(value: list[Tensor], result: Tensor, *sources: Tensor) -> Tensor:
+    def forward(ctx: Any, value: list[Tensor], result: Tensor, *sources: Tensor) -> Tensor:
         return value.pop()  # Autograd would take an input for a view, and refuse writes to it.
 
     @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-        ctx.count = len(inputs) - 2
-
-    @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return None, grad, *[None] * ctx.count
+        return None, grad, *[None] * (len(ctx.needs_input_grad) - 2)

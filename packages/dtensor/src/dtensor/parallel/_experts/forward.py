@@ -14,7 +14,7 @@ from dtensor._errors import EagerOnlyError, ShardingError
 from dtensor._layout.launch import get_rank
 from dtensor._layout.mesh import DeviceMesh
 from dtensor._moves.runs import Run, present_capture, refuse_capture, run_of
-from dtensor._torch import is_making_graph
+from dtensor._torch import is_making_graph, is_transformed
 from dtensor._torch.dynamo import leave_graph
 from dtensor.parallel._experts import routing
 from dtensor.parallel._experts.calls import Compute, ExpertCall, after, averaging, standing_in
@@ -60,6 +60,11 @@ class ExpertForward:
     @skip_dynamo
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         leave_graph()
+        if is_transformed():
+            raise ShardingError(
+                "torch.func and forward-mode autograd cannot follow tokens to their experts. Use "
+                "torch.autograd.grad, or leave the experts out of the plan."
+            )
         parameters = dict(self.module.named_parameters(remove_duplicate=False))
         if lost := [name for name in self.stacks if name not in parameters]:
             raise ShardingError(

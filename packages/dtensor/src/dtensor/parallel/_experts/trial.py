@@ -18,7 +18,6 @@ from dtensor._torch import (
     unobserved,
     version_of,
     without_function_modes,
-    without_transforms,
 )
 from dtensor.parallel._experts.calls import ExpertCall, standing_in
 from dtensor.parallel._experts.window import Window
@@ -35,7 +34,6 @@ def try_experts(
     with (
         without_function_modes(),
         unobserved(),
-        without_transforms(),
         torch.inference_mode(False),
         torch.no_grad(),
         torch.autocast(device.type, casts[1], enabled=casts[0]),
