@@ -1,9 +1,45 @@
-"""What the tests of inferred plans measure."""
+"""The modules that the tests of inferred plans shard, and what they measure."""
 
 import contextlib
+import copy
+
+import torch
+import torch.nn.functional as F
+from oracle import on_mesh
+from torch import nn
 
 from dtensor import DTensor
 from dtensor.debug import CommDebugMode
+from dtensor.parallel import parallelize_module
+
+X = torch.randn(2, 5, 12, generator=torch.Generator().manual_seed(0))
+
+
+class Net(nn.Module):
+    """Linear layers of these sizes, named a, b, c and so on, and a function that calls them."""
+
+    def __init__(self, function, *sizes):
+        super().__init__()
+        self.function = function
+        for name, size in zip("abcdefgh", sizes, strict=False):
+            self.add_module(name, nn.Linear(*size))
+
+    def forward(self, x):
+        return self.function(x, *self.children())
+
+
+def heads(x, size=4):
+    return x.unflatten(-1, (-1, size)).transpose(1, 2)
+
+
+def rotated(x):
+    angles = torch.arange(x.size(2))[:, None] * torch.tensor([1, 0.1, 1, 0.1])
+    return x * angles.cos() + torch.cat((-x[..., 2:], x[..., :2]), -1) * angles.sin()
+
+
+def attend(q, k, v):
+    out = F.scaled_dot_product_attention(rotated(q), rotated(k), v, is_causal=True, enable_gqa=True)
+    return out.transpose(1, 2).flatten(2)
 
 
 @contextlib.contextmanager
@@ -37,3 +73,27 @@ def largest_error(actual, expected):
     actual = [x.full_tensor() if isinstance(x, DTensor) else x for x in actual]
     differences = [(a - b).abs().max().item() for a, b in zip(actual, expected, strict=True)]
     return max(differences) / max(b.abs().max().item() for b in expected)
+
+
+def texts(plan):
+    return {name: repr(style).replace("wiseParallel", "") for name, style in plan.items()}
+
+
+def sharded_run(model, plan, x, ranks=3, blocks=lambda model: [model]):
+    """Compares with one process. Returns the blocks' collectives and their share of split bytes."""
+
+    def run(module):
+        torch.manual_seed(1)
+        output = module(x)
+        output.sin().sum().backward()
+        return [output], [p.grad for p in module.parameters() if p.grad is not None]
+
+    def rank(mesh):
+        own = parallelize_module(copy.deepcopy(model), mesh, plan)
+        with counting_inside(blocks(own)) as counts:
+            found = run(own)
+        assert max(map(largest_error, found, expected)) < 1e-5
+        return counts, share_sharded(blocks(own))
+
+    expected = run(copy.deepcopy(model))
+    return on_mesh(rank, (ranks,))[0]

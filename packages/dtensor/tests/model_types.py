@@ -91,18 +91,19 @@ ARGUMENTS = {
 }
 
 
-def shrink(config, limits):
+def shrink(config, limits, settings=None):
     layers = getattr(config, "num_hidden_layers", None)
     for name, value in list(vars(config).items()):
         if isinstance(value, transformers.PreTrainedConfig):
-            shrink(value, limits)
+            shrink(value, limits, settings)
         elif type(value) is int:
             most = [limit for end, limit in limits.items() if name.endswith(end)]
             vars(config)[name] = min([value, *most, *[1] * name.endswith("pad_token_id")])
     for name, value in list(vars(config).items()):
         if isinstance(value, list) and len(value) == layers:
             vars(config)[name] = value[: config.num_hidden_layers]
-    vars(config).update(SETTINGS.get(type(config).__name__.removesuffix("Config"), {}))
+    kind = type(config).__name__.removesuffix("Config")
+    vars(config).update(SETTINGS.get(kind, {}) | (settings or {}).get(kind, {}))
 
 
 def tiny(class_name, folder):

@@ -24,6 +24,7 @@ from subclass_core._internals import SUBCLASS_ENTRY as SUBCLASS_ENTRY
 from subclass_core._internals import CustomOpDef as CustomOpDef
 from subclass_core._internals import DispatchMode as DispatchMode
 from subclass_core._internals import FakeTensor as FakeTensor
+from subclass_core._internals import FakeTensorMode as FakeTensorMode
 from subclass_core._internals import Operator as Operator
 from subclass_core._internals import OperatorPacket as OperatorPacket
 from subclass_core._internals import accumulation_hooks as accumulation_hooks
@@ -92,11 +93,6 @@ def run_device_kernel(op: Operator, device: torch.device, /, *args: Any, **kwarg
 def decomposition_of(op: Operator) -> Callable[..., Any] | None:
     """PyTorch's Python definition of `op` by other operators, if it has one (2.0+)."""
     return torch._decomp.decomposition_table.get(op)
-
-
-def decomposed_operators() -> list[Operator]:
-    """The operators that have a `decomposition_of`."""
-    return [op for op in torch._decomp.decomposition_table if isinstance(op, Operator)]
 
 
 @contextlib.contextmanager
@@ -213,15 +209,15 @@ def is_faking() -> bool:
 @contextlib.contextmanager
 def fake_tensors() -> Iterator[None]:
     """Make new tensors fake, out of sight of all other modes. Its first use loads Dynamo (2.0+)."""
-    with without_modes(), _internals.FakeTensorMode():
+    with without_modes(), FakeTensorMode():
         yield
 
 
-def new_fake_mode() -> Any:
-    """A mode whose tensors may get sizes that depend on values. It loads SymPy (2.1+)."""
-    from torch.fx.experimental.symbolic_shapes import ShapeEnv
+# What `device` of a fake tensor dispatches (2.0+).
+READ_DEVICE = torch.ops.prim.device.default
 
-    return _internals.FakeTensorMode(shape_env=ShapeEnv(), static_shapes=True)
+# What fake tensors raise where only the real kernel can tell the results (2.0+).
+NEEDS_KERNEL = (*_internals.NEEDS_DATA, torch._subclasses.fake_tensor.UnsupportedOperatorException)
 
 
 def fake_tensor(mode: Any, meta: torch.Tensor) -> torch.Tensor:

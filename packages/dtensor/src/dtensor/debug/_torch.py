@@ -7,8 +7,8 @@ import torch.distributed as dist
 
 from subclass_core._internals import FakeTensor, FakeTensorMode, accumulation_hooks, has_storage
 
-# What `item()` dispatches, and `device` of a fake tensor (2.0+).
-READ_VALUE, READ_DEVICE = torch.ops.aten._local_scalar_dense.default, torch.ops.prim.device.default
+# What `item()` dispatches (2.0+).
+READ_VALUE = torch.ops.aten._local_scalar_dense.default
 
 # Its fake kernel takes only bfloat16, though the real ones take float32 and float16 too (2.8+).
 GROUPED_MM = torch.ops.aten._grouped_mm.default

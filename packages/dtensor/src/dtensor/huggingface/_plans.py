@@ -10,7 +10,14 @@ from torch import nn
 
 from dtensor._errors import ShardingError
 from dtensor._layout.placement import REPLICATE
-from dtensor.parallel import ColwiseParallel, ParallelStyle, RowwiseParallel, infer_plan
+from dtensor.parallel import (
+    ColwiseParallel,
+    ExpertParallel,
+    ParallelStyle,
+    RowwiseParallel,
+    infer_plan,
+)
+from dtensor.parallel._infer.styling import structure_of
 from dtensor.parallel._tensor.linear import output_dim
 from dtensor.parallel._tensor.plans import matches
 
@@ -63,13 +70,12 @@ def _one_block_of_each_kind(model: nn.Module) -> Iterator[dict[str, list[str]]]:
         for path, blocks in _stacks(model, ""):
             kinds: dict[Any, list[int]] = {}
             for index, block in enumerate(blocks):
-                shapes = [(name, x.shape) for name, x in block.named_parameters()]
-                kinds.setdefault((*map(type, block.modules()), *shapes), []).append(index)
+                kinds.setdefault(structure_of(block), []).append(index)
             whole = list(blocks)
             stack.callback(_refill, blocks, whole)
             _refill(blocks, [whole[indices[0]] for indices in kinds.values()])
             for place, indices in enumerate(kinds.values()):
-                copies[f"{path}.{place}."] = [f"{path}.{index}." for index in indices]
+                copies[f"{path}.{place}"] = [f"{path}.{index}" for index in indices]
         yield copies
 
 
@@ -92,7 +98,7 @@ def blocks_of(model: nn.Module) -> list[nn.Module]:
 
 
 def _in_all(name: str, copies: dict[str, list[str]]) -> list[str]:
-    block = next((block for block in copies if name.startswith(block)), "")
+    block = next((block for block in copies if f"{name}.".startswith(f"{block}.")), "")
     return [other + name.removeprefix(block) for other in copies.get(block, [""])]
 
 
@@ -122,6 +128,9 @@ def _translated(
     with contextlib.suppress(ShardingError):
         inferred = _inferred(model, ranks, example)
     known, plan = set((model.tp_plan or {}).values()), {}
+    # Transformers has a plan of another kind for experts, which are most of a mixture's weights.
+    if given == model.tp_plan:
+        plan = {name: style for name, style in inferred.items() if type(style) is ExpertParallel}
     layers = [name for name, layer in model.named_modules() if output_dim(layer) is not None]
     for key, style in given.items():
         if not isinstance(style, str):
@@ -130,7 +139,8 @@ def _translated(
         words = style.split("_")
         kind = ColwiseParallel if "colwise" in words else RowwiseParallel
         if "colwise" not in words and "rowwise" not in words:
-            if style in known:  # Such as those of experts, whose weights stay whole.
+            if style in known:  # Such as those of experts.
+                plan |= {name: each for name, each in inferred.items() if matches(name, key)}
                 continue
             raise ShardingError(f"The plan has {style!r}. Give 'colwise', 'rowwise' or a style.")
         names = [name for name in layers if matches(name, key)]

@@ -9,42 +9,13 @@ import types
 import pytest
 import torch
 import torch.nn.functional as F
-from inferring import counting_inside, largest_error, share_sharded
+from inferring import Net, X, attend, heads, sharded_run, texts
 from oracle import on_mesh
 from torch import nn
 
 import dtensor.parallel
 from dtensor import DTensor, Replicate, ShardingError
 from dtensor.parallel import ColwiseParallel, RowwiseParallel, infer_plan, parallelize_module
-
-X = torch.randn(2, 5, 12, generator=torch.Generator().manual_seed(0))
-
-
-class Net(nn.Module):
-    """Linear layers of these sizes, named a, b, c and so on, and a function that calls them."""
-
-    def __init__(self, function, *sizes):
-        super().__init__()
-        self.function = function
-        for name, size in zip("abcdefgh", sizes, strict=False):
-            self.add_module(name, nn.Linear(*size))
-
-    def forward(self, x):
-        return self.function(x, *self.children())
-
-
-def heads(x, size=4):
-    return x.unflatten(-1, (-1, size)).transpose(1, 2)
-
-
-def rotated(x):
-    angles = torch.arange(x.size(2))[:, None] * torch.tensor([1, 0.1, 1, 0.1])
-    return x * angles.cos() + torch.cat((-x[..., 2:], x[..., :2]), -1) * angles.sin()
-
-
-def attend(q, k, v):
-    out = F.scaled_dot_product_attention(rotated(q), rotated(k), v, is_causal=True, enable_gqa=True)
-    return out.transpose(1, 2).flatten(2)
 
 
 def by_hand(q, k, v):
@@ -63,30 +34,6 @@ def nameless_llama():
     sizes = [(12, 20), (36, 12), (12, 12), (20, 12), (12, 36), (12, 20), (12, 12)]
     blocks = [Net(llama_block, *sizes) for _ in range(2)]
     return nn.Sequential(nn.Embedding(61, 12), *blocks, nn.Linear(12, 61))
-
-
-def texts(plan):
-    return {name: repr(style).replace("wiseParallel", "") for name, style in plan.items()}
-
-
-def sharded_run(model, plan, x, ranks=3, blocks=lambda model: [model]):
-    """Compares with one process. Returns the blocks' collectives and their share of split bytes."""
-
-    def run(module):
-        torch.manual_seed(1)
-        output = module(x)
-        output.sin().sum().backward()
-        return [output], [p.grad for p in module.parameters() if p.grad is not None]
-
-    def rank(mesh):
-        own = parallelize_module(copy.deepcopy(model), mesh, plan)
-        with counting_inside(blocks(own)) as counts:
-            found = run(own)
-        assert max(map(largest_error, found, expected)) < 1e-5
-        return counts, share_sharded(blocks(own))
-
-    expected = run(copy.deepcopy(model))
-    return on_mesh(rank, (ranks,))[0]
 
 
 @pytest.mark.parametrize("ranks", [2, 3])
@@ -197,7 +144,7 @@ def test_units_periods_and_pairs(case):
         (lambda x, a, b: b(torch.zeros(2, 5, 12).add_(a(x))), "a", "add_ .* would communicate"),
         (lambda x, a, b: a(x), "a", "no linear layer follows"),
         (lambda x, a, b: a(x), "b", "does not use it"),
-        (lambda x, a, b: a(x) @ b.weight, "b", "read outside"),
+        (lambda x, a, b: a(x) + b.weight.sum(), "b", "read outside"),
         (lambda x, a, b: b(a(x)) @ b.weight, "a", "b, has a weight that is also read outside"),
         (lambda x, a, b: a(a(x).relu()), "a", "need different splits"),
     ],
@@ -210,11 +157,18 @@ def test_it_says_why_a_weight_is_whole(function, name, reason):
 
 
 def test_a_stock_transformer_layer_without_gradients():
-    model = nn.TransformerEncoderLayer(12, 2, 20, batch_first=True).eval().requires_grad_(False)
+    model = nn.TransformerEncoderLayer(12, 3, 20, batch_first=True).eval().requires_grad_(False)
     with torch.inference_mode():
         plan = infer_plan(model, 2, (X,))
-    assert texts(plan) == {"linear1": "Col()", "linear2": "Row()"}
-    assert "MultiheadAttention" in plan.left_whole["self_attn.in_proj_weight"]
+    heads = "Shard(dim=0, unit=4, period=12)"
+    assert texts(plan) == {
+        "self_attn": f"ShardParameters({{'in_proj_weight': {heads}, 'in_proj_bias': {heads}}}, "
+        "output_layouts=Replicate())",
+        "self_attn.out_proj": "ShardParameters({'weight': Shard(dim=1, unit=4)})",
+        "linear1": "Col()",
+        "linear2": "Row()",
+    }
+    assert not plan.left_whole
 
 
 class Tables(nn.Module):
@@ -306,16 +260,17 @@ def test_a_branch_on_positions_is_followed():
     def by_length(x, a, b, c):
         return (b if torch.arange(x.size(1))[None].max() + 1 > 3 else c)(a(x).relu())
 
-    def after_a_write(x, a):
+    def after_a_write(x, a, b, c):
         positions = torch.arange(5.0)
-        positions[:2].add_(x.sum())
-        return a(x) if positions.max() > 3 else x
+        positions[:2].add_(c(x).sum())
+        return b(a(x)) if positions.max() > 3 else x
 
     model = Net(by_length, (12, 20), (20, 12), (20, 12))
     assert list(infer_plan(model, 2, X)) == ["a", "b"]
     assert list(infer_plan(model, 2, X[:, :3])) == ["a", "c"]
-    with pytest.raises(ShardingError, match="cannot trace"):
-        infer_plan(Net(after_a_write, (12, 12)), 2, X)
+    plan = infer_plan(Net(after_a_write, (12, 20), (20, 12), (12, 2)), 2, X)
+    assert not plan
+    assert "depends on values" in plan.left_whole["a.weight"]
 
 
 def test_a_plan_prints_as_python():
@@ -354,21 +309,6 @@ def test_on_a_grid_the_plan_is_for_one_dimension():
         return texts(plan)
 
     assert on_mesh(rank, (2, 2), ("tp", "dp")) == [{"a": "Col(period=11)", "b": "Row()"}] * 4
-
-
-def branching(x, a):
-    return a(x) if x.sum() > 0 else x
-
-
-def test_a_model_that_cannot_be_traced():
-    model = nn.Sequential(nn.Identity(), Net(branching, (12, 12)))
-    with pytest.raises(ShardingError) as raised:
-        infer_plan(model, 2, (X,))
-    line = branching.__code__.co_firstlineno + 1
-    assert f"its module '1', at {__file__}:{line}" in str(raised.value)
-    assert "write the plan by hand" in str(raised.value)
-    assert model.training
-    assert type(model(X.abs())) is torch.Tensor
 
 
 @pytest.mark.parametrize(

@@ -22,14 +22,13 @@ from dtensor._planning.record import record_of
 from dtensor._planning.route import Hop
 from dtensor._planning.schema import describe
 from dtensor._tensor import DTensor
-from dtensor._torch import DispatchMode, FakeTensor, Operator, is_faking
+from dtensor._torch import READ_DEVICE, DispatchMode, FakeTensor, Operator, is_faking
 from dtensor.debug._explaining.stand_ins import StandIns
 from dtensor.debug._explaining.uses import Uses
 from dtensor.debug._origins import Origin, Origins, locals_of
 from dtensor.debug._report import Collective
 from dtensor.debug._torch import (
     GROUPED_MM,
-    READ_DEVICE,
     READ_VALUE,
     ranks_of_boxed_group,
 )

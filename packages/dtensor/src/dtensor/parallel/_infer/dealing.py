@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from dtensor._layout.placement import Shard
@@ -45,9 +46,9 @@ def splits_for(layers: Sequence[Tensor]) -> list[Shard] | None:
 def _stretches(groups: Tensor, numbers: dict[int, int]) -> list[_Stretch]:
     """Groups are numbered in the order in which they first appear."""
     runs, lengths = groups.unique_consecutive(return_counts=True)
-    found: list[_Stretch] = []
-    for group, unit in zip(runs.tolist(), lengths.tolist(), strict=True):
-        number = numbers.setdefault(group, len(numbers))
-        continues = found and found[-1].stop == number and found[-1].unit == unit
-        found.append(_Stretch(found.pop().start if continues else number, number + 1, unit))
-    return found
+    order = [numbers.setdefault(group, len(numbers)) for group in runs.tolist()]
+    ends = ((torch.tensor(order).diff() != 1) | (lengths.diff() != 0)).nonzero().flatten() + 1
+    bounds = itertools.pairwise([0, *ends.tolist(), len(order)])
+    return [
+        _Stretch(order[start], order[stop - 1] + 1, int(lengths[start])) for start, stop in bounds
+    ]

@@ -4,7 +4,7 @@ On the meta device, attention would be taken apart, and Transformers would read 
 """
 
 import copy
-from collections.abc import Sequence
+import functools
 from typing import Any, final
 
 import torch
@@ -12,7 +12,8 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 from torch.overrides import TorchFunctionMode
 
-from dtensor._torch import FakeTensor, fake_tensor, new_fake_mode
+from dtensor._planning.call import map_nested
+from dtensor._torch import FakeTensor, FakeTensorMode, Operator, fake_tensor, unrecorded
 
 
 @final
@@ -20,17 +21,28 @@ class Fakes:
     """One fake for each tensor, so that what is tied stays so."""
 
     def __init__(self) -> None:
-        self._mode = new_fake_mode()
+        self.mode = FakeTensorMode()
         self._made: dict[int, tuple[Tensor, Tensor]] = {}
 
     def of(self, tensor: Tensor) -> Tensor:
         if id(tensor) not in self._made:
+            self._made[id(tensor)] = tensor, self.like(tensor).requires_grad_(tensor.requires_grad)
+        return self._made[id(tensor)][1]
+
+    def like(self, tensor: Tensor) -> Tensor:
+        with unrecorded():
             meta = torch.empty_strided(
                 tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta"
             )
-            fake = fake_tensor(self._mode, meta).requires_grad_(tensor.requires_grad)
-            self._made[id(tensor)] = tensor, fake
-        return self._made[id(tensor)][1]
+        return fake_tensor(self.mode, meta)
+
+    def view(self, op: Operator, base: Tensor, /, *args: Any, **kwargs: Any) -> Any:
+        """What the view operator `op` gives for the fake `base`."""
+        geometry, dtype = (base.shape, base.stride(), base.storage_offset()), base.dtype
+        with unrecorded():
+            meta = torch.empty(2**56, dtype=dtype, device="meta").as_strided(*geometry)
+            views = op(meta, *args, **kwargs)
+        return map_nested(functools.partial(fake_tensor, self.mode), views)
 
     def copied(self, value: Any) -> Any:
         """A deep copy that holds fakes; or `value` itself, if it cannot be copied."""
@@ -40,13 +52,9 @@ class Fakes:
         except Exception:
             return value
 
-    def assign(self, tensors: Sequence[Tensor], stand_ins: Sequence[Tensor]) -> None:
-        """From now on, these are the fakes of `tensors`."""
-        self._made |= {id(pair[0]): pair for pair in zip(tensors, stand_ins, strict=True)}
-
     def in_place_of(self, tensor: Tensor) -> Tensor:
         """`tensor`, or its fake if it is a dense tensor that has not come from here."""
-        is_own = type(tensor) is FakeTensor and tensor.fake_mode is self._mode
+        is_own = type(tensor) is FakeTensor and tensor.fake_mode is self.mode
         is_kept = is_own or tensor.layout != torch.strided or is_lazy(tensor)
         return tensor if is_kept else self.of(tensor)
 

@@ -1,74 +1,106 @@
-"""A traced model's nodes, and the calls of the layers that a style can shard."""
+"""What one run of a model did: its operators, their tensors, and the calls of its modules."""
 
-from bisect import bisect_left, bisect_right
-from collections.abc import Callable, Iterable, Sequence
-from typing import NamedTuple, final
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, TypeVar, final
 
 import torch
 from torch import Tensor, nn
-from torch.fx import Graph, Node
 
-from dtensor._conversion.recorded import LIBRARY
+from dtensor._torch import Operator
 
-LIBRARY.define("mark(Tensor tensor, int layer, bool is_output) -> ()")
-LIBRARY.impl("mark", lambda *_: None, "Meta")
-MARK = torch.ops.dtensor.mark.default
-"""Stands in the graph before and after each call of a layer."""
+_Item = TypeVar("_Item")
 
 
-class LayerCall(NamedTuple):
+@final
+@dataclass(eq=False, slots=True)
+class Value:
+    """A tensor between two writes."""
+
+    shape: tuple[int, ...]
+    stride: tuple[int, ...]
+    offset: int
+    dtype: torch.dtype
+    source: Node | None = None
+    parameter: Tensor | None = None
+    """The one that it is, or that it is made from alone, as a transposed or cast weight is."""
+    users: list[Node] = field(default_factory=list)
+    writes: list[Node] = field(default_factory=list)
+    """Those to its memory. All its aliases share the list."""
+
+
+@final
+@dataclass(eq=False, slots=True)
+class ModuleCall:
     name: str
-    layer: nn.Module
-    input: Node
-    output: Node
+    module: nn.Module
+    parent: ModuleCall | None
+    input: Value | None = None
+    output: Value | None = None
+    """These two are set only for single tensors."""
+    experts: ModuleCall | None = None
+    """This call or one around it, if that takes tokens and their routing."""
+    doubt: str | None = None
+    """Why the trace cannot tell what its own layers do, from some point on."""
+
+    def outwards(self) -> Iterator[ModuleCall]:
+        call: ModuleCall | None = self
+        while call is not None:
+            yield call
+            call = call.parent
 
 
-def reached(starts: Iterable[Node], step: Callable[[Node], Iterable[Node]]) -> set[Node]:
-    """`starts`, and all nodes that any number of steps lead to."""
+@final
+@dataclass(eq=False, slots=True)
+class Node:
+    """A call of an operator, with a `Value` for each tensor."""
+
+    number: int
+    op: Operator
+    args: Any
+    kwargs: dict[str, Any]
+    operands: list[Value]
+    call: ModuleCall
+    doubt: str | None
+    results: Any = None
+    """As the operator nests them."""
+    outputs: list[Value] = field(default_factory=list)
+
+    def __lt__(self, other: Node) -> bool:
+        return self.number < other.number
+
+    def __str__(self) -> str:
+        return f"{self.op.overloadpacket} in {self.call.name or 'the model'}"
+
+
+@final
+@dataclass(eq=False)
+class Trace:
+    nodes: list[Node] = field(default_factory=list)
+    calls: list[ModuleCall] = field(default_factory=list)
+    arguments: list[Value] = field(default_factory=list)
+    uses: dict[int, list[Node]] = field(default_factory=dict)
+    """By the `id` of a parameter: where what is made from it alone meets other tensors."""
+    failure: Exception | None = None
+    """The first that a part of the model raised."""
+
+
+def reached(starts: Iterable[_Item], step: Callable[[_Item], Iterable[_Item]]) -> set[_Item]:
+    """`starts`, and all that any number of steps lead to."""
     found = latest = set(starts)
-    while latest := {after for node in latest for after in step(node)} - found:
+    while latest := {after for item in latest for after in step(item)} - found:
         found |= latest
     return found
 
 
-@final
-class Trace:
-    """The nodes of a graph, and which of them are inside a layer.
+def after(value: Value) -> Iterator[Value]:
+    return (output for node in value.users for output in node.outputs)
 
-    Attributes:
-        nodes: In the order of running, which is also how they compare.
-        calls: The layers' calls in that order, if they took one tensor and returned one.
-        inside: For each node that a layer ran, that layer's call.
-        arguments: The nodes of the example's tensors.
-        read_elsewhere: The `id` of each parameter that is read outside such a call.
-    """
 
-    def __init__(
-        self, graph: Graph, layers: Sequence[tuple[str, nn.Module]], weights: Sequence[Tensor]
-    ) -> None:
-        self.nodes: list[Node] = list(graph.nodes)
-        self.calls: list[LayerCall] = []
-        self.inside: dict[Node, LayerCall] = {}
-        entered: dict[int, Node] = {}
-        for mark in graph.find_nodes(op="call_function", target=MARK):
-            tensor, number, is_output = mark.args
-            if not is_output:
-                entered[number] = mark
-            elif (start := entered.pop(number, None)) is not None:
-                name, layer = layers[number]
-                self.calls.append(call := LayerCall(name, layer, start.all_input_nodes[0], tensor))
-                run = self.nodes[bisect_left(self.nodes, start) : bisect_right(self.nodes, mark)]
-                self.inside |= dict.fromkeys(run, call)
-        inputs = graph.find_nodes(op="placeholder")
-        self.arguments: list[Node] = inputs[len(weights) :]
-        self.read_elsewhere = {
-            id(weight)
-            for weight, node in zip(weights, inputs, strict=False)
-            if any(user not in self.inside for user in node.users)
-        }
-
-    def describe(self, node: Node) -> str:
-        """An operator, and the module that ran it."""
-        name = getattr(node.target, "overloadpacket", node.target)
-        path, _ = list(node.meta["nn_module_stack"].values())[-1]
-        return f"{name} in {path.removeprefix('model').removeprefix('.') or 'the model'}"
+def before(value: Value) -> Iterator[Value]:
+    yield from value.source.operands if value.source else ()
+    # One step to the root of its aliases is enough to come by each write once.
+    if value.source is None or not any(x.writes is value.writes for x in value.source.operands):
+        yield from (node.outputs[0] for node in value.writes if node.outputs)

@@ -7,7 +7,7 @@ an attention, a group is a key head with its queries and values.
 """
 
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import final
 
 import torch
@@ -52,33 +52,51 @@ class Groups:
         return labels
 
 
-def follow(
-    groups: Groups, factors: Factors, whole: set[Factor], operands: Mapping[int, Tensor]
-) -> list[Tensor]:
-    """The labels of an operator's results, from those of its operands at these indices."""
-    space = _Space(factors)
-    parts = [
-        (space.entered(groups, labels, factors.inputs[index]), factors.inputs[index])
-        for index, labels in operands.items()
-    ]
-    windowed = {
-        axis.factor
-        for labels, axes in parts
-        for axis in axes
-        if isinstance(axis, Window) and labels.size(space.dim[axis.factor]) > 1
-    }
-    shape = [max(sizes) for sizes in zip(*(labels.shape for labels, _ in parts), strict=True)]
-    for factor in windowed:
-        shape[space.dim[factor]] = factors.sizes[factor]
-    joint = groups.new(shape) if windowed else parts[0][0].expand(shape)
-    for labels, axes in parts[0 if windowed else 1 :]:
-        if (covered := space.within(joint, axes)).numel():
-            groups.join(covered, labels)
-    for axes in filter(None, factors.outputs):
-        whole = whole | (set(space.dim) - {f for axis in axes for f in factors_of(axis)})
-    for factor in whole & set(space.dim):
-        joint = groups.join_along(joint, space.dim[factor])
-    return [space.left(groups, joint, axes) for axes in factors.outputs]
+@final
+class Passage:
+    """Labels on their way through an operator, from its operands at these indices."""
+
+    def __init__(self, groups: Groups, factors: Factors, operands: Mapping[int, Tensor]) -> None:
+        self._groups, self._factors, self._space = groups, factors, _Space(factors)
+        self._parts = [
+            (self._space.entered(groups, labels, factors.inputs[index]), factors.inputs[index])
+            for index, labels in operands.items()
+        ]
+        self.varying = {
+            factor
+            for factor, dim in self._space.dim.items()
+            if any(labels.size(dim) > 1 for labels, _ in self._parts)
+        }
+
+    def results(self, whole: set[Factor], apart: Collection[Factor]) -> list[Tensor]:
+        """Their labels. Features join along `whole` and what a result lacks, but never `apart`."""
+        groups, space, parts = self._groups, self._space, self._parts
+        windowed = {
+            axis.factor
+            for labels, axes in parts
+            for axis in axes
+            if isinstance(axis, Window) and labels.size(space.dim[axis.factor]) > 1
+        }
+        shape = [max(sizes) for sizes in zip(*(labels.shape for labels, _ in parts), strict=True)]
+        for factor in windowed:
+            shape[space.dim[factor]] = space.sizes[factor]
+        joint = groups.new(shape) if windowed else parts[0][0].expand(shape)
+        for labels, axes in parts[0 if windowed else 1 :]:
+            if (covered := space.within(joint, axes)).numel():
+                groups.join(covered, labels)
+        outputs = [
+            (axes, {f for x in axes for f in factors_of(x)}) for axes in self._factors.outputs
+        ]
+        for axes, kept in outputs:
+            whole = whole | (set(space.dim) - kept if axes else set())
+        for factor in (whole & set(space.dim)).difference(apart):
+            joint = groups.join_along(joint, space.dim[factor])
+        return [
+            space.left(groups, joint, axes)
+            if axes and kept.issuperset(apart)
+            else joint.new_zeros(())
+            for axes, kept in outputs
+        ]
 
 
 @final

@@ -1,133 +1,158 @@
-"""Pairing column-parallel layers with the row-parallel ones that follow them."""
+"""Pairing column-parallel products with the row-parallel ones that follow them."""
 
 import collections
-from collections.abc import Sequence
-from typing import NamedTuple, final
+import contextlib
+from collections.abc import Iterable, Sequence
+from typing import final
 
-from torch import Tensor, nn
-
-from dtensor._layout.mesh import DeviceMesh
-from dtensor._layout.placement import Shard
-from dtensor.parallel._infer.graph import LayerCall, Trace
-from dtensor.parallel._infer.regions import Region, Unshardable
+from dtensor.parallel._infer.graph import Node
+from dtensor.parallel._infer.placing import Placements, Sharding, checked
+from dtensor.parallel._infer.products import Product, Split
+from dtensor.parallel._infer.regions import Entangled, Model, Region, Unshardable
 from dtensor.parallel._tensor.linear import output_dim
 
 # A pair that is this much narrower inside, as a low-rank adapter is, does not repay its all-reduce.
 _NARROWEST = 8
-
-
-class Role(NamedTuple):
-    is_row: bool
-    split: Shard
-
-
-_Roles = dict[LayerCall, Role]
-
-
-def weight_of(layer: nn.Module) -> Tensor | None:
-    """The layer's matrix, unless that is computed."""
-    weight = dict(layer.named_parameters(recurse=False)).get("weight")
-    return weight if weight is not None and weight.ndim == 2 else None
-
-
-def features(layer: nn.Module) -> tuple[int, int]:
-    """How many features go in and come out. For an embedding, its rows go in."""
-    weight, dim = weight_of(layer), output_dim(layer)
-    assert weight is not None, "callers leave out a layer that computes its weight"
-    assert dim is not None, "the trace marks only layers that a style knows"
-    return weight.size(1 - dim), weight.size(dim)
+# Nor does one that needs another for a norm, and widens so much. It is latent, or gives scores.
+_NARROWEST_WITH_NORM = 2
 
 
 @final
 class Pairs:
-    """Goes through the layers in order. One is a row if earlier ones can feed it; else a column.
+    """Goes through the products in order. One is a row if earlier ones can feed it; else a column.
 
     Attributes:
-        roles: The role of each call of a paired layer.
-        reasons: Why the others are not paired, by the `id` of their weights.
+        shardings: That of each paired product.
+        reasons: Why the others are not paired, by the `id` of their parameters.
+        entangled: The columns that fail only because some of their features are needed by all.
+        closed: The `id` of each parameter that is not to be paired.
     """
 
-    def __init__(self, trace: Trace, mesh: DeviceMesh) -> None:
-        self._trace, self._mesh = trace, mesh
-        self._regions: dict[LayerCall, _Roles] = {}
+    def __init__(self, model: Model, closed: Iterable[int]) -> None:
+        self.model, self.closed = model, set(closed)
+        self.shardings: dict[Product, Sharding] = {}
         self.reasons: dict[int, str] = {}
-        feeders: dict[LayerCall, list[LayerCall]] = collections.defaultdict(list)
-        for call in trace.calls:
-            if isinstance(call.layer, nn.Embedding):
-                continue
-            if call not in self._regions:
-                self._pair([c for c in feeders[call] if not self._is_row(c)])
-            if call not in self._regions:
+        self.entangled: dict[Product, None] = {}
+        self._dropped: set[Product] = set()  # Their first reason is the better one.
+
+    def find(self, may_reduce: bool) -> None:
+        """Pair what is left. See `Region` for `may_reduce`."""
+        feeders: dict[Product, dict[Product, list[Product]]] = collections.defaultdict(dict)
+        for product in self.model.products.values():
+            if product not in self.shardings or self._is_row(product):
+                self._pair(feeders[product], may_reduce)
+            if self.is_free(product):
                 try:
-                    for row in self._region([call]).rows:
-                        feeders[row].append(call)
+                    rows = self._region([product], may_reduce).rows
                 except Unshardable as error:
-                    self._explain(call, str(error))
-        self._drop_conflicts()
-        self.roles = {call: region[call] for call, region in self._regions.items()}
+                    self._explain(product, error)
+                    if may_reduce:
+                        self._join_a_neighbour(product)
+                    continue
+                for row in rows:
+                    feeders[row][product] = rows
+        self.drop_conflicts()
 
-    def _is_row(self, call: LayerCall) -> bool:
-        return call in self._regions and self._regions[call][call].is_row
+    def is_free(self, product: Product) -> bool:
+        return product not in self.shardings and id(product.parameter) not in self.closed
 
-    def _explain(self, call: LayerCall, reason: str) -> None:
-        self.reasons[id(weight_of(call.layer))] = reason
+    def add(self, sharding: Sharding) -> None:
+        self.shardings |= dict.fromkeys(sharding.splits, sharding)
 
-    def _region(self, columns: Sequence[LayerCall]) -> Region:
-        for call in columns:
-            self._check(call, "it")
-        region = Region(self._trace, self._mesh, columns)
+    def _is_row(self, product: Product) -> bool:
+        return product in self.shardings and product in self.shardings[product].rows
+
+    def _explain(self, product: Product, error: Unshardable) -> None:
+        if product not in self._dropped:
+            self.reasons[id(product.parameter)] = str(error)
+        if isinstance(error, Entangled):
+            self.entangled[product] = None
+
+    def _region(self, columns: Sequence[Product], may_reduce: bool) -> Region:
+        for column in columns:
+            self._check(column, "it")
+        region = Region(self.model, columns, may_reduce)
         for row in region.rows:
             self._check(row, f"the next layer, {row.name},")
-            if row in columns:
-                raise Unshardable(f"{row.name} would be both column- and row-parallel")
-        if all(
-            _NARROWEST * inner < outer for inner, outer in (features(r.layer) for r in region.rows)
-        ):
+            if not (self.is_free(row) or self._is_row(row)):
+                raise Unshardable(f"the next layer, {row.name}, cannot be row-parallel too")
+        least = _NARROWEST_WITH_NORM if region.norms else _NARROWEST
+        if all(r.outer and least * region.side(r).size < r.outer.size for r in region.rows):
             raise Unshardable("it is too narrow to repay an all-reduce")
         return region
 
-    def _check(self, call: LayerCall, subject: str) -> None:
-        if (weight := weight_of(call.layer)) is None:
-            raise Unshardable(f"{subject} computes its weight")
-        if id(weight) in self._trace.read_elsewhere:
+    def _check(self, product: Product, subject: str) -> None:
+        if product.node.doubt is not None:
+            raise Unshardable(product.node.doubt)
+        if any(use not in self.model.products for use in self._uses(product)):
             raise Unshardable(f"{subject} has a weight that is also read outside its forward")
-        given, returned = (node.meta["val"].shape for node in (call.input, call.output))
-        if (*given[-1:], *returned[-1:]) != features(call.layer) or len(given) != len(returned):
-            raise Unshardable(f"{subject} does not act as a linear layer")
 
-    def _solved(self, columns: Sequence[LayerCall]) -> _Roles:
-        region = self._region(columns)
-        return {call: Role(call in region.rows, s) for call, s in region.splits().items()}
+    def _uses(self, product: Product) -> list[Node]:
+        return self.model.trace.uses[id(product.parameter)] if product.inner else []
 
-    def _pair(self, feeders: Sequence[LayerCall]) -> None:
+    def solved(self, columns: Sequence[Product], may_reduce: bool) -> Sharding:
+        region = self._region(columns, may_reduce)
+        splits = {product: Split(shard) for product, shard in region.splits().items()}
+        return checked(region, splits, self.model.planner)
+
+    def _pair(self, feeders: dict[Product, list[Product]], may_reduce: bool) -> None:
         """Shard all `feeders` together, or else as many as go together, the widest first."""
-        kept = [
-            c for feeder in feeders for c in self._regions.get(feeder, ()) if not self._is_row(c)
-        ]
-        kept, found = list(dict.fromkeys(kept)), {}
-        if not (new := [call for call in feeders if call not in kept]):
+        if not (new := [column for column in feeders if column not in self.shardings]):
             return
+        near = [each for c, rows in feeders.items() if not self._is_row(c) for each in (c, *rows)]
+        earlier = (self.shardings[each] for each in near if each in self.shardings)
+        kept = list({c: None for each in earlier for c in each.columns})
         try:
-            found = self._solved([*kept, *new])
+            self.add(self.solved([*kept, *new], may_reduce))
         except Unshardable:
-            for call in sorted(new, key=lambda call: -features(call.layer)[1]):
+            for column in sorted(new, key=lambda c: -c.outer.size if c.outer else 0):
                 try:
-                    found = self._solved([*kept, call])
-                    kept.append(call)
+                    self.add(self.solved([*kept, column], may_reduce))
+                    kept.append(column)
                 except Unshardable as error:
-                    self._explain(call, str(error))
-        self._regions |= dict.fromkeys(found, found)
+                    self._explain(column, error)
 
-    def _drop_conflicts(self) -> None:
+    def _join_a_neighbour(self, product: Product) -> None:
+        """Its output may reach a row only by a write, into a tensor that another column shapes."""
+        caller = product.node.call.parent
+        for other, sharding in self.shardings.items():
+            if other.node.call.parent is caller and not self._is_row(other):
+                with contextlib.suppress(Unshardable):
+                    joined = self.solved([*sharding.columns, product], may_reduce=True)
+                    if set(joined.rows) == set(sharding.rows):
+                        self.add(joined)
+                return
+
+    def placements(self) -> dict[int, tuple[Placements, int]]:
+        """With its group size, for each parameter that all its uses want to lie in one way."""
+        wanted = {
+            use: (placements, sharding.group_size)
+            for sharding in {id(each): each for each in self.shardings.values()}.values()
+            for use, placements in sharding.placed.items()
+        }
+        found = {
+            key: {wanted.get((node, key)) for node in uses if self.model.matters(node)}
+            for key, uses in self.model.trace.uses.items()
+        }
+        return {key: way for key, ways in found.items() if len(ways) == 1 and (way := ways.pop())}
+
+    def drop_conflicts(self) -> None:
         """A weight has one placement, however often and by however many layers it is used."""
         while True:
-            roles = collections.defaultdict(set)
-            for call in self._trace.calls:
-                role = self._regions.get(call, {}).get(call)
-                roles[id(weight_of(call.layer))].add(role and (role, output_dim(call.layer)))
-            torn = (c for c in self._regions if len(roles[id(weight_of(c.layer))]) > 1)
-            if (first := next(torn, None)) is None:
+            placed = self.placements()
+            if not (torn := [p for p in self.shardings if id(p.parameter) not in placed]):
                 return
-            for call in self._regions[first]:
-                self._explain(call, f"the uses of {first.name}'s weight need different splits")
-                self._regions.pop(call, None)
+            self.closed.update(id(product.parameter) for product in torn)
+            for first in torn:
+                sharding = self.shardings.get(first)
+                for product in sharding.splits if sharding else ():
+                    self.reasons[id(product.parameter)] = self._conflict(first, product)
+                    self.shardings.pop(product, None)
+                    self._dropped.add(product)
+
+    def _conflict(self, torn: Product, product: Product) -> str:
+        is_inside = [output_dim(use.call.module) is not None for use in self._uses(torn)]
+        if all(is_inside) or not any(is_inside):
+            return f"the uses of {torn.name}'s weight need different splits"
+        subject = "it" if torn is product else f"its partner, {torn.name},"
+        return f"{subject} has a weight that is also read outside its forward"
