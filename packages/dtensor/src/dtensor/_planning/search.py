@@ -144,7 +144,8 @@ class Search:
         factors = dict.fromkeys(
             factor
             for operand, axes in zip(self.operands, self.factors.inputs, strict=True)
-            if not (operand.placements[mesh_dim].is_replicate() or _is_statistic(operand, mesh_dim))
+            if not operand.placements[mesh_dim].is_replicate()
+            if not _is_wanted_whole(operand, mesh_dim)
             for axis in axes
             for factor in factors_of(axis)
         )
@@ -203,7 +204,9 @@ class Search:
             for term in terms
             if term.placements[mesh_dim] == partial
         )
-        surcharge = growth if growth > costs.LATENCY and not self.call.schema.is_view else 0
+        # Nor does growth within a group: the terms of a key's gradient join those of the queries'.
+        is_free = self.call.schema.is_view or mesh_dim == members_dim(self.call.mesh)
+        surcharge = growth if growth > costs.LATENCY and not is_free else 0
         return replace(choice, pending=pending, surcharge=surcharge)
 
     def _may_overflow(self) -> bool:
@@ -261,10 +264,11 @@ class Search:
         return [index for index, slot in enumerate(self.call.slots) if slot.name in names]
 
 
-def _is_statistic(operand: Layout, mesh_dim: int) -> bool:
-    """One number a row, summed over split features. Each rank will want all of it for its own."""
+def _is_wanted_whole(operand: Layout, mesh_dim: int) -> bool:
+    """A sum that each rank will read all of: one number a row, or a repeated head's gradient."""
     is_column = operand.ndim > 1 and known(operand.shape[-1] == 1)
-    return is_column and operand.placements[mesh_dim].is_partial()
+    is_shared = is_column or mesh_dim == members_dim(operand.mesh)
+    return is_shared and operand.placements[mesh_dim].is_partial()
 
 
 def _widens(term: torch.dtype, result: torch.dtype) -> bool:

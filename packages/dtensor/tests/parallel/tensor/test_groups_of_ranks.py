@@ -141,6 +141,27 @@ def test_a_fused_weight_adds_one_gather_and_each_rank_has_its_own_heads(form, de
     assert sum(held) == 2 * deal[0] * HEAD  # No two ranks have computed the same head.
 
 
+@pytest.mark.parametrize("rows", [1, 2])
+def test_falcon_broadcasts_its_one_key_head(rows):
+    config = transformers.FalconConfig(
+        vocab_size=7, hidden_size=5 * HEAD, num_attention_heads=5, num_hidden_layers=1
+    )
+    model, tokens = transformers.FalconModel(config).eval(), torch.randint(7, (rows, 4))
+    fused = ColwiseParallel(unit=7 * HEAD, group_size=2, gathers_group=True)
+    plan = {"query_key_value": fused, "dense": Attention(5, 1).plan()["out"]}
+
+    def rank(mesh):
+        attention, seen = (sharded := copy.deepcopy(model)).h[0].self_attention, []
+        parallelize_module(attention, mesh, plan)
+        attention.dense.register_forward_pre_hook(lambda _, args: seen.append(args[0]))
+        found, counts = collectives(lambda: sharded(tokens)[0])
+        assert_same(found, model(tokens)[0])
+        assert counts == {GATHER: 1, "all_reduce": 1}
+        return seen[0].to_local().size(-1) // HEAD
+
+    assert on_mesh(rank) == [3, 2]
+
+
 @pytest.mark.parametrize("fused", [False, True])
 def test_a_group_may_have_no_key_head(fused):
     model = Attention(2, 1, "eager", fused)
@@ -327,6 +348,20 @@ def phi(attention):
     config = transformers.Phi3Config(**sizes, **heads, pad_token_id=0, eos_token_id=1)
     model = transformers.Phi3ForCausalLM(config)
     return model, {f"model.layers.0.self_attn.{names[key]}_proj": plan[key] for key in plan}
+
+
+@pytest.mark.parametrize("autocast", [False, True])
+def test_a_large_batch_takes_no_other_collectives(autocast):
+    (model, plan), tokens = llama("sdpa"), torch.randint(11, (1200, 8))
+
+    def rank(mesh):
+        sharded = parallelize_module(copy.deepcopy(model), mesh, plan)
+        with torch.autocast("cpu", torch.bfloat16, enabled=autocast):
+            loss = sharded(tokens).logits.float().sum()
+        return collectives(loss.backward)[1]
+
+    # Autocast rounds the keys' gradient on each of the two ways through their rotation.
+    assert on_mesh(rank, (4,))[0] == {"all_reduce": 3 + autocast}
 
 
 @pytest.mark.filterwarnings("ignore:`past_key_values` is deprecated")
