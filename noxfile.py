@@ -273,6 +273,13 @@ def model_types(session: nox.Session) -> None:
     session.run("python", "packages/dtensor/tests/model_types.py", *session.posargs)
 
 
+@nox.session(default=False)
+def models(session: nox.Session) -> None:
+    """Shard each of Transformers' causal types and rewrite docs/models.md; or those after `--`."""
+    install(session, "dtensor", "transformers", tools=["scipy", *group("pytest")])
+    session.run("python", "packages/dtensor/tests/sharded_types.py", *session.posargs)
+
+
 @nox.session(name="captured-types", default=False)
 def captured_types(session: nox.Session) -> None:
     """Decode each of Transformers' causal types with capture, or those named after `--`."""

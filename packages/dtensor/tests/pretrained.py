@@ -18,10 +18,15 @@ _COMMON = {
     "eos_token_id": 2,
 }
 _LLAMA = {"num_attention_heads": 6, "num_key_value_heads": 3, "intermediate_size": 50, **_COMMON}
+_MIXTURE = _LLAMA | {"intermediate_size": 32, "head_dim": 4, "num_key_value_heads": 2}
+_MIXTURE |= {"num_local_experts": 4, "num_experts_per_tok": 2}
 MODELS = {
     "llama": ("LlamaForCausalLM", {"tie_word_embeddings": True, **_LLAMA}),
     "gpt2": ("GPT2LMHeadModel", {"num_attention_heads": 3, **_COMMON}),
     "mistral": ("MistralForCausalLM", {"sliding_window": 4, "head_dim": 4, **_LLAMA}),
+    "mixtral": ("MixtralForCausalLM", _MIXTURE),
+    "gpt_oss": ("GptOssForCausalLM", {"sliding_window": 4, **_MIXTURE}),
+    "mamba": ("MambaForCausalLM", {"state_size": 4, **_COMMON}),
     "t5": (
         "T5ForConditionalGeneration",
         {"vocab_size": VOCABULARY, "d_model": 16, "d_kv": 4, "d_ff": 24, "num_layers": 3}

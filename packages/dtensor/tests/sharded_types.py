@@ -9,6 +9,7 @@ import argparse
 import contextlib
 import copy
 import gc
+import math
 import sys
 import warnings
 from collections import Counter
@@ -22,11 +23,12 @@ from model_types import ARGUMENTS, CLASSES, DEPTHS, HEADS, INNER, TABLES, WIDTHS
 from oracle import on_mesh
 from torch.nn.functional import cross_entropy
 
+from dtensor._api.module_names import numberless
 from dtensor._moves.events import CommEvent, listening
 from dtensor.huggingface._plans import blocks_of
 from dtensor.parallel import infer_plan, parallelize_module
 
-PAGE = Path(__file__).parents[3] / "docs/models.md"
+PAGE, TABLE = Path(__file__).parents[3] / "docs/models.md", "<!-- Written by the sweep -->"
 MOST_ELEMENTS, TOLERANCE, GOOD_SHARE, GOOD_TYPES = 30_000_000, 1e-4, 0.9, 0.85
 
 # Near the proportions of published models, which decide how much of a block its norms are.
@@ -150,10 +152,27 @@ def outcome_of(kind, ranks):
             return Outcome("FAILED", f"{type(error).__name__}: {error}")
 
 
+def table(outcomes):
+    """Each type once. Those that are alike in all figures share a row."""
+    rows = {}
+    for kind, each in outcomes.items():
+        if each.verdict == "passed" and each.share >= GOOD_SHARE:
+            rows.setdefault(math.ceil(each.collectives), []).append(f"`{kind}`")
+    lines = ["| Collectives a block, at most | Nine tenths or more are sharded |", "|--:|---|"]
+    lines += [f"| {count} | {', '.join(kinds)} |" for count, kinds in sorted(rows.items())]
+    lines += ["", "| Type | Sharded | Its largest whole weight |", "|---|--:|---|"]
+    for kind, each in outcomes.items():
+        if each.verdict == "passed" and each.share < GOOD_SHARE:
+            name, _, reason = numberless(each.note).partition(": ")
+            lines.append(f"| `{kind}` | {each.share:.0%} | `{name}`: {reason.replace('*', 'n')} |")
+    unbuilt = [f"`{kind}`" for kind, each in outcomes.items() if each.verdict == "not built"]
+    return "\n".join([*lines, "", f"These have no small configuration here: {', '.join(unbuilt)}."])
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("types", nargs="*", help="such as mamba; by default all")
-    parser.add_argument("--ranks", type=int, default=2)
+    parser.add_argument("--ranks", type=int, default=2, help="only 2 rewrites the table")
     options, outcomes = parser.parse_args(), {}
     if unknown := set(options.types) - CLASSES["causal"].keys():
         parser.error(f"Transformers has no causal type {min(unknown)!r}.")
@@ -165,9 +184,17 @@ def main():
         print(f"{kind}: {found.verdict}", figures, *found.note[:300].split(), flush=True)
         gc.collect()
     counts = Counter(each.verdict for each in outcomes.values())
+    built = counts.total() - counts["not built"]
     good = sum(each.share >= GOOD_SHARE for each in outcomes.values())
-    print(f"Transformers {transformers.__version__}: {dict(counts)}; {good} are well sharded")
-    return bool(counts["FAILED"])
+    summary = (
+        f"Of {built} types in Transformers {transformers.__version__}, {counts['passed']} give one "
+        f"process's results, and {good} have at least nine tenths of their blocks sharded."
+    )
+    print(summary)
+    if not options.types and options.ranks == 2 and not counts["FAILED"]:
+        start = PAGE.read_text(encoding="utf-8").partition(TABLE)[0]
+        PAGE.write_text(f"{start}{TABLE}\n{summary}\n\n{table(outcomes)}\n", encoding="utf-8")
+    return bool(counts["FAILED"]) or (not options.types and good < GOOD_TYPES * built)
 
 
 if __name__ == "__main__":

@@ -40,6 +40,15 @@ CONFIGS = {
         attention_dropout=0.1,
         **COMMON,
     ),
+    "mixtral": transformers.MixtralConfig(
+        num_attention_heads=6,
+        num_key_value_heads=3,
+        intermediate_size=16,
+        num_local_experts=4,
+        router_jitter_noise=0.01,
+        output_router_logits=True,
+        **COMMON,
+    ),
     "neox": transformers.GPTNeoXConfig(num_attention_heads=3, intermediate_size=20, **COMMON),
     "bert": transformers.BertConfig(num_attention_heads=3, intermediate_size=20, **COMMON),
 }
@@ -158,6 +167,7 @@ def test_one_process_is_an_ordinary_loop_with_dropout_and_clipping(files, alone)
         pytest.param("gpt2", 1, 2, marks=pytest.mark.exhaustive),  # Real ranks run it below.
         ("gpt2", 2, 1),
         ("gpt2", 2, 2),
+        ("mixtral", 2, 2),
         pytest.param("llama", 2, 2, marks=pytest.mark.exhaustive),
         pytest.param("gpt2", 4, 1, marks=pytest.mark.exhaustive),
         pytest.param("neox", 2, 2, marks=pytest.mark.exhaustive),

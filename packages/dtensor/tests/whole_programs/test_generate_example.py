@@ -34,6 +34,9 @@ CONFIGS = {
     "llama": transformers.LlamaConfig(
         num_attention_heads=9, num_key_value_heads=3, intermediate_size=50, **COMMON
     ),
+    "mixtral": transformers.MixtralConfig(
+        num_attention_heads=9, num_key_value_heads=3, intermediate_size=48, **COMMON
+    ),
     "gpt2": transformers.GPT2Config(num_attention_heads=3, **COMMON),
     "neox": transformers.GPTNeoXConfig(num_attention_heads=3, intermediate_size=50, **COMMON),
 }
@@ -104,6 +107,7 @@ def greedy_words(model, words, count):
     [
         ("llama", 2, "question w1 w2 answer", ""),
         ("gpt2", 3, "w1 w2", "w1 w2"),
+        ("mixtral", 2, "w1 w2", "w1 w2"),
     ],
 )
 def test_it_prints_the_text_of_the_plain_model(folders, kind, ranks, read, echoed):
@@ -123,7 +127,7 @@ def test_it_prints_the_text_of_the_plain_model(folders, kind, ranks, read, echoe
         parameter.nbytes
         for name, parameter in model.named_parameters()
         if re.search(r"(attn|mlp|wte|embed_tokens|lm_head)\.", name)
-        and not name.endswith("c_proj.bias")
+        and not name.endswith(("c_proj.bias", "gate.weight"))
     )
     assert len(parts) == ranks
     assert sum(parts) == sharded + ranks * (whole - sharded)

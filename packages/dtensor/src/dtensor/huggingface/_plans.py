@@ -127,7 +127,7 @@ def _translated(
     inferred: Plan = {}
     with contextlib.suppress(ShardingError):
         inferred = _inferred(model, ranks, example)
-    known, plan = set((model.tp_plan or {}).values()), {}
+    known, plan = set((model.tp_plan or {}).values()), Plan()
     # Transformers has a plan of another kind for experts, which are most of a mixture's weights.
     if given == model.tp_plan:
         plan = {name: style for name, style in inferred.items() if type(style) is ExpertParallel}

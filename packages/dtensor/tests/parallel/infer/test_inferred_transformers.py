@@ -12,6 +12,7 @@ import torch
 import transformers
 from inferring import counting_inside, largest_error, share_sharded
 from oracle import on_mesh
+from sharded_types import outcome_of
 from torch import nn
 
 from dtensor.parallel import infer_plan, parallelize_module
@@ -49,8 +50,7 @@ OTHERS = {
     "mpt": ({}, True),
     "codegen": ({"rotary_dim": 4, "num_attention_heads": 12, "hidden_size": 72}, True),
     "mistral": ({"num_key_value_heads": 1, "head_dim": 6}, False),
-    "olmo2": (GROUPED, False),
-    "mixtral": (GROUPED | {"intermediate_size": 48, "hidden_size": 48}, False),
+    "mixtral": (GROUPED | {"intermediate_size": 48, "hidden_size": 48}, True),
 }
 
 
@@ -77,7 +77,7 @@ def run(model, batch):
     return {"outputs": [output.logits], "loss": [output.loss], "gradients": [p.grad for p in used]}
 
 
-def check(model, ranks, least_share=0.9, every_pair=True):
+def check(model, ranks, least_share=0.9):
     batch = batch_for(model)
     expected = run(copy.deepcopy(model), batch)
     with torch.device("meta"):
@@ -88,8 +88,7 @@ def check(model, ranks, least_share=0.9, every_pair=True):
         blocks, pairs = zip(*blocks_of(own), strict=True)
         with counting_inside(blocks) as counts:
             found = run(own, batch)
-        assert all(set(count) == {"all_reduce"} for count in counts), counts
-        assert not every_pair or counts == [{"all_reduce": number} for number in pairs]
+        assert counts == [{"all_reduce": number} for number in pairs]
         errors = {group: largest_error(found[group], expected[group]) for group in expected}
         return share_sharded(blocks), errors
 
@@ -122,4 +121,27 @@ def test_other_causal_models(name, attention):
     settings, is_all_sharded = OTHERS[name]
     config = transformers.AutoConfig.for_model(name, **SMALL | settings)
     model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation=attention)
-    check(model.train(), 3, 0.9 if is_all_sharded else 0.01, every_pair=name != "mixtral")
+    check(model.train(), 3, 0.9 if is_all_sharded else 0.8)
+
+
+# A slice of `nox -s models`, with the collectives of a block.
+@pytest.mark.parametrize(
+    ("kind", "ranks", "collectives"),
+    [
+        ("qwen3_moe", 4, 2),
+        ("deepseek_v3", 2, 2.25),
+        ("gpt_oss", 3, 2),
+        ("llama4_text", 2, 3),
+        ("olmo2", 2, 4),
+        ("falcon", 2, 3),
+        ("mamba", 2, 2),
+        ("bamba", 2, 4),
+        ("qwen3_next", 2, 3),
+        ("bart", 2, 2),
+    ],
+)
+def test_todays_models(kind, ranks, collectives):
+    outcome = outcome_of(kind, ranks)
+    assert outcome.verdict == "passed", outcome.note
+    assert outcome.share > 0.9
+    assert outcome.collectives == collectives

@@ -37,10 +37,13 @@ def experts_in(trace: Trace) -> list[nn.Module]:
 
 
 def can_split_by_expert(module: nn.Module, trace: Trace) -> bool:
-    """Whether it picks an expert before anything else, and draws nothing for its tokens."""
+    """Whether it picks an expert before anything else, and has no shared one and no dropout."""
+    stacks = stacks_of(module)
+    if any(weight.ndim > 1 and name not in stacks for name, weight in module.named_parameters()):
+        return False
     if any(isinstance(part, nn.Dropout) and part.p > 0 for part in module.modules()):
         return False
-    uses = [(x, node) for x in stacks_of(module).values() for node in trace.uses.get(id(x), ())]
+    uses = [(x, node) for x in stacks.values() for node in trace.uses.get(id(x), ())]
     return bool(uses) and all(_picks(stack, node, module) for stack, node in uses)
 
 
