@@ -7,7 +7,7 @@ from pretrained import mesh_of, padded, plain, ranks_of, samples, share_held
 from torch.testing import assert_close
 
 import funcol
-from dtensor.debug import CommDebugMode
+from dtensor.debug import CommDebugMode, explain
 from dtensor.huggingface import from_pretrained
 
 PROMPTS = torch.tensor([[5, 17, 42, 8, 23], [0, 0, 61, 3, 30]])
@@ -88,3 +88,11 @@ def test_experts_are_split_under_the_models_own_plan_and_in_a_loop(folder_of, op
         return generated(model), len(model.model.layers[2].mlp.experts.down_proj.to_local())
 
     assert funcol.simulate(rank, 2) == [(generated(plain(folder_of("mixtral"))), 2)] * 2
+
+
+def test_explain_names_the_experts(folder_of):
+    def rank():
+        report = explain(from_pretrained(folder_of("mixtral")).model, PROMPTS)
+        return {each.operator for each in report.collectives if each.module.endswith("experts")}
+
+    assert funcol.simulate(rank, 2) == [{"ExpertParallel"}] * 2

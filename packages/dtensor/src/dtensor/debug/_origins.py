@@ -36,6 +36,7 @@ from dtensor._torch import (
     view_base,
 )
 from dtensor.debug._report import Line
+from dtensor.parallel._experts.forward import ExpertForward
 from dtensor.parallel._fsdp import module as sharded_module
 from dtensor.parallel._fsdp.passes import Pass
 from dtensor.parallel._tensor.forward import LayerForward
@@ -51,6 +52,7 @@ _FUNCOL, _FULLY_SHARD = _folder(funcol.__file__), _folder(sharded_module.__file_
 _OURS = (_folder(dtensor.__file__), _FUNCOL, _folder(subclass_core.__file__))
 _STANDARD = os.path.join(sysconfig.get_path("stdlib"), "")
 
+_EXPERTS = ExpertForward.forward.__code__
 _DISPATCH = DTensor.__torch_dispatch__.__code__
 # Their hooks move a gradient for the module that took the tensor, not for the one that made it.
 _HOOKS = (plain.__file__, gradients.__file__)
@@ -217,6 +219,8 @@ def _operator(ours: list[FrameType]) -> str | None:
             owner = locals_of(frame)["self"]
             style = owner.prepare.func.__self__
             return f"{type(owner.layer).__name__.lower()} ({type(style).__name__})"
+        if frame.f_code is _EXPERTS:
+            return "ExpertParallel"
         if frame.f_code is _DISPATCH:
             return str(frame.f_locals["func"])
     for frame in reversed(ours):

@@ -89,18 +89,73 @@ def test_a_model_of_which_nothing_can_be_traced():
     assert type(model(X)) is torch.Tensor
 
 
+def test_an_operator_of_the_users_does_not_run():
+    calls = []
+
+    @torch.library.custom_op("untraceable::noted", mutates_args=())
+    def noted(x: torch.Tensor) -> torch.Tensor:
+        calls.append(x)
+        return x.clone()
+
+    model = around(Net(lambda x, a, b: noted(mlp(x, a, b)), *PAIR))
+    assert "1 cannot be traced" in infer_plan(model, 2, X).left_whole["1.a.weight"]
+    noted.register_fake(torch.empty_like)
+    assert len(infer_plan(model, 2, X)) == 6
+    assert not calls
+
+
+class Stacked(nn.Module):
+    """Takes rows in the order of their experts, and how many each has."""
+
+    def __init__(self, count, is_grouped):
+        super().__init__()
+        self.a = nn.Parameter(torch.randn(count, 12, 24) / 3)
+        self.b, self.is_grouped = nn.Parameter(torch.randn(count, 24, 12) / 3), is_grouped
+
+    def forward(self, rows, counts):
+        if not self.is_grouped:
+            parts = enumerate(rows.split(counts.tolist()))
+            return torch.cat([(part @ self.a[n]).tanh() @ self.b[n] for n, part in parts])
+        ends = counts.cumsum(0).int()
+        return torch._grouped_mm(torch._grouped_mm(rows, self.a, ends).tanh(), self.b, ends)
+
+
+class Sorting(nn.Module):
+    def __init__(self, count, is_grouped):
+        super().__init__()
+        self.router, self.experts = nn.Linear(12, count), Stacked(count, is_grouped)
+
+    def forward(self, x):
+        weights, ids = self.router(x := x.flatten(0, 1)).softmax(-1).topk(2)
+        order = ids.flatten().argsort(stable=True)
+        counts = ids.flatten().bincount(minlength=self.router.out_features)
+        rows = self.experts(x[order // 2], counts) * weights.flatten()[order, None]
+        return x.index_add(0, order // 2, rows)
+
+
+@pytest.mark.parametrize("is_grouped", [True, False])
+@pytest.mark.parametrize(
+    ("count", "arguments"),
+    [(6, ""), (4, "hidden=True, hidden_splits={'a': Shard(dim=2), 'b': Shard(dim=1)}")],
+)
+def test_stacked_experts_are_split_in_the_way_that_is_even(count, arguments, is_grouped):
+    plan = infer_plan(model := Sorting(count, is_grouped), 3, X[:1, :1])
+    assert texts(plan) == {"experts": f"ExpertParallel({arguments})"}
+    assert sharded_run(model, plan, X)[0] == [{"all_reduce": 1}]
+
+
 class Listed(nn.Module):
     """More experts than the example has tokens, each of them a module."""
 
-    def __init__(self):
+    def __init__(self, skips):
         super().__init__()
-        self.router = nn.Linear(12, 6)
+        self.router, self.skips = nn.Linear(12, 6), skips
         self.experts = nn.ModuleList(Net(mlp, *PAIR) for _ in range(6))
 
     def forward(self, x):
         weights, ids = self.router(x := x.flatten(0, 1)).softmax(-1).topk(2)
         total = torch.zeros_like(x)
-        for expert in ids.unique().tolist():
+        for expert in ids.unique().tolist() if self.skips else range(6):
             tokens, slots = torch.where(ids == expert)
             total.index_add_(
                 0, tokens, self.experts[expert](x[tokens]) * weights[tokens, slots, None]
@@ -108,16 +163,17 @@ class Listed(nn.Module):
         return total
 
 
+@pytest.mark.parametrize("skips", [True, False])
 @pytest.mark.parametrize("device", ["cpu", "meta"])
-def test_experts_in_a_list(device):
+def test_experts_in_a_list(device, skips):
     with torch.device(device):
-        plan = infer_plan(Listed(), 3, torch.zeros(1, 1, 12))
+        plan = infer_plan(Listed(skips), 3, torch.zeros(1, 1, 12))
     assert texts(plan) == {
         f"experts.{n}.{name}": style
         for n in range(6)
         for name, style in (("a", "Col()"), ("b", "Row()"))
     }
-    assert sharded_run(Listed(), plan, X)[1] > 0.95
+    assert sharded_run(Listed(skips), plan, X)[1] > 0.95
 
 
 def test_a_model_whose_images_have_sizes_of_their_own():

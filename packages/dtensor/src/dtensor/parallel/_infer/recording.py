@@ -139,9 +139,11 @@ class Recorder(DispatchMode):
                 output.writes = operands[0].writes
         if schema.is_inplace and operands:
             operands[0].writes.append(node)
+        # An expert with no token tells nothing of how its weights are used.
+        is_idle = record_of(op).is_blank or any(0 in x.shape for x in node.outputs[:1])
         for operand in dict.fromkeys(operands):
             operand.users.append(node)
-            if parameter is None and operand.parameter is not None and not record_of(op).is_blank:
+            if parameter is None and operand.parameter is not None and not is_idle:
                 trace.uses.setdefault(id(operand.parameter), []).append(node)
 
 

@@ -66,7 +66,8 @@ def with_idle_modules(model: nn.Module, trace: Trace, styles: Styles) -> Styles:
     """A module that did not run lies as one like it that did, as an expert with no token does, or
     a cross-attention. A single layer is like another only within one list.
     """
-    called, found = {call.module for call in trace.calls}, dict(styles)
+    called = {x.module for x in trace.calls if x.input is None or 0 not in x.input.shape}
+    found = dict(styles)
     pairs = [(parent, child) for parent in model.modules() for child in parent.children()]
     idle = [pair for pair in pairs if called.isdisjoint(pair[1].modules())]
     models = {

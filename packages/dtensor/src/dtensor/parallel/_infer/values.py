@@ -104,6 +104,8 @@ class Values:
         return made.uniform_(generator=self._generator) if _is_inexact(like) else made.zero_()
 
     def _really(self, op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        if op.namespace != "aten":  # It may have effects, as a collective does.
+            raise NotImplementedError(f"{op} has no kernel for fake tensors")
         made_up = functools.cache(self._made_up)  # For `x == x`.
 
         def real(value: Any) -> Any:
