@@ -29,7 +29,7 @@ LAYERS = {
     "funcol": """
         _engine _cuda _errors _torch _extension _backend _arguments _calls _check _coordination
         _transports _profiling _agreement _world _in_flight _async_tensor _operators _collectives
-        _variants _replicas _internals _launch _distributed __init__ _command __main__
+        _variants _starting _replicas _internals _launch _distributed __init__ _command __main__
     """,
     "dtensor": """
         _interpreter _kernels _errors _caches _torch _layout _planning _moves _rules

@@ -174,6 +174,11 @@ PyObject* advise_huge_pages(PyObject*, PyObject* args) {
   return Py_NewRef(Py_None);
 }
 
+PyObject* set_background(PyObject*, PyObject*) {
+  wait_in_background();
+  return Py_NewRef(Py_None);
+}
+
 PyMethodDef channel_methods[] = {
     {"run", as_method(channel_run), METH_FASTCALL,
      "run(plan, source, target, watch, context, stamp)\n\n"
@@ -224,6 +229,8 @@ PyMethodDef module_methods[] = {
     {"segment_bytes", segment_bytes, METH_VARARGS, "The shared memory for a group of this size."},
     {"summarizer", make_summarizer, METH_O,
      "summarizer(exchange)\n\nA function from a tensor to its summary, or None as for repeater."},
+    {"wait_in_background", set_background, METH_NOARGS,
+     "Make this thread's waits leave the core to others."},
     {nullptr, nullptr, 0, nullptr},
 };
 

@@ -35,6 +35,8 @@ constexpr auto kWatchEvery = 50ms;
 constexpr auto kMoveAtMostEvery = 10ms;
 constexpr int kSpinsBetweenClockReads = 32;
 
+thread_local bool is_in_background = false;
+
 void relax() {
 #if defined(__x86_64__) || defined(__i386__)
   __builtin_ia32_pause();
@@ -50,6 +52,8 @@ void futex(std::atomic<std::uint32_t>& word, int operation, std::uint32_t value,
 }
 
 }  // namespace
+
+void wait_in_background() { is_in_background = true; }
 
 std::size_t Channel::flag_bytes(int size) {
   return (2 * size * sizeof(Flag) + kPage - 1) / kPage * kPage;
@@ -134,9 +138,10 @@ bool Channel::wait_for_peers(Watcher& watcher) {
   const auto shares_core = [&] {
     return core_of(rank_) >= 0 && core_of(awaited) == core_of(rank_);
   };
-  const Pace pace = pace_for(cores_);
+  const Cores cores = is_in_background ? Cores::kRationed : cores_;
+  const Pace pace = pace_for(cores);
   // Only one of the two moves, or they would meet again.
-  if (cores_ == Cores::kOwn && awaited < rank_ && shares_core() && start >= next_move_) {
+  if (cores == Cores::kOwn && awaited < rank_ && shares_core() && start >= next_move_) {
     next_move_ = start + kMoveAtMostEvery;
     move_to_free_core();
   }

@@ -34,6 +34,10 @@ enum class Cores {
   kRationed,  // A quota of processor time. A busy wait uses it up, and then all ranks are stopped.
 };
 
+// Says that this thread runs beside its rank's computation. It then has no core of its own, and
+// waits as under a quota.
+void wait_in_background();
+
 // Decides whether a wait goes on. It is asked about 20 times a second, and after a signal.
 class Watcher {
  public:

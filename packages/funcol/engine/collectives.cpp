@@ -40,7 +40,7 @@ void pack(std::byte* packed, const std::byte* tensor, const Split& split, int ra
 void unpack(std::byte* tensor, const std::byte* packed, const Split& split, int rank,
             std::size_t start, std::size_t bytes) {
   for_each_run(split, rank, start, bytes, [=](std::size_t at, std::size_t done, std::size_t n) {
-    std::memcpy(tensor + at, packed + done, n);
+    if (tensor + at != packed + done) std::memcpy(tensor + at, packed + done, n);
   });
 }
 

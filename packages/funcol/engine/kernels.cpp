@@ -5,6 +5,13 @@
 
 #include "formats.h"
 
+// The target may be one of the parts, so it is not `restrict`. But no element depends on another.
+#ifdef __clang__
+#define FUNCOL_ELEMENTWISE _Pragma("clang loop vectorize(assume_safety)")
+#else
+#define FUNCOL_ELEMENTWISE _Pragma("GCC ivdep")
+#endif
+
 namespace funcol {
 namespace {
 
@@ -15,11 +22,12 @@ void reduce(void* target, const void* const* parts, int part_count, std::size_t 
   const std::size_t count = bytes / sizeof(Stored);
   const auto part = [parts](int index) { return static_cast<const Stored*>(parts[index]); };
   const auto stored = [part_count](Wide total) { return finish<Format, R>(total, part_count); };
-  Stored* __restrict out = static_cast<Stored*>(target);
-  const Stored* __restrict first = part(0);
-  const Stored* __restrict last = part(part_count - 1);
+  Stored* out = static_cast<Stored*>(target);
+  const Stored* first = part(0);
+  const Stored* last = part(part_count - 1);
 
   if (part_count == 2) {
+    FUNCOL_ELEMENTWISE
     for (std::size_t i = 0; i < count; ++i) {
       out[i] = stored(combine<R>(Format::widen(first[i]), Format::widen(last[i])));
     }
@@ -32,11 +40,12 @@ void reduce(void* target, const void* const* parts, int part_count, std::size_t 
     const std::size_t length = count - start < kBlock ? count - start : kBlock;
     for (std::size_t i = 0; i < length; ++i) totals[i] = Format::widen(first[start + i]);
     for (int index = 1; index < part_count - 1; ++index) {
-      const Stored* __restrict next = part(index) + start;
+      const Stored* next = part(index) + start;
       for (std::size_t i = 0; i < length; ++i) {
         totals[i] = combine<R>(totals[i], Format::widen(next[i]));
       }
     }
+    FUNCOL_ELEMENTWISE
     for (std::size_t i = 0; i < length; ++i) {
       out[start + i] = stored(combine<R>(totals[i], Format::widen(last[start + i])));
     }

@@ -13,7 +13,8 @@ enum class Element : std::uint64_t {
 };
 enum class Reduction : std::uint64_t { kSum, kAvg, kProduct, kMin, kMax, kAnd, kOr, kXor };
 
-// Combines two or more parts of `bytes` each, left to right, into a target that overlaps none.
+// Combines two or more parts of `bytes` each, left to right, into a target that is one of them or
+// overlaps none.
 using Kernel = void (*)(void* target, const void* const* parts, int part_count, std::size_t bytes);
 
 // Returns null where the reduction is not defined for the element.

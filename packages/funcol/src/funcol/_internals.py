@@ -1,4 +1,4 @@
-"""What dtensor uses beyond the public interface: mostly the check that ranks agree."""
+"""What dtensor uses beyond the public interface: the check that ranks agree, and flights."""
 
 from torch import Tensor
 
@@ -16,7 +16,11 @@ from funcol._agreement.verdict import GRADIENT as GRADIENT
 from funcol._check import user_line as user_line
 from funcol._operators.ordering import drawing_once as drawing_once
 from funcol._replicas import expect_equal
+from funcol._starting import start_all_gather as start_all_gather
+from funcol._starting import start_all_reduce as start_all_reduce
+from funcol._starting import start_reduce_scatter as start_reduce_scatter
 from funcol._world.context import current_world
+from funcol._world.flights import Flight as Flight
 
 expect_equal_in_graph = expect_equal
 
@@ -31,7 +35,11 @@ def confirm(ranks: Ranks, label: Label | None = None) -> None:
     for account in sorted(ledger.accounts.values(), key=lambda a: (-len(a.ranks), a.ranks)):
         is_open = account.unfinished or account.mark[0] != account.count
         is_needed = label is None or unpack(label)[-1] > account.confirmed
-        if not (is_open and is_needed and account.members <= members):
+        if not (is_needed and account.members <= members):
+            continue
+        if account.in_flight > account.confirmed:
+            world.find(account.carrier).land()
+        if not is_open:
             continue
         pause, left = ledger.lone_lines.pop(line := user_line(), (0, 0))
         if left:

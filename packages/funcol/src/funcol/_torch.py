@@ -95,6 +95,11 @@ def _is_below_autograd() -> bool:
     )
 
 
+def at_end_of_backward_pass(callback: Callable[[], object]) -> None:
+    """Callbacks run in the order of these calls, DDP's too, and `backward` raises their errors."""
+    torch.autograd.Variable._execution_engine.queue_callback(cast(Any, callback))
+
+
 def prepare_for_short_lived_threads() -> None:
     """Avoid a crash in CUDA builds of torch 2.11 that find no GPU.
 

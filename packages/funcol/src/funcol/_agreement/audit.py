@@ -10,7 +10,7 @@ import math
 import pickle
 import threading
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol, TypeVar, final
+from typing import Any, NamedTuple, Protocol, TypeVar, final
 
 import torch
 from torch import Tensor
@@ -56,7 +56,27 @@ _CAUSES = (
     "`with dtensor.debug.check_replicas():`."
 )
 
-_Snapshot = list[tuple[Account, tuple[int, int]]]
+
+class _Open(NamedTuple):
+    """An account's claims that the group has yet to compare."""
+
+    account: Account
+    since: tuple[int, int]
+    until: tuple[int, int]
+    claims: list[Claim]
+    """The latest of them, which may not be all."""
+
+
+_Snapshot = list[_Open]
+
+
+class _Moment(NamedTuple):
+    """What a comparison needs to know of the program, which a flight lets go on."""
+
+    number: int
+    clock: int
+    is_autocast: bool
+    ways: tuple[int, int]
 
 
 class Members(Protocol):
@@ -101,10 +121,10 @@ class Audit:
         with self.turn:
             for account in self._present_accounts():
                 account.finish()
-            clock, (stamp, snapshot) = self._ledger.clock, self._stamp(None)
-            if (agreed := roll_call(stamp)) is False:
+            clock, snapshot = self._ledger.clock, self._snapshot()
+            if (agreed := roll_call(self._stamp(None, snapshot))) is False:
                 self._settle("a read", None, snapshot)
-            for account, _ in snapshot if agreed else ():
+            for account, *_ in snapshot if agreed else ():
                 if len(account.members) == len(self._members):
                     account.confirmed = clock
             return agreed is not None
@@ -112,7 +132,44 @@ class Audit:
     def settle(self, call: Call) -> None:
         """For a call that the engine has stamped."""
         with self.turn:
-            self._settle(call, label := self._subject(), self._stamp(label)[1])
+            self._settle(call, self._subject(), self._snapshot())
+
+    def defer(
+        self, step: Callable[[], None], call: Call
+    ) -> tuple[Callable[[], None], Callable[[], None]]:
+        """For a flight: return a job that does `step`, and what to call once that has ended well.
+
+        The claims are taken now. The stamp is made when the job runs, since it depends on how the
+        group's earlier collectives were settled.
+        """
+        with self.turn:
+            label, snapshot, moment = self._subject(), self._snapshot(), self._moment()
+            self._mark(snapshot, is_agreed=False)
+        whole = [each.account for each in snapshot if each.account.members == self._members]
+        for account in whole:
+            account.in_flight, account.carrier = moment.clock, self._group.ranks
+        has_drifted = False
+
+        def job() -> None:
+            nonlocal has_drifted
+            call.stamp = self._stamp(label, snapshot)
+            try:
+                return step()
+            except StampsDiffer:
+                pass
+            finally:
+                call.stamp = 0
+            has_drifted = self._compare(call, label, snapshot, moment)
+            return step()
+
+        def on_arrival() -> None:
+            if has_drifted:
+                self._ledger.drifts[self._members] += 1
+            for account in whole:
+                if not account.unfinished:
+                    account.confirmed = max(account.confirmed, moment.clock)
+
+        return job, on_arrival
 
     def _subject(self) -> Label | None:
         if (subject := here.subject) is None:
@@ -136,7 +193,7 @@ class Audit:
     ) -> _T:
         is_contended = not self.turn.acquire(False) and self.turn.acquire()
         try:
-            stamp, snapshot = self._stamp(label)
+            stamp = self._stamp(label, snapshot := self._snapshot())
             is_contended = is_contended and label is not None
             call.stamp = (stamp + _SPREAD * (self._group.rank + 1) * is_contended) % WORD
             try:
@@ -160,19 +217,29 @@ class Audit:
             self.usual = self._describe_usual()
         return self._accounts
 
-    def _stamp(self, label: Label | None) -> tuple[int, _Snapshot]:
-        exact, near, snapshot = int.from_bytes(label[self._part], "little") if label else 0, 0, []
+    def _snapshot(self) -> _Snapshot:
+        snapshot = []
+        for account in self._present_accounts():
+            since, until = account.marks.get(self) or account.mark, (account.count, account.total)
+            if since[0] != until[0]:
+                snapshot.append(_Open(account, since, until, _latest(account, until[0] - since[0])))
+        return snapshot
+
+    def _moment(self) -> _Moment:
+        is_autocast = torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled("cuda")
+        ways = self._traced + self._ledger.traces, self._ledger.detours
+        return _Moment(self._group.begun, self._ledger.clock, is_autocast, ways)
+
+    def _stamp(self, label: Label | None, snapshot: _Snapshot) -> int:
+        exact, near = int.from_bytes(label[self._part], "little") if label else 0, 0
         if label and self._manner.precision is not None and self._manner.by_clock:
             exact += fields_of(label).latest << 32
-        for account in self._present_accounts():
-            count, total = account.marks.get(self) or account.mark
-            if count != account.count:
-                snapshot.append((account, (account.count, account.total)))
-                if self._manner.precision is None:
-                    exact += account.total - total
-                else:
-                    near += sum(map(self._lanes, _latest(account, account.count - count)))
-        return (exact * _SPREAD + near) % WORD, snapshot
+        for _, since, until, claims in snapshot:
+            if self._manner.precision is None:
+                exact += until[1] - since[1]
+            else:
+                near += sum(map(self._lanes, claims))
+        return (exact * _SPREAD + near) % WORD
 
     def _lanes(self, claim: Claim) -> int:
         """A word whose four parts move by `LEEWAY` if the value moves by the unnoticed share."""
@@ -194,15 +261,15 @@ class Audit:
         self._peaks[key] = peak = max(self._peaks.get(key, 0), summary.norm)
         return peak
 
-    def _mark(self, snapshot: _Snapshot) -> None:
-        for account, mark in snapshot:
+    def _mark(self, snapshot: _Snapshot, is_agreed: bool = True) -> None:
+        for account, _, mark, _ in snapshot:
             if len(account.members) > len(self._members):
                 account.marks[self] = mark
             else:
                 account.mark, account.marks = mark, {}
                 if mark[0] == account.count:
                     account.clear()
-                    if not account.unfinished:
+                    if is_agreed and not account.unfinished:
                         account.confirmed = self._ledger.clock
 
     def _sample(self, label: Label | None) -> None:
@@ -236,31 +303,43 @@ class Audit:
         self, call: object, label: Label | None, snapshot: _Snapshot, is_contended: bool = False
     ) -> None:
         """Exchange the claims, and raise unless they differ harmlessly."""
+        try:
+            if self._compare(call, label, snapshot, self._moment(), is_contended):
+                self._ledger.drifts[self._members] += 1
+        finally:
+            self._mark(snapshot)
+
+    def _compare(
+        self,
+        call: object,
+        label: Label | None,
+        snapshot: _Snapshot,
+        moment: _Moment,
+        is_contended: bool = False,
+    ) -> bool:
+        """The part of `_settle` that any thread may do. Returns whether the ranks have drifted."""
         ledger, claims, entries, lost = self._ledger, [], [], [0, 0]
-        for account, (count, total) in snapshot:
-            before, earlier = account.marks.get(self) or account.mark
-            claims += (kept := _latest(account, account.count - before)[: count - before])
+        for account, (before, earlier), (count, total), kept in snapshot:
+            claims += kept
             entries += [self._entry(account, claim) for claim in kept]
             lost[0] += count - before - len(kept)
             lost[1] += total - earlier - sum(map(weight_of, kept))
-            ledger.is_coarse |= not ledger.is_noisy and account.count < account.coarse_until
-        ledger.is_coarse |= torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled("cuda")
+            ledger.is_coarse |= not ledger.is_noisy and count < account.coarse_until
+        ledger.is_coarse |= moment.is_autocast
         ledger.is_coarse |= any(e.summary is not None and e.summary.bits == 16 for e in entries)
         subject = None if label is None else fields_of(label)
-        flags = ledger.clock, ledger.is_noisy, ledger.is_coarse, is_contended
-        ways = self._traced + ledger.traces, ledger.detours
-        own = Report(report(call), subject, entries, (lost[0], lost[1] % WORD), *flags, *ways)
-        reports = self._exchange(own)
+        flags = moment.clock, ledger.is_noisy, ledger.is_coarse, is_contended, *moment.ways
+        reports = self._exchange(
+            Report(report(call), subject, entries, (lost[0], lost[1] % WORD), *flags)
+        )
         verdict = judge(reports, self._manner)
-        self._mark(snapshot)
         if verdict.fault is not None:
-            raise self._error(verdict, reports, claims)
+            raise self._error(verdict, reports, claims, moment.number)
         self._manner = manner = verdict.manner
         self._part = _PARTS.get((manner.basis, manner.precision is None), slice(0))
         self.usual = self._describe_usual()
         ledger.is_noisy |= manner.precision is not None
-        if verdict.has_drifted:
-            ledger.drifts[self._members] += 1
+        return verdict.has_drifted
 
     def _entry(self, account: Account, claim: Claim) -> Entry:
         what, beside, packed, _ = claim
@@ -283,7 +362,7 @@ class Audit:
             return [pickle.loads(bytes(part.tolist())) for part in parts]
 
     def _error(
-        self, verdict: Verdict, reports: list[Report], claims: list[Claim]
+        self, verdict: Verdict, reports: list[Report], claims: list[Claim], number: int
     ) -> CollectiveError:
         ranks, culprits = self._group.ranks, verdict.culprits or {}
         calls = "".join(
@@ -297,7 +376,7 @@ class Audit:
             )
         entry = next((reports[place].entries[index] for place, index in culprits.items()), None)
         if verdict.fault is Fault.TENSORS:
-            subject = f"in {entry.what}" if entry else f"to collective {self._group.begun}"
+            subject = f"in {entry.what}" if entry else f"to collective {number}"
             return CollectiveMismatchError(
                 f"The ranks of group {list(ranks)} have brought different tensors {subject}, or "
                 f"have computed one in different ways.\n{calls}Every rank must make the same calls "

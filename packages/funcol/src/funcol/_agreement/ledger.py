@@ -54,6 +54,8 @@ class Account(ctypes.Structure):
         # The count and the total when all members last compared, and when smaller groups did later.
         self.mark = (0, 0)
         self.marks: dict[object, tuple[int, int]] = {}
+        # The ledger's clock when a flight last took the claims along, and that flight's group.
+        self.in_flight, self.carrier = 0, ranks
         self.is_sampled = True  # Whether an accelerator's tensors are summarized at present.
         self.unfinished: deque[tuple[Claim, Tensor, Any]] = deque()
         self.overdue = 0  # How many of those were there at the latest look.

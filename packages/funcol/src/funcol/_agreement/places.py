@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from torch import nn
 
-from funcol._check import user_line
+from funcol._check import origin, user_line
 from subclass_core._internals import MODULE_CALL
 
 
@@ -28,4 +28,4 @@ class Place(NamedTuple):
 def present_place() -> Place:
     frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
     modules = [weakref.ref(f.f_locals["self"]) for f in frames if f.f_code is MODULE_CALL]
-    return Place(user_line(), modules)
+    return Place(origin.line or user_line(), modules)

@@ -15,6 +15,7 @@ from funcol import _calls
 from funcol._backend import Backend
 from funcol._distributed.options import Options
 from funcol._transports.arithmetic import concatenate
+from funcol._transports.interface import can_share
 from funcol._world.groups import Group, Request
 
 
@@ -30,7 +31,7 @@ class InPlace:
     def all_reduce(self, outputs: list[Tensor], inputs: list[Tensor]) -> None:
         request = (_calls.all_reduce, self._options.reduction)
         for output, tensor in zip(outputs, inputs, strict=True):
-            _fill([output], self._run(request, self._scaled(tensor)))
+            self._run_into(request, self._scaled(tensor), output)
 
     def broadcast(self, outputs: list[Tensor], inputs: list[Tensor]) -> None:
         (tensor,) = inputs
@@ -56,7 +57,7 @@ class InPlace:
     def all_gather_single(self, outputs: list[Tensor], inputs: list[Tensor]) -> None:
         for output, tensor in zip(outputs, inputs, strict=True):
             self._check_piece("output", output, tensor)
-            _fill([output], self._run((_calls.all_gather, 0, None), tensor.reshape(-1)))
+            self._run_into((_calls.all_gather, 0, None), tensor.reshape(-1), output)
 
     def reduce_scatter(self, outputs: list[Tensor], inputs: list[Tensor]) -> None:
         self._check_count("input", inputs)
@@ -68,7 +69,7 @@ class InPlace:
         request = (_calls.reduce_scatter, self._options.reduction, 0, None)
         for output, tensor in zip(outputs, inputs, strict=True):
             self._check_piece("input", tensor, output)
-            _fill([output], self._run(request, self._scaled(tensor).reshape(-1)))
+            self._run_into(request, self._scaled(tensor).reshape(-1), output)
 
     def gather(self, outputs: list[Tensor], inputs: list[Tensor]) -> None:
         (tensor,) = inputs
@@ -112,6 +113,17 @@ class InPlace:
         if self._backend == "native":
             return self._group.run(request, tensor)
         return self._group.start(request, tensor)[1]()
+
+    def _run_into(self, request: Request, tensor: Tensor, output: Tensor) -> None:
+        is_plain = all(
+            each.is_contiguous() and not each.is_conj() and not each.is_neg()
+            for each in (tensor, output)
+        )
+        if self._backend == "native" and is_plain and can_share(tensor, output, self._group.rank):
+            shape = tensor.shape if request[0] is _calls.all_reduce else (output.numel(),)
+            self._group.run_into(request, tensor.detach(), output.data.view(shape))
+        else:
+            _fill([output], self._run(request, tensor))
 
     def _exchange(
         self,

@@ -14,9 +14,10 @@ from funcol._backend import current_backend
 from funcol._coordination.rendezvous import fresh_part
 from funcol._distributed.in_place import InPlace
 from funcol._distributed.options import read_options
-from funcol._distributed.work import WorkQueue
+from funcol._distributed.work import Work
 from funcol._errors import CollectiveError
 from funcol._world.context import find_group, leave_world
+from funcol._world.flights import FlightQueue
 from funcol._world.groups import Group
 from subclass_core import _internals
 
@@ -73,7 +74,7 @@ class FuncolGroup(dist.ProcessGroup):
         self._private = _torch.plain_process_group(settings, _torch.PrefixStore("in-place", store))
         _torch.publish_process_group(self._private, self._private_name, ranks)
         self._group: Group | None = None
-        self._queue = WorkQueue(ranks)
+        self._queue = FlightQueue(ranks)
         self._destroyed = False
 
     allreduce = _collective("allreduce", InPlace.all_reduce, 1)
@@ -119,7 +120,7 @@ class FuncolGroup(dist.ProcessGroup):
         options = read_options(*settings)
         call = InPlace(self._group, current_backend(), options)
         job = functools.partial(steps, call, outputs, inputs, *sizes)
-        return self._queue.submit(job, outputs, options.timeout, blocking=options.blocking)
+        return Work(self._queue, job, outputs, options.timeout, blocking=options.blocking)
 
     def getBackendName(self) -> str:
         return NAME
@@ -132,7 +133,7 @@ class FuncolGroup(dist.ProcessGroup):
         self._private.set_timeout(timeout)
 
     def shutdown(self) -> None:
-        self._queue.close()
+        self._queue.finish()
         self._leave()
         self.beneath.shutdown()
 

@@ -44,6 +44,8 @@ _ONE_SHOT_BYTES = 64 * 1024
 
 @final
 class HierarchicalTransport(Transport):
+    can_overlap = True
+
     def __init__(self, meeting: Rendezvous, hosts: Hosts) -> None:
         self._ranks, self._rank, self._hosts = meeting.ranks, meeting.rank, hosts
         self._host = next(index for index, host in enumerate(hosts) if self._rank in host)

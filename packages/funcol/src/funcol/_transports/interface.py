@@ -15,6 +15,14 @@ Finish = Callable[[], Tensor]
 Repeater = Callable[[Any, Tensor], Tensor | None]
 
 
+def can_share(one: Tensor, other: Tensor, rank: int) -> bool:
+    """Whether two contiguous tensors are apart, or the same, or one is part `rank` of the other."""
+    part, whole = (one, other) if one.nbytes <= other.nbytes else (other, one)
+    offset = part.data_ptr() - whole.data_ptr()
+    own = 0 if part.nbytes == whole.nbytes else rank * part.nbytes
+    return offset == own or not -part.nbytes < offset < whole.nbytes
+
+
 class Transport(abc.ABC):
     """One rank's connection to one group.
 
@@ -22,9 +30,19 @@ class Transport(abc.ABC):
     fresh and contiguous.
     """
 
+    # Whether its waits may be left to another thread.
+    can_overlap = False
+
     @abc.abstractmethod
     def run(self, call: Call, tensor: Tensor) -> Tensor:
         """Carry out a collective."""
+
+    def run_into(self, call: Call, tensor: Tensor, out: Tensor) -> None:
+        """Carry out a collective whose result goes to `out`, a contiguous tensor of its shape.
+
+        The two may overlap as `can_share` allows.
+        """
+        out.data.copy_(self.run(call, tensor))
 
     def start(self, call: Call, tensor: Tensor) -> Finish:
         """Begin a collective. A transport that cannot work in the background does it all now."""

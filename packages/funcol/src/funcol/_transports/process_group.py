@@ -41,6 +41,8 @@ class ProcessGroupTransport(Transport):
     and the host need not wait for a device.
     """
 
+    can_overlap = True
+
     def __init__(
         self,
         find: Callable[[], Any],

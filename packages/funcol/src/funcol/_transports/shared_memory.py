@@ -27,6 +27,8 @@ Overseer = Callable[[float, Callable[[], Sequence[int]], Sequence[int]], None]
 
 @final
 class SharedMemoryTransport(Transport):
+    can_overlap = True
+
     def __init__(self, meeting: Rendezvous, overseer: Overseer | None = None) -> None:
         self._overseer = overseer
         size, instructions = len(meeting.ranks), instruction_set()
@@ -48,8 +50,12 @@ class SharedMemoryTransport(Transport):
         if call.allocate is None:
             call.plan = call.plan or encode(call)
             call.allocate = allocator(call.operand.dtype, call.result_shape)
-        result = call.allocate()
-        source, target = tensor.data_ptr(), result.data_ptr()
+        self.run_into(call, tensor, result := call.allocate())
+        return result
+
+    def run_into(self, call: Call, tensor: Tensor, out: Tensor) -> None:
+        call.plan = call.plan or encode(call)
+        source, target = tensor.data_ptr(), out.data_ptr()
         try:
             agreed = self._channel.run(call.plan, source, target, self._watch, call, call.stamp)
         except BaseException as error:
@@ -58,7 +64,6 @@ class SharedMemoryTransport(Transport):
             raise StampsDiffer
         if not agreed:
             self._fail(call, None)
-        return result
 
     def repeater(
         self, group: object, calls: dict[Hashable, Call], conditions: tuple[object, ...]

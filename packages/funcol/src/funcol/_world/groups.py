@@ -21,10 +21,13 @@ from funcol._backend import Backend, current_backend
 from funcol._calls import Call, Operand
 from funcol._profiling import profiled, profiled_wait
 from funcol._torch import profiler_state
+from funcol._transports.gpu.side_stream import SideStream
 from funcol._transports.gpu.watch import raise_faults, watches
 from funcol._transports.interface import Finish, Repeater, Transport
 from funcol._transports.solo import SoloTransport
+from funcol._world.flights import Deferred, Flight, FlightQueue
 from funcol._world.repeating import conditions_for, never_repeat
+from subclass_core._internals import unrecorded
 
 _T = TypeVar("_T")
 
@@ -76,6 +79,10 @@ class Group:
         self.begun = 0
         # Tried before `run`. The engine counts in `begun` and reads `_calls`, as `run` does.
         self.repeat: Repeater = never_repeat
+        self._repeater: Repeater = never_repeat
+        self.flights = FlightQueue(ranks)
+        self._has_flights = False
+        self._side_stream = SideStream()
         self._calls: dict[Hashable, Call] = {}
         # Keyed by the back end, and by whether the tensor is on the CPU.
         self._transports: dict[tuple[Backend, bool], Transport] = {}
@@ -88,6 +95,8 @@ class Group:
         """Carry out a collective on the native back end."""
         if watches:
             raise_faults()
+        if self._has_flights:
+            self.land()
         key = (request, tensor.dtype, tensor.shape, tensor.layout)
         call = self._calls.get(key) or self._describe(key)
         transport = self._transports.get(("native", tensor.is_cpu))
@@ -102,16 +111,68 @@ class Group:
 
     def start(self, request: Request, tensor: Tensor) -> tuple[Call, Finish]:
         """Begin a collective on the legacy back end."""
-        if watches:
-            raise_faults()
-        key = (request, tensor.dtype, tensor.shape, tensor.layout)
-        call = self._calls.get(key) or self._describe(key)
-        transport = self.transport("legacy", tensor.is_cpu)
-        self.begun += 1
+        self.land()
+        call, transport = self._count(request, tensor, "legacy")
         begin = functools.partial(self._begin, transport.start)
         if profiler_state._is_profiler_enabled:
             return call, functools.partial(profiled_wait, profiled(begin, call, tensor, self.name))
         return call, begin(call, tensor.contiguous())
+
+    def run_into(self, request: Request, tensor: Tensor, out: Tensor) -> None:
+        """`run`, with a place for the result: see `Transport.run_into`."""
+        self.land()
+        call, transport = self._count(request, tensor, "native")
+        step = functools.partial(self._begin, functools.partial(_into, transport, out))
+        if profiler_state._is_profiler_enabled:
+            profiled(step, call, tensor, self.name)
+        else:
+            step(call, tensor)
+
+    def launch(self, request: Request, tensor: Tensor, out: Tensor) -> Flight:
+        """Begin `run_into` on either back end. It goes on in the background if it can."""
+        tensor, out = tensor.detach(), out.detach()
+        if current_backend() == "legacy":
+            return Deferred.begun_by(functools.partial(self._launch_legacy, request, tensor, out))
+        whole = functools.partial(self.run_into, request, tensor, out)
+        if tensor.is_cuda:
+            return Deferred.begun_by(functools.partial(self._side_stream.start, whole, tensor, out))
+        if not self.transport("native", True).can_overlap:
+            return Deferred.begun_by(whole)
+        call, transport = self._count(request, tensor, "native")
+        self.repeat, self._has_flights = never_repeat, True
+
+        def begin(call: Call, tensor: Tensor) -> Flight:
+            step = functools.partial(transport.run_into, call, tensor, out)
+            steps = self.audit.defer(step, call) if self.audit else (step, lambda: None)
+            return self.flights.submit(*steps)
+
+        if profiler_state._is_profiler_enabled:
+            return profiled(begin, call, tensor, self.name)
+        return begin(call, tensor)
+
+    def land(self) -> None:
+        """Wait for the flights, as all else that uses the transports or the audit must."""
+        if self._has_flights:
+            self.flights.land()
+            self.repeat, self._has_flights = self._repeater, False
+
+    def _launch_legacy(self, request: Request, tensor: Tensor, out: Tensor) -> Callable[[], None]:
+        _, finish = self.start(request, tensor)
+
+        def deliver() -> None:
+            with unrecorded():
+                out.data.copy_(finish())
+
+        return deliver
+
+    def _count(self, request: Request, tensor: Tensor, backend: Backend) -> tuple[Call, Transport]:
+        if watches:
+            raise_faults()
+        key = (request, tensor.dtype, tensor.shape, tensor.layout)
+        call = self._calls.get(key) or self._describe(key)
+        transport = self.transport(backend, tensor.is_cpu)
+        self.begun += 1
+        return call, transport
 
     def _begin(self, step: Callable[[Call, Tensor], _T], call: Call, tensor: Tensor) -> _T:
         return step(call, tensor) if self.audit is None else self.audit.run(step, call, tensor)
@@ -137,11 +198,13 @@ class Group:
                 transport = SoloTransport() if solo else self.world.connect(self, *route)
                 self._transports[route] = transport
                 repeater = transport.repeater(self, self._calls, conditions_for(self))
-                self.repeat = repeater or self.repeat
+                self.repeat = self._repeater = repeater or self._repeater
             return self._transports[route]
 
     def close(self) -> None:
-        self.repeat = never_repeat  # The garbage collector cannot see what the engine holds.
+        self.flights.close()
+        # The garbage collector cannot see what the engine holds.
+        self.repeat = self._repeater = never_repeat
         while self._transports:
             self._transports.popitem()[1].close()
 
@@ -157,6 +220,10 @@ class Group:
             self._calls.clear()
         self._calls[key] = call
         return call
+
+
+def _into(transport: Transport, out: Tensor, call: Call, tensor: Tensor) -> None:
+    transport.run_into(call, tensor, out)
 
 
 class World(abc.ABC):
@@ -198,6 +265,7 @@ class World(abc.ABC):
     def confirm(self, ranks: tuple[int, ...]) -> bool:
         """Compare the claims about `ranks` if they are all about to. Returns whether they were."""
         group = self.find(ranks)
+        group.land()
         return group.audit is None or group.audit.confirm(functools.partial(self.roll_call, group))
 
     def close(self) -> None:
