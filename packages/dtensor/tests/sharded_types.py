@@ -164,7 +164,7 @@ def table(outcomes):
     for kind, each in outcomes.items():
         if each.verdict == "passed" and each.share < GOOD_SHARE:
             name, _, reason = numberless(each.note).partition(": ")
-            lines.append(f"| `{kind}` | {each.share:.0%} | `{name}`: {reason.replace('*', 'n')} |")
+            lines.append(f"| `{kind}` | {each.share:.1%} | `{name}`: {reason.replace('*', 'n')} |")
     unbuilt = [f"`{kind}`" for kind, each in outcomes.items() if each.verdict == "not built"]
     return "\n".join([*lines, "", f"These have no small configuration here: {', '.join(unbuilt)}."])
 
