@@ -90,7 +90,7 @@ def train(args, job):
             with torch.autocast(args.device, torch.bfloat16, enabled=args.dtype == "bfloat16"):
                 loss = model(input_ids=batch, labels=batch, use_cache=False).loss
             loss.backward()
-            norm = torch.nn.utils.clip_grad_norm_(model.parameters(), args.clip, foreach=True)
+            norm = torch.nn.utils.clip_grad_norm_(model.parameters(), args.clip)
             if not norm.isfinite():
                 raise Refusal(f"the gradients of step {step} are not finite. Try a lower --lr.")
             optimizer.step()
@@ -102,7 +102,7 @@ def train(args, job):
             bar.set_postfix(loss=f"{losses[-1]:.4f}", refresh=False)
             bar.update()
             if step % args.save_every == 0 or step == args.steps:
-                checkpoint.save(state, folder)
+                checkpoint.async_save(state, folder)  # The next save raises if this one fails.
 
     checkpoint.save_safetensors(model, args.out)
     if first:

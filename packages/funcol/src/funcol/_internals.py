@@ -1,5 +1,11 @@
-"""What dtensor uses beyond the public interface: the check that ranks agree, and flights."""
+"""What dtensor uses beyond the public interface: the check of agreement, flights and errands."""
 
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any
+
+import torch
 from torch import Tensor
 
 from funcol._agreement.labels import ANONYMOUS as ANONYMOUS
@@ -19,7 +25,8 @@ from funcol._replicas import expect_equal
 from funcol._starting import start_all_gather as start_all_gather
 from funcol._starting import start_all_reduce as start_all_reduce
 from funcol._starting import start_reduce_scatter as start_reduce_scatter
-from funcol._world.context import current_world
+from funcol._world import errands
+from funcol._world.context import current_world, is_initialized, thread
 from funcol._world.flights import Flight as Flight
 
 expect_equal_in_graph = expect_equal
@@ -46,6 +53,38 @@ def confirm(ranks: Ranks, label: Label | None = None) -> None:
             ledger.lone_lines[line] = pause, left - 1
         elif not world.confirm(account.ranks):  # The others may only have been late.
             ledger.lone_lines[line] = 16 * pause + 16, pause
+
+
+def begin_errand(name: str, work: Callable[[], Any]) -> Future[Any]:
+    """Run `work` beside this rank. Its collectives need a group with a tag, which is open already.
+
+    Simulated ranks run one at a time, and an interpreter that is ending waits for no new thread.
+    There the work is done at once.
+    """
+    world = current_world() if is_initialized() else None
+    gpu = torch.cuda.current_device() if torch.cuda.is_initialized() else -1  # type: ignore[no-untyped-call]
+
+    def as_the_rank() -> Any:
+        thread.world = world  # The default process group may be destroyed meanwhile.
+        with torch.cuda.device(gpu):
+            return work()
+
+    errand = errands.Errand(name, thread.world)
+    if thread.world is None and threading.main_thread().is_alive():
+        beside = threading.Thread(target=errand.run, args=[as_the_rank], name=name, daemon=False)
+        beside.start()
+        errand.thread = beside
+    else:
+        errand.run(work)
+    return errand
+
+
+def join_errands() -> None:
+    errands.join(thread.world)
+
+
+def take_unseen_failure() -> BaseException | None:
+    return errands.take_failure(thread.world)
 
 
 def summary_of(tensor: Tensor) -> Summary:

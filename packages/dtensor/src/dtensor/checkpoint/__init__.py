@@ -3,6 +3,6 @@
 from dtensor._errors import CheckpointError
 from dtensor.checkpoint._model_loading import load_safetensors
 from dtensor.checkpoint._model_saving import save_safetensors
-from dtensor.checkpoint._state import load, save
+from dtensor.checkpoint._state import async_save, load, save
 
-__all__ = ["CheckpointError", "load", "load_safetensors", "save", "save_safetensors"]
+__all__ = ["CheckpointError", "async_save", "load", "load_safetensors", "save", "save_safetensors"]

@@ -1,7 +1,10 @@
-"""`save` and `load`. They import `torch.distributed.checkpoint` late, since it takes a second."""
+"""Saving and loading. `torch.distributed.checkpoint` is imported late, since it takes a second."""
 
 import os
 from collections.abc import Mapping, MutableMapping
+from concurrent.futures import Future
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,6 +15,7 @@ from dtensor.checkpoint._folder import as_path
 from dtensor.checkpoint._matching import Match, is_stateful
 from dtensor.checkpoint._team import Team
 from dtensor.checkpoint._torch import uncompiled
+from funcol._internals import begin_errand
 
 
 def save(
@@ -55,13 +59,66 @@ def save(
         >>> state
         {'x': tensor([0., 1., 2., 3., 4.]), 'step': 7}
     """
-    from dtensor.checkpoint._writer import write
+    writing, folder = _planned(state_dict, checkpoint_id, team := Team(process_group, no_dist))
+    return writing.run(folder, team)
+
+
+def async_save(
+    state_dict: Mapping[str, Any],
+    checkpoint_id: str | os.PathLike[str],
+    *,
+    process_group: Any = None,
+    no_dist: bool = False,
+) -> Future[Any]:
+    """Copy the state, and write the checkpoint that `save` would while the program goes on.
+
+    A rank has one save in flight: its next save or load waits for that, and so does its end.
+    Those raise a failure that nobody has asked the future for. Simulated ranks run one at a time,
+    so they write before they return.
+
+    Args:
+        state_dict: As for `save`. All of it may change as soon as the call returns.
+        checkpoint_id: A folder that all ranks see.
+        process_group: The ranks that call, as any group of `funcol`; by default all. The writing
+            threads have a group of their own.
+        no_dist: The caller saves alone.
+
+    Returns:
+        A future of the metadata, which is done once the checkpoint is in place. If any rank fails
+        to write, `result()` raises `CheckpointError` on all; if one dies, `funcol.PeerLostError`.
+
+    Raises:
+        TypeError: `state_dict` is not a dict.
+        CheckpointError: On every rank, if the state cannot be saved, or if an earlier save has
+            failed unseen.
+
+    Example:
+        >>> import torch
+        >>> from dtensor.checkpoint import async_save, load
+        >>> state = {"x": torch.ones(2)}
+        >>> saving = async_save(state, "later")
+        >>> state["x"] += 1
+        >>> _ = saving.result()
+        >>> load(state, "later")
+        >>> state
+        {'x': tensor([1., 1.])}
+    """
+    writing, folder = _planned(state_dict, checkpoint_id, team := Team(process_group, no_dist))
+    aside = Team(team.ranks, team.size == 1, tag="async_save")
+    # The working directory may change before the threads are done.
+    given, absolute = zip(*aside.gather((folder, folder.absolute())), strict=True)
+    folder = absolute[0] if len(set(given)) == 1 else folder
+    writing.copy(team)
+    return begin_errand(f"async_save to {checkpoint_id}", partial(writing.run, folder, aside))
+
+
+def _planned(state_dict: Mapping[str, Any], checkpoint_id: Any, team: Team) -> tuple[Any, Path]:
+    from dtensor.checkpoint._writer import Writing
 
     _require_mapping(state_dict, Mapping)
-    team = Team(process_group, no_dist)
-    with team.together(f"save to {checkpoint_id}"):
+    with team.together(activity := f"save to {checkpoint_id}"):
         folder, state = as_path(checkpoint_id, "checkpoint_id"), _expanded(state_dict)
-    return write(state, folder, team)
+    return Writing(state, team, activity), folder
 
 
 def load(
@@ -95,7 +152,6 @@ def load(
 
     _require_mapping(state_dict, MutableMapping)
     team, activity = Team(process_group, no_dist), f"load {checkpoint_id}"
-    team.gather(None)  # Another rank may still be writing the files.
     with team.together(activity, UNCHANGED):
         checkpoint = Checkpoint(as_path(checkpoint_id, "checkpoint_id"), verify)
         match = Match(checkpoint, state_dict)

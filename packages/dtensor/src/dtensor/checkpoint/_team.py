@@ -9,24 +9,33 @@ import funcol
 from dtensor._errors import CheckpointError
 from dtensor._moves.control import Control, Failure
 from dtensor._runtime.claims import confirm_save
+from funcol._internals import join_errands, take_unseen_failure
 
 T = TypeVar("T")
 
 
 @final
 class Team:
-    """The ranks of `group`, by default all. With `alone`, or with no job, just the caller."""
+    """The ranks of `group`, by default all. With `alone`, or with no job, just the caller.
 
-    def __init__(self, group: Any = None, alone: bool = False) -> None:
+    Making one waits for all its ranks, and for any `async_save` of theirs. It raises if such a save
+    has failed unseen.
+    """
+
+    def __init__(self, group: Any = None, alone: bool = False, tag: str = "") -> None:
+        join_errands()
         self.rank, self.size = 0, 1
         self.ranks = [funcol.get_rank() if funcol.is_initialized() else 0]
-        if alone or not funcol.is_initialized():
-            return
-        if group is None:
-            group = list(range(funcol.get_world_size()))
-        self._control = Control("checkpointing", group)
-        self.ranks = list(funcol.get_group_ranks(group))
-        self.rank, self.size = self.ranks.index(funcol.get_rank()), len(self.ranks)
+        if not alone and funcol.is_initialized():
+            group = list(range(funcol.get_world_size())) if group is None else group
+            self._control = Control("checkpointing", group, tag=tag)
+            self.ranks = list(funcol.get_group_ranks(group))
+            self.rank, self.size = self.ranks.index(funcol.get_rank()), len(self.ranks)
+        with self.together("save"):
+            if (error := take_unseen_failure()) is not None:
+                raise CheckpointError(
+                    f"An earlier async_save failed, whose result() nobody asked for. {error}"
+                ) from error
 
     def gather(self, value: T) -> list[T]:
         """Every rank's `value`."""
@@ -50,14 +59,14 @@ class Team:
     @contextmanager
     def together(self, activity: str, outcome: str = "") -> Iterator[None]:
         """Wait for all ranks after the block. If it failed on one, raise on all, with `outcome`."""
-        failure: Exception | None = None
+        failure: BaseException | None = None
         report: tuple[type[CheckpointError], str] | None = None
         try:
             yield
         except funcol.CollectiveError:
             raise
         except CheckpointError as error:
-            failure, report = error.__cause__, (type(error), str(error))  # type: ignore[assignment]
+            failure, report = error.__cause__, (type(error), str(error))
         except Exception as error:
             failure, report = error, (CheckpointError, f"Cannot {activity}: {_reason(error)}")
         if self.size > 1:

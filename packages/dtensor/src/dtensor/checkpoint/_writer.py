@@ -14,7 +14,7 @@ from torch.distributed.checkpoint.default_planner import (
     create_default_local_save_plan,
 )
 from torch.distributed.checkpoint.filesystem import FileSystemWriter
-from torch.distributed.checkpoint.metadata import Metadata
+from torch.distributed.checkpoint.metadata import Metadata, MetadataIndex
 from torch.distributed.checkpoint.planner import SavePlan, WriteItem
 
 from dtensor._conversion.checkpoint_hooks import require_values, settled, write_items
@@ -35,6 +35,8 @@ _DATA_FILES = r"__\d+_(v\d+_)?\d+\.distcp"
 
 @final
 class _Planner(DefaultSavePlanner):
+    copies: dict[MetadataIndex, Tensor | io.BytesIO] | None = None
+
     def create_local_plan(self) -> SavePlan:
         items = []
         for name, value in self.state_dict.items():
@@ -47,6 +49,8 @@ class _Planner(DefaultSavePlanner):
         return SavePlan(items, planner_data=self.mappings)
 
     def resolve_data(self, write_item: WriteItem) -> Tensor | io.BytesIO:
+        if self.copies is not None:
+            return self.copies.pop(write_item.index)
         try:
             with saving_parts():  # One rank pickles a value, and a DTensor in it is refused below.
                 data = super().resolve_data(write_item)
@@ -60,58 +64,77 @@ class _Planner(DefaultSavePlanner):
         return unpacked(data) if isinstance(data, Tensor) else data
 
 
-def write(state: dict[str, Any], folder: Path, team: Team) -> Metadata:
-    activity = f"save to {folder}"
-    planner = _Planner(dedup_save_to_lowest_rank=True)
-    with team.together(activity):
-        planner.set_up_planner(state, is_coordinator=team.rank == 0)
-        local_plan = planner.create_local_plan()
-    planner.state_dict = {name: settled(value) for name, value in planner.state_dict.items()}
-    team.confirm(planner.state_dict)
-    local_plans = team.gather(local_plan)
-    with team.together(activity):
-        plans, metadata = planner.create_global_plan(local_plans)
-        for name, entry in metadata.state_dict_metadata.items():
-            if not is_whole(entry):
-                raise only_a_part(name, "save")
-    with _folder.staging(folder, team, partial(_names, team.size)) as (staging, tag):
+@final
+class Writing:
+    """One save. Planning it reads the state, and so does `run`, unless `copy` comes between."""
+
+    def __init__(self, state: dict[str, Any], team: Team, activity: str) -> None:
+        self._activity, self._seal = activity, Seal({}, {}, [])
+        self._planner = planner = _Planner(dedup_save_to_lowest_rank=True)
         with team.together(activity):
-            if not staging.is_dir():
-                raise CheckpointError(
-                    f"Cannot {activity}: not all ranks see the folder that the first one made. "
-                    "Save to a file system that all hosts share."
-                )
-            writer = FileSystemWriter(staging)
-            writer.set_up_storage_writer(team.rank == 0)
-            plan = writer.prepare_global_plan(plans)[team.rank]
-            named = replace(plan.storage_data, prefix=_prefix(team.rank, tag))
-            written = writer.write_data(replace(plan, storage_data=named), planner).wait()
-            seal = _seal(state, staging, [result.storage_data for result in written])
-        results, seals = zip(*team.gather((written, seal)), strict=True)
+            planner.set_up_planner(state, is_coordinator=team.rank == 0)
+            local_plan = planner.create_local_plan()
+            _note_keys(state, (), self._seal)
+        planner.state_dict = {name: settled(value) for name, value in planner.state_dict.items()}
+        team.confirm(planner.state_dict)
+        local_plans = team.gather(local_plan)
+        with team.together(activity):
+            self._plans, self._metadata = planner.create_global_plan(local_plans)
+            for name, entry in self._metadata.state_dict_metadata.items():
+                if not is_whole(entry):
+                    raise only_a_part(name, "save")
 
-        def finish() -> None:
-            writer.finish(metadata, list(results))
-            for other in seals[1:]:
-                seal.checksums.update(other.checksums)
-                seal.keys.update(other.keys)
-                seal.empty.extend(set(other.empty) - set(seal.empty))
-            seal.append_to(staging / ".metadata")
-            _folder.publish(staging, folder, ".metadata", _DATA_FILES)
+    def copy(self, team: Team) -> None:
+        """Take what this rank is to write into the host's memory, and let go of the state."""
+        with team.together(self._activity):
+            copies = {}
+            for item in self._plans[team.rank].items:
+                data = self._planner.resolve_data(item)
+                is_tensor = isinstance(data, Tensor)
+                copies[item.index] = data.detach().to("cpu", copy=True) if is_tensor else data  # type: ignore[union-attr]
+        self._planner.copies, self._planner.state_dict = copies, {}
 
-        team.first(activity, finish)
-    return metadata
+    def run(self, folder: Path, team: Team) -> Metadata:
+        try:
+            return self._run(folder, team)
+        finally:
+            self._planner.copies = None  # An error may keep this object for long.
 
+    def _run(self, folder: Path, team: Team) -> Metadata:
+        with _folder.staging(folder, team, partial(_names, team.size)) as (staging, tag):
+            with team.together(self._activity):
+                writer, written = self._write(staging, tag, team.rank)
+            results, (seal, *others) = zip(*team.gather((written, self._seal)), strict=True)
 
-def _seal(state: dict[str, Any], staging: Path, places: list[Any]) -> Seal:
-    """This rank's part of the seal."""
-    seal = Seal({}, {}, [])
-    for place in places:
-        file = File.at(staging / place.relative_path)
-        seal.checksums[place.relative_path, place.offset] = file.checksum(
-            place.offset, place.length
-        )
-    _note_keys(state, (), seal)
-    return seal
+            def finish() -> None:
+                writer.finish(self._metadata, list(results))
+                for other in others:
+                    seal.checksums.update(other.checksums)
+                    seal.keys.update(other.keys)
+                    seal.empty.extend(set(other.empty) - set(seal.empty))
+                seal.append_to(staging / ".metadata")
+                _folder.publish(staging, folder, ".metadata", _DATA_FILES)
+
+            team.first(self._activity, finish)
+        return self._metadata
+
+    def _write(self, staging: Path, tag: str, rank: int) -> tuple[FileSystemWriter, list[Any]]:
+        if not staging.is_dir():
+            raise CheckpointError(
+                f"Cannot {self._activity}: not all ranks see the folder that the first one made. "
+                "Save to a file system that all hosts share."
+            )
+        writer = FileSystemWriter(staging)
+        if self._planner.copies is not None:
+            writer.per_thread_copy_ahead = 0  # It would wait for the GPU, which is training.
+        writer.set_up_storage_writer(rank == 0)
+        plan = writer.prepare_global_plan(self._plans)[rank]
+        named = replace(plan.storage_data, prefix=_prefix(rank, tag))
+        written = writer.write_data(replace(plan, storage_data=named), self._planner).wait()
+        for place in (result.storage_data for result in written):
+            checksum = File.at(staging / place.relative_path).checksum(place.offset, place.length)
+            self._seal.checksums[place.relative_path, place.offset] = checksum
+        return writer, written
 
 
 def _note_keys(value: Any, path: KeyPath, seal: Seal) -> None:

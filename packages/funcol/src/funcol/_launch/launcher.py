@@ -26,6 +26,7 @@ from funcol._backend import Backend, switch
 from funcol._coordination.rendezvous import departure_key
 from funcol._torch import FileStore
 from funcol._transports.gpu.watch import raise_faults
+from funcol._world import errands
 from funcol._world.context import leave_world
 from subclass_core._internals import default_store
 
@@ -140,6 +141,7 @@ def _run(folder: Path, job: Job, rank: int) -> None:
     del os.environ[LOADING]
 
     result, buffer = fn(*args), io.BytesIO()
+    errands.finish(None)
     try:
         torch.save(result, buffer)
     except Exception as error:

@@ -26,7 +26,7 @@ from funcol._launch.thread_world import ThreadWorld
 from funcol._torch import prepare_for_short_lived_threads, save_mode_flags
 from funcol._transports.arithmetic import evaluate
 from funcol._transports.interface import Transport
-from funcol._world import context
+from funcol._world import context, errands
 from funcol._world.groups import Group
 from subclass_core._internals import unrecorded, without_transforms
 
@@ -277,6 +277,7 @@ class _Simulation(Generic[T]):
             self._await_turn(rank)
             with context.being(rank):
                 self._results[rank.rank] = self._fn()
+                errands.finish(rank)
         except BaseException as error:
             self._errors.append((rank.rank, error))
         finally:

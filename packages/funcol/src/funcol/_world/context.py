@@ -14,6 +14,7 @@ from torch.compiler import is_dynamo_compiling
 from funcol._agreement.ledger import here
 from funcol._errors import NotInitializedError
 from funcol._torch import constant_when_compiling, process_groups, set_autograd_threads
+from funcol._world import errands
 from funcol._world.groups import Group, GroupLike, World
 from funcol._world.process import ProcessWorld
 from subclass_core._internals import in_backward_pass
@@ -164,6 +165,7 @@ def find_group(group: GroupLike, tag: str = "") -> Group:
 def leave_world(_: object = None) -> None:
     """Drop all that was set up for the default process group."""
     global _process
+    errands.join(None)
     process, _process, type(here).ledger = _process, None, None
     if process is not None:
         process[0].close()
