@@ -29,7 +29,7 @@ from dtensor._runtime import compiled
 from dtensor._runtime.claims import confirm_read
 from dtensor._runtime.labels import born, label_of, relabel
 from dtensor._runtime.sharded import Sharded, replicated_layout
-from dtensor._torch import Operator
+from dtensor._torch import Operator, allow_foreach
 from dtensor._torch.dynamo import graph_node, may_break_graph
 from subclass_core import skip_dynamo
 
@@ -343,6 +343,7 @@ def _from_local(
 
 Sharded._public = DTensor
 compiled.configure()
+allow_foreach(DTensor)
 
 # After a graph break Dynamo would compile each of these methods as a frame of its own.
 for _base in (DTensor, CompilerHooks, CheckpointHooks, DirectAccess):

@@ -11,6 +11,7 @@ from dtensor._handlers import (  # noqa: F401
     encoders,
     foreach,
     geometry,
+    iterations,
     layers,
     norms,
     outs,

@@ -6,7 +6,7 @@ Otherwise each index is handled in turn, with its tensors moved to where its fir
 
 import functools
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, final
 
 import torch
@@ -14,6 +14,7 @@ from torch import Tensor
 
 import funcol
 from dtensor._caches import cached
+from dtensor._handlers.list_labels import Layouts, label_lists, layouts_of
 from dtensor._handlers.list_norms import list_norms
 from dtensor._layout.launch import get_rank
 from dtensor._layout.layout import Layout
@@ -26,10 +27,8 @@ from dtensor._planning.declaring import declare
 from dtensor._planning.record import record_of
 from dtensor._planning.schema import describe, overloads
 from dtensor._runtime.claims import sending
-from dtensor._runtime.labels import active_ledger
 from dtensor._runtime.plain import keep_gradient_plain
 from dtensor._runtime.sharded import Sharded, replicated_layout
-from dtensor._runtime.steps import label_call, label_results, step_of
 from dtensor._runtime.terms import may_be_infinite
 from dtensor._torch import Operator
 
@@ -130,30 +129,13 @@ class _ListCall:
         self.linear = len(self.columns) == 1 and is_linear
 
     def run(self) -> Any:
-        record, calls = record_of(self.op), []
-        for indices, args in self._by_mesh() if active_ledger() is not None else ():
-            step = step_of(record, args, self.kwargs)
-            if step is not None and (label := label_call(step, record, args, self.kwargs)):
-                calls.append((indices, args, step, label))
-        if (results := self._run_together()) is NotImplemented:
+        layouts = {place: layouts_of(self.args[place]) for place in self.columns}
+        parts = label_lists(record_of(self.op), self.args, self.kwargs, layouts)
+        if (results := self._run_together(layouts)) is NotImplemented:
             results = [self._run_index(index) for index in range(self.length)]
-        for indices, args, step, label in calls:
-            made = None if self.written else [results[index] for index in indices]
-            label_results(step, label, record, args, self.kwargs, made)
+        for part in parts:
+            part.give([self.args[place] for place in self.written] or [results])
         return results
-
-    def _by_mesh(self) -> Iterator[tuple[Sequence[int], list[Any]]]:
-        """The part of the call that is on each mesh. An index with no DTensor is the rank's own."""
-        cls, meshes = Sharded._public, dict[int, tuple[int, ...]]()
-        for place in reversed(self.columns):
-            column = enumerate(self.args[place])
-            meshes |= {index: t._layout.mesh.ranks for index, t in column if type(t) is cls}
-        for ranks in dict.fromkeys(meshes.values()):
-            indices = sorted(index for index, own in meshes.items() if own == ranks)
-            is_all = len(indices) == self.length
-            lists = (isinstance(arg, list) and arg and not is_all for arg in self.args)
-            pairs = zip(self.args, lists, strict=True)
-            yield indices, [[arg[i] for i in indices] if cuts else arg for arg, cuts in pairs]
 
     def _whole(self, arg: Any) -> Any:
         """A tensor that all indices share, such as a factor or a learning rate."""
@@ -173,17 +155,17 @@ class _ListCall:
                 args[place] = list(itertools.compress(args[place], counts))
         return self.op(*args, **self.kwargs)
 
-    def _run_together(self) -> Any:
+    def _run_together(self, layouts: dict[int, Layouts]) -> Any:
         """The results of one local call; NotImplemented if the tensors do not allow it."""
         cls, rank, args = Sharded._public, get_rank(), list(self.args)
-        leads = [lead._layout if type(lead) is cls else None for lead in args[self.columns[0]]]
+        leads = layouts[self.columns[0]]
         unready = [x for x in set(leads) if x and not _is_ready(x, rank, False)]
         if not all(_is_ready(layout, rank, self.linear) for layout in unready) or (
             unready and any(map(may_be_infinite, flattened(args[1:])))
         ):
             return NotImplemented
         for place in self.columns:
-            args[place] = _local_column(cls, args[place], leads)
+            args[place] = _local_column(args[place], layouts[place], leads)
             if args[place] is None or (self.fused and not _in_step(args[place])):
                 return NotImplemented
         results = self._run(args)
@@ -194,10 +176,10 @@ class _ListCall:
         if results is None:
             return None
         kinds = list(zip(leads, [result.dtype for result in results], strict=True))
-        layouts = {kind: kind[0] and _dense(kind[0], kind[1]) for kind in set(kinds)}
+        dense = {kind: kind[0] and _dense(kind[0], kind[1]) for kind in set(kinds)}
         return [
             result if layout is None else Sharded._wrap(result, layout)
-            for result, layout in zip(results, map(layouts.get, kinds), strict=True)
+            for result, layout in zip(results, map(dense.get, kinds), strict=True)
         ]
 
     def _run_index(self, index: int) -> Any:
@@ -246,21 +228,22 @@ class _ListCall:
         return results and Sharded._wrap(results[0], lead.dense(results[0].dtype))
 
 
-def _local_column(
-    cls: type[Sharded], tensors: list[Any], leads: list[Layout | None]
-) -> list[Tensor] | None:
+def _local_column(tensors: list[Any], layouts: Layouts, leads: Layouts) -> list[Tensor] | None:
     """The local tensors of one list; None unless each lies as the first list's at its index."""
     column = [
-        tensor._local_tensor
-        for tensor, lead in zip(tensors, leads, strict=True)
-        if type(tensor) is cls and tensor._layout is lead and tensor._memory is None
+        tensor._local_tensor if layout else tensor
+        for tensor, layout, lead in zip(tensors, layouts, leads, strict=True)
+        if layout is lead
+        if layout is None
+        or (memory := tensor._memory) is None
+        or (tensor._mirror is None and not memory.exposed_mirrors)
     ]
     if len(column) == len(tensors):
         return column
     column = []
-    for tensor, lead in zip(tensors, leads, strict=True):
-        if type(tensor) is cls:
-            alike = tensor._layout is lead or (lead and _lie_alike(tensor._layout, lead))
+    for tensor, layout, lead in zip(tensors, layouts, leads, strict=True):
+        if layout is not None:
+            alike = layout is lead or (lead and _lie_alike(layout, lead))
             if not alike or tensor._mirror is not None:
                 return None
             tensor = tensor._current()

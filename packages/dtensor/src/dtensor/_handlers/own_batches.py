@@ -30,8 +30,9 @@ _SAMPLE = 4096
 
 
 def data_mesh_of(args: Any) -> DeviceMesh | None:
+    cls = Sharded._public
     for arg in args:
-        if isinstance(arg, Sharded):
+        if type(arg) is cls:
             if arg._data_mesh is not None:
                 return arg._data_mesh
         elif type(arg) is list and (found := data_mesh_of(arg)) is not None:
@@ -48,6 +49,8 @@ def run_beside_batches(
 ) -> Any:
     refuse_capture("It uses a fully sharded parameter.")
     schema = record_of(op).schema
+    if schema.is_inplace and type(args[0]) is list and is_stepping() and _are_parameters(args[0]):
+        return handler(op, args, kwargs)  # As below, without a look at each of many tensors.
     if schema.is_view and vars(args[0]).get(PARAMETER_MARK):
         args[0]._shared_memory().is_parameter = True
     arguments = flattened((args, kwargs))
@@ -80,6 +83,10 @@ def run_beside_batches(
             if isinstance(made, Sharded) and id(made) not in given:
                 made._data_mesh, made._compute_dtype = data, compute
     return result
+
+
+def _are_parameters(tensors: list[Tensor]) -> bool:
+    return all(type(t) is nn.Parameter or vars(t).get(PARAMETER_MARK) for t in tensors)
 
 
 def _compute_dtype(arg: Any) -> torch.dtype | None:

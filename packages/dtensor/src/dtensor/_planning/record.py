@@ -42,6 +42,9 @@ class Record:
 
     handler: Handler | None = None
     """Takes the calls, where no signature can describe them."""
+    detour: Callable[[Sequence[Any]], Callable[..., Any] | None] | None = None
+    """From a call's arguments, by their layouts alone, to what takes each such call, if anything
+    does. That gets the planned way, as a `Handler`, before a handler's arguments."""
 
     rule: Callable[[Any], Any] | None = None
     is_checked: bool = False

@@ -1,7 +1,7 @@
 """The path of a call: its key, the program for that key, and running it."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -14,7 +14,7 @@ from dtensor._runtime import compiled
 from dtensor._runtime.decomposed import decomposing
 from dtensor._runtime.families import family_of
 from dtensor._runtime.lowering import lower, own_kernel
-from dtensor._runtime.program import execute, key_of, programs
+from dtensor._runtime.program import Effect, Program, execute, key_of, programs
 from dtensor._runtime.rule_check import check_rule
 from dtensor._runtime.sharded import Sharded, replicated_layout
 from dtensor._runtime.steps import Step, labelled, step_of
@@ -38,7 +38,8 @@ def run(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
 def _answer_miss(
     key: tuple[Any, ...], step: Step | None, op: Operator, args: Sequence[Any], kwargs: Any
 ) -> Any:
-    family = family_of(key, args, kwargs)
+    detour = key[1].detour and key[1].detour(args)
+    family = None if detour else family_of(key, args, kwargs)
     if family is not None and (answer := family.answer()) is not None:
         remember(programs, key, answer[0]._replace(step=step))
         return execute(answer[1], op, args, kwargs)
@@ -46,6 +47,8 @@ def _answer_miss(
     program, first = lower(plan, key[0], args, kwargs)
     if plan.is_last_resort and (decomposed := decomposing(plan, program)) is not None:
         program = first = decomposed
+    if detour:
+        program, first = (_behind(detour, each, op) for each in (program, first))
     result = execute(first, op, args, kwargs)
     if step is not None and program.kernel is not own_kernel(key[1], args, kwargs):
         step = step._replace(may_send=True)
@@ -54,6 +57,11 @@ def _answer_miss(
     if family is not None:
         family.learn(plan, program)
     return result
+
+
+def _behind(detour: Callable[..., Any], program: Program, op: Operator) -> Program:
+    planned = functools.partial(execute, program)
+    return Program(lambda *args, **named: detour(planned, op, args, named), effect=Effect.COMPOSES)
 
 
 def _plan(key: tuple[Any, ...], op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Plan:

@@ -7,6 +7,7 @@ are in `symbols.py`, those for Dynamo in `dynamo.py`, and what has no name at al
 import contextlib
 import ctypes
 import functools
+import importlib
 import warnings
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
@@ -349,6 +350,15 @@ def set_hook_tables(leaf: torch.Tensor, gradient: Any, accumulation: Any) -> Non
 def leaf_being_reached() -> Any:
     """Inside a leaf's gradient hook: that leaf, which the hook is not told (2.0+)."""
     return getattr(torch._C._current_autograd_node(), "variable", None)
+
+
+# Optimizers
+
+
+def allow_foreach(cls: type[torch.Tensor]) -> None:
+    """Optimizers, and clipping, take lists by default only for the classes in these (2.3+)."""
+    for module in ("torch.optim.optimizer", "torch.utils._foreach_utils"):
+        getattr(importlib.import_module(module), "_foreach_supported_types", []).append(cls)
 
 
 # Modules and meshes

@@ -83,7 +83,8 @@ def train(model, batches_at, **arguments):
     for step in range(2):
         outputs = [model(ids, labels=ids, use_cache=False, **arguments) for ids in batches_at(step)]
         (sum(output.loss for output in outputs) / len(outputs)).backward()
-        norm = torch.nn.utils.clip_grad_norm_(model.parameters(), 0.5)
+        norm, sent = collectives(lambda: torch.nn.utils.clip_grad_norm_(model.parameters(), 0.5))
+        assert sent == ({} if type(norm) is torch.Tensor else {"all_reduce": 1})
         grads = {name: parameter.grad for name, parameter in model.named_parameters()}
         yield [(output.loss, output.aux_loss) for output in outputs], norm, grads
         optimizer.step()

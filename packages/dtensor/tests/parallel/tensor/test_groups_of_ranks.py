@@ -237,7 +237,8 @@ def optimize(model, x, **options):
     for _ in range(2):
         optimizer.zero_grad()
         model(x).sin().mean().backward()
-        norm = nn.utils.clip_grad_norm_(model.parameters(), 0.01, foreach=options.get("foreach"))
+        norm, sent = collectives(lambda: nn.utils.clip_grad_norm_(model.parameters(), 0.01))
+        assert sent == ({} if type(norm) is torch.Tensor else {"all_reduce": 1})
         optimizer.step()
     return [norm, *model.parameters()]
 
