@@ -334,3 +334,23 @@ def runs_block(compiler):
 @compilers(cuda=["aot_eager"])
 def test_a_tensor_parallel_block_with_a_second_length(on_ranks, compiler, backend):
     on_ranks(runs_block, compiler, backend=backend)
+
+
+def clips_lists(compiler):
+    def clipped(a, b):
+        scaled = torch._foreach_add([a, b], [a, b])
+        torch._foreach_mul_(scaled, 1 / nn.utils.get_total_norm([a, b]))
+        return scaled
+
+    run, counter = compiled(clipped, compiler, "all")
+    counts = []
+    for rows in (8, 12):
+        plain = [sample(rows, WIDTH), sample(rows + 2)]
+        assert_same(run(*(place(t, world(), S0) for t in plain)), clipped(*plain))
+        counts.append(counter.frame_count)
+    assert counts[0] == counts[1]
+
+
+@compilers("aot_eager")
+def test_lists_may_have_symbolic_sizes(on_ranks, compiler, backend):
+    on_ranks(clips_lists, compiler, backend=backend)

@@ -62,7 +62,7 @@ def begin_errand(name: str, work: Callable[[], Any]) -> Future[Any]:
     There the work is done at once.
     """
     world = current_world() if is_initialized() else None
-    gpu = torch.cuda.current_device() if torch.cuda.is_initialized() else -1  # type: ignore[no-untyped-call]
+    gpu = torch.cuda.current_device() if torch.cuda.is_initialized() else -1
 
     def as_the_rank() -> Any:
         thread.world = world  # The default process group may be destroyed meanwhile.

@@ -14,7 +14,7 @@ from torch import Tensor
 
 import funcol
 from dtensor._caches import cached
-from dtensor._handlers.list_labels import Layouts, label_lists, layouts_of
+from dtensor._handlers.list_labels import Layouts, distinct, label_lists, layouts_of
 from dtensor._handlers.list_norms import list_norms
 from dtensor._layout.launch import get_rank
 from dtensor._layout.layout import Layout
@@ -159,7 +159,7 @@ class _ListCall:
         """The results of one local call; NotImplemented if the tensors do not allow it."""
         cls, rank, args = Sharded._public, get_rank(), list(self.args)
         leads = layouts[self.columns[0]]
-        unready = [x for x in set(leads) if x and not _is_ready(x, rank, False)]
+        unready = [x for x in distinct(leads).values() if x and not _is_ready(x, rank, False)]
         if not all(_is_ready(layout, rank, self.linear) for layout in unready) or (
             unready and any(map(may_be_infinite, flattened(args[1:])))
         ):
@@ -175,11 +175,9 @@ class _ListCall:
                     tensor._note_write()
         if results is None:
             return None
-        kinds = list(zip(leads, [result.dtype for result in results], strict=True))
-        dense = {kind: kind[0] and _dense(kind[0], kind[1]) for kind in set(kinds)}
         return [
-            result if layout is None else Sharded._wrap(result, layout)
-            for result, layout in zip(results, map(dense.get, kinds), strict=True)
+            result if lead is None else Sharded._wrap(result, _dense(lead, result.dtype))
+            for result, lead in zip(results, leads, strict=True)
         ]
 
     def _run_index(self, index: int) -> Any:

@@ -28,8 +28,8 @@ class Part(NamedTuple):
     """The part of a call that is on one mesh."""
 
     indices: Sequence[int]
-    own: set[Layout | None]
-    """The layouts on that mesh."""
+    own: set[int]
+    """The identities of the layouts on that mesh."""
     mesh: DeviceMesh
     label: Label
 
@@ -40,7 +40,7 @@ class Part(NamedTuple):
             label = derive(place, self.label)
             for index in self.indices:
                 tensor = tensors[index]
-                if type(tensor) is cls and (tensor._layout in own or tensor._layout.mesh == mesh):
+                if type(tensor) is cls and (id(x := tensor._layout) in own or x.mesh == mesh):
                     if tensor._memory is None:
                         tensor._label = derive(index, label)
                     else:
@@ -52,6 +52,11 @@ def layouts_of(tensors: list[Any]) -> Layouts:
     return [tensor._layout if type(tensor) is cls else None for tensor in tensors]
 
 
+def distinct(layouts: Layouts) -> dict[int, Layout | None]:
+    """By identity, since one with a symbolic size has no hash."""
+    return dict(zip(map(id, layouts), layouts, strict=True))
+
+
 def label_lists(
     record: Record, args: list[Any], kwargs: dict[str, Any], layouts: dict[int, Layouts]
 ) -> list[Part]:
@@ -59,16 +64,16 @@ def label_lists(
     if active_ledger() is None:
         return []
     parts = []
-    kinds = {place: set(column) for place, column in layouts.items()}
+    kinds = {place: distinct(column) for place, column in layouts.items()}
     for mesh, indices in _by_mesh(layouts, kinds).items():
-        own: set[Layout | None] = {x for k in kinds.values() for x in k if x and x.mesh == mesh}
+        own = {id(x) for kind in kinds.values() for x in kind.values() if x and x.mesh == mesh}
         brief, labels = [_cut(arg, indices) for arg in args], list[Label]()
         for place, column in layouts.items():
             usual, others = brief[place], []
-            if not kinds[place] <= own:
+            if not kinds[place].keys() <= own:
                 pairs = list(zip(usual, _cut(column, indices), strict=True))
-                usual = [tensor for tensor, layout in pairs if layout in own]
-                others = _joined([tensor for tensor, layout in pairs if layout not in own])
+                usual = [tensor for tensor, layout in pairs if id(layout) in own]
+                others = _joined([tensor for tensor, layout in pairs if id(layout) not in own])
             if record.schema.names[place] not in record.schema.written:
                 for tensor in [tensor for tensor in usual if tensor._is_doubted]:
                     claim_replicas(tensor)
@@ -81,11 +86,11 @@ def label_lists(
 
 
 def _by_mesh(
-    layouts: dict[int, Layouts], kinds: dict[int, set[Layout | None]]
+    layouts: dict[int, Layouts], kinds: dict[int, dict[int, Layout | None]]
 ) -> dict[DeviceMesh, Sequence[int]]:
     """The indices, by the mesh of their first DTensor. One with none is the rank's own."""
     first = next(iter(layouts))
-    meshes = {layout and layout.mesh for layout in kinds[first]}
+    meshes = {layout.mesh if layout else None for layout in kinds[first].values()}
     if len(meshes) == 1 and (mesh := meshes.pop()) is not None:
         return {mesh: range(len(layouts[first]))}
     found: dict[DeviceMesh, Any] = defaultdict(list)

@@ -55,7 +55,7 @@ _unseen: dict[Errand, None] = {}
 def join(owner: object) -> None:
     for errand in list(_unseen):
         if errand.owner is owner and errand.thread not in (None, threading.current_thread()):
-            errand.thread.join()  # type: ignore[union-attr]
+            errand.thread.join()
 
 
 def take_failure(owner: object) -> BaseException | None:
