@@ -10,7 +10,7 @@ from funcol._arguments import SIGNED, UNSIGNED
 from funcol._calls import Call, Kind
 from subclass_core._internals import without_autocast
 
-_COMBINE: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
+_COMBINE: dict[str, Callable[..., Tensor]] = {
     "sum": torch.add,
     "avg": torch.add,
     "product": torch.mul,
@@ -47,6 +47,18 @@ def reduce(parts: Sequence[Tensor], reduction: str) -> Tensor:
     if reduction == "avg":
         divide(total, len(parts))
     return total
+
+
+def reduce_into(out: Tensor, parts: Sequence[Tensor], reduction: str) -> None:
+    """`reduce` for two or more parts, of which `out` may be one."""
+    dtype = parts[0].dtype
+    if dtype in ACCUMULATORS or dtype in _SIGNED_TWINS:
+        out.copy_(reduce(parts, reduction))
+        return
+    combine = _COMBINE[reduction]
+    combine(functools.reduce(combine, parts[:-1]), parts[-1], out=out)
+    if reduction == "avg":
+        divide(out, len(parts))
 
 
 def divide(total: Tensor, count: int) -> None:

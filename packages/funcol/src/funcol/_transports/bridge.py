@@ -13,6 +13,8 @@ from funcol._errors import CollectiveError
 from funcol._transports.arithmetic import as_bytes, concatenate
 from funcol._transports.failure_detector import FailureDetector
 
+# Up to here another trip between hosts costs more than copying or sending the whole message.
+ONE_TRIP_BYTES = 64 * 1024
 _WATCH_EVERY = timedelta(milliseconds=50)
 
 
@@ -22,26 +24,41 @@ class Bridge:
         self, meeting: Rendezvous, leaders: Sequence[int], detector: FailureDetector
     ) -> None:
         self._others = [peer for peer in leaders if peer != meeting.rank]
-        self._detector = detector
+        self._host, self._detector = leaders.index(meeting.rank), detector
         # Longer than the failure detector's, whose error names the rank.
         timeout = timedelta(seconds=2 * meeting.deadline.timeout + 30)
-        self._group = _torch.new_gloo(
-            f"{meeting.key}/leaders", leaders.index(meeting.rank), len(leaders), timeout
-        )
+        self._group = _torch.new_gloo(f"{meeting.key}/leaders", self._host, len(leaders), timeout)
 
     def swap(self, pieces: Sequence[Tensor], sizes: Sequence[int]) -> Sequence[Tensor]:
         """Send vector `i` to host `i`, and return the vectors, of `sizes`, that the hosts sent."""
         sent = concatenate(pieces)
         received, width = sent.new_empty(sum(sizes)), sent.element_size()
-        work = self._group.alltoall_base(
-            as_bytes(received),
-            as_bytes(sent),
-            [size * width for size in sizes],
-            [piece.nbytes for piece in pieces],
-        )
+        lengths = [size * width for size in sizes], [piece.nbytes for piece in pieces]
+        self._exchange(received, sent, *lengths)
+        return received.split_with_sizes(list(sizes))
+
+    def trade(self, pieces: Sequence[Tensor], targets: Sequence[Tensor], nbytes: int) -> None:
+        """Send vector `i` to each other host `i`, and fill target `i` with what it sent.
+
+        `nbytes` is a size of the whole message on which all hosts agree.
+        """
+        count, own = len(pieces), self._host
+        if count > 2 and nbytes <= ONE_TRIP_BYTES:
+            parts = self.swap(pieces, [len(target) for target in targets])
+            for host in set(range(count)) - {own}:
+                targets[host].copy_(parts[host])
+            return
+        # gloo takes one buffer each way. With one partner each way, those need no packing.
+        for shift in range(1, count):
+            to, of = (own + shift) % count, (own - shift) % count
+            received = [targets[of].nbytes * (host == of) for host in range(count)]
+            sent = [pieces[to].nbytes * (host == to) for host in range(count)]
+            self._exchange(targets[of], pieces[to], received, sent)
+
+    def _exchange(self, target: Tensor, source: Tensor, *lengths: list[int]) -> None:
+        work = self._group.alltoall_base(as_bytes(target), as_bytes(source), *lengths)
         with _torch.abandoning_on_error(self._group, work):
             self._wait(work)
-        return received.split_with_sizes(list(sizes))
 
     def _wait(self, work: _torch.Work) -> None:
         start = time.monotonic()

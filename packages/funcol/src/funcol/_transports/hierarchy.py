@@ -28,18 +28,15 @@ from funcol._check import (
 from funcol._coordination.deadline import out_of_step_error
 from funcol._coordination.open_files import require_files
 from funcol._coordination.rendezvous import Rendezvous
-from funcol._transports.arithmetic import ACCUMULATORS, as_bytes, concatenate, divide, reduce
-from funcol._transports.bridge import Bridge
+from funcol._transports.arithmetic import ACCUMULATORS, as_bytes, concatenate, divide, reduce_into
+from funcol._transports.bridge import ONE_TRIP_BYTES, Bridge
 from funcol._transports.failure_detector import FailureDetector
 from funcol._transports.heartbeats import HeartbeatError
 from funcol._transports.hosts import Hosts
 from funcol._transports.interface import Transport
+from funcol._transports.results import result_memory
 from funcol._transports.segment import SegmentError
 from funcol._transports.shared_memory import SharedMemoryTransport
-from funcol._transports.solo import SoloTransport
-
-# Up to here a second trip between hosts costs more than sending every host the whole message.
-_ONE_SHOT_BYTES = 64 * 1024
 
 
 @final
@@ -51,10 +48,11 @@ class HierarchicalTransport(Transport):
         self._host = next(index for index, host in enumerate(hosts) if self._rank in host)
         self._near = hosts[self._host]
         self._by_host = [member for host in hosts for member in host]
+        self._is_in_order = self._by_host == sorted(self._by_host)
         leaders = [host[0] for host in hosts]
         require_files(meeting, len(self._ranks) + len(leaders), HeartbeatError)
         self._detector = FailureDetector(meeting, leaders)
-        self._local: Transport = SoloTransport()
+        self._local: Transport | None = None
         self._bridge: Bridge | None = None
         self._turn = threading.RLock()
         self._in_step = True
@@ -74,6 +72,10 @@ class HierarchicalTransport(Transport):
             raise
 
     def run(self, call: Call, tensor: Tensor) -> Tensor:
+        self.run_into(call, tensor, result := result_memory.allocate(tensor, call.result_shape))
+        return result
+
+    def run_into(self, call: Call, tensor: Tensor, out: Tensor) -> None:
         with self._turn:
             if not self._in_step:
                 raise out_of_step_error(self._ranks, call)
@@ -83,7 +85,7 @@ class HierarchicalTransport(Transport):
                 agreed, are_near, layouts = self._compare(call)
                 self._detector.compared = True
                 if agreed and are_near:
-                    result = self._carry_out(call, tensor.detach(), layouts)
+                    self._carry_out(call, tensor.detach(), _vector(out.data), layouts)
                 elif not agreed:
                     reports = self._gather(encode_report(call), [REPORT_BYTES] * len(self._ranks))
                 self._detector.finish()
@@ -94,13 +96,14 @@ class HierarchicalTransport(Transport):
             if agreed and not are_near:
                 raise StampsDiffer
             if agreed:
-                return result
+                return
             texts = decode_reports(torch.cat(reports))
             raise mismatch_error(self._detector.number, self._ranks, texts)
 
     def close(self) -> None:
         self._in_step = False
-        self._local.close()
+        if self._local is not None:
+            self._local.close()
         self._detector.close()
         self._bridge = None
 
@@ -119,59 +122,65 @@ class HierarchicalTransport(Transport):
         agreed, are_near = self._locally(_calls.broadcast, verdict, 0).tolist()
         return bool(agreed), bool(are_near), rows[:, 3:]
 
-    def _carry_out(self, call: Call, tensor: Tensor, layouts: Tensor) -> Tensor:
-        if call.kind is Kind.ALL_REDUCE and not call.result_bytes:  # It is only compared.
-            flat = tensor
-        elif call.kind is Kind.ALL_REDUCE:
-            flat = self._all_reduce(call, tensor)
+    def _carry_out(self, call: Call, tensor: Tensor, out: Tensor, layouts: Tensor) -> None:
+        """`out` is the result, as a vector."""
+        if call.kind is Kind.ALL_REDUCE:
+            if call.result_bytes:  # Or else it is only compared.
+                self._all_reduce(call, _vector(tensor), out)
         elif call.kind is Kind.REDUCE_SCATTER:
-            flat = self._reduce_scatter(call, tensor)
+            self._reduce_scatter(call, tensor, out)
         elif call.kind is Kind.ALL_TO_ALL:
-            flat = self._all_to_all(call, tensor, layouts)
+            self._all_to_all(call, tensor, as_bytes(out), layouts)
         elif call.kind is Kind.BROADCAST:
             sizes = [tensor.nbytes * (peer == call.source) for peer in range(len(self._ranks))]
-            flat = self._gather(as_bytes(tensor)[: sizes[self._rank]], sizes)[call.source]
+            self._gather_by_host(as_bytes(tensor)[: sizes[self._rank]], sizes, as_bytes(out))
         else:
             shapes = [with_length(call.result_shape, call.dim, n) for n in call.received]
             sizes = [math.prod(shape) * tensor.element_size() for shape in shapes]
-            parts = zip(self._gather(as_bytes(tensor), sizes), shapes, strict=True)
-            return concatenate([_filled(tensor, shape, part) for part, shape in parts], call.dim)
-        return _filled(tensor, call.result_shape, flat)
+            if self._is_in_order and math.prod(call.result_shape[: call.dim]) == 1:
+                self._gather_by_host(as_bytes(tensor), sizes, as_bytes(out))
+                return
+            places = out.view(call.result_shape).split_with_sizes(call.received, call.dim)
+            for place, part in zip(places, self._gather(as_bytes(tensor), sizes), strict=True):
+                if place.numel():
+                    place.copy_(part.view(out.dtype).view(place.shape))
 
     def _gather(self, data: Tensor, sizes: Sequence[int]) -> list[Tensor]:
         """Return every member's bytes, in group order."""
-        own = self._locally(_calls.all_gather, data, 0, tuple(sizes[peer] for peer in self._near))
-        if self._bridge:
-            totals = [sum(sizes[peer] for peer in host) for host in self._hosts]
-            whole = torch.cat(list(self._bridge.swap([own] * len(totals), totals)))
-        else:
-            whole = data.new_empty(sum(sizes))
-        whole = self._locally(_calls.broadcast, whole, 0)
+        self._gather_by_host(data, sizes, whole := _scratch(data, sum(sizes)))
         parts = whole.split_with_sizes([sizes[peer] for peer in self._by_host])
         placed = dict(zip(self._by_host, parts, strict=True))
         return [placed[peer] for peer in range(len(sizes))]
 
-    def _all_reduce(self, call: Call, tensor: Tensor) -> Tensor:
-        partial, count = self._reduce_host(call, tensor).view(-1), len(self._hosts)
-        if not self._bridge:
-            total = tensor.new_empty(len(partial))
-        elif count == 2 or partial.nbytes <= _ONE_SHOT_BYTES:
-            total = self._reduce_hosts(self._bridge, call, [partial] * count)
-        else:
-            slices = partial.tensor_split(count)
-            own = self._reduce_hosts(self._bridge, call, slices)
-            total = concatenate(self._bridge.swap([own] * count, [len(s) for s in slices]))
-        return self._locally(_calls.broadcast, total, 0)
-
-    def _reduce_scatter(self, call: Call, tensor: Tensor) -> Tensor:
-        pieces = self._reduce_host(call, tensor).split_with_sizes(call.sent, call.dim)
-        total = tensor.new_empty(0)
+    def _gather_by_host(self, data: Tensor, sizes: Sequence[int], whole: Tensor) -> None:
+        totals = [sum(sizes[peer] for peer in host) for host in self._hosts]
+        blocks, near = whole.split_with_sizes(totals), tuple(sizes[peer] for peer in self._near)
+        own = self._locally(_calls.all_gather, data, 0, near, out=blocks[self._host])
         if self._bridge:
-            bundles = [torch.cat([pieces[peer].flatten() for peer in host]) for host in self._hosts]
-            total = self._reduce_hosts(self._bridge, call, bundles)
-        return self._hand_out(total, [pieces[peer].numel() for peer in self._near])
+            self._bridge.trade([own] * len(blocks), blocks, len(whole))
+        self._locally(_calls.broadcast, whole, 0, out=whole)
 
-    def _all_to_all(self, call: Call, tensor: Tensor, layouts: Tensor) -> Tensor:
+    def _all_reduce(self, call: Call, tensor: Tensor, out: Tensor) -> None:
+        partial, count = self._reduce_host(call, tensor), len(self._hosts)
+        if self._bridge and (count == 2 or partial.nbytes <= ONE_TRIP_BYTES):
+            self._reduce_hosts(self._bridge, call, [partial] * count, out)
+        elif self._bridge:
+            slices = out.tensor_split(count)
+            self._reduce_hosts(self._bridge, call, partial.tensor_split(count), slices[self._host])
+            self._bridge.trade([slices[self._host]] * count, slices, out.nbytes)
+        self._locally(_calls.broadcast, out, 0, out=out)
+
+    def _reduce_scatter(self, call: Call, tensor: Tensor, out: Tensor) -> None:
+        partial, total = self._reduce_host(call, tensor), out[:0]
+        pieces = partial.split_with_sizes(call.sent, call.dim)
+        sizes = [pieces[peer].numel() for peer in self._near]
+        if self._bridge:
+            bundles = [_joined([pieces[peer] for peer in host]) for host in self._hosts]
+            total = out if len(sizes) == 1 else _scratch(out, sum(sizes))
+            self._reduce_hosts(self._bridge, call, bundles, total)
+        self._hand_out(total, sizes, out)
+
+    def _all_to_all(self, call: Call, tensor: Tensor, out: Tensor, layouts: Tensor) -> None:
         size, near = len(self._ranks), range(len(self._near))
         rows = (layouts * (math.prod(tensor.shape[1:]) * tensor.element_size())).tolist()
         sent, received = [row[:size] for row in rows], [row[size:] for row in rows]
@@ -190,19 +199,30 @@ class HierarchicalTransport(Transport):
                 keys = [(i, peer) for peer in host for i in near]
                 inbox.update(zip(keys, bundle.split_with_sizes(row), strict=True))
             data = torch.cat([inbox[key] for key in sorted(inbox)])
-        return self._hand_out(data, [sum(row) for row in received])
+        self._hand_out(data, [sum(row) for row in received], out)
 
     def _reduce_host(self, call: Call, tensor: Tensor) -> Tensor:
         """Half types stay wide, and averages undivided, until every host's part is in."""
+        if len(self._hosts) == len(self._ranks):  # No host has a sum to keep wide.
+            return tensor
         wide = tensor.to(ACCUMULATORS.get(tensor.dtype, tensor.dtype))
         return self._locally(_calls.all_reduce, wide, _undivided(call.reduction))
 
-    def _reduce_hosts(self, bridge: Bridge, call: Call, pieces: Sequence[Tensor]) -> Tensor:
-        parts = bridge.swap(pieces, [len(pieces[self._host])] * len(pieces))
-        total = reduce(parts, _undivided(call.reduction))
+    def _reduce_hosts(
+        self, bridge: Bridge, call: Call, pieces: Sequence[Tensor], out: Tensor
+    ) -> None:
+        own, count = pieces[self._host], len(pieces)
+        parts = list(_scratch(own, count - 1, len(own)))
+        parts.insert(self._host, own)
+        bridge.trade(pieces, parts, math.prod(call.operand.shape) * own.element_size())
+        if count == len(self._ranks):
+            reduce_into(out, parts, call.reduction)
+            return
+        total = out if own.dtype == out.dtype else _scratch(own, len(own))
+        reduce_into(total, parts, _undivided(call.reduction))
         if call.reduction == "avg":
             divide(total, len(self._ranks))
-        return total.to(call.operand.dtype)
+        out.copy_(total)
 
     def _collect(self, data: Tensor, sizes: Sequence[int]) -> Tensor:
         """Bring the vectors of this host's ranks to its leader."""
@@ -210,17 +230,32 @@ class HierarchicalTransport(Transport):
         received = tuple(sizes) if self._bridge else nothing
         return self._locally(_calls.all_to_all, data, received, (len(data), *nothing[1:]))
 
-    def _hand_out(self, data: Tensor, sizes: Sequence[int]) -> Tensor:
+    def _hand_out(self, data: Tensor, sizes: Sequence[int], out: Tensor) -> None:
         """Split the leader's vector among this host's ranks."""
         nothing = (0,) * len(sizes)
         received = (sizes[self._near.index(self._rank)], *nothing[1:])
         sent = tuple(sizes) if self._bridge else nothing
-        return self._locally(_calls.all_to_all, data, received, sent)
+        self._locally(_calls.all_to_all, data, received, sent, out=out)
 
-    def _locally(self, describe: Callable[..., Call], tensor: Tensor, *arguments: Any) -> Tensor:
+    def _locally(
+        self,
+        describe: Callable[..., Call],
+        tensor: Tensor,
+        *arguments: Any,
+        out: Tensor | None = None,
+    ) -> Tensor:
+        """Return the result, which for a rank alone on its host may be `tensor` itself."""
+        if self._local is None:
+            return (
+                tensor if out is None or out.data_ptr() == tensor.data_ptr() else out.copy_(tensor)
+            )
         place = self._near.index(self._rank)
         operand = Operand(tensor.dtype, tuple(tensor.shape), place, len(self._near))
-        return self._local.run(_described(describe, operand, *arguments), tensor)
+        call = _described(describe, operand, *arguments)
+        if out is None:
+            return self._local.run(call, tensor)
+        self._local.run_into(call, tensor, out)
+        return out
 
 
 @functools.lru_cache(maxsize=4096)
@@ -242,8 +277,14 @@ def _undivided(reduction: str) -> str:
     return "sum" if reduction == "avg" else reduction
 
 
-def _filled(like: Tensor, shape: Sequence[int], data: Tensor) -> Tensor:
-    """A result must own its memory: a view would forbid writes and keep its base alive."""
-    result = like.new_empty(shape)
-    as_bytes(result).copy_(as_bytes(data))
-    return result
+def _vector(tensor: Tensor) -> Tensor:
+    return tensor.as_strided((tensor.numel(),), (1,))
+
+
+def _joined(pieces: Sequence[Tensor]) -> Tensor:
+    vectors = [_vector(piece.contiguous()) for piece in pieces]
+    return vectors[0] if len(vectors) == 1 else concatenate(vectors)
+
+
+def _scratch(like: Tensor, *shape: int) -> Tensor:
+    return result_memory.allocate(like, shape)
