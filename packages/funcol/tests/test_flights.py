@@ -1,5 +1,6 @@
 """Collectives that start now and finish later."""
 
+import functools
 import os
 import threading
 import time
@@ -7,7 +8,7 @@ import time
 import pytest
 import torch
 import torch.distributed as dist
-from plain_arithmetic import assert_same, reduced, sample
+from plain_arithmetic import assert_same, sample
 from torch._subclasses import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from unsupervised_ranks import start
@@ -23,15 +24,22 @@ from funcol._internals import (
     start_reduce_scatter,
 )
 
+REDUCTIONS = [
+    (torch.float64, "sum", torch.add),
+    (torch.bfloat16, "max", torch.maximum),
+    (torch.int16, "bxor", torch.bitwise_xor),
+]
+
 
 def fly_everything(group=None, device="cpu"):
     group = group or tuple(range(funcol.get_world_size()))
     rank, size = group.index(funcol.get_rank()), len(group)
     flights, checks = [], []
     for length in (0, 5, 70_001):
-        for dtype, op in [(torch.float64, "sum"), (torch.bfloat16, "max"), (torch.int16, "bxor")]:
+        for dtype, op, combine in REDUCTIONS:
             inputs = [sample((size * length,), dtype, peer) for peer in range(size)]
-            total, own = reduced(inputs, op), slice(rank * length, (rank + 1) * length)
+            total = functools.reduce(combine, inputs)
+            own = slice(rank * length, (rank + 1) * length)
             gathered = torch.cat([x.view(size, length)[peer] for peer, x in enumerate(inputs)])
             for tag, is_shared in [("", False), ("", True), ("beside", True)]:
                 x, y, z, w = (inputs[rank].to(device, copy=True) for _ in range(4))

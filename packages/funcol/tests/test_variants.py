@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from plain_arithmetic import DTYPES, assert_same, reduced, sample
 
 import funcol
+from funcol._world.context import find_group
 
 GROUP = (2, 0, 1)
 shapes = st.lists(st.integers(0, 4), max_size=3)
@@ -83,6 +84,50 @@ def test_coalesced(run, size, kinds):
             assert_same(total, reduced(parts, "sum"))
             assert_same(whole, torch.cat(parts))
             assert_same(piece, reduced(parts, "sum")[..., rank : rank + 1])
+
+
+def coalesce_alike(compiler):
+    """Return results and gradients, packed and one by one, and how many collectives each took."""
+    rank, group = funcol.get_rank(), find_group(GROUP)
+
+    def packed(xs):
+        return [
+            *funcol.all_reduce_coalesced(xs, "max", GROUP),
+            *funcol.all_gather_into_tensor_coalesced([xs[0].sum(), *xs], GROUP),
+            *funcol.reduce_scatter_tensor_coalesced(xs, "avg", [1, 0, -1, 0], GROUP),
+        ]
+
+    def singly(xs):
+        pairs = zip(xs, [1, 0, -1, 0], strict=True)
+        return [
+            *(funcol.all_reduce(x, "max", GROUP) for x in xs),
+            *(funcol.all_gather_tensor(x, 0, GROUP) for x in [xs[0].sum(), *xs]),
+            *(funcol.reduce_scatter_tensor(x, "avg", dim, GROUP) for x, dim in pairs),
+        ]
+
+    def outcome(function):
+        xs = [sample(shape, torch.float64, rank) for shape in [(2, 4), (5, 3), (3, 0), (1,)]]
+        leaves, before = [x.requires_grad_() for x in xs[:2]], group.begun
+        results = function(xs)
+        count = group.begun - before
+        loss = sum(result.square().sum() for result in results) * (rank + 1)
+        needs = [result.requires_grad for result in results]
+        return count, (results, needs, torch.autograd.grad(loss, leaves))
+
+    if compiler:
+        packed = torch.compile(packed, backend=compiler, fullgraph=True, dynamic=True)
+    (count, actual), (_, expected) = outcome(packed), outcome(singly)
+    torch.testing.assert_close(actual, expected)
+    # Only the shapes differ, which packing must not hide.
+    xs = [torch.ones(2 + (rank == 0)), torch.ones(3 - (rank == 0))]
+    with pytest.raises(funcol.CollectiveMismatchError, match=r"\[5\], packed from \[3\], \[2\]"):
+        funcol.all_reduce_coalesced(xs, "sum", GROUP)
+    return count
+
+
+@pytest.mark.parametrize("compiler", [None, "aot_eager"])
+def test_a_coalesced_call_is_one_collective(run_native, compiler):
+    assert run_native(3, coalesce_alike, compiler) == [3] * 3
 
 
 X = torch.ones(2)

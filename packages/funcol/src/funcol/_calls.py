@@ -4,8 +4,8 @@ import enum
 import hashlib
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
-from typing import NamedTuple, final
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple, final
 
 import torch
 
@@ -59,6 +59,8 @@ class Call:
     received: tuple[int, ...] = ()
     # What is wrong on this rank alone. It spoils the digest, so that the others hear of it.
     fault: str = ""
+    # The tensors that a coalesced call has packed into its one.
+    packed: str = ""
     digest: int = field(init=False)
     balance: int = field(init=False)
     result_bytes: int = field(init=False)
@@ -85,9 +87,8 @@ class Call:
             debit = sum(_digest(peer, rank, rows) for peer, rows in enumerate(self.received))
             self.balance = (credit - debit) % WORD
         spoiler = rank if self.fault else None
-        self.digest = _digest(
-            self.kind.value, self.reduction, dtype, self.dim, self.source, shared, spoiler
-        )
+        facts = self.reduction, dtype, self.dim, self.source, self.packed
+        self.digest = _digest(self.kind.value, *facts, shared, spoiler)
 
     def signed_words(self) -> list[int]:
         """Return the digest, the balance and the stamp as an int64 tensor can hold them."""
@@ -114,7 +115,7 @@ class Call:
             Kind.BROADCAST: f"src={self.source}",
         }[self.kind]
         dtype = str(self.operand.dtype).removeprefix("torch.")
-        text = f"{self.kind.value}({arguments}) {dtype}{list(self.operand.shape)}"
+        text = f"{self.kind.value}({arguments}) {dtype}{list(self.operand.shape)}{self.packed}"
         return f"{text}, {self.fault}" if self.fault else text
 
 
@@ -151,6 +152,16 @@ def all_to_all(
 def broadcast(operand: Operand, src: int) -> Call:
     source = checked_source(src, operand.group_size)
     return Call(Kind.BROADCAST, operand, operand.shape, source=source)
+
+
+def coalesced(operand: Operand, request: tuple[Any, ...], shapes: Sequence[int]) -> Call:
+    """`shapes` has, for each packed tensor, the dimension to split, its rank and its lengths."""
+    numbers, texts = iter(shapes), []
+    for dim in numbers:
+        shape = [next(numbers) for _ in range(next(numbers))]
+        texts.append(f"{shape} along {dim}" if dim else str(shape))
+    call: Call = request[0](operand, *request[1:])
+    return replace(call, packed=f", packed from {', '.join(texts)}")
 
 
 def _digest(*facts: object) -> int:

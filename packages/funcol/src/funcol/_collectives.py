@@ -73,7 +73,7 @@ def all_reduce(self: Tensor, reduceOp: str, group: GroupLike, tag: str = "") -> 
             return _RUN[switch.current](direct, request, self)
     found = locate(group, tag)
     reduction = checked_reduction(reduceOp, checked_tensor(self).dtype)
-    return _dispatch("all_reduce", self, reduction, found.name)
+    return dispatch("all_reduce", self, reduction, found.name)
 
 
 def all_gather_tensor(
@@ -121,7 +121,7 @@ def all_gather_tensor(
             return _RUN[switch.current](direct, request, self)
     found = locate(group, tag)
     dim, sizes = gather_layout(self.shape, gather_dim, sizes, found.size)
-    return _dispatch("all_gather_into_tensor", self, dim, list(sizes), found.name)
+    return dispatch("all_gather_into_tensor", self, dim, list(sizes), found.name)
 
 
 def reduce_scatter_tensor(
@@ -175,7 +175,7 @@ def reduce_scatter_tensor(
     found = locate(group, tag)
     reduction = checked_reduction(reduceOp, checked_tensor(self).dtype)
     dim, sizes = scatter_layout(self.shape, scatter_dim, sizes, found.size)
-    return _dispatch(
+    return dispatch(
         "reduce_scatter_tensor", self, reduction, dim, list(sizes), sizes[found.rank], found.name
     )
 
@@ -224,7 +224,7 @@ def all_to_all_single(
             return _RUN[switch.current](direct, request, self)
     found = locate(group, tag)
     received, sent = exchange_layout(checked_tensor(self).shape, received, sent, found.size)
-    return _dispatch("all_to_all_single", self, list(received), list(sent), found.name)
+    return dispatch("all_to_all_single", self, list(received), list(sent), found.name)
 
 
 def broadcast(self: Tensor, src: int, group: GroupLike, tag: str = "") -> Tensor:
@@ -259,7 +259,7 @@ def broadcast(self: Tensor, src: int, group: GroupLike, tag: str = "") -> Tensor
             return _RUN[switch.current](direct, request, self)
     found = locate(group, tag)
     source = checked_source(src, found.size)
-    return _dispatch("broadcast", checked_tensor(self), source, found.name)
+    return dispatch("broadcast", checked_tensor(self), source, found.name)
 
 
 def _start(group: Group, request: Request, tensor: Tensor) -> Tensor:
@@ -274,7 +274,7 @@ def _run_first(group: Group, request: Request, tensor: Tensor) -> Tensor:
 _RUN = {"native": Group.run, "legacy": _start, None: _run_first}
 
 
-def _dispatch(name: str, tensor: Tensor, *arguments: Any) -> Tensor:
+def dispatch(name: str, tensor: Tensor, *arguments: Any) -> Tensor:
     backend = current_backend()
     if forward_ad_active() and forward_ad.unpack_dual(tensor).tangent is not None:
         raise NotImplementedError(

@@ -1,17 +1,24 @@
 """Collectives that are made of the five basic ones."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
 
+import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from funcol._arguments import checked_permutation, checked_reduction, checked_tensor, scatter_layout
+from funcol._backend import current_backend
 from funcol._collectives import (
     all_gather_tensor,
     all_reduce,
     all_to_all_single,
+    dispatch,
     reduce_scatter_tensor,
 )
 from funcol._operators.tracing import locate
+from funcol._transports.arithmetic import concatenate
 from funcol._world.groups import GroupLike
 
 
@@ -46,15 +53,13 @@ def permute_tensor(self: Tensor, src_dst: Sequence[int], group: GroupLike, tag: 
     return all_to_all_single(row, received, sent, place.name).squeeze(0)
 
 
-# A list goes tensor by tensor. Packing it would cost the engine more in copies than it saves in
-# calls, hide the shapes from the call check, and tie the results to one block of memory. Arguments
-# are checked first, so that a bad one leaves nothing half sent.
+# Arguments are checked first, so that a bad one leaves nothing half sent.
 
 
 def all_reduce_coalesced(
     self: Sequence[Tensor], reduceOp: str, group: GroupLike, tag: str = ""
 ) -> list[Tensor]:
-    """Return `all_reduce` of each tensor of a list, from one collective a tensor.
+    """Return `all_reduce` of each tensor of a list, from one collective for each dtype.
 
     Args:
         self: This rank's tensors, which may differ from each other in shape and dtype.
@@ -66,9 +71,16 @@ def all_reduce_coalesced(
         TypeError: The input is not a list or tuple of tensors. Other errors are as for one tensor.
     """
     name = locate(group, tag).name
-    for tensor in _checked_list(self):
-        checked_reduction(reduceOp, tensor.dtype)
-    return [all_reduce(tensor, reduceOp, name) for tensor in self]
+    reductions = [checked_reduction(reduceOp, tensor.dtype) for tensor in _checked_list(self)]
+
+    def carry_out(tensors: list[Tensor], dims: list[int]) -> list[Tensor]:
+        if len(tensors) == 1:
+            return [all_reduce(tensors[0], reduceOp, name)]
+        shapes = _shapes(tensors, dims)
+        total = dispatch("all_reduce.coalesced", _packed(tensors), reductions[0], shapes, name)
+        return _unpacked(total, [tensor.shape for tensor in tensors], tensors)
+
+    return _by_pack(carry_out, list(self), [0] * len(self))
 
 
 def all_gather_into_tensor_coalesced(
@@ -84,8 +96,18 @@ def all_gather_into_tensor_coalesced(
     Raises:
         TypeError: The input is not a list or tuple of tensors. Other errors are as for one tensor.
     """
-    name = locate(group, tag).name
-    return [all_gather_tensor(tensor, 0, name) for tensor in _checked_list(self)]
+    place = locate(group, tag)
+
+    def carry_out(tensors: list[Tensor], dims: list[int]) -> list[Tensor]:
+        if len(tensors) == 1:
+            return [all_gather_tensor(tensors[0], 0, place.name)]
+        own = _packed(tensors)
+        arguments = 0, [own.size(0)] * place.size, _shapes(tensors, dims), place.name
+        rows = dispatch("all_gather_into_tensor.coalesced", own, *arguments)
+        shapes = [(place.size * (t.size(0) if t.ndim else 1), *t.shape[1:]) for t in tensors]
+        return _unpacked(rows.view(place.size, own.size(0)), shapes, tensors)
+
+    return _by_pack(carry_out, _checked_list(self), [0] * len(self))
 
 
 def reduce_scatter_tensor_coalesced(
@@ -95,7 +117,7 @@ def reduce_scatter_tensor_coalesced(
     group: GroupLike,
     tag: str = "",
 ) -> list[Tensor]:
-    """Return `reduce_scatter_tensor` of each tensor of a list, from one collective a tensor.
+    """Return `reduce_scatter_tensor` of each tensor of a list, from one collective for each dtype.
 
     Args:
         inputs: This rank's tensors, which may differ from each other in shape and dtype.
@@ -114,11 +136,72 @@ def reduce_scatter_tensor_coalesced(
             f"scatter_dim={scatter_dim!r} does not fit {len(inputs)} tensors. "
             "Pass a list with one dimension for each."
         )
-    pairs = list(zip(inputs, scatter_dim, strict=True))
-    for tensor, dim in pairs:
-        checked_reduction(reduceOp, tensor.dtype)
-        scatter_layout(tensor.shape, dim, None, place.size)
-    return [reduce_scatter_tensor(tensor, reduceOp, dim, place.name) for tensor, dim in pairs]
+    reductions = [checked_reduction(reduceOp, tensor.dtype) for tensor in inputs]
+    pairs = zip(inputs, scatter_dim, strict=True)
+    checked = [scatter_layout(tensor.shape, dim, None, place.size)[0] for tensor, dim in pairs]
+
+    def carry_out(tensors: list[Tensor], dims: list[int]) -> list[Tensor]:
+        if len(tensors) == 1:
+            return [reduce_scatter_tensor(tensors[0], reduceOp, dims[0], place.name)]
+        splits = [
+            tensor.split_with_sizes(scatter_layout(tensor.shape, dim, None, place.size)[1], dim)
+            for tensor, dim in zip(tensors, dims, strict=True)
+        ]
+        rows = [[pieces[rank] for pieces in splits] for rank in range(place.size)]
+        sizes = [sum([piece.numel() for piece in row]) for row in rows]
+        arguments = reductions[0], 0, sizes, sizes[place.rank], _shapes(tensors, dims), place.name
+        whole = _packed([piece for row in rows for piece in row])
+        total = dispatch("reduce_scatter_tensor.coalesced", whole, *arguments)
+        return _unpacked(total, [piece.shape for piece in rows[place.rank]], tensors)
+
+    return _by_pack(carry_out, inputs, checked)
+
+
+def _by_pack(
+    carry_out: Callable[[list[Tensor], list[int]], list[Tensor]],
+    tensors: list[Tensor],
+    dims: list[int],
+) -> list[Tensor]:
+    """On legacy each tensor goes alone, since unpacking would wait for the result."""
+    packs: dict[Any, list[int]] = {}
+    for index, tensor in enumerate(tensors):
+        can_pack = current_backend() == "native" and tensor.layout == torch.strided
+        key = (tensor.dtype, tensor.device) if can_pack and not tensor.is_quantized else index
+        packs.setdefault(key, []).append(index)
+    results = list(tensors)
+    for pack in packs.values():
+        made = carry_out([tensors[at] for at in pack], [dims[at] for at in pack])
+        for at, result in zip(pack, made, strict=True):
+            results[at] = result
+    return results
+
+
+def _shapes(tensors: list[Tensor], dims: list[int]) -> list[int]:
+    """As `_calls.coalesced` takes them."""
+    return [n for t, dim in zip(tensors, dims, strict=True) for n in (dim, t.ndim, *t.shape)]
+
+
+def _packed(tensors: list[Tensor]) -> Tensor:
+    vectors = [tensor.reshape(-1) for tensor in tensors]
+    if not is_dynamo_compiling():
+        return concatenate(vectors)
+    with torch.autocast(vectors[0].device.type, enabled=False):  # The way that Dynamo can follow.
+        return torch.cat(vectors)
+
+
+def _unpacked(
+    packed: Tensor, shapes: Sequence[Sequence[int]], inputs: list[Tensor]
+) -> list[Tensor]:
+    """Split along the last dimension, into results that each own their memory."""
+    rows = packed.size(0) if packed.ndim == 2 else 1
+    lengths = [math.prod(shape) // rows for shape in shapes]
+    results = []
+    for part, shape, given in zip(
+        packed.split_with_sizes(lengths, -1), shapes, inputs, strict=True
+    ):
+        part = part.detach() if part.requires_grad and not given.requires_grad else part
+        results.append(part.reshape(shape).clone(memory_format=torch.contiguous_format))
+    return results
 
 
 def _checked_list(tensors: Sequence[Tensor]) -> list[Tensor]:

@@ -9,6 +9,7 @@ Each collective has one more argument than is listed here, `after`, which only `
 
 import functools
 from collections.abc import Callable
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import torch
@@ -84,6 +85,28 @@ _OPERATORS = {
 }
 
 
+def _coalesced(plain: _Operator) -> _Operator:
+    """The overload for a list that is packed into one vector. The ranks compare its `shapes`."""
+
+    def request(group: Group, *arguments: Any) -> Request:
+        assert plain.request is not None, "only a collective is coalesced"
+        return _calls.coalesced, plain.request(group, *arguments[:-1]), tuple(arguments[-1])
+
+    return _Operator(
+        plain.arguments.replace("str group_name", "SymInt[] shapes, str group_name"),
+        request,
+        lambda *arguments: plain.shape(*arguments[:-1]),
+        lambda *arguments: plain.gradient(*arguments[:-2], arguments[-1]),
+        plain.save,
+    )
+
+
+_OPERATORS |= {
+    f"{name}.coalesced": _coalesced(_OPERATORS[name])
+    for name in ("all_reduce", "all_gather_into_tensor", "reduce_scatter_tensor")
+}
+
+
 def run_and_wait(backend: Backend, name: str, *arguments: Any) -> Tensor:
     """Call an operator and its wait, as a graph should hold them."""
     return operators[backend]["wait_tensor"](operators[backend][name](*arguments))
@@ -141,7 +164,8 @@ def _register(backend: Backend, library: torch.library.Library) -> dict[str, Cal
             lib=library,
         )
     namespace = getattr(torch.ops, library.ns)
-    overloads = {name: getattr(namespace, name).default for name in _OPERATORS}
+    paths = {name: name if "." in name else f"{name}.default" for name in _OPERATORS}
+    overloads = {name: attrgetter(path)(namespace) for name, path in paths.items()}
     for name, operator in _OPERATORS.items():
         if operator.request is not None:
             keep_in_order(overloads[name], lib=library)
