@@ -32,7 +32,7 @@ KIB, MIB = 2**10, 2**20
 RANKS = 2
 SECONDS_A_TURN = 0.01
 # The least speed, as a multiple of Open MPI's, by bytes.
-TARGETS = {4 * KIB: 0.5, 64 * KIB: 1.3, MIB: 1.3, 16 * MIB: 1.3}
+TARGETS = {4 * KIB: 0.85, 64 * KIB: 1.3, MIB: 1.5, 16 * MIB: 1.3}
 SWEEP = [64 * 4**power for power in range(11)]
 LARGE = 64 * MIB
 

@@ -9,6 +9,7 @@
 #include <mutex>
 #include <new>
 #include <thread>
+#include <utility>
 
 #include "collectives.h"
 
@@ -20,7 +21,7 @@ struct State {
       : collectives(segment, rank, size, cores, find_kernel) {}
 
   Collectives collectives;
-  std::mutex turn;  // Taken without the GIL, because its holder may need the GIL to watch.
+  std::mutex turn;  // Awaited without the GIL, because its holder may need the GIL to watch.
   std::atomic<std::thread::id> holder{};
   std::atomic<unsigned long long> count{0};
   std::atomic<bool> broken{false};
@@ -34,13 +35,30 @@ struct ChannelObject {
 
 State& state_of(PyObject* self) { return *reinterpret_cast<ChannelObject*>(self)->state; }
 
-// Releases the GIL for its lifetime, except while Python decides whether a wait goes on.
+// Once it has released the GIL, it takes it only for Python to decide whether a wait goes on.
 class PythonWatcher final : public Watcher {
  public:
-  PythonWatcher(PyObject* watch, PyObject* context)
-      : watch_(watch), context_(context), thread_(PyEval_SaveThread()) {}
+  PythonWatcher(PyObject* watch, PyObject* context, Target& target)
+      : watch_(watch), context_(context), target_(target) {}
+
+  void release_gil() {
+    if (thread_ == nullptr) thread_ = PyEval_SaveThread();
+  }
   // Not a destructor: at interpreter exit, taking the GIL ends a daemon thread by unwinding it.
-  void take_gil() { PyEval_RestoreThread(thread_); }
+  void take_gil() {
+    if (thread_ != nullptr) PyEval_RestoreThread(std::exchange(thread_, nullptr));
+  }
+
+  bool meanwhile() override {
+    if (target_.make == nullptr) {
+      release_gil();
+      return true;
+    }
+    take_gil();
+    return std::exchange(target_.make, nullptr)(target_);
+  }
+
+  void before_long_wait() override { release_gil(); }
 
   bool keep_waiting(double waited_seconds) override {
     take_gil();
@@ -50,14 +68,15 @@ class PythonWatcher final : public Watcher {
     }
     const bool raised = result == nullptr;
     Py_XDECREF(result);
-    thread_ = PyEval_SaveThread();
+    release_gil();
     return !raised;
   }
 
  private:
   PyObject* const watch_;
   PyObject* const context_;
-  PyThreadState* thread_;
+  Target& target_;
+  PyThreadState* thread_ = nullptr;
 };
 
 PyObject* fail(PyObject* type, const char* message) {
@@ -126,7 +145,7 @@ PyObject* channel_run(PyObject* self, PyObject* const* args, Py_ssize_t count) {
     return fail(PyExc_TypeError, "run takes plan, source, target, watch, context, stamp.");
   }
   const void* source = PyLong_AsVoidPtr(args[1]);
-  void* target = PyLong_AsVoidPtr(args[2]);
+  Target target{PyLong_AsVoidPtr(args[2])};
   const std::uint64_t stamp = PyLong_AsUnsignedLongLongMask(args[5]);
   if (PyErr_Occurred()) return nullptr;
   return run_plan(self, args[0], source, target, args[3], args[4], stamp);
@@ -243,7 +262,7 @@ PyModuleDef module_definition = {
 
 }  // namespace
 
-PyObject* run_plan(PyObject* channel, PyObject* encoded, const void* source, void* target,
+PyObject* run_plan(PyObject* channel, PyObject* encoded, const void* source, Target& target,
                    PyObject* watch, PyObject* context, std::uint64_t stamp) {
   State& state = state_of(channel);
   char* words;
@@ -261,13 +280,17 @@ PyObject* run_plan(PyObject* channel, PyObject* encoded, const void* source, voi
   }
 
   Status status = Status::kAbandoned;
-  PythonWatcher watcher(watch, context);
+  PythonWatcher watcher(watch, context, target);
+  if (target.make == nullptr || !state.turn.try_lock()) {
+    watcher.release_gil();
+    state.turn.lock();
+  }
   {
-    const std::lock_guard<std::mutex> lock(state.turn);
+    const std::lock_guard<std::mutex> lock(state.turn, std::adopt_lock);
     if (!state.broken.load(std::memory_order_relaxed)) {
       state.holder.store(std::this_thread::get_id(), std::memory_order_relaxed);
       state.count.fetch_add(1, std::memory_order_relaxed);
-      status = state.collectives.run(*plan, source, target, watcher, stamp);
+      status = state.collectives.run(*plan, source, target.address, watcher, stamp);
       state.broken.store(status == Status::kAbandoned, std::memory_order_relaxed);
       state.holder.store({}, std::memory_order_relaxed);
     }

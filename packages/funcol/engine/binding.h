@@ -29,8 +29,16 @@ inline PyObject* decline() {
   return Py_NewRef(Py_None);
 }
 
+// Where a result goes. A small one is made while this rank's part travels to the peers, and its
+// collective keeps the GIL unless it has to wait for long.
+struct Target {
+  void* address = nullptr;
+  // Makes the result and sets `address`, or else sets an error and returns false.
+  bool (*make)(Target& self) = nullptr;
+};
+
 // `Channel.run`, with the addresses unpacked.
-PyObject* run_plan(PyObject* channel, PyObject* plan, const void* source, void* target,
+PyObject* run_plan(PyObject* channel, PyObject* plan, const void* source, Target& target,
                    PyObject* watch, PyObject* context, std::uint64_t stamp);
 
 // `Channel.repeater`.

@@ -85,7 +85,7 @@ Status Channel::step(const Description& own, Watcher& watcher) {
   if (mine.sleepers.load(std::memory_order_seq_cst) != 0) {
     futex(mine.step, FUTEX_WAKE, INT_MAX, nullptr);
   }
-  if (!wait_for_peers(watcher)) return Status::kAbandoned;
+  if (!watcher.meanwhile() || !wait_for_peers(watcher)) return Status::kAbandoned;
 
   constexpr std::uint64_t kLeeway = 0x0040004000400040, kFar = 0xff80ff80ff80ff80;
   const std::uint64_t first = flag(0).description.stamp;
@@ -151,6 +151,7 @@ bool Channel::wait_for_peers(Watcher& watcher) {
       if (all_arrived()) return true;
     }
   }
+  watcher.before_long_wait();
   while (waited() < pace.yield_until) {
     sched_yield();
     if (all_arrived()) return true;

@@ -42,6 +42,11 @@ void wait_in_background();
 class Watcher {
  public:
   virtual bool keep_waiting(double waited_seconds) = 0;
+  // Called in each step once this rank's part is on its way, which takes time that other work can
+  // fill. False abandons the collective.
+  virtual bool meanwhile() { return true; }
+  // Called before a wait gives up its core.
+  virtual void before_long_wait() {}
 
  protected:
   ~Watcher() = default;

@@ -54,12 +54,14 @@ void copy(std::byte* target, const std::byte* source, std::size_t bytes) {
 struct Collectives::Job {
   const Plan& plan;
   const std::byte* source;
-  std::byte* target;
+  void* const& late_target;
   Watcher& watcher;
   Split sent;
   Split received;
   Kernel kernel;
   std::uint64_t stamp;
+
+  std::byte* target() const { return static_cast<std::byte*>(late_target); }
 };
 
 Collectives::Collectives(void* segment, int rank, int size, Cores cores, KernelFinder find_kernel)
@@ -78,12 +80,12 @@ bool Collectives::supports(const Plan& plan) const {
   return false;
 }
 
-Status Collectives::run(const Plan& plan, const void* source, void* target, Watcher& watcher,
-                        std::uint64_t stamp) {
+Status Collectives::run(const Plan& plan, const void* source, void* const& target,
+                        Watcher& watcher, std::uint64_t stamp) {
   const int size = channel_.size();
   const Job job{plan,
                 static_cast<const std::byte*>(source),
-                static_cast<std::byte*>(target),
+                target,
                 watcher,
                 plan.source(size),
                 plan.target(size),
@@ -103,7 +105,7 @@ Status Collectives::all_reduce_one_shot(const Job& job) {
     const std::size_t bytes = clip(total, start, channel_.capacity());
     copy(channel_.outbox(), job.source + start, bytes);
     if (const Status status = step(job); status != Status::kOk) return status;
-    reduce_inboxes(job, 0, job.source + start, job.target + start, bytes);
+    reduce_inboxes(job, 0, job.source + start, job.target() + start, bytes);
     start += bytes;
   } while (start < total);
   return Status::kOk;
@@ -128,7 +130,7 @@ Status Collectives::all_reduce_two_shot(const Job& job) {
     reduce_inboxes(job, offset(rank), source + offset(rank), channel_.outbox(), length(rank));
     if (const Status status = step(job); status != Status::kOk) return status;
     for (int owner = 0; owner < size; ++owner) {
-      copy(job.target + start + offset(owner), channel_.inbox(owner), length(owner));
+      copy(job.target() + start + offset(owner), channel_.inbox(owner), length(owner));
     }
   }
   return Status::kOk;
@@ -146,7 +148,7 @@ Status Collectives::gather(const Job& job) {
     for (int peer = 0; peer < channel_.size(); ++peer) {
       const std::size_t bytes = clip(job.received.piece_bytes(peer), start, window);
       const std::byte* packed = peer == rank ? source : channel_.inbox(peer);
-      unpack(job.target, packed, job.received, peer, start, bytes);
+      unpack(job.target(), packed, job.received, peer, start, bytes);
     }
     start += window;
   } while (start < channel_.longest());
@@ -181,10 +183,10 @@ Status Collectives::scatter(const Job& job) {
       for (int peer = 0; peer < size; ++peer) {
         const std::size_t bytes = clip(job.received.piece_bytes(peer), start, lane);
         const std::byte* packed = peer == rank ? own : channel_.inbox(peer) + lane_to(rank);
-        unpack(job.target, packed, job.received, peer, start, bytes);
+        unpack(job.target(), packed, job.received, peer, start, bytes);
       }
     } else if (kept != 0) {
-      reduce_inboxes(job, lane_to(rank), own, job.target + start, kept);
+      reduce_inboxes(job, lane_to(rank), own, job.target() + start, kept);
     }
     start += lane;
   } while (start < channel_.longest());

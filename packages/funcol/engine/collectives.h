@@ -22,7 +22,8 @@ class Collectives {
   // Nothing is written to `target` until the calls have been compared. So that they always are,
   // a collective takes at least one step, even with no data. Where `source` or `target` is the
   // whole of the other, or this rank's piece of it in one row, they may share that memory.
-  Status run(const Plan& plan, const void* source, void* target, Watcher& watcher,
+  // The watcher may set `target` as late as its first `meanwhile`.
+  Status run(const Plan& plan, const void* source, void* const& target, Watcher& watcher,
              std::uint64_t stamp = 0);
 
  private:

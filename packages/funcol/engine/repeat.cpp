@@ -36,6 +36,26 @@ struct Setting {
 struct Known {
   Owned request, dtype, call, plan, allocate;
   std::vector<std::int64_t> shape;
+  bool is_small;
+};
+
+// Up to here, making the result takes about as long as the collective.
+constexpr long long kSmallBytes = 32 * 1024;
+
+struct Result : Target {
+  PyObject* allocate;
+  const TensorExchange* exchange;
+  // Not `Owned`: a dying tensor takes the GIL anew, which may unwind a daemon thread.
+  PyObject* tensor = nullptr;
+
+  static bool fill_in(Target& target) {
+    auto& self = static_cast<Result&>(target);
+    TensorView view;
+    self.tensor = PyObject_CallNoArgs(self.allocate);
+    if (self.tensor == nullptr || self.exchange->view(self.tensor, &view) != 0) return false;
+    self.address = view.address();
+    return true;
+  }
 };
 
 struct Repeater {
@@ -46,7 +66,7 @@ struct Repeater {
   std::shared_ptr<const Known> latest;  // A model's layers make the same call one after another.
   const Owned requires_grad_name = name("requires_grad"), dtype_name = name("dtype");
   const Owned plan_name = name("plan"), allocate_name = name("allocate");
-  const Owned begun_name = name("begun");
+  const Owned begun_name = name("begun"), result_bytes_name = name("result_bytes");
 
   bool is_unobserved(PyObject* tensor) const {
     const auto is_its_type = [=](const Owned& type) {
@@ -87,10 +107,12 @@ struct Repeater {
     Owned allocate(call ? PyObject_GetAttr(call.get(), allocate_name.get()) : nullptr);
     if (!allocate || allocate.get() == Py_None) return nullptr;
     Owned plan(PyObject_GetAttr(call.get(), plan_name.get()));
-    if (!plan) return nullptr;
+    const Owned bytes(plan ? PyObject_GetAttr(call.get(), result_bytes_name.get()) : nullptr);
+    if (!bytes) return nullptr;
+    const bool is_small = PyLong_AsLongLong(bytes.get()) <= kSmallBytes;
     return latest = std::make_shared<const Known>(Known{keep(request), keep(dtype), std::move(call),
                                                         std::move(plan), std::move(allocate),
-                                                        std::move(lengths)});
+                                                        std::move(lengths), is_small});
   }
 
   bool count_as_begun() const {
@@ -126,16 +148,16 @@ struct Repeater {
 
   PyObject* carry_out(const Known& known, PyObject* tensor, const TensorView& source,
                       Stamping& stamping) {
-    TensorView target;
     if (!count_as_begun()) return nullptr;
-    Owned result(PyObject_CallNoArgs(known.allocate.get()));
-    if (!result || exchange->view(result.get(), &target) != 0) return nullptr;
-    const Owned agreed(run_plan(channel.get(), known.plan.get(), source.address(), target.address(),
-                                watch.get(), known.call.get(), stamping.stamp()));
-    if (agreed.get() == Py_True && stamping.mark()) return result.release();
-    // Not in a destructor: a dying tensor takes the GIL anew, which may unwind a daemon thread.
-    PyObject* const unfilled = result.release();
-    Py_DECREF(unfilled);
+    Result result{{nullptr, known.is_small ? Result::fill_in : nullptr}, known.allocate.get(),
+                  exchange};
+    const bool is_ready = known.is_small || Result::fill_in(result);
+    const Owned agreed(is_ready ? run_plan(channel.get(), known.plan.get(), source.address(), result,
+                                           watch.get(), known.call.get(), stamping.stamp())
+                                : nullptr);
+    if (agreed.get() == Py_True && stamping.mark()) return result.tensor;
+    Py_XDECREF(result.tensor);
+    if (!is_ready) return nullptr;
     if (agreed.get() != Py_None) return report_failure(known.call.get());
     return PyObject_CallFunctionObjArgs(settle.get(), known.call.get(), tensor, nullptr);
   }

@@ -14,8 +14,9 @@ from pathlib import Path
 import torch
 
 import funcol
+from funcol._internals import start_all_gather, start_all_reduce, start_reduce_scatter
 
-KINDS = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all", "broadcast")
+KINDS = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all", "broadcast", "flight")
 DTYPES = (torch.float32, torch.float64, torch.bfloat16, torch.int64, torch.int16)
 REDUCTIONS = {"sum": torch.add, "max": torch.maximum, "min": torch.minimum}
 # Over 100,000 calls, a leak of 11 bytes a call passes the first, and of one object in 200 calls
@@ -34,7 +35,10 @@ def draw_case(dice, ranks):
 
 
 def run_case(case, tables, dice):
-    """Return the result, and the same by plain arithmetic. The values differ from run to run."""
+    """Return the result, the same by plain arithmetic, and a flight if the result has yet to come.
+
+    The values differ from run to run.
+    """
     kind, dtype, reduction, rows, lengths = case
     rank, group, sizes = funcol.get_rank(), list(range(len(lengths))), lengths[0]
 
@@ -42,6 +46,17 @@ def run_case(case, tables, dice):
         start = dice.randint(0, TABLE_LENGTH - rows * length)
         return tables[dtype][start : start + rows * length].view(rows, length)
 
+    if kind == "flight":
+        inputs = [window(len(group), sizes[0]) for _ in group]
+        own, tag = inputs[rank].clone(), "beside" * (sizes[-1] % 2)
+        if rows == 1:
+            whole = torch.stack([x[peer] for peer, x in enumerate(inputs)])
+            return own, whole, start_all_gather(own[rank], own.view(-1), group, tag)
+        total = functools.reduce(REDUCTIONS[reduction], inputs)
+        if rows == 2:
+            return own, total, start_all_reduce(own.view(-1), reduction, group, tag)
+        flight = start_reduce_scatter(own.view(-1), own[rank], reduction, group, tag)
+        return own[rank], total[rank], flight
     if kind == "all_gather":
         inputs = [window(rows, size) for size in sizes]
         return funcol.all_gather_tensor(inputs[rank], 1, group, sizes=sizes), torch.cat(inputs, 1)
@@ -102,7 +117,9 @@ def soak(count, seed):
     return {name: after - before[name] for name, after in memory_in_use().items()}
 
 
-def check(number, case, result, expected):
+def check(number, case, result, expected, flight=None):
+    if flight:
+        flight.wait()
     assert result.dtype == expected.dtype, f"wrong dtype in collective {number}: {case}"
     assert torch.equal(result, expected), f"wrong value in collective {number}: {case}"
 

@@ -15,6 +15,18 @@ struct CountingWatcher final : Watcher {
   int limit = 1200;  // A minute of sleep, after which a hang is a failure.
 };
 
+// Names the target at the last moment, as the binding does for a small result.
+struct LateTarget final : Watcher {
+  explicit LateTarget(void* address) : address(address) {}
+  bool keep_waiting(double seconds) override { return seconds < 60; }
+  bool meanwhile() override {
+    target = address;
+    return true;
+  }
+  void* const address;
+  void* target = nullptr;
+};
+
 class Rank final : Cases {
  public:
   Rank(void* segment, int rank, int size, Cores cores)
@@ -38,6 +50,7 @@ class Rank final : Cases {
     every_kernel();
     uneven_paces(300);
     mismatches();
+    flights();
     sleeping_wait();
     abandoned_wait();
   }
@@ -70,6 +83,42 @@ class Rank final : Cases {
         check("kernel", plan, Lengths(size_), only(0, kBytes), kBytes, expected);
       }
     }
+  }
+
+  // As a group's queue runs them: in another thread, into memory that the input is a part of.
+  void flights() {
+    const std::size_t buffer = engine_.channel().capacity() / sizeof(std::uint32_t);
+    for (const std::size_t length : Lengths{0, 17, buffer + 77}) {
+      for (const Algorithm algorithm :
+           {Algorithm::kAllReduce, Algorithm::kGather, Algorithm::kReduceScatter}) {
+        fly(algorithm, length);
+        all_reduce<std::uint32_t>(9, Element::kUInt32, Reduction::kSum);
+      }
+    }
+  }
+
+  void fly(Algorithm algorithm, std::size_t length) {
+    const bool gathers = algorithm == Algorithm::kGather;
+    const bool scatters = algorithm == Algorithm::kReduceScatter;
+    std::vector<std::uint32_t> whole = input(rank_, size_ * length), expected = whole;
+    for (std::size_t i = 0; i < whole.size(); ++i) {
+      const int owner = static_cast<int>(i / length);
+      if (gathers) expected[i] = value(owner, i);
+      if (!gathers && (!scatters || owner == rank_)) expected[i] = reduced(i, Reduction::kSum);
+    }
+    const Lengths parts(size_, length), none(size_), all = only(0, whole.size());
+    const Words words(head(algorithm), scatters ? parts : none,
+                      gathers ? parts : scatters ? none : all, sizeof(std::uint32_t));
+    std::uint32_t* const own = whole.data() + rank_ * length;
+    LateTarget watcher(scatters ? own : whole.data());
+    Status status = Status::kAbandoned;
+    std::thread background([&] {
+      wait_in_background();
+      status = engine_.run(words.plan(), gathers ? own : whole.data(), watcher.target, watcher);
+    });
+    background.join();
+    require(status == Status::kOk && whole == expected, "a flight in place");
+    ++calls_;
   }
 
   // Every rank hears of it, no target is written, and the next call works.

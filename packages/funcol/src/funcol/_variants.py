@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -17,6 +17,8 @@ from funcol._collectives import (
     dispatch,
     reduce_scatter_tensor,
 )
+from funcol._operators.library import run_directly
+from funcol._operators.observers import can_skip_dispatcher
 from funcol._operators.tracing import locate
 from funcol._transports.arithmetic import concatenate
 from funcol._world.groups import GroupLike
@@ -77,7 +79,7 @@ def all_reduce_coalesced(
         if len(tensors) == 1:
             return [all_reduce(tensors[0], reduceOp, name)]
         shapes = _shapes(tensors, dims)
-        total = dispatch("all_reduce.coalesced", _packed(tensors), reductions[0], shapes, name)
+        total = _send("all_reduce.coalesced", _packed(tensors), reductions[0], shapes, name)
         return _unpacked(total, [tensor.shape for tensor in tensors], tensors)
 
     return _by_pack(carry_out, list(self), [0] * len(self))
@@ -103,7 +105,7 @@ def all_gather_into_tensor_coalesced(
             return [all_gather_tensor(tensors[0], 0, place.name)]
         own = _packed(tensors)
         arguments = 0, [own.size(0)] * place.size, _shapes(tensors, dims), place.name
-        rows = dispatch("all_gather_into_tensor.coalesced", own, *arguments)
+        rows = _send("all_gather_into_tensor.coalesced", own, *arguments)
         shapes = [(place.size * (t.size(0) if t.ndim else 1), *t.shape[1:]) for t in tensors]
         return _unpacked(rows.view(place.size, own.size(0)), shapes, tensors)
 
@@ -151,7 +153,7 @@ def reduce_scatter_tensor_coalesced(
         sizes = [sum([piece.numel() for piece in row]) for row in rows]
         arguments = reductions[0], 0, sizes, sizes[place.rank], _shapes(tensors, dims), place.name
         whole = _packed([piece for row in rows for piece in row])
-        total = dispatch("reduce_scatter_tensor.coalesced", whole, *arguments)
+        total = _send("reduce_scatter_tensor.coalesced", whole, *arguments)
         return _unpacked(total, [piece.shape for piece in rows[place.rank]], tensors)
 
     return _by_pack(carry_out, inputs, checked)
@@ -164,9 +166,10 @@ def _by_pack(
 ) -> list[Tensor]:
     """On legacy each tensor goes alone, since unpacking would wait for the result."""
     packs: dict[Any, list[int]] = {}
+    is_native = current_backend() == "native"
     for index, tensor in enumerate(tensors):
-        can_pack = current_backend() == "native" and tensor.layout == torch.strided
-        key = (tensor.dtype, tensor.device) if can_pack and not tensor.is_quantized else index
+        can_pack = is_native and tensor.layout == torch.strided and not tensor.is_quantized
+        key = (tensor.dtype, tensor.device) if can_pack else index
         packs.setdefault(key, []).append(index)
     results = list(tensors)
     for pack in packs.values():
@@ -176,13 +179,17 @@ def _by_pack(
     return results
 
 
+def _send(name: str, packed: Tensor, *arguments: Any) -> Tensor:
+    return (run_directly if can_skip_dispatcher(packed) else dispatch)(name, packed, *arguments)
+
+
 def _shapes(tensors: list[Tensor], dims: list[int]) -> list[int]:
     """As `_calls.coalesced` takes them."""
     return [n for t, dim in zip(tensors, dims, strict=True) for n in (dim, t.ndim, *t.shape)]
 
 
 def _packed(tensors: list[Tensor]) -> Tensor:
-    vectors = [tensor.reshape(-1) for tensor in tensors]
+    vectors = [tensor.flatten() for tensor in tensors]
     if not is_dynamo_compiling():
         return concatenate(vectors)
     with torch.autocast(vectors[0].device.type, enabled=False):  # The way that Dynamo can follow.
@@ -195,6 +202,9 @@ def _unpacked(
     """Split along the last dimension, into results that each own their memory."""
     rows = packed.size(0) if packed.ndim == 2 else 1
     lengths = [math.prod(shape) // rows for shape in shapes]
+    if rows == 1 and can_skip_dispatcher(packed):  # The same, in fewer operators.
+        copies = cast(list[Tensor], torch.split_with_sizes_copy(packed, lengths, -1))
+        return [copy.resize_(shape) for copy, shape in zip(copies, shapes, strict=True)]
     results = []
     for part, shape, given in zip(
         packed.split_with_sizes(lengths, -1), shapes, inputs, strict=True

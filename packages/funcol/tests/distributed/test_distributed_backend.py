@@ -369,6 +369,35 @@ def test_training_gives_the_losses_of_gloo(on_funcol, tmp_path, wrap):
         assert ours[-1] < ours[0]
 
 
+def _overlap_buckets():
+    rank, aside = dist.get_rank(), dist.new_group(backend="gloo")
+    model = _ddp(torch.nn.Sequential(*(torch.nn.Linear(32, 32) for _ in range(3))))
+    for _ in range(2):  # DDP forms its buckets after one step.
+        model(torch.ones(32)).sum().backward()
+    # The others begin their backward pass only when that of rank 0 has reached the input.
+    x = torch.full((32,), float(rank), requires_grad=True)
+    model.zero_grad()
+    loss = model(x).sum()
+    x.register_hook(lambda _: dist.barrier(aside)) if rank == 0 else dist.barrier(aside)
+    loss.backward()
+    gradient = model.module[0].weight.grad.clone()
+
+    loss = model(x.detach()).sum()
+    finish = loss.backward
+    if rank == 2:
+        buckets = model.reducer._get_zeros_like_grad_buckets()
+        finish = [dist.barrier(async_op=True) for _ in buckets][-1].wait
+    with pytest.raises(funcol.CollectiveMismatchError, match=r"rank 2: all_reduce\(bxor\)"):
+        finish()
+    return gradient
+
+
+def test_ddp_goes_on_beside_its_buckets_and_raises_their_errors(on_funcol):
+    first, *others = on_funcol(_overlap_buckets)
+    assert first.any()
+    assert all(torch.equal(first, other) for other in others)
+
+
 def _pytorch_dtensor(folder):
     import torch.distributed.checkpoint as checkpoint
     from torch.distributed import _functional_collectives as functional

@@ -46,7 +46,7 @@ class Work(_torch.Work):
         """
         future = _Future(self.wait)
         complete = functools.partial(future.set_result, self._outputs)
-        if in_backward_pass() and not self._flight.is_done:
+        if in_backward_pass():
             _torch.at_end_of_backward_pass(self.wait)
             self._queue.submit(complete)
         else:

@@ -112,6 +112,11 @@ def run_and_wait(backend: Backend, name: str, *arguments: Any) -> Tensor:
     return operators[backend]["wait_tensor"](operators[backend][name](*arguments))
 
 
+def run_directly(name: str, tensor: Tensor, *arguments: Any) -> Tensor:
+    """Do a native operator's work, for a call that can skip the dispatcher."""
+    return _kernel("native", _OPERATORS[name], tensor, *arguments)
+
+
 def _kernel(backend: Backend, operator: _Operator, tensor: Tensor, *arguments: Any) -> Tensor:
     tensor = _in_flight.complete(tensor)
     if operator.request is None:

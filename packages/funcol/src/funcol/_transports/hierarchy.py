@@ -55,7 +55,7 @@ class HierarchicalTransport(Transport):
         self._local: Transport | None = None
         self._bridge: Bridge | None = None
         self._turn = threading.RLock()
-        self._in_step = True
+        self._in_step, self._is_closed = True, False
         try:
             problem = ""
             try:
@@ -92,7 +92,7 @@ class HierarchicalTransport(Transport):
             except BaseException as error:
                 self._detector.give_up(error)
                 raise
-            self._in_step = True
+            self._in_step = not self._is_closed
             if agreed and not are_near:
                 raise StampsDiffer
             if agreed:
@@ -101,11 +101,14 @@ class HierarchicalTransport(Transport):
             raise mismatch_error(self._detector.number, self._ranks, texts)
 
     def close(self) -> None:
-        self._in_step = False
+        self._in_step, self._is_closed = False, True
         if self._local is not None:
             self._local.close()
         self._detector.close()
-        self._bridge = None
+        # A collective in another thread must stay a leader's, or it would hand out unfilled memory.
+        if self._turn.acquire(blocking=False):
+            self._bridge = None
+            self._turn.release()
 
     def _compare(self, call: Call) -> tuple[bool, bool, Tensor]:
         """Return whether all calls and all stamps fit, and what this host's ranks send and get."""

@@ -30,7 +30,7 @@ class Transport(abc.ABC):
     fresh and contiguous.
     """
 
-    # Whether its waits may be left to another thread.
+    # Whether another thread may run its calls, which rules out a process group of the user's.
     can_overlap = False
 
     @abc.abstractmethod

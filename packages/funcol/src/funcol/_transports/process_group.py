@@ -41,8 +41,6 @@ class ProcessGroupTransport(Transport):
     and the host need not wait for a device.
     """
 
-    can_overlap = True
-
     def __init__(
         self,
         find: Callable[[], Any],
@@ -150,7 +148,9 @@ def over_own_gloo(meeting: Rendezvous, *, check_calls: bool) -> Transport:
     require_files(meeting, len(meeting.ranks))
     timeout = timedelta(seconds=meeting.deadline.timeout)
     gloo = _torch.new_gloo(f"{meeting.key}/gloo", meeting.rank, len(meeting.ranks), timeout)
-    return ProcessGroupTransport(lambda: gloo, meeting, check_calls=check_calls)
+    transport = ProcessGroupTransport(lambda: gloo, meeting, check_calls=check_calls)
+    transport.can_overlap = True
+    return transport
 
 
 def over(

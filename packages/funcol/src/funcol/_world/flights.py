@@ -78,6 +78,7 @@ class Queued(Flight):
         assert job is not None, "a flight leaves its queue once"
         origin.line = self._line
         try:
+            self._owner.refuse_if_abandoned()
             # Outputs may be leaves that need a gradient, or tensors made in inference mode.
             with unrecorded(), torch.inference_mode():
                 job()
@@ -117,8 +118,7 @@ class FlightQueue:
 
     def __init__(self, ranks: Sequence[int]) -> None:
         self.ranks = list(ranks)
-        # Tells a job that waits for its peers to give up.
-        self.is_abandoned = False
+        self._is_abandoned = False
         # In order, those whose outcome the program has yet to hear.
         self._unheard: dict[Queued, None] = {}
         self._pending: collections.deque[Queued] = collections.deque()
@@ -172,6 +172,14 @@ class FlightQueue:
                     return flight.error
         return error
 
+    def refuse_if_abandoned(self) -> None:
+        """A job asks before it begins, and while it waits for its peers."""
+        if self._is_abandoned:
+            raise CollectiveError(
+                f"Group {self.ranks} was closed during a collective. "
+                "Wait for every collective before destroying its group."
+            )
+
     def land(self) -> None:
         """Wait for all flights, and raise the first error that no wait has raised."""
         for flight in list(self._unheard):
@@ -195,7 +203,7 @@ class FlightQueue:
             self._wakeups.put(False)
             if thread is not threading.current_thread():
                 thread.join(seconds)
-                self.is_abandoned = thread.is_alive()
+                self._is_abandoned = thread.is_alive()
                 thread.join(seconds)
 
     def _wake(self) -> None:

@@ -10,7 +10,7 @@ from typing import Any, NoReturn, final
 from funcol._backend import Backend
 from funcol._coordination.deadline import Deadline
 from funcol._coordination.rendezvous import Rendezvous
-from funcol._errors import BackendError, CollectiveError
+from funcol._errors import BackendError
 from funcol._world.groups import Group
 
 
@@ -35,11 +35,7 @@ class Switching:
         """Raise if a member has left the back end on which this rank has begun a collective."""
         if self._failure:
             raise BackendError(self._failure)
-        if self._group.flights.is_abandoned:
-            raise CollectiveError(
-                f"Group {list(self._group.ranks)} was closed during a collective. "
-                "Wait for every collective before destroying its group."
-            )
+        self._group.flights.refuse_if_abandoned()
         choices = self._next.peek()
         for choice in choices:
             if choice and choice[0] != self._group.backend and choice[1] <= self._group.begun:
