@@ -110,6 +110,26 @@ def test_a_wait_raises_what_a_blocking_call_would(run):
     run(2, differ)
 
 
+def differ_by_rounding():
+    rank, group = funcol.get_rank(), (0, 1)
+    flights, totals = [], [torch.full((3,), float(step)) for step in range(6)]
+    for step, total in enumerate(totals):
+        value = torch.arange(1.0, 9.0) * (1 + step) * (1 + rank * 2**-22)
+        here.ledger.expect_equal(value, group, "add", ANONYMOUS)
+        flights.append(start_all_reduce(total, "sum", group))
+        if rank == 0:  # So each flight is settled before the next starts, but only here.
+            flights[-1].wait()
+    for flight in flights:
+        flight.wait()
+    yield [total.unique().item() for total in totals], here.ledger.is_noisy
+
+
+@pytest.mark.parametrize("hosts", ["aa", "ab"])
+def test_a_flight_is_made_again_if_claims_differ_by_rounding(hosts):
+    with start(hosts, differ_by_rounding) as job:
+        assert job.hear_all() == [([0, 2, 4, 6, 8, 10], True)] * 2
+
+
 def leave_errors_unheard():
     rank, group = funcol.get_rank(), (0, 1)
     start_all_reduce(torch.ones(2 + rank), "sum", group)
