@@ -70,9 +70,10 @@ def check_operators():
     x = torch.arange(12.0).view(4, 3).requires_grad_()
     length = 2 - funcol.get_rank()
     calls = [
-        (ops.all_reduce, (x, "avg", name)),
-        (ops.all_gather_into_tensor, (x, 1, [3, 3], name)),
-        (ops.reduce_scatter_tensor, (x, "sum", 1, [2, 1], length, name)),
+        (ops.all_reduce.default, (x, "avg", name)),
+        (ops.all_gather_into_tensor.default, (x, 1, [3, 3], name)),
+        (ops.reduce_scatter_tensor.default, (x, "sum", 1, [2, 1], length, name)),
+        (ops.all_reduce.coalesced, (x, "avg", [0, 1, 5, 0, 1, 7], name)),
         (ops.all_to_all_single, (x, [2, 2], [2, 2], name)),
         (ops.broadcast, (x, 1, name)),
         (ops.wait_tensor, (x,)),
