@@ -2,8 +2,7 @@
 
 The prediction has a meta model and no ranks. The measurement is how far a rank's resident memory
 rises from before it builds the model to the top of its second step. The C library returns what is
-freed. funcol's engine keeps some results' memory for later ones, so a further step is measured
-without that, and the limit is for this one. It needs Linux and glibc.
+freed. It needs Linux and glibc.
 """
 
 import argparse
@@ -20,7 +19,6 @@ import dtensor
 import funcol
 from dtensor.debug import explain, pretended_mesh
 from dtensor.parallel import ExpertParallel, fully_shard, infer_plan, parallelize_module
-from funcol._transports import results
 
 sys.path.insert(0, str(Path(__file__).parents[2] / "subclass_core" / "benchmarks"))
 from measuring import report_figure
@@ -116,10 +114,7 @@ def measure(case):
     before = resident("VmRSS")
     step = training(case, mesh)
     step()
-    usual = top_of(step) - before
-    results._MOST_KEPT_BYTES = 0
-    results.result_memory._kept.clear()
-    return top_of(step) - before, usual
+    return top_of(step) - before
 
 
 def main():
@@ -130,13 +125,10 @@ def main():
         with pretended_mesh("cpu", (RANKS,)) as mesh:
             report = explain(training(case, mesh, has_weights=False))
         measured = funcol.spawn(measure, RANKS, args=(case,))
-        rows = [(report.peak_by_rank[rank].bytes, *held) for rank, held in enumerate(measured)]
-        predicted, held, usual = max(rows, key=lambda row: abs(row[0] / row[1] - 1))
+        rows = [(report.peak_by_rank[rank].bytes, held) for rank, held in enumerate(measured)]
+        predicted, held = max(rows, key=lambda row: abs(row[0] / row[1] - 1))
         errors.append(abs(predicted / held - 1) * 100)
-        work = (
-            f"{case}: {predicted / MIB:.0f} MiB predicted, {held / MIB:.0f} measured "
-            f"({usual / MIB:.0f} with the engine's kept results)"
-        )
+        work = f"{case}: {predicted / MIB:.0f} MiB predicted, {held / MIB:.0f} measured"
         report_figure("Peaks", work, errors[-1], "% apart", MOST_ERROR)
     if max(errors) > MOST_ERROR:
         sys.exit(f"A prediction is more than {MOST_ERROR}% from the measured peak.")

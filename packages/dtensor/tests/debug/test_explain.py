@@ -77,7 +77,7 @@ def operators(mesh):
 
 def hybrid(mesh):
     model = Model(1)
-    model.unused = nn.Linear(3, 3)
+    model.unused = nn.Linear(5000, 1)  # One rank has it all, which is too much to pad.
     fully_shard(model, mesh=mesh, reshard_after_forward=True)
     return lambda: model(tokens()).sum().backward()
 
@@ -92,12 +92,13 @@ def wire(monkeypatch):
         "all_to_all": "all_to_all_single",
     }
 
-    def tapped(method, group, request, tensor):
+    def tapped(method, group, request, tensor, *out):
         name = request[0].__name__
-        calls[group.world.rank].append((kinds.get(name, name), tensor.nbytes, group.ranks))
-        return method(group, request, tensor)
+        if not out or funcol.native_funcol_enabled():  # A legacy flight goes on to `start`.
+            calls[group.world.rank].append((kinds.get(name, name), tensor.nbytes, group.ranks))
+        return method(group, request, tensor, *out)
 
-    for name in ("run", "start"):
+    for name in ("run", "start", "launch"):
         monkeypatch.setattr(
             Group,
             name,

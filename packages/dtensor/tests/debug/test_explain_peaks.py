@@ -197,14 +197,14 @@ def test_autocast_saves_its_copies(peak_of):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_fully_shard_gathers_one_unit_at_a_time(dtype):
+def test_fully_shard_gathers_two_units_at_a_time(dtype):
     model, mesh = layers(4), absent_mesh(4)
     for module in (*model, model):
         fully_shard(module, mesh=mesh, mp_policy=MixedPrecisionPolicy(param_dtype=dtype))
     peak = explain(lambda x: model(x).sum().backward(), torch.ones(100, 16)).peak
     whole = 16 * 16 * dtype.itemsize
-    # The shards; and of one layer the part that is sent, the gathered buffer and the weight.
-    assert peak.largest["parameters"] == WEIGHT + whole // 4 + 2 * whole
+    # The shards; of two layers the part that is sent and the gathered buffer; and one's weight.
+    assert peak.largest["parameters"] == WEIGHT + 2 * (whole // 4 + whole) + whole
     # Three layers' shards; and of the last the whole gradient, the buffer and the part that comes
     # back, with a flag for each rank in the buffer and beside it.
     flags = (4 + 1) * dtype.itemsize

@@ -25,6 +25,8 @@ from funcol._replicas import expect_equal
 from funcol._starting import start_all_gather as start_all_gather
 from funcol._starting import start_all_reduce as start_all_reduce
 from funcol._starting import start_reduce_scatter as start_reduce_scatter
+from funcol._transports.results import SMALLEST_KEPT_BYTES as SMALLEST_KEPT_BYTES
+from funcol._transports.results import Kept as Kept
 from funcol._world import errands
 from funcol._world.context import current_world, is_initialized, thread
 from funcol._world.flights import Flight as Flight

@@ -80,8 +80,9 @@ def at_rest(parameter: Any, grad: Any) -> Any:
     if (scale := vars(parameter).get(GRADIENT_SCALE, 1)) != 1:
         grad = grad * scale
     # Other tensors may get the same object as their gradient, and still need its data mesh.
+    data = vars(grad).pop("_data_mesh", None)
     settled = grad.clone() if grad.requires_grad else grad.detach()
-    vars(settled).pop("_data_mesh", None)
+    grad._data_mesh = data
     return settled
 
 

@@ -270,6 +270,11 @@ def node_number(node: Any) -> int:
     return int(node._sequence_nr())
 
 
+def renumber_node(node: Any, number: int) -> None:
+    """Of the nodes that are ready, autograd runs the one with the highest number (2.3+)."""
+    node._set_sequence_nr(number)
+
+
 def saved_by(node: Any) -> list[Any]:
     """A node's `SavedTensor`s that hold a tensor, in `.data`, and have no hooks (2.8+)."""
     try:

@@ -39,6 +39,7 @@ from dtensor.debug._report import Line
 from dtensor.parallel._experts.forward import ExpertForward
 from dtensor.parallel._fsdp import module as sharded_module
 from dtensor.parallel._fsdp.passes import Pass
+from dtensor.parallel._fsdp.unit import Unit
 from dtensor.parallel._tensor.forward import LayerForward
 from dtensor.parallel._tensor.style import ParallelStyle
 
@@ -54,6 +55,7 @@ _STANDARD = os.path.join(sysconfig.get_path("stdlib"), "")
 
 _EXPERTS = ExpertForward.forward.__code__
 _DISPATCH = DTensor.__torch_dispatch__.__code__
+_PREFETCH = Unit.prefetch.__code__
 # Their hooks move a gradient for the module that took the tensor, not for the one that made it.
 _HOOKS = (plain.__file__, gradients.__file__)
 
@@ -99,6 +101,7 @@ class Origins:
         # The first use of each tensor that has a hook of ours, and what keeps its key unique.
         self._takers: dict[int, tuple[Origin, object]] = {}
         self._latest: Origin | None = None
+        self._ways_down = functools.cache(_ways_down)
 
     def frames(self) -> Iterator[FrameType]:
         """Innermost first."""
@@ -145,8 +148,21 @@ class Origins:
             elif code.co_filename == checkpoint.__file__:
                 phase = "recomputation"
         if is_backward:
-            return self._in_backward(Origin(default, (*modules,), (*lines,), phase), ours, thread)
-        return Origin(_operator(ours) or default, tuple(modules), (*lines, *self._caller))
+            origin = self._in_backward(Origin(default, (*modules,), (*lines,), phase), ours, thread)
+        else:
+            origin = Origin(_operator(ours) or default, tuple(modules), (*lines, *self._caller))
+        early = next((frame for frame in ours if frame.f_code is _PREFETCH), None)
+        return origin if early is None else self._on_behalf(origin, locals_of(early)["self"])
+
+    def _on_behalf(self, origin: Origin, unit: Unit) -> Origin:
+        """A unit is charged with its collectives also when they are made in another's call."""
+        if origin.modules and origin.modules[0][0] in unit.modules:
+            return origin
+        for depth, (outer, _) in enumerate(origin.modules):
+            if way := self._ways_down(outer).get(unit.modules[0]):
+                inner = tuple((module, 0) for module in way)
+                return origin._replace(modules=inner + origin.modules[depth:])
+        return origin._replace(modules=((unit.modules[0], 0),))
 
     def _in_backward(self, inner: Origin, ours: list[FrameType], thread: int) -> Origin:
         """`inner` has what the backward pass itself has called, as it does to recompute."""
@@ -158,7 +174,7 @@ class Origins:
         if operator == "fully_shard":
             uses = (x for frame in ours for x in locals_of(frame).values() if type(x) is Pass)
             if (use := next(uses, None)) is not None:
-                forward = forward.at_call_of(use.unit.modules)
+                forward = self._on_behalf(forward.at_call_of(use.unit.modules), use.unit)
         elif not (inner.lines or any(frame.f_code is _DISPATCH for frame in ours)):
             operator = forward.operator
         modules = tuple((module, n + len(inner.lines)) for module, n in forward.modules)
@@ -176,6 +192,16 @@ class Origins:
             self._latest = self._makers.get((thread, node_number(node)))
         # Autograd turns to a leaf as soon as the last of its users is done.
         return self._latest or Origin(node.name(), (), self._caller)
+
+
+def _ways_down(top: nn.Module) -> dict[nn.Module, tuple[nn.Module, ...]]:
+    """For each module inside `top`, the calls that lead to it, innermost first."""
+    ways: dict[nn.Module, tuple[nn.Module, ...]] = {top: ()}
+    for module in top.modules():
+        for child in module.children():
+            is_called = type(child).forward is not nn.Module.forward
+            ways.setdefault(child, (child,) * is_called + ways[module])
+    return ways
 
 
 def _our_hooks(node: Any, leaf: Any) -> object | None:

@@ -26,10 +26,19 @@ _MOST_KEPT_BYTES = 128 * 1024 * 1024
 _MOST_KEPT_STORAGES = 8
 
 
-class _Kept(NamedTuple):
+class Kept(NamedTuple):
     storage: UntypedStorage
     address: int
     nbytes: int
+
+    @classmethod
+    def of(cls, fresh: Tensor) -> "Kept":
+        if engine is not None:
+            engine.advise_huge_pages(fresh.data_ptr(), fresh.nbytes)
+        return cls(fresh.untyped_storage(), fresh.data_ptr(), fresh.nbytes)
+
+    def is_unused(self) -> bool:
+        return self.count_references() == _UNUSED
 
     def count_references(self) -> tuple[int, int, int]:
         """Count tensors, and Python's references: a storage has only one Python object."""
@@ -46,13 +55,15 @@ class _Kept(NamedTuple):
         return same and storage.resizable() and not storage.is_shared()
 
 
+# Measured, since the counts depend on the versions of Python and PyTorch.
+_UNUSED = Kept(UntypedStorage(0, device="cpu"), 0, 0).count_references()
+
+
 @final
 class ResultMemory:
     def __init__(self) -> None:
-        self._kept: list[_Kept] = []  # The latest first: it is the likeliest to be in the cache.
+        self._kept: list[Kept] = []  # The latest first: it is the likeliest to be in the cache.
         self._lock = threading.Lock()
-        # Measured, since the counts depend on the versions of Python and PyTorch.
-        self._unused = _Kept(UntypedStorage(0, device="cpu"), 0, 0).count_references()
 
     def allocate(self, like: Tensor, shape: tuple[int, ...]) -> Tensor:
         """Return `like.new_empty(shape)`, in memory that is mapped already if there is some."""
@@ -65,17 +76,16 @@ class ResultMemory:
                 self._kept.insert(0, kept)
                 return empty_on_cpu((0,), (1,), like.dtype).set_(kept.storage).resize_(shape)
             self._make_room(nbytes)
-            result = like.new_empty(shape)
-            engine.advise_huge_pages(result.data_ptr(), nbytes)
+            kept = Kept.of(result := like.new_empty(shape))
             if nbytes <= _MOST_KEPT_BYTES:
-                self._kept.insert(0, _Kept(result.untyped_storage(), result.data_ptr(), nbytes))
+                self._kept.insert(0, kept)
             return result
         finally:
             self._lock.release()
 
-    def _take(self, nbytes: int) -> _Kept | None:
+    def _take(self, nbytes: int) -> Kept | None:
         for index, kept in enumerate(self._kept):
-            if kept.nbytes == nbytes and kept.count_references() == self._unused:
+            if kept.nbytes == nbytes and kept.is_unused():
                 del self._kept[index]
                 return kept if kept.is_unchanged() else None
         return None

@@ -29,6 +29,10 @@ class Flight(abc.ABC):
     def wait(self) -> None:
         """Return once the output is filled, or raise the call's error; each time alike."""
 
+    def wait_in_order(self) -> None:
+        """First raise an earlier flight's error. A peer that has may never begin this one."""
+        self.wait()
+
 
 @final
 class Deferred(Flight):
@@ -106,6 +110,10 @@ class Queued(Flight):
         if self.error is not None:
             raise self.error
 
+    def wait_in_order(self) -> None:
+        self._owner.land(before=self)
+        self.wait()
+
     def arrive(self) -> None:
         on_arrival, self._on_arrival = self._on_arrival, None
         if on_arrival is not None and self.error is None:
@@ -180,9 +188,11 @@ class FlightQueue:
                 "Wait for every collective before destroying its group."
             )
 
-    def land(self) -> None:
-        """Wait for all flights, and raise the first error that no wait has raised."""
-        for flight in list(self._unheard):
+    def land(self, before: Queued | None = None) -> None:
+        """Wait for all flights, or those `before` one. Raise the first error that no wait has."""
+        for flight in list(self._unheard) if before is None or before in self._unheard else ():
+            if flight is before:
+                return
             flight.wait()
 
     def finish(self) -> None:

@@ -42,6 +42,8 @@ class Allocation:
     """That of the DTensor whose local tensor fills it."""
     storages: int = 0
     """How many stand for it: several, if stand-ins do."""
+    is_reused: bool = False
+    """Whether, with no mode to watch, it would come from the buffers that `fully_shard` keeps."""
 
 
 @final

@@ -6,8 +6,10 @@ from collections.abc import Iterable, Sequence
 
 from dtensor._layout.layout import Layout
 from dtensor._layout.meshes import lifted
+from dtensor._moves.buffers import most_kept
 from dtensor.debug._explaining.lifetimes import Allocation, Use
 from dtensor.debug._report import Peak
+from funcol._internals import SMALLEST_KEPT_BYTES
 
 
 def peak_by_rank(
@@ -43,12 +45,14 @@ def _bytes(allocation: Allocation, own: dict[Layout, int], theirs: dict[Layout, 
 
 
 def _peak(allocations: Sequence[Allocation], sizes: Sequence[int], phases: Sequence[str]) -> Peak:
-    changes = [[0] * len(phases) for _ in Use]
-    for allocation, size in zip(allocations, sizes, strict=True):
-        changes[allocation.use][allocation.start] += size
-        if allocation.end is not None and allocation.end + 1 < len(phases):
-            changes[allocation.use][allocation.end + 1] -= size
-    held = {use.name.lower(): list(itertools.accumulate(changes[use])) for use in Use}
+    sized, length = list(zip(allocations, sizes, strict=True)), len(phases)
+    held = {use.name.lower(): _series([x for x in sized if x[0].use is use], length) for use in Use}
+    if reused := [(each, n) for each, n in sized if each.is_reused and n >= SMALLEST_KEPT_BYTES]:
+        busy = _series(reused, length)
+        kept = most_kept(max(busy), max(size for _, size in reused))
+        held["other"] = [
+            n + max(kept - used, 0) for n, used in zip(held["other"], busy, strict=True)
+        ]
     totals = list(map(sum, zip(*held.values(), strict=True)))
     moment = totals.index(max(totals))
     return Peak(
@@ -57,3 +61,13 @@ def _peak(allocations: Sequence[Allocation], sizes: Sequence[int], phases: Seque
         {name: series[moment] for name, series in held.items()},
         {name: max(series) for name, series in held.items()},
     )
+
+
+def _series(sized: Iterable[tuple[Allocation, int]], length: int) -> list[int]:
+    """The bytes that are held at each operator."""
+    changes = [0] * length
+    for allocation, size in sized:
+        changes[allocation.start] += size
+        if allocation.end is not None and allocation.end + 1 < length:
+            changes[allocation.end + 1] -= size
+    return list(itertools.accumulate(changes))

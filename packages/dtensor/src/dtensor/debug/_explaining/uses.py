@@ -11,6 +11,7 @@ from typing import Any, final
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from dtensor._moves.batch import Batch
 from dtensor._torch import (
     BACKWARD_CALL,
     MODULE_CALL,
@@ -25,9 +26,16 @@ from dtensor.debug._torch import OPTIMIZER_STEP
 from dtensor.parallel._fsdp.gathering import Gathered
 from dtensor.parallel._fsdp.reducing import Reducer
 
-_GATHER, _REDUCE = Gathered.fetch.__code__, Reducer.reduce.__code__
 # By identity: to hash a code object is to hash its contents.
-_LANDMARKS = frozenset(map(id, (_GATHER, _REDUCE, OPTIMIZER_STEP, BACKWARD_CALL, MODULE_CALL)))
+_GATHER, _REDUCE, _BUFFERS = (
+    frozenset(id(function.__code__) for function in functions)
+    for functions in (
+        (Gathered.start, Gathered.fetch),
+        (Reducer.reduce, Reducer.finish),
+        (Batch.empty, Batch.all_gather),
+    )
+)
+_LANDMARKS = _GATHER | _REDUCE | set(map(id, (OPTIMIZER_STEP, BACKWARD_CALL, MODULE_CALL)))
 
 
 @final
@@ -37,6 +45,7 @@ class Uses:
         self.phases = ["forward"]
         """Of each operator: a `Phase`, or "optimizer"."""
         self._making = Use.OTHER
+        self._makes_buffer = False
         self._stepping: Optimizer | None = None
         self._known_state: set[tuple[int, int, object]] = set()
 
@@ -50,7 +59,13 @@ class Uses:
             self._see_state(optimizer)
 
     def see_operands(self, operands: list[Any], phase: Phase, frames: Iterable[FrameType]) -> None:
-        frame = next((each for each in frames if id(each.f_code) in _LANDMARKS), None)
+        frame, self._makes_buffer = None, False
+        for each in frames:
+            if id(each.f_code) in _BUFFERS:
+                self._makes_buffer = locals_of(each)["self"].mesh.device_type == "cpu"
+            elif id(each.f_code) in _LANDMARKS:
+                frame = each
+                break
         self._making, reading = self._uses_within(frame)
         self.lifetimes.now += 1
         self.phases.append(phase if self._stepping is None else "optimizer")
@@ -65,6 +80,7 @@ class Uses:
             for allocation in self.lifetimes.see(tensor):
                 if allocation.start == self.lifetimes.now:
                     allocation.use = min(allocation.use, self._making)
+                    allocation.is_reused |= self._makes_buffer
 
     def see_end(self, output: Any, parameters: Iterable[Tensor]) -> None:
         """With no backward pass to read them, the activations are found in the output's graph."""
@@ -85,11 +101,11 @@ class Uses:
         """Of what an operator makes and of what it reads, from the landmark nearest to it."""
         code = frame and frame.f_code
         self._turn_to(locals_of(frame)["self"] if frame and code is OPTIMIZER_STEP else None)
-        if code is _GATHER:
+        if id(code) in _GATHER:
             return Use.PARAMETERS, Use.OTHER
-        if frame and code is _REDUCE:
-            # They are not among the operands: a prediction does not copy them into the buffer.
-            for grad in _tensors(locals_of(frame)["grads"]):
+        if frame and id(code) in _REDUCE:
+            # A gradient that is moved first, or has no elements to copy, is no operand here.
+            for grad in _tensors(locals_of(frame).get("grads", ())):
                 self.lifetimes.see(grad, Use.GRADIENTS)
             return Use.GRADIENTS, Use.OTHER
         leaf = getattr(running_node(), "variable", None) if code is BACKWARD_CALL else None

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import torch
 from torch import nn
 
 from dtensor._errors import ShardingError
@@ -10,7 +9,7 @@ from dtensor._layout.launch import get_rank
 from dtensor._layout.mesh import DeviceMesh
 from dtensor._layout.mesh_sources import as_mesh, default_mesh
 from dtensor.parallel._fsdp.layers import MANAGED
-from dtensor.parallel._fsdp.policies import MixedPrecisionPolicy
+from dtensor.parallel._fsdp.policies import MixedPrecisionPolicy, is_precision
 
 
 def checked_modules(given: Any) -> list[nn.Module]:
@@ -79,6 +78,9 @@ def checked_policies(precision: Any, offload: Any, data: DeviceMesh) -> MixedPre
     if type(precision).__name__ != "MixedPrecisionPolicy":
         raise ShardingError(f"mp_policy is {precision!r}. Give a MixedPrecisionPolicy.")
     dtypes = precision.param_dtype, precision.reduce_dtype, precision.output_dtype
-    if not all(d is None or (isinstance(d, torch.dtype) and d.is_floating_point) for d in dtypes):
+    if not all(map(is_precision, dtypes)):
         raise ShardingError(f"mp_policy is {precision!r}. Give floating-point dtypes, or None.")
-    return MixedPrecisionPolicy(*dtypes, precision.cast_forward_inputs)
+    choose = getattr(precision, "param_dtype_override_fn", None)  # PyTorch's may lack it.
+    if not (choose is None or callable(choose)):
+        raise ShardingError(f"param_dtype_override_fn is {choose!r}. Give a function, or None.")
+    return MixedPrecisionPolicy(*dtypes, precision.cast_forward_inputs, choose)

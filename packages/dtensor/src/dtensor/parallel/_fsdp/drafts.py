@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, final
 
+import torch
 from torch import Tensor, nn
 
 from dtensor._api.modules import shard_assigned_state
@@ -16,9 +17,7 @@ from dtensor._tensor import DTensor
 from dtensor.parallel._fsdp.layers import IGNORED, LENT
 from dtensor.parallel._fsdp.members import UNIT, Choice, is_sharded, layout_for, part_of
 from dtensor.parallel._fsdp.module import class_for
-from dtensor.parallel._fsdp.policies import (
-    MixedPrecisionPolicy,
-)
+from dtensor.parallel._fsdp.policies import MixedPrecisionPolicy, chosen_dtype
 from dtensor.parallel._fsdp.unit import Unit
 
 
@@ -37,11 +36,13 @@ class Draft:
         ignored: set[int],
         holders: Holders,
         choose: Choice | None,
+        precision: MixedPrecisionPolicy,
         lent: Mapping[nn.Module, DeviceMesh] | None = None,
     ) -> None:
         self.modules, self.layers, self.data, self.holders = modules, layers, data, holders
         self.lent = {layer: mesh for layer, mesh in (lent or {}).items() if layer in layers}
-        self.ignored = ignored
+        self.ignored, self.precision = ignored, precision
+        self.dtypes: dict[Slot, torch.dtype | None] = {}
         self.left: list[Slot] = []
         self.layouts: dict[int, tuple[nn.Parameter, Layout, DeviceMesh]] = {}
         for layer, path in layers.items():
@@ -49,7 +50,9 @@ class Draft:
             for name, parameter in layer.named_parameters(recurse=False, remove_duplicate=False):
                 if id(parameter) in ignored:
                     self.left.append((layer, name))
-                elif layer not in self.lent or not isinstance(parameter, DTensor):
+                    continue
+                self.dtypes[layer, name] = chosen_dtype(precision, parameter)
+                if layer not in self.lent or not isinstance(parameter, DTensor):
                     holders.check(parameter, path + name)
                     try:
                         layout = layout_for(parameter, mesh, chosen)
@@ -57,7 +60,7 @@ class Draft:
                         raise ShardingError(f"Cannot shard {path + name!r}. {error}") from None
                     self.layouts[id(parameter)] = parameter, layout, mesh
 
-    def make_unit(self, precision: MixedPrecisionPolicy, reshards: bool | None) -> Unit:
+    def make_unit(self, reshards: bool | None) -> Unit:
         for parameter, layout, mesh in self.layouts.values():
             if not is_sharded(parameter):
                 sharded: Any = nn.Parameter(
@@ -71,8 +74,8 @@ class Draft:
             vars(layer)[IGNORED] = (*vars(layer).get(IGNORED, ()), name)
         for layer, mesh in self.lent.items():
             vars(layer)[LENT] = mesh
-        unit = Unit(self.modules, self.data, precision)
-        unit.reshards_after_forward = reshards
+        unit = Unit(self.modules, self.data, self.precision)
+        unit.reshards_after_forward, unit.dtypes = reshards, self.dtypes
         for layer in self.modules:
             layer.__class__ = class_for(layer)
             vars(layer)[UNIT] = unit

@@ -4,8 +4,9 @@ A subclass splits itself into rows. `fsdp_pre_all_gather` names the tensors to g
 `fsdp_post_all_gather` makes the whole weight of them.
 """
 
+import dataclasses
 import inspect
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, cast
 
 import torch
@@ -15,7 +16,7 @@ from dtensor._errors import ShardingError
 from dtensor._layout.layout import Layout
 from dtensor._layout.mesh import DeviceMesh, rebuild_mesh
 from dtensor._layout.placement import Shard
-from dtensor._moves.batch import Batch, dealt
+from dtensor._moves.batch import Batch, Transfer, dealt
 from dtensor._moves.packed import copied, inner_tensors
 from dtensor._moves.runs import run_of
 from dtensor._runtime.labels import sending_all
@@ -49,21 +50,35 @@ def own_rows(whole: Tensor, layout: Layout, data: DeviceMesh) -> Tensor:
     return copied(part if part.is_meta else part.to(data.device_type))
 
 
-def gather(
+def start_gather(
     parameters: Sequence[DTensor],
     owners: Sequence[nn.Module],
+    dtypes: Sequence[torch.dtype],
     data: DeviceMesh,
     precision: MixedPrecisionPolicy,
-) -> list[Tensor]:
-    """The whole weights. All their bytes travel in one collective."""
+) -> tuple[Transfer, Callable[[Tensor], list[Tensor]]]:
+    """One collective for all their bytes, and what makes the whole weights of its result."""
     ways, own = data.shape[-1], data.get_local_rank(-1)
     line = data.ranks_along(data.get_coordinate() or (), [data.ndim - 1])
     mesh = data if data.ndim == 1 else rebuild_mesh(data.device_type, line, (ways,))
-    offers = [_Offer(*pair, mesh, precision) for pair in zip(parameters, owners, strict=True)]
+    offers = [
+        _Offer(parameter, owner, mesh, _policy_for(dtype, precision))
+        for parameter, owner, dtype in zip(parameters, owners, dtypes, strict=True)
+    ]
     sent = [x.contiguous().view(-1).view(torch.uint8) for offer in offers for x in offer.sent]
-    batch = Batch([dealt((ways, len(part)), Shard(0), ways, own) for part in sent], data)
-    wholes = iter(batch.wholes(sending_all(parameters, data, batch.all_gather, batch.pack(sent))))
-    return [offer.whole([next(wholes) for _ in offer.sent]) for offer in offers]
+    batch = Batch([dealt((ways, len(x)), Shard(0), ways, own) for x in sent], data, torch.uint8)
+
+    def finish(buffer: Tensor) -> list[Tensor]:
+        wholes = iter(batch.wholes(buffer))
+        return [offer.whole([next(wholes) for _ in offer.sent]) for offer in offers]
+
+    return sending_all(parameters, data, batch.all_gather, batch.pack(sent)), finish
+
+
+def _policy_for(dtype: torch.dtype, precision: MixedPrecisionPolicy) -> MixedPrecisionPolicy:
+    """A subclass reads its dtype off the policy."""
+    is_uniform = precision.param_dtype_override_fn is None
+    return precision if is_uniform else dataclasses.replace(precision, param_dtype=dtype)
 
 
 class _Offer:

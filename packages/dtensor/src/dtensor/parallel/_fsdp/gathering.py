@@ -1,8 +1,9 @@
 """Gathering a module's parameters, with one collective for each dtype."""
 
 import ctypes
-from collections.abc import Sequence
-from typing import final
+import weakref
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, final
 
 import torch
 from torch import Tensor, nn
@@ -12,21 +13,34 @@ from dtensor._conversion.data_mesh import along_data
 from dtensor._errors import ShardingError
 from dtensor._layout.mesh import DeviceMesh
 from dtensor._layout.placement import Partial
-from dtensor._moves.batch import Batch
+from dtensor._moves.batch import Transfer
 from dtensor._moves.moves import move
 from dtensor._moves.packed import has_own_gather
 from dtensor._moves.pieces import take
 from dtensor._moves.runs import run_of
 from dtensor._runtime.labels import sending_all
 from dtensor._tensor import DTensor
-from dtensor._torch import unrecorded, version_of
+from dtensor._torch import assert_on_device, unrecorded, version_of
 from dtensor.parallel._fsdp import extensions
 from dtensor.parallel._fsdp.placing import batches, deal
 from dtensor.parallel._fsdp.policies import MixedPrecisionPolicy
 
+_UNCOUNTED = (
+    "A fully sharded parameter was written to through the .data of its local tensor, after its "
+    "gather had begun. Write to the parameter or to to_local() itself."
+)
 _ENDS = ("max", "min")
 _compare_memory = ctypes.CDLL(None).memcmp
 _compare_memory.argtypes = (ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t)
+
+# The gathers that have begun ahead of their use, and that no write-back has outdated.
+_early: weakref.WeakKeyDictionary["Gathered", None] = weakref.WeakKeyDictionary()
+
+
+class _Arrival(NamedTuple):
+    indices: list[int]
+    transfer: Transfer
+    wholes: Callable[[Tensor], list[Tensor]]
 
 
 @final
@@ -37,54 +51,105 @@ class Gathered:
         self,
         parameters: Sequence[DTensor],
         owners: Sequence[nn.Module],
+        dtypes: Sequence[torch.dtype],
         data: DeviceMesh,
         precision: MixedPrecisionPolicy,
     ) -> None:
-        self.parameters, self.owners = list(parameters), owners
-        self.data, self.precision, dtype = data, precision, precision.param_dtype
+        self.parameters, self.owners, self.dtypes = list(parameters), owners, dtypes
+        self.data, self.precision = data, precision
         self.packed = [i for i, p in enumerate(parameters) if has_own_gather(p._local_tensor)]
-        self.dtypes = [dtype if dtype and p.is_floating_point() else p.dtype for p in parameters]
         self.versions = [version_of(p) for p in parameters]
         self.states = list(map(_state, parameters))
         self.values: list[Tensor] | None = None
         self._sent: dict[int, Tensor] = {}  # This rank's parts of the values, as they were.
+        self._arriving: list[_Arrival] = []
+
+    @property
+    def is_started(self) -> bool:
+        return self.values is not None or bool(self._arriving)
 
     def drop(self) -> None:
-        self.values, self._sent = None, {}
+        arriving, self._arriving, self.values, self._sent = self._arriving, [], None, {}
+        for arrival in arriving:
+            arrival.transfer.wait()
 
     def is_current(self, index: int) -> bool:
         """Whether autograd would take a parameter for unchanged."""
         return version_of(self.parameters[index]) == self.versions[index]
 
+    def overlaps(self, other: "Gathered") -> bool:
+        return not set(map(id, self.parameters)).isdisjoint(map(id, other.parameters))
+
     def borrow(self, other: "Gathered") -> None:
         """Share the values of `other`, if it holds these parameters as they are now."""
-        if (
-            self.values is None
-            and list(map(id, self.parameters)) == list(map(id, other.parameters))
-            and list(map(_state, other.parameters)) == other.states
-        ):
+        if not self.is_started and other.values is not None and self._is_like(other):
             self.values, self._sent = other.values, other._sent
+
+    def take_over(self, early: "Gathered") -> None:
+        """Go on with the collectives that `early` has started, unless they are out of date."""
+        if early in _early and early._has_sent_its_parts() and self._is_like(early):
+            self._arriving, self._sent, early._arriving = early._arriving, early._sent, []
+        early.drop()
+
+    def start_early(self) -> None:
+        self.start()
+        _early[self] = None
+
+    def start(self) -> None:
+        """Begin the collectives, unless the values are here or on their way."""
+        if self.is_started:
+            return
+        parameters, data, arriving = self.parameters, self.data, []
+        sent: dict[int, Tensor] = {}
+        # Ordinary tensors, because those of inference mode do not count writes.
+        with torch.inference_mode(False), torch.no_grad():
+            if packed := self.packed:
+                begun = extensions.start_gather(
+                    [parameters[i] for i in packed],
+                    [self.owners[i] for i in packed],
+                    [self.dtypes[i] for i in packed],
+                    data,
+                    self.precision,
+                )
+                arriving.append(_Arrival(packed, *begun))
+            dtypes = [None if i in packed else dtype for i, dtype in enumerate(self.dtypes)]
+            for indices, batch in batches(parameters, dtypes, data):
+                block = batch.pack([parameters[i]._current() for i in indices])
+                sent.update(zip(indices, batch.unpack(block), strict=True))
+                transfer = sending_all(parameters, data, batch.all_gather, block)
+                arriving.append(_Arrival(indices, transfer, batch.wholes))
+        self._arriving, self._sent = arriving, sent
 
     def fetch(self) -> list[Tensor]:
         if self.values is None:
-            # Ordinary tensors, because those of inference mode do not count writes.
+            self.start()
+            found: dict[int, Tensor] = {}
+            arriving, self._arriving = self._arriving, []
             with torch.inference_mode(False), torch.no_grad():
-                found: dict[int, Tensor] = {}
-                if self.packed:
-                    packed = [self.parameters[i] for i in self.packed]
-                    owners = [self.owners[i] for i in self.packed]
-                    wholes = extensions.gather(packed, owners, self.data, self.precision)
-                    found.update(zip(self.packed, wholes, strict=True))
-                param_dtype = self.precision.param_dtype
-                for dtype, deals in batches(self.parameters, self.data, param_dtype, self.packed):
-                    batch = Batch(list(deals.values()), self.data)
-                    block = batch.pack(self.parameters[i]._current().to(dtype) for i in deals)
-                    self._sent.update(zip(deals, batch.unpack(block), strict=True))
-                    buffer = sending_all(self.parameters, self.data, batch.all_gather, block)
-                    found.update(zip(deals, batch.wholes(buffer), strict=True))
-                    del buffer
-                self.values = [found[index] for index in range(len(found))]
+                for indices, transfer, wholes in arriving:
+                    found.update(zip(indices, wholes(transfer.wait()), strict=True))
+            self.values = [found[index] for index in range(len(found))]
         return self.values
+
+    def _is_like(self, other: "Gathered") -> bool:
+        return (
+            list(map(id, self.parameters)) == list(map(id, other.parameters))
+            and list(map(_state, other.parameters)) == other.states
+        )
+
+    def _has_sent_its_parts(self) -> bool:
+        """Nothing counts a write to the `.data` of `to_local()`, or to its NumPy array."""
+        for index, sent in self._sent.items():
+            local, memory = self.parameters[index]._current(), self.parameters[index]._memory
+            if memory and memory.is_exposed and type(local) is Tensor and run_of(local).has_values:
+                with torch.no_grad(), unrecorded():
+                    part = local.to(sent.dtype).contiguous()
+                    if not part.is_cpu:
+                        if _state(self.parameters[index]) == self.states[index]:
+                            assert_on_device((_bytes(part) == _bytes(sent)).all(), _UNCOUNTED)
+                    elif not _has_same_bytes(part, sent):
+                        return False
+        return True
 
     def write_back(self, shown: Sequence[Tensor], versions: Sequence[int], is_global: bool) -> None:
         """Give the parameters what was written to `shown` since those had `versions`.
@@ -94,6 +159,9 @@ class Gathered:
         """
         if (values := self.values) is None:
             return
+        for reference in _early.keyrefs():  # Those of tied parameters may miss such a write.
+            if (other := reference()) is not None and other.overlaps(self):
+                del _early[other]
         with torch.no_grad():
             for index, (tensor, parameter) in enumerate(zip(shown, self.parameters, strict=True)):
                 local = tensor._local_tensor if isinstance(tensor, DTensor) else tensor
@@ -159,3 +227,7 @@ def _has_same_bytes(part: Tensor, sent: Tensor) -> bool:
     """`torch.equal` takes several times as long."""
     part = part.contiguous()
     return not _compare_memory(part.data_ptr(), sent.data_ptr(), part.nbytes)
+
+
+def _bytes(tensor: Tensor) -> Tensor:
+    return tensor.view(-1).view(torch.uint8)

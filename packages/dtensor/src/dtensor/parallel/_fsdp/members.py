@@ -25,6 +25,7 @@ from dtensor._torch import children_of, parameters_of
 from dtensor.parallel._fsdp.extensions import own_rows, rows_of
 from dtensor.parallel._fsdp.layers import IGNORED, LENT, MANAGED, adopt, hooks_of
 from dtensor.parallel._fsdp.placing import at_rest, is_at_rest
+from dtensor.parallel._fsdp.policies import chosen_dtype
 
 if TYPE_CHECKING:
     from dtensor.parallel._fsdp.unit import Unit
@@ -71,11 +72,13 @@ def prepare(unit: "Unit", slots: Iterable[Slot]) -> None:
     for owner, name in slots:
         if (parameter := parameters_of(owner).get(name)) is None:
             continue
+        if (owner, name) not in unit.dtypes:
+            unit.dtypes[owner, name] = chosen_dtype(unit.precision, parameter)
         if LENT in vars(owner):
             parameter._data_mesh = vars(owner)[LENT]
         elif not (is_sharded(parameter) and is_at_rest(parameter._layout, unit.data)):
             _take_in((owner, name), parameter, unit.data)
-        parameter._compute_dtype = unit.precision.param_dtype
+        parameter._compute_dtype = unit.dtypes[owner, name]
         if scale != 1 or GRADIENT_SCALE in vars(parameter):
             vars(parameter)[GRADIENT_SCALE] = scale
 

@@ -9,6 +9,7 @@ from torch import nn
 from torch.nn.utils import parametrize
 
 from dtensor._errors import ShardingError
+from dtensor._moves.buffers import buffers
 from dtensor._torch.dynamo import leave_graph
 from dtensor.parallel._fsdp.arguments import converted, moved
 from dtensor.parallel._fsdp.unit import Unit
@@ -19,8 +20,13 @@ from subclass_core import skip_dynamo
 class UnshardHandle:
     """What `FSDPModule.unshard` returns with `async_op=True`."""
 
+    _finish: Callable[[], None] | None = None
+
     def wait(self) -> None:
-        """Return at once: the parameters have been gathered."""
+        """Wait for the gather and show the parameters, unless a call has used them since."""
+        finish, self._finish = self._finish, None
+        if finish is not None:
+            finish()
 
 
 class FSDPModule:
@@ -63,14 +69,20 @@ class FSDPModule:
         Their gradients, and what is written to them, reach the sharded parameters.
 
         Args:
-            async_op: Return an `UnshardHandle` in place of None. The gather is complete either way.
+            async_op: Only begin the gather, and return an `UnshardHandle`. The module's next call
+                waits for it too.
         """
-        self._shard_unit.unshard()
-        return UnshardHandle() if async_op else None
+        if not async_op:
+            self._shard_unit.unshard()
+            return None
+        handle = UnshardHandle()
+        handle._finish = self._shard_unit.begin_unsharding()
+        return handle
 
     def reshard(self) -> None:
         """Free this unit's gathered parameters, and show the sharded ones."""
         self._shard_unit.reshard()
+        buffers.clear()
 
     def set_requires_gradient_sync(
         self, requires_gradient_sync: bool, *, recurse: bool = True
@@ -154,18 +166,27 @@ class FSDPModule:
         """
 
     def set_modules_to_forward_prefetch(self, modules: Sequence["FSDPModule"]) -> None:
-        """No effect: one unit is gathered at a time.
+        """Begin to gather `modules` when this one is called, in place of the next unit.
 
         Args:
-            modules: Ignored.
+            modules: Fully sharded modules, in order. With none, the next unit is guessed again.
+                With only this one, nothing is prefetched.
+
+        Raises:
+            ShardingError: One of them is not fully sharded.
         """
+        self._shard_unit.forward_prefetch = _units_of(modules)
 
     def set_modules_to_backward_prefetch(self, modules: Sequence["FSDPModule"]) -> None:
-        """No effect: one unit is gathered at a time.
+        """Begin to gather `modules` when this one's backward pass starts, in place of the next.
 
         Args:
-            modules: Ignored.
+            modules: As for `set_modules_to_forward_prefetch`.
+
+        Raises:
+            ShardingError: One of them is not fully sharded.
         """
+        self._shard_unit.backward_prefetch = _units_of(modules)
 
     def set_force_sum_reduction_for_comms(self, enable: bool) -> None:
         """No effect: the collectives always add.
@@ -193,6 +214,15 @@ class FSDPModule:
         yield self._shard_unit
         if recurse:
             yield from self._shard_unit.nested
+
+
+def _units_of(modules: Sequence[FSDPModule]) -> tuple[Unit, ...]:
+    for module in (modules := list(modules)):
+        if not isinstance(module, FSDPModule):
+            raise ShardingError(
+                f"A {type(module).__name__} cannot be prefetched. Call fully_shard on it first."
+            )
+    return tuple(module._shard_unit for module in modules)
 
 
 def register_fsdp_forward_method(module: nn.Module, method_name: str) -> None:

@@ -13,9 +13,17 @@ from dtensor._conversion.data_mesh import in_use
 from dtensor._conversion.gradients import has_own_hooks
 from dtensor._moves.packed import has_own_gather
 from dtensor._tensor import DTensor
-from dtensor._torch import backward_pass_id, fate_of_gradient, when_backward_ends
+from dtensor._torch import (
+    backward_pass_id,
+    fate_of_gradient,
+    in_backward_pass,
+    node_number,
+    renumber_node,
+    when_backward_ends,
+)
 from dtensor.parallel._fsdp.gathering import Gathered
 from dtensor.parallel._fsdp.outputs import led_through, nodes_since
+from dtensor.parallel._fsdp.prefetching import Schedule
 from subclass_core import skip_dynamo
 
 if TYPE_CHECKING:
@@ -33,14 +41,26 @@ class Pass:
         self._begun = self._ended = -1
         self.grad_modes: set[bool] = set()  # Those in which the unit's layers have been called.
         self.markers: list[Tensor] = []  # Of units inside this call, for its outputs to lead to.
+        self.schedule = Schedule()
+        self.outer: Pass | None = None  # That of the unit in whose call this one's is.
+        self.following: Unit | None = None  # The unit that the backward pass should gather next.
+        self._is_followed = False
 
     def tensors(self, *, ends_backward: bool) -> list[Tensor]:
         """The gathered parameters, whose gradients are reduced together."""
         parameters = self.gathered.parameters
-        self.unit.fetch(self.gathered)
+        self.unit.start(self.gathered)
         if not (torch.is_grad_enabled() and any(p.requires_grad for p in parameters)):
             return self.aliases()
-        return list(_Gather.apply(self, ends_backward, *parameters))
+        link = _Receive.apply(self, *parameters)
+        tensors = list(_Gather.apply(self, ends_backward, link))
+        if ends_backward and not in_backward_pass():
+            # Autograd runs its latest nodes first. With an earlier number, the wait for these
+            # gradients comes after the computation of the unit that was called before.
+            if self.schedule.turn is not None:
+                renumber_node(link.grad_fn, self.schedule.turn)
+            self.schedule.turn = node_number(link.view(0).grad_fn)
+        return tensors
 
     def aliases(self) -> list[Tensor]:
         found = []
@@ -62,6 +82,7 @@ class Pass:
         output, tensors = led_through(self, output, inputs, shown, first_node)
         for node in nodes_since(tensors, first_node):
             node.register_prehook(self.begin_backward)
+            self._is_followed = True
         return output
 
     def end_at(self, inputs: Sequence[Tensor]) -> None:
@@ -74,8 +95,12 @@ class Pass:
     def begin_backward(self, grads: object) -> None:
         if backward_pass_id() in (self._begun, self._ended):
             return
+        # Where both return one tensor, autograd would call the inner unit's hook first.
+        if self.outer is not None and self.outer._is_followed:
+            self.outer.begin_backward(grads)
         self._begun = backward_pass_id()
         when_backward_ends(self._finish)
+        self.schedule.backward(self.unit, self.gathered, self.following)
         # Activation checkpointing runs parts of the module again.
         with torch.enable_grad():
             self.unit.show(self, self.tensors(ends_backward=False))
@@ -95,16 +120,42 @@ class Pass:
         self.unit.finish_backward()
 
 
+class _Receive(torch.autograd.Function):
+    """It hands autograd the gradients whose reduction `_Gather` has begun."""
+
+    apply: ClassVar[Callable[..., Any]]
+
+    @staticmethod
+    @skip_dynamo
+    def forward(ctx: Any, use: Pass, *parameters: Tensor) -> Tensor:
+        ctx.use = use
+        return _link(use)
+
+    @staticmethod
+    @once_differentiable
+    @skip_dynamo
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        use: Pass = ctx.use
+        indices, finish = vars(ctx).pop("reduction")
+        results = dict(zip(indices, finish(), strict=True))
+        return None, *map(results.get, range(len(use.gathered.parameters)))
+
+
+def _link(use: Pass) -> Tensor:
+    """It is on the parameters' device, so that one of autograd's threads runs both nodes."""
+    return torch.empty(0, dtype=torch.float32, device=use.gathered.parameters[0].device)
+
+
 class _Gather(torch.autograd.Function):
     apply: ClassVar[Callable[..., Any]]
 
     @staticmethod
     @skip_dynamo
-    def forward(ctx: Any, use: Pass, ends_backward: bool, *parameters: Tensor) -> Any:
+    def forward(ctx: Any, use: Pass, ends_backward: bool, link: Tensor) -> Any:
         ctx.use, ctx.ends_backward = use, ends_backward
         ctx.set_materialize_grads(False)
         tensors = use.aliases()
-        pairs = zip(tensors, parameters, strict=True)
+        pairs = zip(tensors, use.gathered.parameters, strict=True)
         ctx.mark_non_differentiable(*(t for t, parameter in pairs if not parameter.requires_grad))
         return tuple(tensors)
 
@@ -117,15 +168,17 @@ class _Gather(torch.autograd.Function):
             use.end_backward()
         if use.unit.is_unsharded(use):
             when_backward_ends(use.unit.finish_backward)
+        ((receiver, _),) = ctx.next_functions
         fates = {
             index: fate_of_gradient(node)
-            for index, (node, _) in enumerate(ctx.next_functions)
+            for index, (node, _) in enumerate(receiver.next_functions)
             if node is not None
         }
         parameters = [use.gathered.parameters[index] for index in fates]
         given = [None if fate == "dropped" else grads[index] for index, fate in fates.items()]
         # Whoever waits for this pass's gradients gets them now, though others are put off.
         at_once = "returned" in fates.values() or any(map(has_own_hooks, parameters))
-        reduced = use.unit.reducer.reduce(parameters, given, at_once=at_once)
-        results = dict(zip(fates, reduced, strict=True))
-        return None, None, *map(results.get, range(len(grads)))
+        dtypes = [use.gathered.dtypes[index] for index in fates]
+        finish = use.unit.reducer.reduce(parameters, dtypes, given, at_once=at_once)
+        receiver.reduction = list(fates), finish
+        return None, None, _link(use)

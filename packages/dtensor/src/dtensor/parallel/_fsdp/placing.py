@@ -4,7 +4,7 @@ The last dimension of the data mesh splits it, inside any split of tensor parall
 gather along that dimension gives the tensor-parallel part.
 """
 
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Sequence
 
 import torch
 
@@ -17,7 +17,7 @@ from dtensor._layout.layout import Layout
 from dtensor._layout.mesh import DeviceMesh
 from dtensor._layout.meshes import dims_in, lifted, root_dims, shared_root
 from dtensor._layout.placement import REPLICATE, Placement, Shard
-from dtensor._moves.batch import Deal, dealt
+from dtensor._moves.batch import Batch, Deal, dealt
 from dtensor._tensor import DTensor
 
 
@@ -71,16 +71,34 @@ def deal(layout: Layout, data: DeviceMesh, rank: int) -> Deal:
 
 def batches(
     parameters: Sequence[DTensor],
+    dtypes: Sequence[torch.dtype | None],
     data: DeviceMesh,
-    dtype: torch.dtype | None,
-    apart: Container[int] = (),
-) -> Iterator[tuple[torch.dtype, dict[int, Deal]]]:
-    """The parameters that travel together, by index, and their dtype: `dtype`, if floating."""
-    found: dict[tuple[torch.dtype, int], dict[int, Deal]] = {}
-    for index, parameter in enumerate(parameters):
-        if index in apart:
-            continue
-        shared = deal(parameter._layout, data, get_rank())
-        sent = dtype if dtype and parameter.is_floating_point() else parameter.dtype
-        found.setdefault((sent, len(shared.cuts)), {})[index] = shared
-    return ((sent, deals) for (sent, _), deals in found.items())
+    *,
+    has_flags: bool = False,
+) -> list[tuple[list[int], Batch]]:
+    """The parameters that travel together, by index. Each has a dtype, or None to be left out.
+
+    With `has_flags`, each block ends with a number for each of them.
+    """
+    layouts = tuple(parameter._layout for parameter in parameters)
+    return _batches(layouts, tuple(dtypes), data, get_rank(), has_flags)
+
+
+@cached
+def _batches(
+    layouts: tuple[Layout, ...],
+    dtypes: tuple[torch.dtype | None, ...],
+    data: DeviceMesh,
+    rank: int,
+    has_flags: bool,
+) -> list[tuple[list[int], Batch]]:
+    deals = [deal(layout, data, rank) for layout in layouts]
+    alike: dict[tuple[torch.dtype, int, int], list[int]] = {}
+    for index, (shared, dtype) in enumerate(zip(deals, dtypes, strict=True)):
+        if dtype is not None:
+            alike.setdefault((dtype, len(shared.cuts), shared.own), []).append(index)
+    found = []
+    for (dtype, ways, own), indices in alike.items():
+        flags = [dealt((ways, len(indices)), Shard(0), ways, own)] if has_flags else []
+        found.append((indices, Batch([*(deals[i] for i in indices), *flags], data, dtype)))
+    return found

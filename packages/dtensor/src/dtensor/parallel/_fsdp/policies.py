@@ -1,9 +1,13 @@
 """The policies of `fully_shard`. PyTorch's classes of the same names are accepted as well."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import final
 
 import torch
+from torch import nn
+
+from dtensor._errors import ShardingError
 
 
 @final
@@ -13,15 +17,18 @@ class MixedPrecisionPolicy:
 
     Attributes:
         param_dtype: Floating-point parameters are gathered, and used, in this dtype.
-        reduce_dtype: Gradients are added up in this dtype; by default in `param_dtype`.
+        reduce_dtype: Gradients are added up in this dtype; by default each in its parameter's.
         output_dtype: Floating-point outputs are converted to this dtype.
         cast_forward_inputs: Convert floating-point inputs to `param_dtype`.
+        param_dtype_override_fn: Gives a floating-point parameter its own `param_dtype`, or None. It
+            is asked once about each, before `fully_shard` replaces that.
     """
 
     param_dtype: torch.dtype | None = None
     reduce_dtype: torch.dtype | None = None
     output_dtype: torch.dtype | None = None
     cast_forward_inputs: bool = True
+    param_dtype_override_fn: Callable[[nn.Parameter], torch.dtype | None] | None = None
 
 
 @dataclass(frozen=True)
@@ -53,3 +60,18 @@ class DataParallelMeshDims:
 
     shard: str | tuple[str, ...] | None = None
     replicate: str | tuple[str, ...] | None = None
+
+
+def is_precision(dtype: object) -> bool:
+    return dtype is None or (isinstance(dtype, torch.dtype) and dtype.is_floating_point)
+
+
+def chosen_dtype(policy: MixedPrecisionPolicy, parameter: nn.Parameter) -> torch.dtype | None:
+    """The `param_dtype` of one parameter."""
+    choose = policy.param_dtype_override_fn
+    dtype = choose(parameter) if choose and parameter.is_floating_point() else None
+    if not is_precision(dtype):
+        raise ShardingError(
+            f"param_dtype_override_fn gave {dtype!r}. Return a floating-point dtype, or None."
+        )
+    return dtype or policy.param_dtype

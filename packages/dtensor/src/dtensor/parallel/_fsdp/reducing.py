@@ -4,9 +4,10 @@ A gradient that lies on the data mesh is one global tensor, whose terms are adde
 rank's own, and the ranks' are averaged. If all ranks have the same one, that changes nothing.
 """
 
+import functools
 import itertools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import final
 
 import torch
@@ -16,8 +17,8 @@ import funcol
 from dtensor._conversion.data_mesh import along_data, spanned
 from dtensor._conversion.gradients import at_rest
 from dtensor._layout.mesh import DeviceMesh
-from dtensor._layout.placement import REPLICATE, Partial, Shard
-from dtensor._moves.batch import Batch, Deal, dealt
+from dtensor._layout.placement import REPLICATE, Partial
+from dtensor._moves.batch import Batch, Transfer
 from dtensor._moves.control import Control
 from dtensor._moves.moves import move
 from dtensor._moves.runs import Run, run_of
@@ -38,47 +39,57 @@ class Reducer:
         self.buckets: dict[tuple[int, ...], _Bucket] = {}
 
     def reduce(
-        self, parameters: Sequence[DTensor], grads: Sequence[Tensor | None], *, at_once: bool
-    ) -> list[DTensor | None]:
-        """The mean gradients; None where no rank has one, or the reduction is put off.
+        self,
+        parameters: Sequence[DTensor],
+        dtypes: Sequence[torch.dtype],
+        grads: Sequence[Tensor | None],
+        *,
+        at_once: bool,
+    ) -> Callable[[], list[DTensor | None]]:
+        """Begin to reduce, and return what waits for the mean gradients.
 
-        With `at_once` it is not, and what was put off before stays apart.
+        They are None where no rank has one, or the reduction is put off. With `at_once` it is not,
+        and what was put off before stays apart. `dtypes` are those of the gathered parameters.
         """
-        results: dict[int, DTensor | None] = {}
-        for dtype, deals in batches(parameters, self.data, self.dtype):
-            key = tuple(id(parameters[i]) for i in deals)
-            bucket = None if at_once else self.buckets.get(key)
-            bucket = bucket or _Bucket(
-                [parameters[i] for i in deals], deals.values(), self.data, dtype
-            )
-            bucket.add([grads[i] for i in deals])
-            if at_once:
-                bucket.scatter()
-                reduced = bucket.finish()
+        sent = [self.dtype if self.dtype and each.is_floating_point else each for each in dtypes]
+        begun: list[tuple[list[int], _Bucket]] = []
+        for indices, batch in batches(parameters, sent, self.data, has_flags=True):
+            key = tuple(id(parameters[i]) for i in indices)
+            bucket = None if at_once else self.buckets.pop(key, None)
+            bucket = bucket or _Bucket([parameters[i] for i in indices], batch)
+            bucket.add([grads[i] for i in indices])
+            if self._advance(bucket, at_once):
+                begun.append((indices, bucket))
             else:
                 self.buckets[key] = bucket
-                reduced = self._advance(key)
-            results.update(zip(deals, reduced, strict=False))
-        for grad in results.values():
-            if grad is not None:
-                grad._data_mesh = self.data  # Autograd may add it to one that is a rank's own.
-        return [results.get(index) for index in range(len(parameters))]
+        return functools.partial(self.finish, begun, len(parameters))
 
     def flush(self) -> None:
         """Reduce what was put off, for a module that the last backward pass has not reached."""
         for key, bucket in list(self.buckets.items()):
-            for parameter, grad in zip(bucket.parameters, self._advance(key), strict=False):
-                if grad is not None:
-                    grad = at_rest(parameter, grad)
-                    parameter.grad = grad if parameter.grad is None else parameter.grad + grad
+            if self._advance(bucket):
+                del self.buckets[key]
+                for parameter, grad in zip(bucket.parameters, bucket.finish(), strict=True):
+                    if grad is not None:
+                        grad = at_rest(parameter, grad)
+                        parameter.grad = grad if parameter.grad is None else parameter.grad + grad
 
-    def _advance(self, key: tuple[int, ...]) -> list[DTensor | None]:
-        if not self.syncs:
-            return []
-        self.buckets[key].scatter()
-        if not self.all_reduces and self.data.ndim > 1:
-            return []
-        return self.buckets.pop(key).finish()
+    def _advance(self, bucket: "_Bucket", at_once: bool = False) -> bool:
+        """Begin the collectives that are not put off, and tell whether that is all of them."""
+        if not (at_once or self.syncs):
+            return False
+        bucket.scatter()
+        if not (at_once or self.all_reduces) and self.data.ndim > 1:
+            bucket.set_aside()
+            return False
+        bucket.combine()
+        return True
+
+    def finish(self, begun: list[tuple[list[int], "_Bucket"]], count: int) -> list[DTensor | None]:
+        results: dict[int, DTensor | None] = {}
+        for indices, bucket in begun:
+            results.update(zip(indices, bucket.finish(), strict=True))
+        return [results.get(index) for index in range(count)]
 
 
 @final
@@ -89,30 +100,27 @@ class _Bucket:
     every rank holds whole have one block, which is all-reduced.
     """
 
-    def __init__(
-        self, parameters: list[DTensor], deals: Iterable[Deal], data: DeviceMesh, dtype: torch.dtype
-    ) -> None:
-        self.parameters, self.data, self.dtype = parameters, data, dtype
-        first, *others = deals
-        ways = len(first.cuts)
-        flags = dealt((ways, len(parameters)), Shard(0), ways, first.own)
-        self.batch = Batch([first, *others, flags], data)
+    def __init__(self, parameters: list[DTensor], batch: Batch) -> None:
+        self.parameters, self.batch, self.data = parameters, batch, batch.mesh
         self.used = [False] * len(parameters)
         self.unsent: Tensor | None = None
-        self.received: Tensor | None = None
+        self.received: Transfer | None = None
 
     def add(self, grads: Sequence[Tensor | None]) -> None:
-        if self.unsent is None:
-            self.unsent = self.batch.zeros(self.parameters[0]._local_tensor, self.dtype)
-        flags = self.unsent.new_ones(self.batch.deals[-1].shape)
+        batch, like = self.batch, self.parameters[0]._local_tensor
+        flags = batch.empty(like, batch.deals[-1].shape).fill_(1)
         for index, grad in enumerate(grads):
             if grad is None:
                 flags[:, index] = 0
             else:
                 self.used[index] = True
         pairs = zip(grads, self.parameters, strict=True)
-        terms = (None if grad is None else self._term(grad, p) for grad, p in pairs)
-        self.batch.add(self.unsent, itertools.chain(terms, [(flags, 1)]))
+        found = (None if grad is None else self._term(grad, p) for grad, p in pairs)
+        terms = itertools.chain(found, [(flags, 1)])
+        if self.unsent is None:
+            self.unsent = batch.filled(like, terms)
+        else:
+            batch.add(self.unsent, terms)
 
     def _term(self, grad: Tensor, parameter: DTensor) -> tuple[Tensor, float]:
         """This rank's term of the gradient, and its weight in the mean."""
@@ -132,20 +140,30 @@ class _Bucket:
 
     def scatter(self) -> None:
         if self.unsent is not None:
-            block = sending_all(self.parameters, self.data, self.batch.reduce_scatter, self.unsent)
-            self.unsent = None
-            self.received = block if self.received is None else self.received + block
+            begun = sending_all(self.parameters, self.data, self.batch.reduce_scatter, self.unsent)
+            earlier, self.unsent = self.received, None
+            self.received = begun if earlier is None else Transfer(earlier.wait() + begun.wait())
+
+    def set_aside(self) -> None:
+        """Keep the block apart from its buffer, which is as large as the whole gradients."""
+        self.received = Transfer(self._block().clone())
+
+    def combine(self) -> None:
+        """Begin to add the replicas' blocks. Theirs is often the slower link, between hosts."""
+        copies = set(range(self.data.ndim)) - set(self.batch.split_dims)
+        if copies:
+            send = self.batch.all_reduce
+            self.received = sending_all(self.parameters, self.data, send, self._block(), copies)
+
+    def _block(self) -> Tensor:
+        assert self.received is not None, "scatter() comes first"
+        return self.received.wait()
 
     def finish(self) -> list[DTensor | None]:
-        assert self.received is not None, "scatter() comes first"
-        copies = set(range(self.data.ndim)) - set(self.batch.split_dims)
-        total = sending_all(
-            self.parameters, self.data, self.batch.all_reduce, self.received, copies
-        )
-        *parts, flags = self.batch.unpack(total)
+        *parts, flags = self.batch.unpack(self._block())
         used = self._used_anywhere(flags)
         return [
-            _gradient_of(p, part) if flag else None
+            _gradient_of(p, part, self.data) if flag else None
             for p, part, flag in zip(self.parameters, parts, used, strict=True)
         ]
 
@@ -159,7 +177,8 @@ class _Bucket:
         return self.used if is_known else flags.tolist()[0]
 
 
-def _gradient_of(parameter: DTensor, part: Tensor) -> DTensor:
+def _gradient_of(parameter: DTensor, part: Tensor, data: DeviceMesh) -> DTensor:
     grad = DTensor._wrap(part.to(parameter.dtype, copy=True), parameter._layout)
     grad._label = derive(1, label_of(parameter))
+    grad._data_mesh = data  # Autograd may add it to one that is a rank's own.
     return grad

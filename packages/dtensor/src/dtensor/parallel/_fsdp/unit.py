@@ -12,6 +12,7 @@ from dtensor._conversion.own import is_own
 from dtensor._conversion.transforms import innermost, refuse_if_transformed
 from dtensor._errors import ShardingError
 from dtensor._layout.mesh import DeviceMesh
+from dtensor._moves.buffers import buffers
 from dtensor._moves.runs import refuse_capture
 from dtensor._tensor import DTensor
 from dtensor._torch import (
@@ -29,7 +30,9 @@ from dtensor.parallel._fsdp.gathering import Gathered
 from dtensor.parallel._fsdp.layers import LENT, LayerHooks, equip
 from dtensor.parallel._fsdp.members import is_sharded, members_of, prepare
 from dtensor.parallel._fsdp.passes import Pass
+from dtensor.parallel._fsdp.placing import is_at_rest
 from dtensor.parallel._fsdp.policies import MixedPrecisionPolicy
+from dtensor.parallel._fsdp.prefetching import Schedules
 from dtensor.parallel._fsdp.reducing import Reducer
 from dtensor.parallel._fsdp.saving import Saving
 from dtensor.parallel._fsdp.unsharding import StandIns
@@ -45,15 +48,21 @@ class Unit:
 
     _unsharded: tuple[Pass, StandIns] | None = None
     _saving: Saving | None = None
+    _request: object = None  # Stands for the `unshard(async_op=True)` that is under way.
     _is_searched = False  # Whether a unit around it does that at the start of its own call.
     lent_ways = 1  # For a unit of experts: the ranks that split those, and are averaged over too.
     borrowers: tuple["Unit", ...] = ()  # Such units that were made with this one.
+    forward_prefetch: tuple["Unit", ...] = ()
+    backward_prefetch: tuple["Unit", ...] = ()
+    early: Gathered | None = None  # A gather that has begun ahead of its use.
 
     def __init__(
         self, modules: Sequence[nn.Module], data: DeviceMesh, precision: MixedPrecisionPolicy
     ) -> None:
         self.modules, self.data, self.precision = list(modules), data, precision
-        self.reducer = Reducer(data, precision.reduce_dtype or precision.param_dtype)
+        self.reducer = Reducer(data, precision.reduce_dtype)
+        self.dtypes: dict[Slot, torch.dtype | None] = {}  # Each parameter's `param_dtype`.
+        self._schedules = Schedules()
         self.slots: list[Slot] = []
         self.nested: list[Unit] = []
         self.parent: Unit | None = None
@@ -70,7 +79,16 @@ class Unit:
 
     def __getstate__(self) -> dict[str, Any]:
         """A block is copied without the model around it, which finds its units again."""
-        return vars(self) | {"parent": None}
+        left_out = ("_schedules", "_request", "early", "forward_prefetch", "backward_prefetch")
+        return {name: x for name, x in vars(self).items() if name not in left_out} | {
+            "parent": None
+        }
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update({"dtypes": {}, "_schedules": Schedules()} | state)
+
+    def __del__(self) -> None:
+        buffers.clear()
 
     def lend(self, ways: int) -> None:
         """Count in the `ways` ranks that split its experts, unless a divisor has been set."""
@@ -85,6 +103,7 @@ class Unit:
             slots, self.nested = members_of(self)
             if slots != self.slots:
                 self.slots = slots
+                self.dtypes = {slot: self.dtypes[slot] for slot in slots if slot in self.dtypes}
                 equip(self)
         prepare(self, (slot for slot in self.slots if slot not in self._hidden))
 
@@ -100,10 +119,20 @@ class Unit:
             self.update(search=False)
         else:
             self._settle()
+        top = self._outermost_running()
+        is_top = top is None and not in_backward_pass()
+        with (
+            self._schedules.calling() if is_top else contextlib.nullcontext(),
+            self._call(module, inputs, top or self) as finish,
+        ):
+            yield finish
+
+    @contextlib.contextmanager
+    def _call(self, module: nn.Module, inputs: Any, top: "Unit") -> Iterator[Callable[[Any], Any]]:
         given, first_node = list(tensors_in(inputs)), next_node_number()
-        use, tensors, is_first = self._pass_for(module, given)
-        self._kept = None
-        frees = self._frees_after_forward()
+        use, tensors, is_first = self._pass_for(module, given, top)
+        self._kept = self._request = None
+        frees = self.frees_after_forward()
         # A checkpoint keeps nothing, and must be shown the same tensors when it runs again.
         saves = frees and tensors and torch.is_grad_enabled() and not is_checkpointing()
         saving = self._saving = Saving(use.gathered, tensors, first_node) if saves else None
@@ -114,6 +143,10 @@ class Unit:
             if torch.is_grad_enabled():
                 output = use.follow(output, inputs, tensors, first_node)
                 use.end_at(given if is_first else ())
+                if use.schedule.freed is not self:
+                    use.following = use.schedule.freed
+                if frees and tensors and any(x.requires_grad for x in (*tensors, *given)):
+                    use.schedule.freed = self
             return output
 
         self.running += 1
@@ -179,6 +212,13 @@ class Unit:
             unit = unit.parent
         return None if unit is None else next(reversed(unit._shown), None)
 
+    def _outermost_running(self) -> "Unit | None":
+        found: Unit | None = None
+        unit: Unit | None = self
+        while unit is not None:
+            found, unit = unit if unit.running else found, unit.parent
+        return found
+
     def note_layer_call(self) -> None:
         for use in self._shown:
             use.grad_modes.add(torch.is_grad_enabled())
@@ -189,19 +229,24 @@ class Unit:
         if is_casting and self._saving is not None and not transforms_active():
             self._saving.release(tensors_in(output))
 
-    def _frees_after_forward(self) -> bool:
+    def frees_after_forward(self) -> bool:
         if self.reshards_after_forward is None:  # The root's backward pass starts at once.
             return self.parent is not None or not self.nested
         return self.reshards_after_forward
 
-    def _pass_for(self, module: nn.Module, inputs: list[Tensor]) -> tuple[Pass, list[Tensor], bool]:
+    def _pass_for(
+        self, module: nn.Module, inputs: list[Tensor], top: "Unit"
+    ) -> tuple[Pass, list[Tensor], bool]:
         use = self._new_pass(self.slots, inputs)
+        if not in_backward_pass():  # A recomputation follows the backward pass's schedule.
+            use.schedule, use.outer = top._schedules.of(top, self.data), self.enclosing_pass()
+            use.schedule.forward(self, use.gathered)
         if self._shared is not None:
-            earlier, tensors, waiting, recorded = self._shared
+            earlier, tensors, to_run, recorded = self._shared
             use.gathered.borrow(earlier.gathered)
             alike = (earlier.is_global, recorded) == (use.is_global, torch.is_grad_enabled())
-            if alike and module in waiting and use.gathered.values is not None:
-                waiting.remove(module)
+            if alike and module in to_run and use.gathered.values is not None:
+                to_run.remove(module)
                 return earlier, tensors, False
             self._end_sharing()
         tensors = use.tensors(ends_backward=True)
@@ -210,7 +255,7 @@ class Unit:
         return use, tensors, True
 
     def _end_sharing(self) -> None:
-        if self._shared is not None and self._frees_after_forward():
+        if self._shared is not None and self.frees_after_forward():
             self._shared[0].gathered.drop()
         self._shared = None
 
@@ -219,6 +264,7 @@ class Unit:
         found: dict[Slot, int] = {}
         parameters: list[DTensor] = []
         owners: list[nn.Module] = []
+        dtypes: list[torch.dtype] = []
         for slot in slots:
             hidden = self._hidden.get(slot)
             parameter = parameters_of(slot[0]).get(slot[1]) if hidden is None else hidden[0]
@@ -228,8 +274,10 @@ class Unit:
                 places[id(parameter)] = len(parameters)
                 parameters.append(parameter)
                 owners.append(slot[0])
+                dtype = self.dtypes[slot] if parameter.is_floating_point() else None
+                dtypes.append(dtype or parameter.dtype)
             found[slot] = places[id(parameter)]
-        gathered = Gathered(parameters, owners, self.data, self.precision)
+        gathered = Gathered(parameters, owners, dtypes, self.data, self.precision)
         return Pass(self, found, gathered, self.data.size() > 1 and self._is_global(inputs))
 
     def _is_global(self, inputs: Sequence[Tensor]) -> bool:
@@ -240,12 +288,43 @@ class Unit:
         around = self.enclosing_pass()
         return bool(across) and around is not None and around.is_global
 
-    def fetch(self, gathered: Gathered) -> None:
-        """Fill `gathered`, with no collective if the values are at hand."""
-        for other in (self._kept, *(use.gathered for use in self._shown)):
+    def has_at_hand(self, gathered: Gathered) -> bool:
+        """Whether `gathered` needs no further collective, after borrowing what it can."""
+        shared = () if self._shared is None else self._shared[:1]
+        for other in (self._kept, *(use.gathered for use in (*self._shown, *shared))):
             if other is not None:
                 gathered.borrow(other)
-        gathered.fetch()
+        return gathered.is_started
+
+    def start(self, gathered: Gathered) -> None:
+        """Begin to fill `gathered`."""
+        if not self.has_at_hand(gathered) and (early := self.early) is not None:
+            self.early = None
+            gathered.take_over(early)
+        gathered.start()
+
+    def prefetch(self, in_use: Gathered | None = None) -> bool:
+        """Begin a gather for its next use, unless none is needed or it would be out of date."""
+        if self.early is not None or self._shown or not all(map(self._is_ready, self.slots)):
+            return False
+        early = self._new_pass(self.slots, ()).gathered
+        if self.has_at_hand(early) or (in_use is not None and early.overlaps(in_use)):
+            return False
+        early.start_early()
+        self.early = early
+        return True
+
+    def _is_ready(self, slot: Slot) -> bool:
+        """Whether `update` would leave `slot` as it is."""
+        if (parameter := parameters_of(slot[0]).get(slot[1])) is None or LENT in vars(slot[0]):
+            return True
+        is_taken = slot in self.dtypes and is_sharded(parameter)
+        return is_taken and is_at_rest(parameter._layout, self.data)
+
+    def forget_early(self) -> None:
+        if (early := self.early) is not None:
+            self.early = None
+            early.drop()
 
     @contextlib.contextmanager
     def _showing(self, use: Pass, tensors: list[Tensor]) -> Iterator[None]:
@@ -287,7 +366,7 @@ class Unit:
 
     def _keep(self, use: Pass) -> None:
         used = use.gathered
-        self._kept = Gathered(used.parameters, used.owners, self.data, self.precision)
+        self._kept = Gathered(used.parameters, used.owners, used.dtypes, self.data, self.precision)
         self._kept.borrow(used)
 
     def after_backward(self, use: Pass) -> None:
@@ -316,6 +395,14 @@ class Unit:
             self._unsharded = use, StandIns(self, tensors, use.gathered.parameters)
             self.show(use, tensors)
 
+    def begin_unsharding(self) -> Callable[[], None]:
+        """Return what does the rest of `unshard`, unless a call or `reshard` comes first."""
+        if not self._shown:
+            self.update()
+            self.prefetch()
+        self._request = request = object()
+        return lambda: self.unshard() if self._request is request else None
+
     def is_unsharded(self, use: Pass) -> bool:
         """Whether `use` is what `unshard()` shows."""
         return self._unsharded is not None and self._unsharded[0] is use
@@ -330,7 +417,9 @@ class Unit:
         if not self.running:
             self._hide_all()
             self._end_sharing()
-            self._kept = None
+            self._kept = self._request = None
+            self._schedules.abandon()
+            self.forget_early()
 
     @contextlib.contextmanager
     def alone(self, hooks: LayerHooks, inputs: Any) -> Iterator[None]:

@@ -1,5 +1,6 @@
 """`fully_shard`: sharding a module's parameters, and making them a unit."""
 
+import dataclasses
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, TypeVar
 
@@ -92,25 +93,26 @@ def fully_shard(
     check_source(src_data_rank, data)
     holders, ignored = Holders(modules), set(map(id, ignored_params or ()))
     loans, layers = list(loans_in(modules, data)), dict(_unmanaged(modules))
+    # The program has not asked for a cast at the border of its experts.
+    inner = dataclasses.replace(precision, output_dtype=None, cast_forward_inputs=False)
     drafts: list[Draft] = []
     for loan in loans:
         inside = [layer for layer in loan.forward.module.modules() if layer in layers]
         if loan.rest is not None and inside:
             choose = shard_placement_fn if loan.is_split else replicate
             own = {layer: layers.pop(layer) for layer in inside}
-            drafts.append(Draft([loan.forward.module], own, loan.rest, ignored, holders, choose))
+            policy = inner if layers else precision
+            experts = [loan.forward.module]
+            drafts.append(Draft(experts, own, loan.rest, ignored, holders, choose, policy))
     if layers:
         lent = {layer: loan.lent for loan in loans for layer in loan.forward.module.modules()}
-        drafts.append(Draft(modules, layers, data, ignored, holders, shard_placement_fn, lent))
+        choose = shard_placement_fn
+        drafts.append(Draft(modules, layers, data, ignored, holders, choose, precision, lent))
     for draft in drafts:
         source = position_in(draft.data, data, src_data_rank)
         make_alike(draft.own_tensors(), draft.data, source)
 
-    # The program has not asked for a cast at the border of its experts.
-    inner = MixedPrecisionPolicy(precision.param_dtype, precision.reduce_dtype, None, False)
-    *borrowers, unit = (
-        draft.make_unit(precision if draft is drafts[-1] else inner, reshards) for draft in drafts
-    )
+    *borrowers, unit = (draft.make_unit(reshards) for draft in drafts)
     unit.borrowers = tuple(borrowers)
     for loan in loans:
         loan.forward.is_lent = True
