@@ -273,7 +273,8 @@ def test_a_job_that_ends_during_a_save_leaves_the_new_one_or_else_fails_and_keep
     done = subprocess.run(
         command, env=os.environ | environment, capture_output=True, text=True, timeout=300
     )
-    messages = {"destroy": "", "exit": "", "fail": "no room", "kill": "PeerLostError: rank 1"}
+    lost = "PeerLostError: rank 1" if funcol.native_funcol_enabled() else "CollectiveError"
+    messages = {"destroy": "", "exit": "", "fail": "no room", "kill": lost}
     errors = {path: path.read_text() for path in tmp_path.glob("*/errors*")}
     assert done.stdout.splitlines() == ["0 0", "0 0", "1 1", "1 -9"], (done.stderr, errors)
     for ending, message in messages.items():

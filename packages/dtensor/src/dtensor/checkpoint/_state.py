@@ -85,7 +85,7 @@ def async_save(
 
     Returns:
         A future of the metadata, which is done once the checkpoint is in place. If any rank fails
-        to write, `result()` raises `CheckpointError` on all; if one dies, `funcol.PeerLostError`.
+        to write, `result()` raises `CheckpointError` on all; if one dies, `funcol.CollectiveError`.
 
     Raises:
         TypeError: `state_dict` is not a dict.
