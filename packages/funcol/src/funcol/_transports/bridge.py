@@ -1,9 +1,10 @@
-"""The process group of a group's leaders: the only way by which tensors leave a host."""
+"""The process groups of a group's leaders: the only way by which tensors leave a host."""
 
+import contextlib
 import time
 from collections.abc import Sequence
 from datetime import timedelta
-from typing import final
+from typing import Any, final
 
 from torch import Tensor
 
@@ -27,14 +28,19 @@ class Bridge:
         self._host, self._detector = leaders.index(meeting.rank), detector
         # Longer than the failure detector's, whose error names the rank.
         timeout = timedelta(seconds=2 * meeting.deadline.timeout + 30)
-        self._group = _torch.new_gloo(f"{meeting.key}/leaders", self._host, len(leaders), timeout)
+        # gloo sends only once the receiver has said that it is ready, and that notice would queue
+        # behind the receiver's own data. So large messages have a connection for each direction.
+        self._up, self._down = (
+            _torch.new_gloo(f"{meeting.key}/{name}", self._host, len(leaders), timeout)
+            for name in ("leaders", "leaders down")
+        )
 
     def swap(self, pieces: Sequence[Tensor], sizes: Sequence[int]) -> Sequence[Tensor]:
         """Send vector `i` to host `i`, and return the vectors, of `sizes`, that the hosts sent."""
         sent = concatenate(pieces)
         received, width = sent.new_empty(sum(sizes)), sent.element_size()
         lengths = [size * width for size in sizes], [piece.nbytes for piece in pieces]
-        self._exchange(received, sent, *lengths)
+        self._exchange((self._up, received, sent, *lengths))
         return received.split_with_sizes(list(sizes))
 
     def trade(self, pieces: Sequence[Tensor], targets: Sequence[Tensor], nbytes: int) -> None:
@@ -51,14 +57,25 @@ class Bridge:
         # gloo takes one buffer each way. With one partner each way, those need no packing.
         for shift in range(1, count):
             to, of = (own + shift) % count, (own - shift) % count
-            received = [targets[of].nbytes * (host == of) for host in range(count)]
-            sent = [pieces[to].nbytes * (host == to) for host in range(count)]
-            self._exchange(targets[of], pieces[to], received, sent)
+            ways = [(self._up, targets[of], pieces[to])]
+            if nbytes > ONE_TRIP_BYTES:
+                ways = [
+                    (group, _if(targets[of], (of < own) == up), _if(pieces[to], (own < to) == up))
+                    for group, up in ((self._up, True), (self._down, False))
+                ]
+            self._exchange(
+                *((g, x, y, _only(x, of, count), _only(y, to, count)) for g, x, y in ways)
+            )
 
-    def _exchange(self, target: Tensor, source: Tensor, *lengths: list[int]) -> None:
-        work = self._group.alltoall_base(as_bytes(target), as_bytes(source), *lengths)
-        with _torch.abandoning_on_error(self._group, work):
-            self._wait(work)
+    def _exchange(self, *calls: tuple[Any, Tensor, Tensor, list[int], list[int]]) -> None:
+        """Each is a group, a target, a source, and the bytes of those two for each host."""
+        with contextlib.ExitStack() as stack:
+            works = []
+            for group, target, source, *lengths in calls:
+                works.append(group.alltoall_base(as_bytes(target), as_bytes(source), *lengths))
+                stack.enter_context(_torch.abandoning_on_error(group, works[-1]))
+            for work in works:
+                self._wait(work)
 
     def _wait(self, work: _torch.Work) -> None:
         start = time.monotonic()
@@ -75,3 +92,11 @@ class Bridge:
             raise CollectiveError(
                 f"{self._detector.activity}, failed between hosts: {error}\nCheck the network."
             ) from error
+
+
+def _if(vector: Tensor, is_wanted: bool) -> Tensor:
+    return vector if is_wanted else vector[:0]
+
+
+def _only(vector: Tensor, host: int, count: int) -> list[int]:
+    return [vector.nbytes * (each == host) for each in range(count)]

@@ -50,7 +50,7 @@ class HierarchicalTransport(Transport):
         self._by_host = [member for host in hosts for member in host]
         self._is_in_order = self._by_host == sorted(self._by_host)
         leaders = [host[0] for host in hosts]
-        require_files(meeting, len(self._ranks) + len(leaders), HeartbeatError)
+        require_files(meeting, len(self._ranks) + 2 * len(leaders), HeartbeatError)
         self._detector = FailureDetector(meeting, leaders)
         self._local: Transport | None = None
         self._bridge: Bridge | None = None
