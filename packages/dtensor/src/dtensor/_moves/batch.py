@@ -160,7 +160,7 @@ class Batch:
             return Transfer(block.new_empty(sum(self._sizes)))
         if self._is_even and _is_unobserved(block):
             buffer = self.empty(block, (sum(self._sizes),))
-            return Transfer(buffer, start_all_gather(block, buffer, group))
+            return Transfer(buffer, start_all_gather(block, buffer, group).checked())
         sizes = None if self._is_even else self._sizes
         return Transfer(funcol.wait_tensor(funcol.all_gather_tensor(block, 0, group, sizes=sizes)))
 
@@ -173,7 +173,7 @@ class Batch:
             return Transfer(buffer.new_empty(length))
         if self._is_even and _is_unobserved(buffer):
             block = buffer.narrow(0, self._own * length, length)
-            return Transfer(block, start_reduce_scatter(buffer, block, "sum", group))
+            return Transfer(block, start_reduce_scatter(buffer, block, "sum", group).checked())
         sizes = None if self._is_even else self._sizes
         block = funcol.reduce_scatter_tensor(buffer, "sum", 0, group, sizes=sizes)
         return Transfer(funcol.wait_tensor(block))
@@ -183,7 +183,7 @@ class Batch:
         if len(group := self._group(mesh_dims)) == 1 or block.is_meta:
             return Transfer(block)
         if _is_unobserved(block):
-            return Transfer(block, start_all_reduce(block, "sum", group))
+            return Transfer(block, start_all_reduce(block, "sum", group).checked())
         return Transfer(funcol.wait_tensor(funcol.all_reduce(block, "sum", group)))
 
     def empty(self, like: Tensor, shape: tuple[int, ...], *, is_exact: bool = False) -> Tensor:

@@ -264,17 +264,19 @@ def differ_behind_a_reduction():
     """Only the second rank begins another gather before it waits for the reduction that failed."""
     mesh = dtensor.init_device_mesh("cpu", (2,))
     batch = Batch([dealt((2, 4), dtensor.Shard(0), 2, mesh.get_rank())], mesh, torch.float32)
-    failed = batch.reduce_scatter(torch.ones(8)) if mesh.get_rank() else None
-    with pytest.raises(funcol.CollectiveMismatchError):
+    with pytest.raises(funcol.CollectiveMismatchError):  # noqa: PT012
+        if mesh.get_rank():
+            batch.reduce_scatter(torch.ones(8))
         batch.all_gather(torch.ones(4)).wait()
     torch.distributed.barrier()
-    if failed is None:  # The ranks stay up for other tests.
+    if funcol.native_funcol_enabled() and not mesh.get_rank():  # The ranks stay up.
         batch.all_gather(torch.ones(4)).wait()
     assert funcol.all_reduce(torch.ones(()), "sum", mesh.ranks) == 2
 
 
-def test_a_rank_does_not_wait_for_peers_that_have_raised(on_ranks):
-    on_ranks(differ_behind_a_reduction)
+@pytest.mark.parametrize("backend", ["native", "legacy"])
+def test_a_rank_does_not_wait_for_peers_that_have_raised(on_ranks, backend):
+    on_ranks(differ_behind_a_reduction, backend=backend)
 
 
 def test_units_inside_units_are_gathered_once_a_pass():

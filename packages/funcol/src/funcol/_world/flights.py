@@ -33,6 +33,10 @@ class Flight(abc.ABC):
         """First raise an earlier flight's error. A peer that has may never begin this one."""
         self.wait()
 
+    def checked(self) -> "Flight":
+        """Raise now if beginning has failed. The next call might then block with no peer."""
+        return self
+
 
 @final
 class Deferred(Flight):
@@ -52,6 +56,11 @@ class Deferred(Flight):
         except CollectiveError as error:
             flight._error = error
         return flight
+
+    def checked(self) -> Flight:
+        if self._error is not None:
+            raise self._error
+        return self
 
     def wait(self) -> None:
         with self._lock:
