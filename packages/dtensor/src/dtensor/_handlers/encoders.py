@@ -47,10 +47,11 @@ def _layer(onward: Onward, *args: Any, **kwargs: Any) -> Any:
         return _attend(given, given["num_heads"], (x, x, x), present, False)[0]
 
     def feed_forward(x: Tensor) -> Tensor:
-        x = functional.linear(x, given["ffn_weight_1"], given["ffn_bias_1"])
-        form = "tanh" if x.is_cuda else "none"  # As in the product that the GPU fuses it with.
-        x = functional.gelu(x, approximate=form) if given["use_gelu"] else x.relu()
-        return functional.linear(x, given["ffn_weight_2"], given["ffn_bias_2"])
+        # This operator's form of GELU depends on the device, and the fused layer calls it too.
+        first = given["ffn_bias_1"], x.flatten(0, -2), given["ffn_weight_1"].t()
+        hidden = aten._addmm_activation(*first, use_gelu=given["use_gelu"])
+        hidden = hidden.unflatten(0, x.shape[:-1])
+        return functional.linear(hidden, given["ffn_weight_2"], given["ffn_bias_2"])
 
     for index, block in enumerate((attend, feed_forward), 1):
         weight, bias = given[f"norm_weight_{index}"], given[f"norm_bias_{index}"]
