@@ -100,8 +100,13 @@ ENCODER_MASKS = {
 }
 
 
+NESTED = dict.fromkeys(("padding", "an empty sequence"), pytest.mark.real_gpu("nested tensors"))
+
+
 @on_every_device
-@pytest.mark.parametrize("masks", ENCODER_MASKS)
+@pytest.mark.parametrize(
+    "masks", [pytest.param(name, marks=NESTED.get(name, ())) for name in ENCODER_MASKS]
+)
 @pytest.mark.parametrize(
     ("options", "ways", "mode"),
     [
