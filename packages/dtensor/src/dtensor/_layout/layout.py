@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Iterable, Sequence
 from typing import Any, final
 from weakref import WeakValueDictionary
 
 import torch
 
+from dtensor._caches import cached
 from dtensor._layout import split
 from dtensor._layout.mesh import Coordinate, DeviceMesh
 from dtensor._layout.placement import REPLICATE, Partial, Placement, Shard
@@ -84,12 +84,11 @@ class Layout:
         """The layout with these fields, which must fit each other (see `checks`)."""
         shape = tuple(shape)
         stride = contiguous_strides(shape) if stride is None else tuple(stride)
+        telling: tuple[int, ...] = ()  # A plain split has one spelling, whatever the shape.
         for placement in placements:
             if type(placement) is Shard and not placement.is_plain:
-                arrangement = _arranged(mesh, placements, order, dtype, shape)
-                break
-        else:
-            arrangement = _arranged_plainly(mesh, tuple(placements), order and tuple(order), dtype)
+                telling = shape
+        arrangement = _arranged(mesh, tuple(placements), order and tuple(order), dtype, telling)
         return _intern(arrangement, shape, stride, offset)
 
     @staticmethod
@@ -228,22 +227,19 @@ def _intern(
     return _interned.setdefault(key, new) if type(new) is Layout else new
 
 
+@cached
 def _arranged(
     mesh: DeviceMesh,
     placements: Sequence[Placement],
     order: Sequence[int] | None,
     dtype: torch.dtype,
-    shape: tuple[int, ...] = (),
+    shape: tuple[int, ...],
 ) -> Arrangement:
     fields = (mesh, *_canonical(mesh, placements, shape, order), dtype)
     try:
         return _arrangements.setdefault(fields, Arrangement(*fields, is_static=True))
     except TypeError:
         return Arrangement(*fields, is_static=False)
-
-
-# A plain split has one spelling, whatever the shape.
-_arranged_plainly = functools.lru_cache(maxsize=1024)(_arranged)
 
 
 def canonical_splits(
