@@ -77,8 +77,9 @@ def _distributed(
         whole = DTensor.from_local(tensor, mesh)
         target = checked_layout(layout_of(whole), mesh, placements, order)
         if src_data_rank is not None and mesh.get_coordinate() is not None:
-            values = broadcast_values(boundary.to_local(whole), src_data_rank, mesh.ranks)
-            whole = DTensor.from_local(values, mesh)
+            own = boundary.to_local(whole)
+            if (values := broadcast_values(own, src_data_rank, mesh.ranks)) is not own:
+                whole = DTensor.from_local(values, mesh)
         result: DTensor = boundary.redistribute(boundary.trusted(whole), target, whole.dtype)
     if src_data_rank is None and isinstance(result, DTensor) and REPLICATE in target.placements:
         result._is_doubted = True
