@@ -36,7 +36,7 @@ LAYERS = {
         _runtime _conversion _rng _handlers _compile _tensor _capture _api _random _utils __init__
         parallel checkpoint export debug huggingface
     """,
-    "dtensor.parallel": "_tensor _experts _fsdp _infer _stored_names __init__",
+    "dtensor.parallel": "_tensor _context _experts _fsdp _infer _stored_names __init__",
 }
 
 REPLACED_BY = {

@@ -52,7 +52,8 @@ class _Attention:
             scores += bias
         if is_causal:
             scores.masked_fill_(torch.ones_like(scores, dtype=torch.bool).triu(1), -math.inf)
-        self.weights, self.logsumexp = aten._safe_softmax(scores, -1), scores.logsumexp(-1)
+        self.scores, self.weights = scores, aten._safe_softmax(scores, -1)
+        self.logsumexp = scores.logsumexp(-1).masked_fill(scores.isneginf().all(-1), 0)
         self.seed, self.kept = 0, 1
         if dropout:
             self.seed = int(torch.randint(2**62, (), device=query.device) if seed is None else seed)
@@ -63,12 +64,16 @@ class _Attention:
     def result(self):
         return self.weights * self.kept @ self.value
 
-    def gradients(self, grad):
-        """Those of the query, the key, the value and the bias."""
-        grad = grad.float()
+    def gradients(self, grad, result, logsumexp):
+        """Those of the query, the key, the value and the bias.
+
+        As in CUDA they follow from the given result and sums, which may count further keys.
+        """
+        grad, sums = grad.float(), logsumexp.flatten(2)[..., : grad.size(2), None]
+        weights = (self.scores - sums).exp()
         of_weights = grad @ self.value.mT * self.kept
-        of_scores = self.weights * (of_weights - (of_weights * self.weights).sum(-1, keepdim=True))
-        repeated = of_scores.mT @ self.query * self.scale, (self.weights * self.kept).mT @ grad
+        of_scores = weights * (of_weights - (grad * result).sum(-1, keepdim=True))
+        repeated = of_scores.mT @ self.query * self.scale, (weights * self.kept).mT @ grad
         of_key, of_value = (x.unflatten(1, (-1, self.repeats)).sum(2) for x in repeated)
         return of_scores @ self.key * self.scale, of_key, of_value, of_scores
 
@@ -88,8 +93,8 @@ def _flash_backward(grad, query, key, value, result, logsumexp, *rest, scale=Non
     _require(logsumexp.shape == query.shape[:3], "The logsumexp is not the query's")
     _require(state.device == query.device, "The generator's state must be on the device")
     seed = state.view(torch.int64)[0]
-    gradients = _Attention(query, key, value, None, dropout, is_causal, scale, seed).gradients(grad)
-    return tuple(map(_laid_out_as, (query, key, value), gradients))
+    call = _Attention(query, key, value, None, dropout, is_causal, scale, seed)
+    return tuple(map(_laid_out_as, (query, key, value), call.gradients(grad, result, logsumexp)))
 
 
 def _check_efficient(query, key, bias):
@@ -119,7 +124,8 @@ def _efficient_backward(grad, query, key, value, bias, result, logsumexp, *rest,
     _check_efficient(query, key, bias)
     _require(seed.is_cpu or not dropout, "The host reads the seed")
     call = _Attention(query, key, value, bias, dropout, is_causal, scale, seed)
-    *gradients, of_bias = call.gradients(grad)
+    _require(logsumexp.size(2) % 32 == 0, "The logsumexp is not correctly aligned")
+    *gradients, of_bias = call.gradients(grad, result, logsumexp)
     of_bias = of_bias.to(bias.dtype) if bias is not None and wanted[3] else None
     return *(_tokens_first(x, query.dtype) for x in gradients), of_bias
 
@@ -135,5 +141,5 @@ def _cudnn(query, key, value, bias, wants_sums, dropout=0.0, is_causal=False, *_
 def _cudnn_backward(grad, query, key, value, result, logsumexp, seed, *rest, scale=None):
     _, bias, _, _, queries, keys, dropout, is_causal = rest
     _require((queries, keys) == (query.size(2), key.size(2)), "The lengths are not the operands'")
-    gradients = _Attention(query, key, value, bias, dropout, is_causal, scale, seed).gradients(grad)
-    return tuple(map(_laid_out_as, (query, key, value), gradients))
+    call = _Attention(query, key, value, bias, dropout, is_causal, scale, seed)
+    return tuple(map(_laid_out_as, (query, key, value), call.gradients(grad, result, logsumexp)))

@@ -21,6 +21,7 @@ from funcol._internals import (
     here,
     start_all_gather,
     start_all_reduce,
+    start_all_to_all,
     start_reduce_scatter,
 )
 
@@ -49,6 +50,13 @@ def fly_everything(group=None, device="cpu"):
                 flights.append(start_reduce_scatter(y, part, op, group, tag))
                 flights.append(start_all_reduce(z, op, group, tag))
                 checks += [(whole, gathered), (part, total[own]), (z, total)]
+            # Each rank passes the next one a vector of another length.
+            before, lengths = (rank - 1) % size, [length * peer for peer in range(size)]
+            sent = [lengths[rank] * (peer == (rank + 1) % size) for peer in range(size)]
+            received = [lengths[peer] * (peer == before) for peer in range(size)]
+            passed = w.new_empty(lengths[before])
+            flights.append(start_all_to_all(w[: lengths[rank]], passed, received, sent, group))
+            checks.append((passed, inputs[before][: lengths[before]]))
             # The engine knows this call the second time, and must still let flights go first.
             for _ in range(2):
                 flights.append(start_all_reduce(w.clone(), op, group))

@@ -18,6 +18,7 @@ from dtensor._conversion.optimizer_state import cut_like
 from dtensor._conversion.replicas import agree_on_shape, broadcast_replicas
 from dtensor._conversion.transforms import layout_of
 from dtensor._errors import EagerOnlyError, ShardingError
+from dtensor._handlers import flex
 from dtensor._handlers.direct_access import DirectAccess
 from dtensor._handlers.entry import dispatch
 from dtensor._layout.checks import checked_local_gradient, checked_placements
@@ -344,6 +345,7 @@ def _from_local(
 Sharded._public = DTensor
 compiled.configure()
 allow_foreach(DTensor)
+flex.register(DTensor)
 
 # After a graph break Dynamo would compile each of these methods as a frame of its own.
 for _base in (DTensor, CompilerHooks, CheckpointHooks, DirectAccess):

@@ -81,13 +81,15 @@ def test_plans_move_nothing(kernel, group, by, p):
     on_mesh(rank)
 
 
+@pytest.mark.parametrize("p", [0.0, 0.1])
 @pytest.mark.parametrize("kernel", [flash, memory_efficient, cudnn])
-def test_a_sharded_sequence_is_moved(kernel):
+def test_a_sharded_sequence_stays_unless_the_kernel_draws(kernel, p):
     def rank(mesh):
-        x = layout(mesh, S2, 2, 4, 512, 64)
-        for plan in plans(kernel, x, x, x, None, 0.0):
+        x = layout(mesh, S2, 1, 1, 500, 64)
+        for plan in plans(kernel, x, x, x, None, p):
             assert plan.signature is not None
-            assert not any(target.placements[0].is_shard(2) for target in plan.targets)
+            operands = [target for target in plan.targets if target.shape == x.shape]
+            assert {target.placements[0].is_shard(2) for target in operands} == {p == 0}
 
     on_mesh(rank)
 

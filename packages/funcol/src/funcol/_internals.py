@@ -24,6 +24,7 @@ from funcol._operators.ordering import drawing_once as drawing_once
 from funcol._replicas import expect_equal
 from funcol._starting import start_all_gather as start_all_gather
 from funcol._starting import start_all_reduce as start_all_reduce
+from funcol._starting import start_all_to_all as start_all_to_all
 from funcol._starting import start_reduce_scatter as start_reduce_scatter
 from funcol._transports.results import SMALLEST_KEPT_BYTES as SMALLEST_KEPT_BYTES
 from funcol._transports.results import Kept as Kept

@@ -1,17 +1,23 @@
 """Collectives that start now and finish later, between buffers of the caller's.
 
-Tensors are flat and contiguous, and the parts are equal. The caller leaves both buffers alone until
-the flight's `wait` has returned. Autograd knows nothing of these, and no version counter moves.
+Tensors are flat and contiguous, and parts are equal unless their sizes are given. The caller leaves
+both buffers alone until the flight's `wait` has returned. Autograd knows nothing of these, and no
+version counter moves.
 A group runs its flights in the order of the calls, and a blocking call first waits for them.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from torch import Tensor
 
 from funcol import _calls
 from funcol._async_tensor import wait_tensor
-from funcol._collectives import all_gather_tensor, all_reduce, reduce_scatter_tensor
+from funcol._collectives import (
+    all_gather_tensor,
+    all_reduce,
+    all_to_all_single,
+    reduce_scatter_tensor,
+)
 from funcol._operators.observers import can_skip_dispatcher
 from funcol._operators.tracing import locate
 from funcol._transports.interface import can_share
@@ -43,6 +49,26 @@ def start_all_reduce(tensor: Tensor, reduce_op: str, group: GroupLike, tag: str 
     _check(tensor, tensor, 0, 1)
     request, name = (_calls.all_reduce, reduce_op), locate(group, tag).name
     return _start(request, tensor, tensor, name, lambda x: all_reduce(x, reduce_op, name))
+
+
+def start_all_to_all(
+    input: Tensor,
+    out: Tensor,
+    received: Sequence[int],
+    sent: Sequence[int],
+    group: GroupLike,
+    tag: str = "",
+) -> Flight:
+    """Begin to fill `out`, which is separate memory, with that many elements from each rank."""
+    _check(input, input, 0, 1)
+    _check(out, out, 0, 1)
+    if (out.dtype, out.device, out.numel()) != (input.dtype, input.device, sum(received)):
+        raise ValueError(
+            f"The output is {out.dtype}{list(out.shape)} on {out.device}. Pass one for "
+            f"{sum(received)} elements of {input.dtype} on {input.device}."
+        )
+    request, name = (_calls.all_to_all, tuple(received), tuple(sent)), locate(group, tag).name
+    return _start(request, input, out, name, lambda x: all_to_all_single(x, received, sent, name))
 
 
 def _start(

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from dtensor._handlers import (  # noqa: F401
+    attention,
     composites,
     draws,
     encoders,

@@ -35,7 +35,7 @@ aten = torch.ops.aten
 _requires_grad = operator.attrgetter("requires_grad")
 
 
-def _is_usual(tensor: Tensor) -> bool:
+def is_usual(tensor: Tensor) -> bool:
     """Whether an `autograd.Function` can take it. That would hide a rank's own batch."""
     if isinstance(tensor, Sharded):
         return tensor._data_mesh is None
@@ -50,7 +50,7 @@ def _linear(onward: Onward, tensor: Tensor, weight: Tensor, *bias: Tensor) -> An
     operands = (tensor, weight, *bias)
     # Autocast's kernel calls the operator again, with operands of one dtype.
     is_kept = not (autocast_enabled() or is_transformed() or is_exporting() or in_compiler())
-    if not (is_kept and all(map(_is_usual, operands)) and weight.is_floating_point()):
+    if not (is_kept and all(map(is_usual, operands)) and weight.is_floating_point()):
         return onward(*operands)
     if tensor.ndim == 0 or weight.ndim != 2 or (bias and bias[0].shape != weight.shape[:1]):
         return onward(*operands)
@@ -110,7 +110,7 @@ def _embedding(
     has_rows = isinstance(weight, Sharded) and any(p.is_shard(0) for p in weight._layout.placements)
     is_tracked = weight.requires_grad and torch.is_grad_enabled()
     is_kept = not (is_sparse or is_transformed() or is_exporting())
-    if has_rows and is_tracked and is_kept and _is_usual(weight):
+    if has_rows and is_tracked and is_kept and is_usual(weight):
         return _apply_lookup(weight, index, padding, is_scaled)
     return onward(weight, index, padding, is_scaled, is_sparse)
 

@@ -12,9 +12,11 @@ from dtensor._layout.layout import Layout
 from dtensor._layout.mesh import Coordinate
 from dtensor._layout.positions import Positions, as_range, indices, total
 from dtensor._layout.sizes import smaller
+from dtensor._moves.runs import Run, run_of
 from dtensor._planning.call import flattened
 from dtensor._planning.plan import Plan
 from dtensor._planning.signature import Factor
+from funcol._internals import start_all_to_all
 
 
 @final
@@ -192,6 +194,45 @@ class Share:
         if self.is_alone:
             return torch.cat([tensor] * len(self._group(mesh_dims)), dim)
         return self._run(funcol.all_gather_tensor, tensor, dim, self._group(mesh_dims))
+
+    def ring_positions(self, factor: Factor) -> list[Positions]:
+        """The `positions` of this rank, of the one that passes to it, and so on round the ring.
+
+        Args:
+            factor: A factor of the signature.
+        """
+        ranks = self._mesh.ranks_along(self.coordinate, self._mesh_dims((factor,)))
+        held, at = self.all_positions(factor), self._place_among(ranks)
+        return [held[at - step] for step in range(1 if self.is_alone else len(ranks))]
+
+    def start_passing(self, vector: Tensor, count: int, factor: Factor) -> Callable[[], Tensor]:
+        """Begin to send to the next rank that divides `factor`, and to receive from the one before.
+
+        Args:
+            vector: What to send: a contiguous vector, which must not change meanwhile.
+            count: How many elements the rank before sends.
+            factor: The second factor of the signature's `ring`.
+
+        Returns:
+            A function that waits, and returns the vector that has arrived.
+        """
+        group = self._group(self._mesh_dims((factor,)))
+        at, sent, received = self._place_among(group), [0] * len(group), [0] * len(group)
+        sent[(at + 1) % len(group)], received[at - 1] = vector.numel(), count
+        if run_of(vector) is not Run.REAL:  # A graph holds only collectives that return a result.
+            result = funcol.all_to_all_single(vector, received, sent, group)
+            return lambda: funcol.wait_tensor(result)
+        arrival = vector.new_empty(count)
+        flight = start_all_to_all(vector, arrival, received, sent, group).checked()
+
+        def wait() -> Tensor:
+            flight.wait_in_order()
+            return arrival
+
+        return wait
+
+    def _place_among(self, ranks: tuple[int, ...]) -> int:
+        return [self._mesh.coordinate_of(rank) for rank in ranks].index(self.coordinate)
 
     def _run(self, collective: Callable[..., Tensor], tensor: Tensor, *args: object) -> Tensor:
         return funcol.wait_tensor(collective(tensor, *args))

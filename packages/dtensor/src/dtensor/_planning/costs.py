@@ -53,6 +53,13 @@ def move_cost(
     return LATENCY + (moved / ways if isinstance(target, Shard) else moved)
 
 
+def ring_cost(tensors: list[Layout], mesh_dim: int) -> float:
+    """What it costs to pass each rank's parts to all others. Work hides all starts but one."""
+    ways = tensors[0].mesh.shape[mesh_dim]
+    moved = sum(share_bytes(tensor, mesh_dim) for tensor in tensors) * (ways - 1) / ways
+    return moved and LATENCY + moved
+
+
 def return_cost(operand: Layout, mesh_dim: int, target: Placement) -> float:
     """What it costs to bring a write, made as `target`, back to where `operand` lies."""
     stays = target == operand.placements[mesh_dim] or operand.mesh.shape[mesh_dim] == 1

@@ -1,7 +1,7 @@
 """The one algorithm that turns a signature into placements, one mesh dimension at a time.
 
 Along each mesh dimension the ranks do one of three things: divide a factor, carry a pending
-reduction through the operator, or all compute the same.
+reduction through the operator, or all compute the same. A ring divides two factors at once.
 """
 
 from collections.abc import Collection, Iterator
@@ -26,7 +26,7 @@ from dtensor._planning import costs
 from dtensor._planning.call import Call
 from dtensor._planning.factors import Factors, factors_of
 from dtensor._planning.projection import FactorSplits, lift, project
-from dtensor._planning.signature import SEPARATE, Factor, Linearity, Signature
+from dtensor._planning.signature import SEPARATE, Factor, Linearity, Signature, talks_along
 from dtensor._planning.terms import is_additive
 
 
@@ -112,7 +112,7 @@ class Search:
         """The best option: one that needs no communication, if there is one, else the cheapest."""
         scored = [
             (self._score(option, mesh_dim), option)
-            for option in (*self._keeping(choice, mesh_dim), choice)
+            for option in (*self._keeping(choice, mesh_dim), *self._rings(choice, mesh_dim), choice)
             if option is not None and self._is_valid(option, mesh_dim)
         ]
         if all(communicates for (communicates, _), _ in scored):
@@ -139,6 +139,26 @@ class Search:
                     if index in carriers:
                         yield self._carry(choice, mesh_dim, placement, carriers)
 
+    def _rings(self, choice: Choice, mesh_dim: int) -> Iterator[Choice | None]:
+        """The options in which operands that are split along a ring's second factor stay so."""
+        if not self.signature.ring or self.factors.whole.intersection(self.signature.ring):
+            return
+        (resting, passed), sizes = self.signature.ring, self.factors.sizes
+        ways = self.call.mesh.shape[mesh_dim]
+        found: dict[Factor, list[Shard]] = {resting: [], passed: []}
+        for index, operand in enumerate(self.operands):
+            if operand.placements[mesh_dim].is_shard():
+                for factor, shard in lift(self.factors, self.operands, index, mesh_dim):
+                    if factor in found and shard not in found[factor]:
+                        found[factor].append(shard)
+        for inner in found[passed]:
+            like = inner if known(sizes[resting] == sizes[passed]) else Shard(0)
+            for outer in found[resting] or [like] * (estimate(sizes[resting]) >= ways):
+                option = self._split(choice, mesh_dim, {resting: outer, passed: inner})
+                if option is not None:
+                    sent = [option.applied(i, self.tensors[i]) for i in self._having(passed)]
+                    yield replace(option, surcharge=costs.ring_cost(sent, mesh_dim))
+
     def _resharding(self, choice: Choice, mesh_dim: int) -> Iterator[Choice | None]:
         """The options that divide some other factor of an operand that has to move anyway."""
         factors = dict.fromkeys(
@@ -154,16 +174,23 @@ class Search:
                 yield self._divide(choice, mesh_dim, factor, Shard(0))
 
     def _divide(self, choice: Choice, mesh_dim: int, factor: Factor, shard: Shard) -> Choice | None:
-        if factor in self.factors.whole:
+        if factor in self.factors.whole or factor in self.signature.ring[1:]:
             return None
+        return self._split(choice, mesh_dim, {factor: shard})
+
+    def _split(self, choice: Choice, mesh_dim: int, shards: dict[Factor, Shard]) -> Choice | None:
         sizes, mesh_shape = self.factors.sizes, self.call.mesh.shape
-        chain = (*choice.factor_splits.get(factor, ()), (mesh_dim, shard))
-        chain = canonical_splits(chain, (sizes[factor],), mesh_shape)
-        factor_splits = {**choice.factor_splits, factor: chain}
+        factor_splits = dict(choice.factor_splits)
+        for factor, shard in shards.items():
+            chain = (*factor_splits.get(factor, ()), (mesh_dim, shard))
+            factor_splits[factor] = canonical_splits(chain, (sizes[factor],), mesh_shape)
         splits, pending = list(choice.splits), list(choice.pending)
-        handled = factor in (self.signature.when or ())
+        handled = any(factor in (self.signature.when or ()) for factor in shards)
+        divided = [index for factor in shards for index in self._having(factor)]
+        if len(set(divided)) < len(divided):
+            return None  # A mesh dimension splits one dimension of a tensor.
         for index, tensor in self.tensors.items():
-            if any(factor in factors_of(axis) for axis in self.axes[index]):
+            if index in divided:
                 found = project(self.axes[index], tensor.shape, factor_splits, sizes, mesh_shape)
                 if found is None:
                     return None
@@ -176,7 +203,7 @@ class Search:
                     pending[index] = {**pending[index], mesh_dim: pending[self.count][mesh_dim]}
                 elif index in self.written and not handled:
                     return None  # Its replicas would each get a different part of the write.
-        talks = self.signature.communicates and (handled or self.signature.when is None)
+        talks = any(talks_along(self.signature, factor) for factor in shards)
         surcharge = costs.LATENCY / 4 if talks and mesh_shape[mesh_dim] > 1 else 0
         return Choice(factor_splits, splits, pending, surcharge)
 
@@ -259,6 +286,9 @@ class Search:
     def _is_split_by_factor(self, index: int, mesh_dim: int) -> bool:
         placement = self.operands[index].placements[mesh_dim]
         return isinstance(placement, Shard) and bool(self.axes[index][placement.dim])
+
+    def _having(self, factor: Factor) -> list[int]:
+        return [i for i in self.tensors if any(factor in factors_of(a) for a in self.axes[i])]
 
     def _named(self, names: Collection[str]) -> list[int]:
         return [index for index, slot in enumerate(self.call.slots) if slot.name in names]

@@ -86,6 +86,8 @@ class Signature:
         communicates: Whether `local` calls the share's collectives.
         spread: The factor that the ranks of a style's group divide, where they all hold the
             operands whole.
+        ring: Two factors that no tensor has both of. The second is divided only together with the
+            first, and `local` then passes what has it from rank to rank, with `start_passing`.
 
     Raises:
         ShardingError: The text cannot be read, or an option names an unknown reduction or a factor
@@ -109,18 +111,24 @@ class Signature:
     always: bool = False
     communicates: bool = False
     spread: Factor | None = None
+    ring: Sequence[Factor] = ()
 
     def __post_init__(self) -> None:
-        for name in ("linear", "added", "unread", "commutes", "whole", "when"):
+        for name in ("linear", "added", "unread", "commutes", "whole", "when", "ring"):
             if isinstance(value := getattr(self, name), str):
                 object.__setattr__(self, name, tuple(value.split()))
         reductions = [self.reduce] if isinstance(self.reduce, str) else self.reduce or ()
         check_names("reduce", [r for r in reductions if r is not None], REDUCTIONS, "reductions")
         check_names("commutes", self.commutes, REDUCTIONS, "reductions")
+        if self.ring and (len(self.ring) != 2 or self.local is None):
+            raise ShardingError(
+                f"The sharding rule has ring={self.ring!r}. Name two factors, and give the "
+                "`local` function that passes the second round."
+            )
         if isinstance(self.inputs, str):
             parse(self.inputs)
             factors = sorted(set(re.findall(_NAME, self.inputs)))
-            for name in ("whole", "when", "sizes"):
+            for name in ("whole", "when", "sizes", "ring"):
                 check_names(name, getattr(self, name) or (), factors, "signature's factors")
 
     def reduction(self, result: int) -> str | None:
@@ -132,6 +140,12 @@ class Signature:
         if self.reduce is None or isinstance(self.reduce, str):
             return self.reduce
         return self.reduce[result]
+
+
+def talks_along(signature: Signature, factor: Factor) -> bool:
+    """Whether the local function makes collectives where `factor` is divided."""
+    is_handled = signature.when is None or factor in signature.when
+    return (signature.communicates and is_handled) or factor in signature.ring[1:]
 
 
 def check_names(option: str, given: Iterable[Any], known: Sequence[str], kind: str) -> None:

@@ -19,6 +19,7 @@ from dtensor._planning.metadata import Unknown, infer
 from dtensor._planning.plan import Plan, make_plan
 from dtensor._planning.record import record_of
 from dtensor._planning.route import route
+from dtensor._planning.signature import talks_along
 from dtensor._torch import (
     Operator,
     decomposition_of,
@@ -128,7 +129,8 @@ def _cost(plan: Plan) -> int:
     if plan.call.schema.is_inplace:
         pairs.append((plan.targets[0], plan.call.operands[0]))
     hops = [hop for pair in pairs for hop in route(*pair) if hop.communicates]
-    talks = plan.signature is not None and plan.signature.communicates and bool(plan.splits)
+    signature = plan.signature
+    talks = signature is not None and any(talks_along(signature, f) for f in plan.splits)
     return talks * LATENCY + sum(
         LATENCY + math.prod(map(estimate, hop.source.shape)) * hop.source.dtype.itemsize
         for hop in hops

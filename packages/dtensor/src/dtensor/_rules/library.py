@@ -8,8 +8,8 @@ import torch
 _LIBRARY = torch.library.Library("dtensor", "FRAGMENT")
 
 
-def define(signature: str, kernel: Callable[..., torch.Tensor]) -> Any:
-    """An operator with no derivative, which gives one tensor."""
-    name = _LIBRARY.define(f"{signature} -> Tensor")
+def define(signature: str, kernel: Callable[..., Any], results: int = 1) -> Any:
+    """An operator with no derivative, which gives that many tensors."""
+    name = _LIBRARY.define(f"{signature} -> ({', '.join(['Tensor'] * results)})")
     _LIBRARY.impl(name, kernel, "CompositeExplicitAutograd")
     return getattr(torch.ops.dtensor, name).default

@@ -17,6 +17,7 @@ from dtensor._moves.share import Share
 from dtensor._planning.call import flattened, map_nested
 from dtensor._planning.metadata import Unknown, infer
 from dtensor._planning.plan import Plan
+from dtensor._planning.signature import talks_along
 from dtensor._runtime.dry_run import with_dry_run
 from dtensor._runtime.terms import minding_infinities, rounding_once
 from dtensor._torch import honouring_conjugates, kernel_of
@@ -63,14 +64,16 @@ def _by_rule(plan: Plan, coordinate: Coordinate) -> Kernel:
 def _local_kernel(plan: Plan, coordinate: Coordinate, share: Share) -> Kernel:
     op, signature = plan.call.op, plan.signature
     assert signature is not None, "a plan with no signature runs the operator itself"
-    lacking = [f for f in share.divided if f not in (signature.when or ()) and share.length(f) == 0]
+    is_ring = share.is_divided(*signature.ring[1:])
+    handled = [*(signature.when or ()), *(signature.ring if is_ring else ())]
+    lacking = [f for f in share.divided if f not in handled and share.length(f) == 0]
     # Kernels fail on empty input in many ways, some fatal, so a rank with no work runs none.
     shapes = [shape for shape in share.shapes if shape is not None]
     if lacking and (not signature.added or all(0 in shape for shape in shapes)):
         return functools.partial(_nothing_to_do, plan, coordinate)
     kernel = kernel_of(op)
     if signature.local and (
-        signature.always or signature.when is None or share.is_divided(*signature.when)
+        signature.always or signature.when is None or share.is_divided(*handled)
     ):
         kernel = functools.partial(signature.local, share)
     if signature.arguments is not None and (replaced := signature.arguments(share)):
@@ -80,12 +83,10 @@ def _local_kernel(plan: Plan, coordinate: Coordinate, share: Share) -> Kernel:
 
 def kernel_communicates(plan: Plan) -> bool:
     signature = plan.signature
-    if signature is None or not signature.communicates:
-        return False
-    return any(
+    return signature is not None and any(
         plan.call.mesh.shape[mesh_dim] > 1
         for factor, chain in plan.splits.items()
-        if signature.when is None or factor in signature.when
+        if talks_along(signature, factor)
         for mesh_dim, _ in chain
     )
 

@@ -54,6 +54,11 @@ tree_flatten, tree_unflatten = _internals.pytree.tree_flatten, _internals.pytree
 # Operators
 
 
+# The higher-order operators behind `flex_attention`, which take a subclass's own kernel (2.5+).
+FLEX_ATTENTION: Any = torch.ops.higher_order.flex_attention
+FLEX_ATTENTION_BACKWARD: Any = torch.ops.higher_order.flex_attention_backward
+
+
 def assert_on_device(holds: torch.Tensor, message: str) -> None:
     """Fail in an accelerator's stream, as its kernels do, without making the host wait (2.1+)."""
     torch._assert_async(holds, message)
@@ -395,6 +400,12 @@ def root_of_torch_mesh(mesh: Any) -> Any:
 def grouped_mm(left: torch.Tensor, right: torch.Tensor, offsets: torch.Tensor) -> torch.Tensor:
     """The grouped product, by the name that torchtitan calls and that all releases have (2.8+)."""
     return torch._grouped_mm(left, right, offsets)
+
+
+def has_fused_attention(**arguments: Any) -> bool:
+    """Whether `scaled_dot_product_attention` would run a fused kernel, by metadata (2.5+)."""
+    with unobserved():
+        return bool(torch._fused_sdp_choice(**arguments) != torch._C._SDPBackend.MATH.value)
 
 
 def buffers_of(module: torch.nn.Module) -> dict[str, Any]:

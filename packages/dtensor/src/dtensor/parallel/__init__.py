@@ -1,6 +1,8 @@
 """Data, tensor and sequence parallelism for modules, with no change to their code."""
 
 from dtensor.parallel import _stored_names  # noqa: F401
+from dtensor.parallel._context.balance import causal_shard
+from dtensor.parallel._context.parts import context_parallel, context_parallel_unshard
 from dtensor.parallel._experts.style import ExpertParallel
 from dtensor.parallel._fsdp.module import FSDPModule, UnshardHandle, register_fsdp_forward_method
 from dtensor.parallel._fsdp.policies import (
@@ -41,6 +43,9 @@ __all__ = [
     "SequenceParallel",
     "ShardParameters",
     "UnshardHandle",
+    "causal_shard",
+    "context_parallel",
+    "context_parallel_unshard",
     "fully_shard",
     "infer_plan",
     "loss_parallel",

@@ -14,7 +14,7 @@ from dtensor._planning.factors import Factors, factors_of, fit
 from dtensor._planning.metadata import Unknown
 from dtensor._planning.plan import make_plan
 from dtensor._planning.route import communicates
-from dtensor._planning.signature import Factor, Signature
+from dtensor._planning.signature import Factor, Signature, talks_along
 from dtensor.parallel._infer.graph import Node, Value
 
 
@@ -134,5 +134,4 @@ def _step(call: Call) -> Step | None:
 
 
 def _talks_along(signature: Signature, factors: Iterable[Factor]) -> set[Factor]:
-    when = signature.when
-    return {f for f in factors if signature.communicates and (when is None or f in when)}
+    return {factor for factor in factors if talks_along(signature, factor)}

@@ -1,0 +1,1 @@
+"""Context parallelism: a sequence that stays sharded through attention."""
