@@ -7,6 +7,7 @@ their results are compared. PyTorch's `context_parallel` is tried on the same ca
 import argparse
 import functools
 import itertools
+import os
 
 import contenders
 import torch
@@ -121,6 +122,7 @@ def main():
         measuring.report("Attention", work, THEIRS, times[BALANCED], times[THEIRS])
     else:
         print(f"{THEIRS} does not run on the CPU: {failure}")
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # It would say when it starts and stops.
     peaks = funcol.spawn(measure_peaks, MEMORY_RANKS, args=sizes)
     for name in (BALANCED, PLAIN):
         share = 100 * max(rank[name] for rank in peaks) / peaks[0][contenders.ALONE]

@@ -225,7 +225,7 @@ class Share:
         arrival = vector.new_empty(count)
         flight = start_all_to_all(vector, arrival, received, sent, group).checked()
 
-        def wait() -> Tensor:
+        def wait(sent: Tensor = vector) -> Tensor:  # Held, so that this thread frees it.
             flight.wait_in_order()
             return arrival
 

@@ -8,7 +8,7 @@ from oracle import S0, R, on_mesh, whole
 from transformers import AutoModelForCausalLM, LlamaConfig, MistralConfig, MixtralConfig
 
 from dtensor import distribute_tensor
-from dtensor.debug import CommDebugMode
+from dtensor._moves.events import CommEvent, listening
 from dtensor.parallel import (
     ColwiseParallel,
     ExpertParallel,
@@ -92,14 +92,15 @@ def compare(name, kind, dims, is_fully_sharded, dropout, steps):
     def rank(mesh):
         data = sharded(own := copy.deepcopy(model), mesh, is_fully_sharded)
         given = [placed(batch, data) for batch in batches(kind, steps)]
-        losses, gradients = train(own, given)
+        with listening((events := []).append):
+            losses, gradients = train(own, given)
         torch.testing.assert_close(losses, expected[0], rtol=0, atol=1e-5)
         torch.testing.assert_close(gradients, expected[1], rtol=1e-4, atol=1e-6)
-        with CommDebugMode() as mode:
-            own(**given[0]).loss.backward()
-        return mode
+        # Each layer's two passes communicate within the operator, and move no operand.
+        rings = [e.moves for e in events if isinstance(e, CommEvent) and "attention" in e.cause]
+        assert rings == [[]] * (4 * steps)
 
-    return on_mesh(rank, tuple(dims.values()), tuple(dims))[0]
+    on_mesh(rank, tuple(dims.values()), tuple(dims))
 
 
 @pytest.mark.parametrize(

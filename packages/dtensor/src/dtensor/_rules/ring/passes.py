@@ -5,7 +5,7 @@ its way to the next rank. In the backward pass the piece's gradient follows one 
 """
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, final
 
 import torch
@@ -22,6 +22,9 @@ from dtensor._rules.ring.kernels import Fused, Operands, Plain, Softmax, hiding
 from dtensor._rules.ring.tiles import Piece, Sight, Tile, piece_of, pieces_of, tiles_of
 from dtensor._torch import is_making_graph
 from dtensor._torch.dynamo import in_compiler
+
+
+_Work = tuple[Tile, Fused | Plain, Operands]
 
 
 class _Stop(NamedTuple):
@@ -60,41 +63,40 @@ class Ring:
         return found._replace(output=output.to(self.query.dtype))
 
     def backward(self, grad: Tensor, output: Tensor, statistic: Tensor) -> tuple[Tensor, ...]:
-        of_query, *own = map(self._zeros, range(3))
-        # The gradient that is on its way here: of the next stop, or after the last one our own.
+        of_query, *of_own = map(self._zeros, range(3))
+        # The gradient that is on its way here: that of the next stop, or after the last our own.
         arriving: Callable[[], Tensor] | None = None
-        returning: Piece | None = None
+        own = piece_of(())
 
-        def add_to_own(piece: Piece, parcel: Tensor) -> None:
-            for total, term in zip(own, self._unpacked(parcel, piece), strict=True):
-                total[:, :, piece.span] += term
+        def add(totals: Sequence[Tensor], span: slice, terms: Sequence[Tensor]) -> None:
+            for total, term in zip(totals, terms, strict=True):
+                total[:, :, span].add_(term)
+
+        def add_tile(parcel: Tensor, piece: Piece, work: _Work) -> None:
+            tile, kernel, operands = work
+            rows = (each[:, :, tile.queries.span] for each in (grad, output, statistic))
+            terms = kernel.backward(operands, *rows)
+            add([of_query], tile.queries.span, terms[:1])
+            add(self._unpacked(parcel, piece), tile.keys.span, terms[1:])
 
         for stop in self._stops():
             piece = stop.owners[stop.step]
             parcel = of_query.new_zeros(self._count(piece))
-            for tile, kernel, operands in self._work(stop):
-                rows = tile.queries.span
-                terms = kernel.backward(
-                    operands, *(x[:, :, rows] for x in (grad, output, statistic))
-                )
-                of_query[:, :, rows] += terms[0]
-                for total, term in zip(self._unpacked(parcel, piece), terms[1:], strict=True):
-                    total[:, :, tile.keys.span] += term
-                del terms
-            if arriving is not None and returning is not None:
-                add_to_own(returning, arriving())
-            elif arriving is not None:
-                parcel += arriving()
-            arriving = returning = None
+            for work in self._work(stop):
+                add_tile(parcel, piece, work)
             if stop.step == 0:
-                add_to_own(piece, parcel)
+                if arriving is not None:
+                    add(of_own, own.span, self._unpacked(arriving(), own))
+                own, arriving = piece, None
+                add(of_own, own.span, self._unpacked(parcel, own))
             else:
-                following = stop.owners[(stop.step + 1) % len(stop.owners)]
+                if arriving is not None:
+                    parcel += arriving()
+                following, arriving = stop.owners[(stop.step + 1) % len(stop.owners)], None
                 arriving = self.share.start_passing(parcel, self._count(following), "s")
-                returning = following if stop.step + 1 == len(stop.owners) else None
-        if arriving is not None and returning is not None:
-            add_to_own(returning, arriving())
-        return tuple(total.to(self.query.dtype) for total in (of_query, *own))
+        if arriving is not None:
+            add(of_own, own.span, self._unpacked(arriving(), own))
+        return tuple(total.to(self.query.dtype) for total in (of_query, *of_own))
 
     def _at_once(self) -> Softmax:
         """For a graph that autograd may yet differentiate, as it cannot a kernel's statistic."""
@@ -118,7 +120,7 @@ class Ring:
                 key, value = self._unpacked(parcel := arriving(), following)
             yield _Stop(len(owners) - 1, owners, key, value)
 
-    def _work(self, stop: _Stop) -> Iterator[tuple[Tile, Fused | Plain, Operands]]:
+    def _work(self, stop: _Stop) -> Iterator[_Work]:
         for band in self.bands:
             for tile in tiles_of(band, stop.owners[stop.step], self.is_causal):
                 if tile.sight is Sight.TRIANGLE and self.mask is not None:
@@ -127,12 +129,9 @@ class Ring:
                 mask = operands.mask
                 if self.reads_mask and mask is not None and mask.amax() == -math.inf:
                     continue
-                fused, adds_mask = self.fused, tile.sight is Sight.BY_POSITION
-                yield (
-                    tile,
-                    fused if fused and fused.takes(operands, adds_mask) else self.plain,
-                    operands,
-                )
+                adds_mask = tile.sight is Sight.BY_POSITION
+                fused = self.fused if self.fused and self.fused.takes(operands, adds_mask) else None
+                yield tile, fused or self.plain, operands
 
     def _operands(self, tile: Tile, key: Tensor, value: Tensor) -> Operands:
         query, mask = self.query[:, :, tile.queries.span], _part(self.mask, tile)
