@@ -35,7 +35,8 @@ def _attention(onward: Onward, *args: Any, **kwargs: Any) -> Any:
         return onward(*args, **kwargs)
     query, key, value, mask, rate, is_causal, scale, _ = (given[name] for name in _NAMES)
     is_fused = has_fused_attention(**given)
-    if mask is not None and mask.dtype == torch.bool and mask.size(-2) > 1:
+    keeps_rows = not (is_fused and rate)  # A kernel that draws needs all the queries.
+    if keeps_rows and mask is not None and mask.dtype == torch.bool and mask.size(-2) > 1:
         mask = mask[(None,) * (4 - mask.ndim)]
         if not _has_split_rows(mask):
             mask = _like_scores(query, mask.shape, torch.bool).copy_(mask)

@@ -47,7 +47,10 @@ class Ring:
         self.kept = given.get("kept")
         self.plain = Plain(given["scale"], given.get("rate", 0))
         self.fused = Fused(share.op, given) if is_fused else None
-        self.reads_mask = self.query.is_cpu and run_of(self.query) is Run.REAL
+        run = run_of(self.query)
+        self.reads_mask = self.query.is_cpu and run is Run.REAL
+        # A prediction learns nothing from a tile that is like an earlier one, beside like buffers.
+        self.predicted: set[Any] | None = set() if run is Run.PREDICTED and run.may_branch else None
         # Cut as the other ranks' are, so that they match the rank's own keys.
         self.bands = pieces_of(share.ring_positions("l"), self.query.is_cpu)[0]
 
@@ -125,6 +128,11 @@ class Ring:
             for tile in tiles_of(band, stop.owners[stop.step], self.is_causal):
                 if tile.sight is Sight.TRIANGLE and self.mask is not None:
                     tile = tile._replace(sight=Sight.BY_POSITION)
+                if self.predicted is not None:
+                    kind = (tile.queries.length, tile.keys.length, tile.sight, min(stop.step, 2))
+                    if kind in self.predicted:
+                        continue
+                    self.predicted.add(kind)
                 operands = self._operands(tile, stop.key, stop.value)
                 mask = operands.mask
                 if self.reads_mask and mask is not None and mask.amax() == -math.inf:
