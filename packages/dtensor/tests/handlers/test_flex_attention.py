@@ -10,7 +10,7 @@ from torch.nn.attention.flex_attention import AuxRequest, create_block_mask, fle
 
 import dtensor
 from dtensor import Shard
-from dtensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+from dtensor.parallel import ColwiseParallel, RowwiseParallel, context_parallel, parallelize_module
 
 pytestmark = on_every_device
 
@@ -65,7 +65,10 @@ def compare(name):
     torch.testing.assert_close([*map(whole, found)], [*run(*tensors)], rtol=1e-4, atol=1e-3)
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize(
+    "name",
+    [name if "key" in name else pytest.param(name, marks=pytest.mark.exhaustive) for name in CASES],
+)
 def test_functions_see_global_indices(name, on_ranks):
     on_ranks(compare, name)
 
@@ -89,6 +92,33 @@ def test_between_the_default_styles(on_ranks):
     on_ranks(between_styles)
 
 
+def changing_sizes():
+    mesh, flex = mesh_for_flex(), torch.compile(flex_attention, backend="aot_eager", fullgraph=True)
+
+    def biased(score, batch, head, query, key):
+        return score + batch * (key - query) / 8
+
+    for batch, length in ((4, 8), (5, 9)):
+        x = here(torch.randn(batch, 1, length, 16))
+        assert_same(flex(*[place(x, mesh, S0)] * 3, biased), flex_attention(x, x, x, biased))
+
+
+@pytest.mark.exhaustive
+def test_a_compiled_call_with_another_batch(on_ranks):
+    on_ranks(changing_sizes)
+
+
+def under_context_parallel():
+    x = here(torch.randn(1, 1, 8, 16))
+    context = context_parallel(mesh_for_flex(), buffers=[x], buffer_seq_dims=[2])
+    with context, pytest.raises(RuntimeError, match="would see only this rank's tokens"):
+        flex_attention(x, x, x)
+
+
+def test_parts_of_a_sequence_are_refused(on_ranks):
+    on_ranks(under_context_parallel)
+
+
 def compiled(backend):
     mesh, tensors = mesh_for_flex(), operands()
     attend = attention(here(torch.rand(6)))
@@ -97,12 +127,9 @@ def compiled(backend):
     torch.testing.assert_close(found.full_tensor(), attend(*tensors), rtol=1e-4, atol=1e-4)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
-    "backend",
-    [
-        "aot_eager",
-        pytest.param("inductor", marks=[pytest.mark.exhaustive, pytest.mark.real_gpu("Triton")]),
-    ],
+    "backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.real_gpu("Triton"))]
 )
 def test_compiled(backend, on_ranks):
     on_ranks(compiled, backend)

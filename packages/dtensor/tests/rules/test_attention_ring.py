@@ -284,15 +284,14 @@ def compiled(backend, dynamic, rate):
     return found[0].placements == placed[0].placements
 
 
-@pytest.mark.parametrize("rate", [0, pytest.param(0.25, marks=pytest.mark.exhaustive)])
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("rate", [0, 0.25])
 @pytest.mark.parametrize(
     ("backend", "dynamic"),
     [
         ("aot_eager", False),
-        pytest.param("aot_eager", True, marks=pytest.mark.exhaustive),
-        pytest.param(
-            "inductor", False, marks=[pytest.mark.exhaustive, pytest.mark.real_gpu("Triton")]
-        ),
+        ("aot_eager", True),
+        pytest.param("inductor", False, marks=pytest.mark.real_gpu("Triton")),
     ],
 )
 def test_compiled(backend, dynamic, rate, on_ranks):

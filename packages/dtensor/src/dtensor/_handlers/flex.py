@@ -62,6 +62,8 @@ class _Heads:
         else:
             self.targets = [replicated_layout(x, mesh) for x in operands]
         self.queries = self.targets[0]
+        for _, shard in self.queries.splits:
+            int(query.size(shard.dim))  # Fixes it, since a function cannot take a symbolic offset.
         self.coordinate = self.queries.mesh.get_coordinate()
         self.own = {} if self.coordinate is None else self.queries.part(self.coordinate)
 

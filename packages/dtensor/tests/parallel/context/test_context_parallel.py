@@ -11,7 +11,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import funcol
-from dtensor import ShardingError
+from dtensor import ShardingError, init_device_mesh
 from dtensor.parallel import (
     ColwiseParallel,
     RowwiseParallel,
@@ -34,7 +34,7 @@ class Block(nn.Module):
         self.register_buffer("table", torch.randn(50, 6))
 
     def attend(self, x):
-        heads = self.mixed(x).unflatten(-1, (2, 4)).transpose(1, 2)
+        heads = self.mixed(x).view(*x.shape[:2], 2, 4).transpose(1, 2)
         return self.out(causal(heads, heads, heads).transpose(1, 2).flatten(2))
 
     def forward(self, x):
@@ -104,6 +104,22 @@ def test_multihead_attention_with_a_mask():
         assert_same(context_parallel_unshard(mesh, parts, [1] * 3), [expected, masked, masked])
 
     on_mesh(rank)
+
+
+def compiled():
+    mesh, model, x = init_device_mesh("cpu", (2,)), Block(), torch.randn(2, 9, 6)
+    expected = model.attend(x)
+    with context_parallel(mesh, buffers=[x], buffer_seq_dims=[1]):
+        part = torch.compile(model.attend, backend="aot_eager", fullgraph=True)(x)
+        part.square().sum().backward()
+    assert_same(context_parallel_unshard(mesh, [part], [1]), [expected])
+    total = funcol.all_reduce(model.mixed.weight.grad, "sum", mesh)
+    assert_same([total], torch.autograd.grad(expected.square().sum(), model.mixed.weight))
+
+
+@pytest.mark.exhaustive
+def test_a_compiled_block(on_ranks):
+    on_ranks(compiled)
 
 
 def test_dtensors_stay_whole():

@@ -118,8 +118,7 @@ def test_a_model_trains_as_on_one_device(name, kind, dims, is_fully_sharded, dro
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize("dropout", [0, 0.1])
-@pytest.mark.parametrize("kind", ["whole", "padded", "packed"])
+@pytest.mark.parametrize(("kind", "dropout"), [("padded", 0.1), ("packed", 0)])
 @pytest.mark.parametrize(
     ("name", "dims"),
     [

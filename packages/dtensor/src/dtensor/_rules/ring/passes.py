@@ -23,7 +23,6 @@ from dtensor._rules.ring.tiles import Piece, Sight, Tile, piece_of, pieces_of, t
 from dtensor._torch import is_making_graph
 from dtensor._torch.dynamo import in_compiler
 
-
 _Work = tuple[Tile, Fused | Plain, Operands]
 
 

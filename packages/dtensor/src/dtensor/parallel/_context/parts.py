@@ -1,41 +1,23 @@
 """`context_parallel`: PyTorch's form, in which a model is given its rank's part of the sequence."""
 
 import contextlib
-from collections.abc import Callable, Collection, Iterator, Sequence
-from typing import Any, final
+from collections.abc import Collection, Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import functional
-from torch.overrides import TorchFunctionMode
 
-from dtensor._conversion import boundary
-from dtensor._conversion.data_mesh import restricted
-from dtensor._conversion.own import is_own
 from dtensor._errors import ShardingError
 from dtensor._layout.layout import Layout
 from dtensor._layout.mesh import DeviceMesh
 from dtensor._layout.mesh_sources import as_mesh
-from dtensor._layout.meshes import common_mesh, dims_in, seen_from
-from dtensor._layout.placement import REPLICATE, Shard
 from dtensor._layout.split import local_length
 from dtensor._moves.control import Control
 from dtensor._moves.pieces import take
 from dtensor._moves.runs import run_of
-from dtensor._planning.schema import describe
-from dtensor._tensor import DTensor
-from dtensor._torch import FLEX_ATTENTION
 from dtensor.parallel._context.balance import causal_shard
+from dtensor.parallel._context.joining import USE_DTENSORS, Joining, is_global, joined
 from dtensor.parallel._tensor.inputs import placed_along
-
-_SCHEMA = describe(torch.ops.aten.scaled_dot_product_attention.default)
-# A mode is off while a function that it was asked about runs. These may call attention: a backward
-# pass does so for a checkpoint.
-_AROUND_ATTENTION = (
-    *(Tensor.backward, torch.autograd.backward, torch.autograd.grad),
-    functional.multi_head_attention_forward,
-)
-_USE_DTENSORS = "Or pass the tokens as a DTensor, placed by causal_shard, which needs no context."
 
 
 @contextlib.contextmanager
@@ -84,14 +66,14 @@ def context_parallel(
     if not dropped <= {id(buffer) for buffer, _ in given}:
         raise ValueError("no_restore_buffers has a tensor that buffers lacks. Name it in both.")
     if not hasattr(torch.overrides, "redispatch_function"):
-        raise ShardingError(f"context_parallel needs PyTorch 2.13. Upgrade it. {_USE_DTENSORS}")
+        raise ShardingError(f"context_parallel needs PyTorch 2.13. Upgrade it. {USE_DTENSORS}")
     length = given[0][0].size(given[0][1]) if given else None
     parts = [_part(buffer, dim, length or 0, mesh) for buffer, dim in given]
     wholes = [(buffer, buffer.data) for buffer, _ in given if id(buffer) not in dropped]
     try:
         for (buffer, _), part in zip(given, parts, strict=True):
             buffer.data = part
-        with _Joining(mesh, length) if mesh.size() > 1 else contextlib.nullcontext():
+        with Joining(mesh, length) if mesh.size() > 1 else contextlib.nullcontext():
             yield
     finally:
         for buffer, whole in wholes:
@@ -114,7 +96,7 @@ def context_parallel_unshard(
     """
     mesh, wholes = _checked_mesh(mesh), []
     for part, dim in _paired(buffers, seq_dims):
-        if not _is_global(part := part.detach(), mesh):
+        if not is_global(part := part.detach(), mesh):
             control = Control("adding up lengths", mesh.ranks, run_of(part))
             lengths = [size for (size,) in control.rows(part.size(dim))]
             length, ways = sum(lengths), mesh.size()
@@ -124,7 +106,7 @@ def context_parallel_unshard(
                     f"The ranks have {lengths} elements along dimension {dim}, and "
                     f"context_parallel deals out {cut}. Give the dimension that counts tokens."
                 )
-            part = _joined(part, mesh, shard, length)
+            part = joined(part, mesh, shard, length)
         wholes.append(part.full_tensor())  # type: ignore[attr-defined]
     return wholes
 
@@ -154,106 +136,15 @@ def _paired(buffers: Sequence[Tensor], dims: Sequence[int]) -> list[tuple[Tensor
     return [(buffer, dim % buffer.ndim) for buffer, dim in zip(buffers, dims, strict=True)]
 
 
-def _is_global(tensor: Tensor, mesh: DeviceMesh) -> bool:
-    return isinstance(tensor, DTensor) and (mesh.size() == 1 or not is_own(tensor, mesh))
-
-
 def _part(buffer: Tensor, dim: int, length: int, mesh: DeviceMesh) -> Tensor:
     if buffer.requires_grad or buffer.size(dim) < length:
         fault = "requires a gradient" if buffer.requires_grad else f"has fewer than {length} tokens"
         raise ShardingError(
             f"A buffer of shape {list(buffer.shape)} {fault}, so it cannot be cut in place as the "
-            f"first one is. Leave it out. {_USE_DTENSORS}"
+            f"first one is. Leave it out. {USE_DTENSORS}"
         )
     shard = causal_shard(dim, length, mesh.size())
-    if _is_global(buffer, mesh):
+    if is_global(buffer, mesh):
         return placed_along(buffer.narrow(dim, 0, length), mesh, shard)  # type: ignore[no-any-return]
     layout = Layout.of(mesh, [shard.along(0)], (length,), buffer.dtype)
     return take(buffer, {dim: layout.positions(0, mesh.get_coordinate() or ())}).clone()
-
-
-def _joined(part: Tensor, mesh: DeviceMesh, shard: Shard, length: int) -> DTensor:
-    """The DTensor of the ranks' parts, which tensor parallelism may have split too."""
-    shape = (*part.shape[: shard.dim], length, *part.shape[shard.dim + 1 :])
-    along = Layout.of(mesh, [shard], shape, part.dtype)
-    if not isinstance(part, DTensor):
-        return DTensor.from_local(part, mesh, [shard], shape=shape)
-    kept = [REPLICATE if p.is_partial() or p.is_shard(shard.dim) else p for p in part.placements]
-    part = part.redistribute(placements=kept, order=part.split_order)
-    root = common_mesh([part.device_mesh, mesh])
-    across, ((at, _),) = seen_from(root, part._layout), seen_from(root, along).splits
-    placements = [shard if m == at else p for m, p in enumerate(across.placements)]
-    layout = Layout.of(root, placements, shape, part.dtype, order=across.order)
-    layout = restricted(layout, sorted({at, *(dims_in(part.device_mesh, root) or ())}))
-    return DTensor.from_local(
-        part.to_local(), layout.mesh, layout.placements, shape=shape, order=layout.order
-    )
-
-
-@final
-class _Joining(TorchFunctionMode):
-    """Gives attention the DTensors of which its operands are parts, and returns a part."""
-
-    def __init__(self, mesh: DeviceMesh, length: int | None) -> None:
-        super().__init__()
-        self.mesh, self.length, ways = mesh, length or 0, mesh.size()
-        self.shard = causal_shard(0, self.length, ways)
-        self.own = length and local_length(self.shard, length, ways, mesh.get_local_rank())
-
-    def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        kwargs = kwargs or {}
-        if func is functional.scaled_dot_product_attention:
-            given = _SCHEMA.named(args, kwargs)
-            if not any(_is_global(given[name], self.mesh) for name in _SCHEMA.tensors):
-                return self._attend(given)
-        elif _sees_only_its_operands(func, kwargs) and not _is_global(args[0], self.mesh):
-            raise ShardingError(
-                "Under context_parallel, flex_attention and attention with need_weights=True "
-                "would see only this rank's tokens. Use scaled_dot_product_attention, or "
-                f"need_weights=False. {_USE_DTENSORS}"
-            )
-        if func not in _AROUND_ATTENTION:
-            return func(*args, **kwargs)
-        with self:
-            return torch.overrides.redispatch_function(func, types, args, kwargs)
-
-    def _attend(self, given: dict[str, Any]) -> Tensor:
-        query, mask = given["query"], given["attn_mask"]
-        joined: dict[str, Any] = {n: self._whole(n, given[n]) for n in ("query", "key", "value")}
-        if mask is not None and mask.size(-1) not in (1, self.length):
-            raise ShardingError(
-                f"Under context_parallel, a mask of shape {list(mask.shape)} says nothing of other "
-                f"ranks' keys. Give it a column for each of the {self.length}. {_USE_DTENSORS}"
-            )
-        if mask is not None and mask.ndim > 1 and mask.size(-2) not in (1, self.length):
-            joined["attn_mask"] = self._whole("mask", mask)
-        output = functional.scaled_dot_product_attention(**given | joined)
-        like = joined["query"]._layout
-        output = boundary.as_sharded(output, like)
-        part: Tensor = boundary.copy_to_local(
-            output, output._layout.placed(like.placements, like.order, like.mesh)
-        )
-        if not isinstance(query, DTensor):
-            return part
-        dim = query.ndim - 2
-        kept = [REPLICATE if p.is_partial() or p.is_shard(dim) else p for p in query.placements]
-        shape = (*output.shape[:dim], *part.shape[dim:-1], output.size(-1))
-        return DTensor.from_local(
-            part, query.device_mesh, kept, shape=shape, order=query.split_order
-        )
-
-    def _whole(self, name: str, part: Tensor) -> DTensor:
-        if part.size(-2) != self.own:
-            held = "no buffer says how many it has" if self.own is None else f"it has {self.own}"
-            raise ShardingError(
-                f"Under context_parallel, attention's {name} has {part.size(-2)} of this rank's "
-                f"tokens, and {held}. Make the tokens the first of the buffers. {_USE_DTENSORS}"
-            )
-        return _joined(part, self.mesh, self.shard.along(part.ndim - 2), self.length)
-
-
-def _sees_only_its_operands(func: Callable[..., Any], kwargs: dict[str, Any]) -> bool:
-    is_module = func is functional.multi_head_attention_forward
-    return func is FLEX_ATTENTION or (is_module and kwargs.get("need_weights", True))
