@@ -19,6 +19,8 @@ from funcol._agreement.ledger import here as here
 from funcol._agreement.summaries import Summary, of_tensor
 from funcol._agreement.verdict import COARSE, FINE
 from funcol._agreement.verdict import GRADIENT as GRADIENT
+from funcol._chain import CHAIN_TAG as CHAIN_TAG
+from funcol._chain import chained as chained
 from funcol._check import user_line as user_line
 from funcol._operators.ordering import drawing_once as drawing_once
 from funcol._replicas import expect_equal

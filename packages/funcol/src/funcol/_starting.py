@@ -16,6 +16,7 @@ from funcol._collectives import (
     all_gather_tensor,
     all_reduce,
     all_to_all_single,
+    broadcast,
     reduce_scatter_tensor,
 )
 from funcol._operators.observers import can_skip_dispatcher
@@ -69,6 +70,12 @@ def start_all_to_all(
         )
     request, name = (_calls.all_to_all, tuple(received), tuple(sent)), locate(group, tag).name
     return _start(request, input, out, name, lambda x: all_to_all_single(x, received, sent, name))
+
+
+def start_broadcast(tensor: Tensor, source: int, group: GroupLike, tag: str = "") -> Flight:
+    """Begin to replace `tensor`, of any shape, by that of the rank at position `source`."""
+    request, name = (_calls.broadcast, source), locate(group, tag).name
+    return _start(request, tensor, tensor, name, lambda x: broadcast(x, source, name))
 
 
 def _start(

@@ -362,7 +362,15 @@ def publish_process_group(group: dist.ProcessGroup, name: str, ranks: Sequence[i
     process_groups.pg_group_ranks[group] = {member: index for index, member in enumerate(ranks)}
 
 
+def name_backend(group: dist.ProcessGroup, backend: str) -> None:
+    """PyTorch's log of a failed call asks for that, and would raise in the place of the error."""
+    process_groups.pg_map[group] = backend, default_store()
+    process_groups.pg_backend_config[group] = backend  # The profiler asks all of those for this.
+
+
 def withdraw_process_group(group: dist.ProcessGroup, name: str) -> None:
     """Undo `publish_process_group`."""
     torch._C._distributed_c10d._unregister_process_group(cast(Any, name))
     process_groups.pg_group_ranks.pop(group, None)
+    process_groups.pg_map.pop(group, None)
+    process_groups.pg_backend_config.pop(group, None)

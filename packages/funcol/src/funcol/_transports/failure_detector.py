@@ -5,7 +5,6 @@ import time
 from collections.abc import Callable, Sequence
 from typing import final
 
-from funcol._calls import Call
 from funcol._coordination.deadline import name_collective, peer_lost_error
 from funcol._coordination.rendezvous import Rendezvous
 from funcol._errors import BackendError, CollectiveError, CollectiveTimeoutError, PeerLostError
@@ -31,7 +30,7 @@ class FailureDetector:
         self.number = 0
         # Whether the calls have been compared. No rank anywhere finishes before that.
         self.compared = False
-        self._call: Call | None = None
+        self._call: object = None
         self._last_beat = -math.inf
         self._heard = dict.fromkeys(self._others, (0, -math.inf))
         self._finished = dict.fromkeys(self._leaders, 0)
@@ -42,7 +41,7 @@ class FailureDetector:
     def activity(self) -> str:
         return name_collective(self.number, self._ranks, self._call)
 
-    def begin(self, call: Call) -> None:
+    def begin(self, call: object) -> None:
         self.number += 1
         self._call, self.compared, self._last_beat = call, False, -math.inf
         if self.number % _READ_EVERY == 0:

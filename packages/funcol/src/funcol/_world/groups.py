@@ -82,6 +82,8 @@ class Group:
         self._repeater: Repeater = never_repeat
         self.flights = FlightQueue(ranks)
         self._has_flights = False
+        # Raises if its owner knows that a wait cannot end.
+        self.on_long_wait: Callable[[], None] | None = None
         self._side_stream = SideStream()
         self._calls: dict[Hashable, Call] = {}
         # Keyed by the back end, and by whether the tensor is on the CPU.

@@ -3,7 +3,7 @@
 import os
 import warnings
 from datetime import timedelta
-from typing import final
+from typing import Any, final
 
 import torch
 import torch.distributed as dist
@@ -42,6 +42,18 @@ class ProcessWorld(World):
         self._switching: dict[Group, Switching] = {}
         # From a group's name to its process group's. PyTorch owns the objects, and destroys them.
         self._process_groups: dict[str, str] = {everyone.name: default.group_name}
+        self.chains: dict[Any, Any] = {}  # See `_chain.py`.
+
+    def close(self) -> None:
+        while self.chains:
+            self.chains.popitem()[1].close()
+        super().close()
+
+    def forget(self, group: Group) -> None:
+        """Close a group with a tag, so that the same ranks and tag can start afresh."""
+        self._switching.pop(group, None)
+        self.groups.pop(group.name, None)
+        group.close()
 
     def adopt(self, name: str) -> Group:
         ranks = tuple(dist.get_process_group_ranks(_named(name)))
@@ -55,7 +67,7 @@ class ProcessWorld(World):
             name = key = f"funcol/{group.name}"
             timeout = default_pg_timeout
             if self.has_peers:
-                meeting = self._meet(group, "process-group")
+                meeting = self.meet(group, "process-group")
                 require_files(meeting, group.size if _torch.eager_gloo() else 0)
                 key, timeout = meeting.key, timedelta(seconds=meeting.deadline.timeout)
             _torch.new_process_group(group.ranks, group.rank, name, key, timeout)
@@ -67,7 +79,7 @@ class ProcessWorld(World):
         if not self.has_peers:
             return FakeTransport()
         switching = self._switching.get(group)
-        meeting = self._meet(group, "transport", switching)
+        meeting = self.meet(group, "transport", switching)
         if switching is None:
             self._switching[group] = switching = Switching(group, meeting)
             meeting.deadline.detect_failure = switching.watch
@@ -144,7 +156,7 @@ class ProcessWorld(World):
         """The process group whose settings apply to `group`."""
         return _named(self._process_groups.get(group.name, self._default_name))
 
-    def _meet(self, group: Group, purpose: str, switching: Switching | None = None) -> Rendezvous:
+    def meet(self, group: Group, purpose: str, switching: Switching | None = None) -> Rendezvous:
         deadline = Deadline(self._timeout(group))
         if switching is not None:
             deadline.detect_failure = switching.watch

@@ -36,6 +36,8 @@ class Switching:
         if self._failure:
             raise BackendError(self._failure)
         self._group.flights.refuse_if_abandoned()
+        if self._group.on_long_wait is not None:
+            self._group.on_long_wait()
         choices = self._next.peek()
         for choice in choices:
             if choice and choice[0] != self._group.backend and choice[1] <= self._group.begun:
