@@ -9,8 +9,9 @@ from torch.nn.utils import clip_grad_norm_
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import funcol
-from dtensor import DeviceMesh
+from dtensor import DeviceMesh, distribute_tensor
 from dtensor._layout.groups import grouped
+from dtensor.debug import CommDebugMode
 
 pytestmark = on_every_device
 
@@ -83,6 +84,23 @@ def test_a_norm_stays_within_the_ranks_that_split_its_tensor():
         torch.testing.assert_close(norms[-1].to_local(), values[0].norm())
 
     on_mesh(rank, (2, 2), ("dp", "tp"))
+
+
+@pytest.mark.parametrize("order", ORDERS)
+def test_meshes_of_different_ranks_share_one_all_reduce(order):
+    def rank():
+        homes = [([0, 1], S0), ([2], R), ([2, 1], R), ([1, 2], S0)]
+        values = [noise(at, 1 + at, 2) for at in range(len(homes))]
+        tensors = [
+            distribute_tensor(value, DeviceMesh(device_type(), ranks), [where])
+            for value, (ranks, where) in zip(values, homes, strict=True)
+        ]
+        with CommDebugMode() as mode:
+            found = torch.stack(torch._foreach_norm(tensors, order)).full_tensor()
+        torch.testing.assert_close(found, torch.stack(torch._foreach_norm(values, order)))
+        return dict(mode.get_comm_counts())
+
+    assert funcol.simulate(rank, 3) == [{"all_reduce": 1}] * 3
 
 
 class Names(TorchDispatchMode):

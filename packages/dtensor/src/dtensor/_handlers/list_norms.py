@@ -2,9 +2,11 @@
 
 One norm of a sharded tensor costs an all-reduce of one number. Here all tensors whose meshes are
 cut from the same ranks share one. A tensor that is split over fewer ranks than take part in it has
-a slot for each set of those, so that no set's total meets another's.
+a slot for each set of those, so that no set's total meets another's. So do tensors on meshes
+of different ranks, such as a pipeline's stages, whose norms all those ranks then have.
 """
 
+import functools
 import math
 from collections import defaultdict
 from collections.abc import Sequence
@@ -18,7 +20,7 @@ from dtensor._caches import cached
 from dtensor._layout.launch import get_rank
 from dtensor._layout.layout import Layout
 from dtensor._layout.mesh import DeviceMesh
-from dtensor._layout.meshes import root_dims, root_of
+from dtensor._layout.meshes import common_mesh, root_dims, root_of
 from dtensor._layout.placement import REPLICATE
 from dtensor._moves.events import CommEvent, announce
 from dtensor._runtime.labels import carrying, label_of
@@ -42,9 +44,11 @@ def list_norms(
     tensors: list[Tensor], ord: float = 2, dtype: torch.dtype | None = None
 ) -> list[Tensor]:
     """What `torch._foreach_norm` gives."""
-    norms: dict[int, Tensor] = {}
+    norms = _across_meshes(tensors, ord, dtype)
     batches: dict[object, dict[int, Sharded]] = defaultdict(dict)
     for index, tensor in enumerate(tensors):
+        if index in norms:
+            continue
         if isinstance(tensor, Sharded) and _joins(tensor._layout, dtype):
             batches[_pool_of(tensor._layout.mesh)][index] = tensor
         else:
@@ -58,16 +62,59 @@ def list_norms(
     return [norms[index] for index in range(len(tensors))]
 
 
+def _across_meshes(
+    tensors: list[Tensor], ord: float, dtype: torch.dtype | None
+) -> dict[int, Tensor]:
+    """By index, the norms of those on whole meshes, if these have different ranks."""
+    found = {
+        index: tensor
+        for index, tensor in enumerate(tensors)
+        if isinstance(tensor, Sharded) and tensor._layout.mesh.origin is None
+    }
+    meshes = list(dict.fromkeys(tensor._layout.mesh for tensor in found.values()))
+    if len(set(map(_pool_of, meshes))) < 2 or len({mesh.device_type for mesh in meshes}) > 1:
+        return {}
+    common, members = common_mesh(meshes), list(found.values())
+    if common.get_coordinate() is None or not all(_is_usual(x._layout, dtype) for x in members):
+        return {}
+    kinds = [dtype or tensor._layout.dtype for tensor in members]
+    wide = functools.reduce(torch.promote_types, set(kinds), torch.float32)
+    if wide.is_complex:
+        return {}
+    parts = [tensor._current() for tensor in members]
+    parts = [
+        x if _counts(t._layout) else x.new_empty(0) for x, t in zip(parts, members, strict=True)
+    ]
+    terms, is_power = _terms(parts, ord, wide), ord not in (0, 1, *_EXTREMES)
+    terms = terms.pow(ord) if is_power else terms
+    totals = _all_reduce(terms, _EXTREMES.get(ord, "sum"), common.ranks, members)
+    totals, norms = totals.pow(1 / ord) if is_power else totals, dict[int, Tensor]()
+    for (index, tensor), kind, total in zip(found.items(), kinds, totals.unbind(), strict=True):
+        norms[index] = norm = tensor._wrap(total.to(kind, copy=True), _scalar_on(common, kind))
+        norm._label = derive(1, label_of(tensor))
+    return norms
+
+
+def _counts(layout: Layout) -> bool:
+    """Whether this rank is the first of those that have its part."""
+    if (here := layout.mesh.get_coordinate()) is None:
+        return False
+    return not any(at for at, p in zip(here, layout.placements, strict=True) if p.is_replicate())
+
+
 def _joins(layout: Layout, dtype: torch.dtype | None) -> bool:
+    is_held = bool(layout.splits) and layout.mesh.get_coordinate() is not None
+    return is_held and _is_usual(layout, dtype)
+
+
+def _is_usual(layout: Layout, dtype: torch.dtype | None) -> bool:
     """Other dtypes, and no elements, go the ordinary way, which has PyTorch's errors for them."""
     own, asked = layout.dtype, dtype or layout.dtype
     return (
-        bool(layout.splits)
-        and all(t.is_complex or (t.is_floating_point and t.itemsize > 1) for t in (own, asked))
+        all(t.is_complex or (t.is_floating_point and t.itemsize > 1) for t in (own, asked))
         and (own.is_complex, torch.promote_types(own, asked)) == (asked.is_complex, asked)
         and 0 not in layout.shape
         and not any(placement.is_partial() for placement in layout.placements)
-        and layout.mesh.get_coordinate() is not None
     )
 
 

@@ -94,6 +94,40 @@ def grouped_like(layout: Layout, mesh: DeviceMesh) -> Layout:
     return whole if grouping is None else refined(whole, *grouping) or layout
 
 
+def unflattened(layout: Layout, root: DeviceMesh) -> Layout | None:
+    """The same parts on `root`, if the mesh of `layout` has only flattened dimensions of that.
+
+    A flattened dimension must be replicated, or hold the terms of a sum.
+    """
+    if (homes := _homes(root, root_of(layout.mesh))) is None:
+        return None
+    whole = lifted(layout)
+    placements = [REPLICATE if home is None else whole.placements[home] for home in homes]
+    for m, (home, placement) in enumerate(zip(homes, placements, strict=True)):
+        is_kept = home is None or _lines(root, m) == _lines(whole.mesh, home)
+        if not (is_kept or placement.is_replicate() or placement.is_partial("sum")):
+            return None
+    places = {home: place for place, home in enumerate((*whole.order, None))}
+    return whole.placed(placements, sorted(range(root.ndim), key=lambda m: places[homes[m]]), root)
+
+
+@cached
+def _homes(fine: DeviceMesh, flat: DeviceMesh) -> tuple[int | None, ...] | None:
+    """For each dimension of `fine` that has several ranks, the one of `flat` that it runs in."""
+    if fine.device_type != flat.device_type or sorted(fine.ranks) != sorted(flat.ranks):
+        return None
+    homes = []
+    for dim in range(fine.ndim):
+        places = ([flat.coordinate_of(rank) or () for rank in line] for line in _lines(fine, dim))
+        crossed = {
+            m for line in places for m in range(flat.ndim) if len({at[m] for at in line}) > 1
+        }
+        if len(crossed) > 1:
+            return None
+        homes.append(min(crossed, default=None))
+    return tuple(homes)
+
+
 def on_one_root(source: Layout, target: Layout) -> tuple[Layout, Layout]:
     """Both layouts on a mesh that both fit, or else each on its own root."""
     if (source_whole := merged(source)) and (target_whole := merged(target)):
@@ -102,6 +136,8 @@ def on_one_root(source: Layout, target: Layout) -> tuple[Layout, Layout]:
         source = grouped_like(source, target.mesh)
         target = grouped_like(target, source.mesh)
     root = shared_root((source.mesh, target.mesh))
+    if root is None and (finer := unflattened(target, root_of(source.mesh))) is not None:
+        return lifted(source), finer
     return lifted(source, root), lifted(target, root)
 
 

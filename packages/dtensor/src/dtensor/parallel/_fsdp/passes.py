@@ -11,6 +11,8 @@ import funcol
 from dtensor._api.parameters import Slot
 from dtensor._conversion.data_mesh import in_use
 from dtensor._conversion.gradients import has_own_hooks
+from dtensor._layout.mesh import DeviceMesh
+from dtensor._layout.meshes import root_of, shared_root, unflattened
 from dtensor._moves.packed import has_own_gather
 from dtensor._tensor import DTensor
 from dtensor._torch import (
@@ -38,6 +40,7 @@ class Pass:
         self, unit: "Unit", slots: dict[Slot, int], gathered: Gathered, is_global: bool
     ) -> None:
         self.unit, self.slots, self.gathered, self.is_global = unit, slots, gathered, is_global
+        self.batch: DeviceMesh | None = None  # Where a batch that is one DTensor lies.
         self._begun = self._ended = -1
         self.grad_modes: set[bool] = set()  # Those in which the unit's layers have been called.
         self.markers: list[Tensor] = []  # Of units inside this call, for its outputs to lead to.
@@ -66,6 +69,9 @@ class Pass:
         found = []
         for parameter, value in zip(self.gathered.parameters, self.gathered.fetch(), strict=True):
             layout = in_use(parameter._layout, self.unit.data, self.is_global, funcol.get_rank())
+            # The unit's mesh may have flattened dimensions along which the batch lies in two ways.
+            if layout and self.batch and shared_root((layout.mesh, self.batch)) is None:
+                layout = unflattened(layout, root_of(self.batch)) or layout
             alias = value.detach()
             # A packed weight has operators of its own, and beside a DTensor counts as replicated.
             if layout is not None and not has_own_gather(parameter._local_tensor):

@@ -278,7 +278,10 @@ class Unit:
                 dtypes.append(dtype or parameter.dtype)
             found[slot] = places[id(parameter)]
         gathered = Gathered(parameters, owners, dtypes, self.data, self.precision)
-        return Pass(self, found, gathered, self.data.size() > 1 and self._is_global(inputs))
+        use = Pass(self, found, gathered, self.data.size() > 1 and self._is_global(inputs))
+        if use.is_global:
+            use.batch = next(x for x in inputs if not is_own(x, self.data)).device_mesh  # type: ignore[attr-defined]
+        return use
 
     def _is_global(self, inputs: Sequence[Tensor]) -> bool:
         """Whether the batch is one DTensor. An input that comes from a parameter does not tell."""
