@@ -61,6 +61,7 @@ BENCHMARKS = (
     *("calls", "planning", "against_mpi", "against_gloo", "decode", "generation", "train"),
     *("agreement", "optimizers", "trace_time", "dispatch", "growth", "scaling", "imports"),
     *("loading", "from_pretrained", "experts", "attention", "peaks", "data_parallel", "two_hosts"),
+    "pipeline",
 )
 TORCH_RELEASES = {"oldest": "torch==2.11.*", "newest": "torch"}
 TWO_WORKERS = ("-n", "2", "--dist", "loadgroup")

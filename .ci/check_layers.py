@@ -29,7 +29,8 @@ LAYERS = {
     "funcol": """
         _engine _cuda _errors _torch _extension _backend _arguments _calls _check _coordination
         _transports _profiling _agreement _world _in_flight _async_tensor _operators _collectives
-        _variants _starting _replicas _internals _launch _distributed __init__ _command __main__
+        _variants _starting _chain _replicas _internals _launch _distributed __init__ _command
+        __main__
     """,
     "dtensor": """
         _interpreter _kernels _errors _caches _torch _layout _planning _moves _rules
@@ -37,6 +38,9 @@ LAYERS = {
         parallel checkpoint export debug huggingface
     """,
     "dtensor.parallel": "_tensor _context _experts _fsdp _infer _stored_names __init__",
+    "dtensor.huggingface._pipeline": """
+        cutting balancing batches parameters stage passes line pipeline __init__
+    """,
 }
 
 REPLACED_BY = {

@@ -1,6 +1,7 @@
-"""Fine-tune a language model on a text file, sharded over a mesh of --dp x --tp ranks.
+"""Fine-tune a language model on a text file, on a mesh of --pp, --dp, --ep, --cp and --tp ranks.
 
-Every mesh gives the losses of one process. The script starts its own ranks, unless torchrun has.
+Every mesh gives the losses of one process, but with --pp dropout draws other numbers.
+The script starts its own ranks, unless torchrun has.
 To resume, run it again with the same --out, on any mesh and with as many --steps as you like.
 """
 
@@ -19,11 +20,13 @@ import transformers
 from tqdm import tqdm
 
 import funcol
-from dtensor import Shard, ShardingError, checkpoint, distribute_tensor, init_device_mesh
-from dtensor.huggingface import from_pretrained
+from dtensor import ShardingError, checkpoint, init_device_mesh
+from dtensor.huggingface import distribute_batch, from_pretrained
 
 # The flags that decide the losses. A run can resume only with the same values.
 SETTINGS = ("batch", "length", "lr", "warmup", "clip", "seed")
+# The mesh's dimensions. Neighbouring ranks differ in the last, which sends the most.
+DIMS = ("pp", "dp", "ep", "cp", "tp")
 DTYPES = ("float32", "bfloat16")
 
 
@@ -53,11 +56,13 @@ def batch_at(step, sequences, args):
 def train(args, job):
     """What each rank runs. One process uses plain tensors throughout."""
     mesh = None
-    if args.dp * args.tp > 1:
-        mesh = init_device_mesh(args.device, (args.dp, args.tp), mesh_dim_names=("dp", "tp"))
+    if sizes := {name: size for name, size in args.mesh.items() if size > 1}:
+        mesh = init_device_mesh(args.device, tuple(sizes.values()), mesh_dim_names=tuple(sizes))
     first = mesh is None or funcol.get_rank() == 0
     causal = transformers.AutoModelForCausalLM
-    model = from_pretrained(args.model, mesh, auto_class=causal, dtype="float32")
+    model = from_pretrained(
+        args.model, mesh, auto_class=causal, dtype="float32", microbatches=args.microbatches
+    )
     model.to(args.device).train()
     optimizer = torch.optim.AdamW(model.parameters(), lr=args.lr, fused=True)
     # The rate does not depend on --steps, so a finished run can go on along the same curve.
@@ -83,12 +88,13 @@ def train(args, job):
         log.writelines(f"{step} {loss!r}\n" for step, loss in enumerate(losses, 1))
         for step in range(len(losses) + 1, args.steps + 1):
             batch = batch_at(step - 1, job.sequences, args).to(args.device)
-            if args.dp > 1:
-                batch = distribute_tensor(batch, mesh["dp"], [Shard(0)], src_data_rank=None)
+            inputs = {"input_ids": batch, "labels": batch}
+            if mesh is not None:
+                inputs = distribute_batch(inputs, mesh)
             if args.device == "cuda":  # So that a checkpoint holds nothing of one kind of device.
                 torch.cuda.manual_seed(step * 2**32 + args.seed)
             with torch.autocast(args.device, torch.bfloat16, enabled=args.dtype == "bfloat16"):
-                loss = model(input_ids=batch, labels=batch, use_cache=False).loss
+                loss = model(**inputs, use_cache=False).loss
             loss.backward()
             norm = torch.nn.utils.clip_grad_norm_(model.parameters(), args.clip)
             if not norm.isfinite():
@@ -166,6 +172,8 @@ def check_model(args, config):
         raise Refusal(f"--length is {args.length}, but the model has only {limit} positions.")
     if args.tp > (heads := getattr(config, "num_attention_heads", args.tp)):
         raise Refusal(f"--tp is {args.tp}, but the model has only {heads} heads.")
+    if args.pp > (blocks := getattr(config, "num_hidden_layers", args.pp)):
+        raise Refusal(f"--pp is {args.pp}, but the model has only {blocks} blocks. Give fewer.")
 
 
 def check_checkpoint(args, settings):
@@ -220,6 +228,12 @@ def parse_arguments(arguments=None):
     add("--out", type=Path, default="finetuned", help="folder for the model and the checkpoint")
     add("--dp", type=int, help="ranks of fully_shard; by default 1, or as many as torchrun's fill")
     add("--tp", type=int, default=1, help="ranks of tensor parallelism")
+    add("--cp", type=int, default=1, help="ranks that share the tokens of each sequence")
+    add("--ep", type=int, default=1, help="ranks that share a mixture's experts, and the batch")
+    add("--pp", type=int, default=1, help="stages of a pipeline")
+    add(
+        "--microbatches", type=int, help="parts of a batch in a pipeline; by default up to 4 x --pp"
+    )
     device = "cuda" if torch.cuda.is_available() else "cpu"
     add("--device", choices=("cpu", "cuda"), default=device, help="cuda if there is a GPU")
     add("--dtype", choices=DTYPES, default="float32", help="to compute in; weights stay float32")
@@ -234,10 +248,16 @@ def parse_arguments(arguments=None):
     add("--losses", type=Path, help="a file to write each step and its loss to")
     args = parser.parse_args(arguments)
     if args.dp is None:
-        args.dp = max(1, int(os.environ.get("WORLD_SIZE", 1)) // max(1, args.tp))
-    for name in ("dp", "tp", "steps", "batch", "lr", "warmup", "clip", "save_every"):
-        if not getattr(args, name) > 0:
-            fail(f"--{name.replace('_', '-')} is {getattr(args, name)}. Give more than 0.")
+        others = args.pp * args.ep * args.cp * args.tp
+        args.dp = max(1, int(os.environ.get("WORLD_SIZE", 1)) // max(1, others))
+    for name in (*DIMS, "steps", "batch", "microbatches", "lr", "warmup", "clip", "save_every"):
+        if (value := getattr(args, name)) is not None and not value > 0:
+            fail(f"--{name.replace('_', '-')} is {value}. Give more than 0.")
+    args.mesh = {name: getattr(args, name) for name in DIMS}
+    if args.batch % (args.microbatches or 1):
+        fail(
+            f"--microbatches {args.microbatches} does not divide --batch {args.batch}. Change one."
+        )
     if args.device == "cuda" and not torch.cuda.is_available():
         fail("--device is cuda, but PyTorch finds no GPU. Give --device cpu.")
     if args.length < 2:
@@ -259,7 +279,7 @@ def attempt(work, *args):
 
 def run_alone(args):
     job, problem = attempt(prepare, args)
-    if problem or (ranks := args.dp * args.tp) == 1:
+    if problem or (ranks := math.prod(args.mesh.values())) == 1:
         return problem or attempt(train, args, job)[1]
     threads = max(1, torch.get_num_threads() // ranks)
     return funcol.spawn(attempt, ranks, args=(train, args, job), threads=threads)[0][1]
@@ -267,13 +287,15 @@ def run_alone(args):
 
 def run_in_job(args):
     """Each host reads its own files. If one cannot, the others must not wait for it."""
-    if args.dp * args.tp != (ranks := dist.get_world_size()):
-        job, mesh = None, f"--dp {args.dp} x --tp {args.tp}"
+    if math.prod(args.mesh.values()) != (ranks := dist.get_world_size()):
+        shown = (name for name in DIMS if args.mesh[name] > 1 or name == "dp")
+        job, mesh = None, " x ".join(f"--{name} {args.mesh[name]}" for name in shown)
         problem = f"{mesh} is not the {ranks} ranks that torchrun started. Change either."
     else:
         job, problem = attempt(prepare, args)
     resumes = (args.out / "checkpoint").exists()
-    own = job and (job.settings, args.dp, args.dtype, args.steps, args.save_every, resumes)
+    flags = args.mesh, args.microbatches, args.dtype, args.steps, args.save_every
+    own = job and (job.settings, flags, resumes)
     reports = [None] * ranks
     dist.all_gather_object(reports, (problem, own))
     for rank, (found, _) in enumerate(reports):

@@ -4,7 +4,9 @@ import torch
 import transformers
 from oracle import device_type
 
-from dtensor import DTensor, init_device_mesh
+import funcol
+from dtensor import DTensor, Replicate, init_device_mesh
+from dtensor.huggingface import distribute_batch
 
 VOCABULARY = 131
 _COMMON = {
@@ -74,6 +76,40 @@ def padded(rows):
     return {"input_ids": tokens, "attention_mask": tokens.ne(0).long(), "labels": labels}
 
 
+def batch_at(step, rows=8, length=13):
+    """Some rows end in padding, so the parts of a batch have different numbers of tokens."""
+    generator = torch.Generator().manual_seed(step)
+    tokens = torch.randint(3, VOCABULARY, (rows, length), generator=generator)
+    lengths = torch.randint(4, length + 3, (rows, 1), generator=generator)
+    kept = torch.arange(length) < lengths
+    batch = {"input_ids": tokens * kept, "attention_mask": kept.long()}
+    batch["labels"] = tokens.masked_fill(~kept, -100)
+    return {name: x.to(device_type()) for name, x in batch.items()}
+
+
+def optimizer_for(model):
+    # With a smaller epsilon, the rounding of a gradient that is zero would take a whole step.
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    return torch.optim.AdamW(trained, lr=1e-3, eps=1e-4, fused=True)
+
+
+def train(model, mesh, steps, optimizer=None):
+    """The usual loop. It gives each step's loss and the norm of its gradients."""
+    if optimizer is None:
+        optimizer = optimizer_for(model)
+        torch.manual_seed(5)
+    history = []
+    for step in steps:
+        batch = batch_at(step) if mesh is None else distribute_batch(batch_at(step), mesh)
+        loss = model.train()(**batch, use_cache=False).loss
+        loss.backward()
+        norm = torch.nn.utils.clip_grad_norm_(model.parameters(), 0.5)
+        optimizer.step()
+        optimizer.zero_grad()
+        history.append((loss.item(), norm.item()))
+    return history
+
+
 def mesh_of(sizes):
     return init_device_mesh(device_type(), tuple(sizes.values()), mesh_dim_names=tuple(sizes))
 
@@ -82,9 +118,18 @@ def ranks_of(sizes):
     return torch.Size(sizes.values()).numel()
 
 
+def whole(tensor):
+    """Also on the ranks of a pipeline's other stages."""
+    if not isinstance(tensor, DTensor):
+        return tensor
+    if "copies" in (tensor.device_mesh.mesh_dim_names or ()):
+        everyone = init_device_mesh(device_type(), (funcol.get_world_size(),))
+        tensor = tensor.detach().redistribute(everyone, [Replicate()])
+    return tensor.full_tensor()
+
+
 def weights_of(model):
-    tensors = model.state_dict().items()
-    return {name: x.full_tensor() if isinstance(x, DTensor) else x for name, x in tensors}
+    return {name: whole(x) for name, x in model.state_dict().items()}
 
 
 def share_held(model):

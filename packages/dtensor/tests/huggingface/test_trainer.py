@@ -43,13 +43,14 @@ class OwnLoss:
 
 def trainer_for(folder, sizes, out, adapts=False, stop=None, mixins=(), **settings):
     """With no `sizes`, Transformers' own."""
-    model = from_pretrained(folder, mesh_of(sizes)) if sizes else plain(folder)
+    parts, dropout = settings.pop("microbatches", None), settings.pop("lora_dropout", 0.1)
+    model = from_pretrained(folder, mesh_of(sizes), microbatches=parts) if sizes else plain(folder)
     if adapts:
         torch.manual_seed(3)
-        lora = peft.LoraConfig(r=2, target_modules="all-linear", lora_dropout=0.1)
+        lora = peft.LoraConfig(r=2, target_modules="all-linear", lora_dropout=dropout)
         lora.task_type, lora.fan_in_fan_out = "CAUSAL_LM", folder.name == "gpt2"
         model = peft.get_peft_model(model, lora)
-    batch = BATCH // (sizes or {}).get("dp", 1)
+    batch = BATCH // (sizes or {}).get("dp", 1) // (sizes or {}).get("ep", 1)
     usual = {
         "per_device_train_batch_size": batch,
         "per_device_eval_batch_size": batch,
@@ -171,6 +172,42 @@ def test_it_trains_and_resumes_on_gpus(on_ranks, on_device, folder_of, tmp_path,
         assert_close(steps_of(logged), steps_of(history), **CLOSE)
 
 
+ADAPTED = {"adapts": True, "lora_dropout": 0.0}
+
+
+@pytest.mark.parametrize(
+    ("kind", "options", "before", "after"),
+    [
+        ("llama", {"microbatches": 2}, {"pp": 2}, {"cp": 2}),
+        *(
+            pytest.param(*case, marks=pytest.mark.exhaustive)
+            for case in [
+                ("llama", {}, {"pp": 3}, {"pp": 2, "dp": 2}),
+                ("llama", ADAPTED, {"pp": 2, "tp": 2}, {"pp": 2, "dp": 2}),
+                ("llama", ADAPTED, {"dp": 2, "cp": 2}, {"pp": 3}),
+                ("llama", {"label_smoothing_factor": 0.1}, {"pp": 2}, {"pp": 2, "cp": 2}),
+                ("mixtral", {"activation_checkpointing": True}, {"pp": 2, "ep": 2}, {"ep": 2}),
+                ("llama", {"optim": "adafactor"}, {"pp": 2}, {"pp": 3}),
+                ("mixtral", {}, {"ep": 2, "tp": 2}, {"dp": 2, "ep": 2}),
+            ]
+        ),
+    ],
+    ids=str,
+)
+def test_it_trains_and_resumes_with_stages_sequences_and_experts(
+    on_ranks, folder_of, tmp_path, kind, options, before, after
+):
+    folder = folder_of(kind)
+    history, weights, _ = trained(folder, None, tmp_path / "alone", options)
+    on_ranks(trained, folder, before, tmp_path, options | {"stop": 4}, size=ranks_of(before))
+    rest = folder, after, tmp_path, options, True
+    for logged, learnt, _ in on_ranks(trained, *rest, size=ranks_of(after)):
+        assert_close(steps_of(logged), steps_of(history), **CLOSE)
+        assert_close(learnt, weights, **CLOSE)
+    saved = reloaded(folder, tmp_path / kind, options.get("adapts"))
+    assert_close(weights_of(saved), weights, **CLOSE)
+
+
 def predicted(folder, sizes, out):
     result = trainer_for(folder, sizes, out).predict(samples(9))
     return torch.tensor(result.predictions), torch.tensor(result.label_ids)
@@ -191,6 +228,8 @@ def refusals(folder, out):
     settings = transformers.TrainingArguments(out, use_cpu=True)
     assert "on a mesh of all ranks" in message(plain(folder), settings)
     assert "Pass model=" in message(model_init=lambda: plain(folder))
+    stages = from_pretrained(folder, mesh_of({"pp": 2}), microbatches=3)
+    assert "8 rows cannot be divided into 3" in message(stages, settings)
     settings.train_sampling_strategy = "batch_rebalance"
     assert "'group_by_length'" in message(from_pretrained(folder), settings)
     settings.fsdp = True

@@ -267,6 +267,22 @@ def on_two_hosts(first, second):
 
 
 @pytest.mark.exhaustive
+def test_sequences_and_experts_are_split_too(example, files, alone, tmp_path):
+    out = tmp_path / "out"
+    assert example.main(arguments(files, out, "--cp", 2, "--ep", 2, kind="mixtral")) == 0
+    assert_same_run(out, alone("mixtral"))
+
+
+@pytest.mark.exhaustive
+def test_a_run_in_stages_resumes_without_them(files, alone, tmp_path):
+    out = tmp_path / "out"
+    for options in (["--pp", 2, "--tp", 2, "--steps", 9], ["--cp", 2]):
+        ((status, output),) = finish(start(SCRIPT, *arguments(files, out, *options, kind="neox")))
+        assert status == 0, output
+    assert_same_run(out, alone("neox"))  # It has no dropout.
+
+
+@pytest.mark.exhaustive
 def test_it_starts_its_own_ranks(files, alone, tmp_path):
     out = tmp_path / "out"
     ((status, output),) = finish(start(SCRIPT, *arguments(files, out, "--tp", 2)))
@@ -352,6 +368,8 @@ def test_bad_text_gets_one_line_and_writes_nothing(example, files, tmp_path, dat
         ("no_tokenizer", [], "tokenizer"),
         ("bert", [], "does not predict the next token"),
         ("gpt2", ["--tp", 4], "only 3 heads"),
+        ("gpt2", ["--pp", 3], "only 2 blocks"),
+        ("gpt2", ["--pp", 2, "--microbatches", 2], "does not divide --batch 3"),
         ("gpt2", ["--tp", 0], "--tp is 0"),
         ("gpt2", ["--dp", "two"], "--dp: invalid int value"),
         ("gpt2", ["--lr", "nan"], "--lr is nan"),

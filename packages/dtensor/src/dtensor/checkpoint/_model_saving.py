@@ -111,7 +111,7 @@ def save_safetensors(
                 for leaf, own in needed.items():
                     if leaf not in at_hand:
                         mesh = everyone[0][1].get(own)
-                        leaf.values = _at_writer(tensors[own], mesh, team.ranks[0])
+                        leaf.values = at_writer(tensors[own], mesh, team.ranks[0])
                 at_hand = set(needed)
                 with team.together(activity):
                     if team.rank == 0:
@@ -173,7 +173,7 @@ def _names(count: int, tag: str) -> list[str]:
     return [f"{stem}-{number:05}-of-{count:05}.safetensors" for number in numbers]
 
 
-def _at_writer(tensor: Tensor, mesh: DeviceMesh | None, writer: int) -> Tensor:
+def at_writer(tensor: Tensor, mesh: DeviceMesh | None, writer: int) -> Tensor:
     """The whole tensor on the rank `writer`, whose own copy of it lies on `mesh`."""
     tensor = tensor.detach()
     if not isinstance(tensor, DTensor) or mesh is None:

@@ -3,12 +3,14 @@
 from typing import TYPE_CHECKING, Any
 
 from dtensor.huggingface._loading import from_pretrained
+from dtensor.huggingface._meshes import distribute_batch
+from dtensor.huggingface._sharding import parallelize
 
 if TYPE_CHECKING:
     from dtensor.huggingface._accelerator import Accelerator
     from dtensor.huggingface._trainer import Trainer
 
-__all__ = ["Accelerator", "Trainer", "from_pretrained"]
+__all__ = ["Accelerator", "Trainer", "distribute_batch", "from_pretrained", "parallelize"]
 
 
 def __getattr__(name: str) -> Any:

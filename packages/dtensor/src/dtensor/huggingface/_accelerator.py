@@ -3,35 +3,42 @@
 import copy
 import os
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.utils.data import BatchSampler, DataLoader
 
 import funcol
 from dtensor import checkpoint
-from dtensor._api.distribute import distribute_tensor
 from dtensor._api.replicas import share_generators
 from dtensor._errors import ShardingError
 from dtensor._layout.mesh import DeviceMesh
 from dtensor._layout.meshes import root_of
-from dtensor._layout.placement import Shard
 from dtensor._tensor import DTensor
 from dtensor.huggingface._libraries import require
-from dtensor.huggingface._loading import DATA_DIMS
+from dtensor.huggingface._meshes import DATA_DIMS, MESH, dealt, rows_of, sequence_of
+from dtensor.huggingface._sharding import found_in
 
 accelerate = require("accelerate")
 _Base: Any = accelerate.Accelerator
 _Loader: Any = accelerate.data_loader.DataLoaderShard
-_apply, _batch_size = accelerate.utils.recursively_apply, accelerate.utils.find_batch_size
+_apply = accelerate.utils.recursively_apply
 
 
-def meshes_of(model: nn.Module) -> tuple[DeviceMesh | None, DeviceMesh | None]:
-    """The mesh of all of a model's ranks, and that of the replicas which share a batch."""
+class Meshes(NamedTuple):
+    """That of all of a model's ranks, and those that split a batch's rows and its tokens."""
+
+    everyone: DeviceMesh | None = None
+    rows: DeviceMesh | None = None
+    sequence: DeviceMesh | None = None
+
+
+def meshes_of(model: nn.Module) -> Meshes:
     sharded: list[Any] = [x for x in model.parameters() if isinstance(x, DTensor)]
     size = funcol.get_world_size() if funcol.is_initialized() else 1
-    whole = root_of(sharded[0].device_mesh) if sharded else None
+    loaded_on = found_in(model, MESH)
+    whole = loaded_on or (root_of(sharded[0].device_mesh) if sharded else None)
     if (whole.size() if whole else 1) != size:
         raise ShardingError(
             f"The job has {size} ranks, but the model lies on {whole or 'each by itself'}. Load it "
@@ -42,23 +49,11 @@ def meshes_of(model: nn.Module) -> tuple[DeviceMesh | None, DeviceMesh | None]:
             "Accelerate keeps one state in a process, which simulated ranks would share. Start "
             "the ranks with torchrun or funcol.spawn."
         )
+    if loaded_on is not None:
+        return Meshes(whole, rows_of(loaded_on), sequence_of(loaded_on))
     names = [name for name in DATA_DIMS if whole and name in (whole.mesh_dim_names or ())]
     units = (x._data_mesh for x in sharded if x._data_mesh is not None)
-    return whole, whole[names] if whole and names else next(units, None)
-
-
-def dealt(batch: Any, data: DeviceMesh | None) -> Any:
-    """The batch, with its rows split between the replicas. Every rank has all of it."""
-    if data is None or data.size() == 1:
-        return batch
-    rows = _batch_size(batch)
-
-    def deal(tensor: Tensor) -> Tensor:
-        if isinstance(tensor, DTensor) or tensor.shape[:1] != (rows,):
-            return tensor
-        return distribute_tensor(tensor, data, [Shard(0)] * data.ndim, src_data_rank=None)
-
-    return _apply(deal, batch)
+    return Meshes(whole, whole[names] if whole and names else next(units, None))
 
 
 def whole(values: Any) -> Any:
@@ -67,7 +62,7 @@ def whole(values: Any) -> Any:
 
 class _DealingLoader(_Loader):  # type: ignore[misc]
     def __iter__(self) -> Iterator[Any]:
-        return (dealt(batch, self.data_mesh) for batch in super().__iter__())
+        return (dealt(batch, *self.batch_meshes) for batch in super().__iter__())
 
 
 class Accelerator(_Base):  # type: ignore[misc]
@@ -87,7 +82,7 @@ class Accelerator(_Base):  # type: ignore[misc]
         ShardingError: In `prepare`, if the model does not lie on all ranks, or they are simulated.
     """
 
-    _meshes: tuple[DeviceMesh | None, DeviceMesh | None] | None = None
+    _meshes: Meshes | None = None
     _deals = True
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -118,7 +113,7 @@ class Accelerator(_Base):  # type: ignore[misc]
             evaluation_mode: It changes nothing.
         """
         self._meshes = meshes_of(model)
-        moves = device_placement if self._meshes[0] is None else False
+        moves = device_placement if self._meshes.everyone is None else False
         return super().prepare_model(model, moves, evaluation_mode=True)
 
     def prepare_data_loader(
@@ -141,7 +136,7 @@ class Accelerator(_Base):  # type: ignore[misc]
             return super().prepare_data_loader(data_loader)
         if self._meshes is None:
             raise ShardingError("A loader needs its model's mesh. Prepare the model first.")
-        everyone, data = self._meshes
+        everyone, data, _ = self._meshes
         if everyone is not None:
             share_generators(everyone)  # They shuffle.
         settings = self.dataloader_config
@@ -260,7 +255,7 @@ class Accelerator(_Base):  # type: ignore[misc]
         if self._deals and self._meshes is not None:
             # A loader answers for `__class__` itself.
             object.__dict__["__class__"].__set__(loader, _DealingLoader)
-            loader.data_mesh = self._meshes[1]
+            loader.batch_meshes = self._meshes.rows, self._meshes.sequence
         return loader
 
 

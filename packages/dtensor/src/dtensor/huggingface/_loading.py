@@ -1,6 +1,5 @@
 """`from_pretrained`: build on the meta device, shard, and read each rank's part."""
 
-import functools
 import os
 import warnings
 from collections.abc import Mapping
@@ -8,9 +7,8 @@ from typing import Any
 
 import funcol
 from dtensor._api.replicas import share_generators
-from dtensor._errors import CaptureWarning, ShardingError
+from dtensor._errors import CaptureWarning
 from dtensor._layout.launch import is_launched
-from dtensor._layout.mesh import DeviceMesh
 from dtensor._layout.mesh_sources import as_mesh, default_mesh
 from dtensor.checkpoint import _meta, _sources
 from dtensor.checkpoint._errors import listed
@@ -18,13 +16,9 @@ from dtensor.checkpoint._model_loading import load_files
 from dtensor.checkpoint._team import Team
 from dtensor.checkpoint._tensors import allocated
 from dtensor.huggingface._building import Request, untie_what_differs
-from dtensor.huggingface._plans import blocks_of, plan_for
-from dtensor.huggingface._saving import save_pretrained
-from dtensor.huggingface._serving import prepare_to_serve
-from dtensor.parallel import MixedPrecisionPolicy, fully_shard, parallelize_module
-
-# In the order that `fully_shard` wants: what it replicates along, and then what it shards along.
-DATA_DIMS = ("dp_replicate", "dp", "dp_shard", "fsdp")
+from dtensor.huggingface._meshes import Parts, parts_of
+from dtensor.huggingface._sharding import parallelize
+from dtensor.parallel import MixedPrecisionPolicy
 
 
 def from_pretrained(
@@ -35,6 +29,7 @@ def from_pretrained(
     plan: Mapping[str, Any] | str | None = None,
     example_inputs: Mapping[str, Any] | None = None,
     mp_policy: MixedPrecisionPolicy | None = None,
+    microbatches: int | None = None,
     capture: bool = False,
     **options: Any,
 ) -> Any:
@@ -47,9 +42,10 @@ def from_pretrained(
     Args:
         name_or_folder: A name on the Hub, or a folder, with safetensors weights.
         mesh: Its dimension "tp", or its only one if that has no name, is for tensor parallelism,
-            and "dp" for `fully_shard`; or "dp_replicate" and "dp_shard", for hybrid sharding. By
-            default all ranks share each layer, on GPUs if there are any. With no job, nothing is
-            sharded.
+            and "dp" for `fully_shard`; or "dp_replicate" and "dp_shard", for hybrid sharding. "cp"
+            is for the tokens of a sequence, "ep" for a mixture's experts, and "pp" for the stages
+            of a pipeline. By default all ranks share each layer, on GPUs if there are any. With no
+            job, nothing is sharded.
         auto_class: Such as `AutoModelForSequenceClassification`, or a model's own class. By default
             the class that the weights were saved from.
         plan: Styles by module name, or Transformers' names of them; "auto" for the model's own
@@ -57,17 +53,19 @@ def from_pretrained(
         example_inputs: The keyword arguments of a call, to infer the plan with. Models of tokens,
             and most of images and speech, need none.
         mp_policy: For `fully_shard`.
+        microbatches: How many a pipeline divides a batch into. By default the most, up to four for
+            each stage, that give all ranks equally many rows.
         capture: Run each decoding step, in `generate` or in a loop of your own, as
             `dtensor.capture` does. Prompts and training stay eager. For a model that cannot be
-            captured, or a mesh with "dp", a `CaptureWarning` says why.
+            captured, or a mesh with more than "tp", a `CaptureWarning` says why.
         **options: Those of Transformers' `from_pretrained`, such as `dtype`, `revision`,
             `attn_implementation`, `ignore_mismatched_sizes` or a setting of the configuration.
 
     Raises:
         ImportError: Transformers is missing or too old.
         CheckpointError: On every rank, if the model is unknown or its files are missing or damaged.
-        ShardingError: The mesh or the plan cannot shard the model, or an option is one that places
-            or quantizes weights.
+        ShardingError: The mesh or the plan cannot shard the model, there are more stages than
+            blocks, or an option is one that places or quantizes weights.
 
     Example:
         >>> import funcol, torch, transformers
@@ -86,7 +84,7 @@ def from_pretrained(
     request = Request(name_or_folder, options)
     if mesh is not None or funcol.is_initialized() or is_launched():
         mesh = default_mesh() if mesh is None else as_mesh(mesh)
-    tensor_mesh, data_mesh = (None, None) if mesh is None else _parts_of(mesh)
+    parts = Parts() if mesh is None else parts_of(mesh)
     ranks = mesh and mesh.ranks
     team = Team(ranks)
     with team.together(f"load {request.name}"):
@@ -95,12 +93,9 @@ def from_pretrained(
     model = request.empty_model(config, [x.dtype for x in stored.values()], auto_class)
     untie_what_differs(model, stored)
 
-    if tensor_mesh is not None:
-        styles = plan_for(model, tensor_mesh.size(), plan, example_inputs)
-        prepare_to_serve(parallelize_module(model, tensor_mesh, styles), tensor_mesh)
-    if data_mesh is not None:
-        for unit in (*blocks_of(model), model):
-            fully_shard(unit, mesh=data_mesh, mp_policy=mp_policy or MixedPrecisionPolicy())
+    if any(parts):
+        how: Any = {"plan": plan, "example_inputs": example_inputs, "mp_policy": mp_policy}
+        parallelize(model, mesh, microbatches=microbatches, **how)
     missing, unexpected = load_files(
         model, weights, team, strict=False, skips_misfits=skips_misfits
     )
@@ -111,12 +106,11 @@ def from_pretrained(
         if team.rank == 0:
             message = f"{request.name} has no {listed(missing)} to load, so train what is new."
             warnings.warn(message, stacklevel=2)
-    if tensor_mesh or data_mesh:
-        model.save_pretrained = functools.partial(save_pretrained, model, ranks)
-    elif mesh is not None:
+    if mesh is not None and not any(parts):
         model.to(mesh.device_type)
-    if capture and data_mesh is not None:
-        message = f"{type(model).__name__} decodes eagerly: fully_shard gathers at each call."
+    if capture and (parts.data or parts.stages):
+        cause = "fully_shard gathers at each call" if parts.data else "it runs a pipeline"
+        message = f"{type(model).__name__} decodes eagerly: {cause}."
         warnings.warn(f"{message} Use a mesh for 'tp' alone.", CaptureWarning, stacklevel=2)
     elif capture:
         from dtensor.huggingface._trial import capture_decoding  # It imports Transformers.
@@ -124,23 +118,6 @@ def from_pretrained(
         capture_decoding(model, example_inputs)
     report = {"missing_keys": set(missing), "unexpected_keys": set(unexpected)}
     return (model, report) if reports else model
-
-
-def _parts_of(mesh: DeviceMesh) -> tuple[DeviceMesh | None, DeviceMesh | None]:
-    """The meshes of tensor parallelism and of `fully_shard`, where they have several ranks."""
-    if mesh.get_coordinate() is None:
-        raise ShardingError(f"This rank is not in {mesh}. Load the model on its ranks only.")
-    if mesh.ndim == 1 and mesh.mesh_dim_names is None:
-        return mesh if mesh.size() > 1 else None, None
-    names = [name for name in mesh.mesh_dim_names or () if mesh.size(name) > 1]
-    data = [name for name in DATA_DIMS if name in names]
-    shards = [name for name in data if name != DATA_DIMS[0]]
-    if not mesh.mesh_dim_names or set(names) - {"tp", *data} or len(shards) != bool(data):
-        raise ShardingError(
-            f"{mesh} does not say how to shard a model. Name its dimensions 'dp' and 'tp'; or "
-            "'dp_replicate' and 'dp_shard' in the place of 'dp'."
-        )
-    return mesh["tp"] if "tp" in names else None, mesh[data] if data else None
 
 
 def _initialize(model: Any, missing: list[str]) -> None:

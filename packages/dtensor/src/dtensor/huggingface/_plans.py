@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from dtensor._errors import ShardingError
+from dtensor._layout.mesh import DeviceMesh
 from dtensor._layout.placement import REPLICATE
 from dtensor.parallel import (
     ColwiseParallel,
@@ -17,7 +18,9 @@ from dtensor.parallel import (
     RowwiseParallel,
     infer_plan,
 )
+from dtensor.parallel._infer.experts import can_split_by_expert, experts_in
 from dtensor.parallel._infer.styling import structure_of
+from dtensor.parallel._infer.tracing import trace
 from dtensor.parallel._tensor.linear import output_dim
 from dtensor.parallel._tensor.plans import matches
 
@@ -48,6 +51,30 @@ def plan_for(model: Any, ranks: int, given: Any, example: Mapping[str, Any] | No
     return plan
 
 
+def experts_of(model: Any, example: Mapping[str, Any] | None) -> list[str]:
+    """The names of the modules that can be split by expert."""
+    if not any(parameter.ndim == 3 for parameter in model.parameters()):
+        return []
+    with _one_block_of_each_kind(model) as copies, torch.device("cpu"):
+        found = trace(model, (), example_for(model) if example is None else example)
+        names = {module: name for name, module in model.named_modules()}
+        fit = (names[module] for module in experts_in(found) if can_split_by_expert(module, found))
+        return [new for name in fit for new in _in_all(name, copies)]
+
+
+def with_experts(plan: Plan, names: list[str], mesh: DeviceMesh) -> Plan:
+    """The experts go along `mesh`. Where `plan` had split them, it now splits their features."""
+    (along,), found = mesh.mesh_dim_names or (), dict(plan)
+    for name in names:
+        style = next((plan[key] for key in reversed(plan) if matches(name, key)), None)
+        if isinstance(style, ExpertParallel):
+            splits = style.hidden_splits
+            found[name] = ExpertParallel(experts=along, hidden=True, hidden_splits=splits)
+        else:
+            found[name] = ExpertParallel(experts=along)
+    return found
+
+
 def _inferred(model: Any, ranks: int, example: Mapping[str, Any] | None) -> Plan:
     example = example_for(model) if example is None else example
     # A model that counts on all of its blocks fails here, and is traced whole.
@@ -67,7 +94,7 @@ def _one_block_of_each_kind(model: nn.Module) -> Iterator[dict[str, list[str]]]:
     """Shorten the lists of blocks. Yields, for each block that is left, those it stands for."""
     copies: dict[str, list[str]] = {}
     with contextlib.ExitStack() as stack:
-        for path, blocks in _stacks(model, ""):
+        for path, blocks in lists_of_blocks(model, ""):
             kinds: dict[Any, list[int]] = {}
             for index, block in enumerate(blocks):
                 kinds.setdefault(structure_of(block), []).append(index)
@@ -84,17 +111,19 @@ def _refill(blocks: nn.ModuleList, modules: list[nn.Module]) -> None:
     blocks.extend(modules)
 
 
-def _stacks(module: nn.Module, path: str) -> Iterator[tuple[str, nn.ModuleList]]:
+def lists_of_blocks(module: nn.Module, path: str) -> Iterator[tuple[str, nn.ModuleList]]:
     """The outermost lists of modules that have modules of their own."""
     for name, child in module.named_children():
         if not isinstance(child, nn.ModuleList):
-            yield from _stacks(child, f"{path}{name}.")
+            yield from lists_of_blocks(child, f"{path}{name}.")
         elif all(block is not None and list(block.children()) for block in child):
             yield path + name, child
 
 
 def blocks_of(model: nn.Module) -> list[nn.Module]:
-    return list(dict.fromkeys(block for _, blocks in _stacks(model, "") for block in blocks))
+    return list(
+        dict.fromkeys(block for _, blocks in lists_of_blocks(model, "") for block in blocks)
+    )
 
 
 def _in_all(name: str, copies: dict[str, list[str]]) -> list[str]:

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from dtensor._tensor import DTensor
 from dtensor.checkpoint import save_safetensors
+from dtensor.checkpoint._model_saving import at_writer
 from dtensor.checkpoint._team import Team
 from dtensor.huggingface._libraries import require
 
@@ -40,9 +40,10 @@ def save_pretrained(
     wanted = _of_adapters(model, state) if has_adapters(model) else list(state)
     team.confirm({name: state[name] for name in wanted})
     wholes = {}  # By identity, so that tied weights stay tied.
+    meshes = team.gather({name: getattr(state[name], "device_mesh", None) for name in wanted})[0]
     with torch.no_grad():
-        for tensor in {id(state[name]): state[name] for name in wanted}.values():
-            whole = tensor.full_tensor() if isinstance(tensor, DTensor) else tensor.detach()
+        for name in {id(state[name]): name for name in wanted}.values():
+            whole = at_writer(tensor := state[name], meshes[name], team.ranks[0])
             wholes[id(tensor)] = whole.cpu() if team.rank == 0 else None
     options["state_dict"] = {name: wholes[id(state[name])] for name in wanted}
     write = type(model).save_pretrained

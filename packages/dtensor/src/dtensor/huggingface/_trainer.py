@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -12,9 +13,12 @@ from torch import nn
 
 from dtensor import checkpoint
 from dtensor._errors import ShardingError
-from dtensor.huggingface._accelerator import Accelerator, dealt, meshes_of, whole
+from dtensor.huggingface._accelerator import Accelerator, meshes_of, whole
 from dtensor.huggingface._libraries import require
+from dtensor.huggingface._meshes import dealt
+from dtensor.huggingface._pipeline.batches import require_division, tokens_of
 from dtensor.huggingface._saving import has_adapters, save_pretrained
+from dtensor.huggingface._sharding import PIPELINE, found_in
 
 transformers = require("transformers")
 _Base: Any = transformers.Trainer
@@ -28,8 +32,8 @@ class Trainer(_Base):  # type: ignore[misc]
     """Transformers' `Trainer` for a sharded model, with or without PEFT's adapters.
 
     It gives the losses, metrics and weights of one process whose batch is `per_device_*_batch_size`
-    times the number of data-parallel replicas. A checkpoint resumes on any mesh. All ranks call
-    `train`, `evaluate`, `predict` and `save_model`.
+    times the number of data-parallel replicas, which are the ranks along "dp" and "ep". A
+    checkpoint resumes on any mesh. All ranks call `train`, `evaluate`, `predict` and `save_model`.
 
     Args:
         model: From `from_pretrained`, or sharded in another way over all ranks.
@@ -39,14 +43,15 @@ class Trainer(_Base):  # type: ignore[misc]
 
     Raises:
         ImportError: Transformers or Accelerate is missing or too old.
-        ShardingError: There is no model, it does not lie on all ranks, they are simulated, or
-            `args` asks for sharding of another kind.
+        ShardingError: There is no model, it does not lie on all ranks, they are simulated,
+            `args` asks for sharding of another kind, or a pipeline cannot divide the batch.
     """
 
     def __init__(self, model: Any = None, args: Any = None, *others: Any, **options: Any) -> None:
         if model is None:
             raise ShardingError("Trainer needs the mesh of a model. Pass model=, not model_init=.")
-        self._meshes = everyone, _ = meshes_of(model)
+        self._meshes = everyone, *_ = meshes_of(model)
+        self._pipeline = found_in(model, PIPELINE)
         args = args or transformers.TrainingArguments(output_dir="tmp_trainer")
         for name in _OTHER_SHARDING:
             if getattr(args, name, None):
@@ -63,6 +68,9 @@ class Trainer(_Base):  # type: ignore[misc]
             _ = args.device
         args.average_tokens_across_devices = False  # Each rank counts those of the whole batch.
         super().__init__(model, args, *others, **options)
+        if self._pipeline is not None and self._pipeline.microbatches:
+            rows = args.per_device_train_batch_size * self._replicas()
+            require_division(rows, self._pipeline.microbatches)
 
     def create_accelerator_and_postprocess(self) -> None:
         """Make the accelerator one of ours."""
@@ -161,11 +169,15 @@ class Trainer(_Base):  # type: ignore[misc]
             settings.update(sizes)
 
     def _replicas(self) -> int:
-        data = self._meshes[1]
+        data = self._meshes.rows
         return 1 if data is None or self.accelerator.split_batches else data.size()
 
     def _prepare_inputs(self, inputs: Any) -> Any:
-        return dealt(super()._prepare_inputs(inputs), self._meshes[1])
+        inputs = dealt(super()._prepare_inputs(inputs), self._meshes.rows, self._meshes.sequence)
+        wanted = self._pipeline and self._pipeline.microbatches
+        if wanted and (tokens := tokens_of(inputs)) is not None and len(tokens) % wanted:
+            inputs["microbatches"] = math.gcd(len(tokens), wanted)  # The last batch of an epoch.
+        return inputs
 
     def _get_dataloader(self, *args: Any, **kwargs: Any) -> Any:
         loader = super()._get_dataloader(*args, **kwargs)

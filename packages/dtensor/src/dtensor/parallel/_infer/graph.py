@@ -40,6 +40,10 @@ class ModuleCall:
     input: Value | None = None
     output: Value | None = None
     """These two are set only for single tensors."""
+    result: Any = None
+    """All that it returned, with a `Value` for each tensor."""
+    end: int = 0
+    """The number of the first node after it."""
     experts: ModuleCall | None = None
     """This call or one around it, if that takes tokens and their routing."""
     doubt: str | None = None

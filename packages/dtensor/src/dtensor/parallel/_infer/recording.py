@@ -88,7 +88,8 @@ class Recorder(DispatchMode):
             output = torch.empty(given.shape, dtype=given.dtype)
         finally:
             self._call = outer
-        call.output = self.value_of(output) if isinstance(output, Tensor) else None
+        call.result, call.end = map_nested(self.value_of, output), len(self.trace.nodes)
+        call.output = call.result if isinstance(output, Tensor) else None
         return output
 
     def __torch_dispatch__(

@@ -1,0 +1,1 @@
+"""Pipelines: a model in stages, run by the schedules of `torch.distributed.pipelining`."""

@@ -1,0 +1,77 @@
+"""Sharding a model along all the dimensions of a mesh, in the order that they need."""
+
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+from torch import nn
+
+from dtensor._layout.mesh_sources import as_mesh
+from dtensor.huggingface._meshes import MESH, parts_of
+from dtensor.huggingface._plans import blocks_of, experts_of, plan_for, with_experts
+from dtensor.huggingface._saving import save_pretrained
+from dtensor.huggingface._serving import prepare_to_serve
+from dtensor.parallel import MixedPrecisionPolicy, fully_shard, parallelize_module
+
+PIPELINE = "_shardwise_pipeline"
+"""The attribute of a model in stages that has its `Pipeline`."""
+
+
+def parallelize(
+    model: Any,
+    mesh: Any,
+    *,
+    plan: Mapping[str, Any] | str | None = None,
+    example_inputs: Mapping[str, Any] | None = None,
+    mp_policy: MixedPrecisionPolicy | None = None,
+    microbatches: int | None = None,
+) -> Any:
+    """Shard a Transformers model in place as `from_pretrained` does, and return it.
+
+    It is for a model that has no files yet, or one on the meta device that `debug.explain` is to
+    run. The ranks along "pp" must have built it with the same values, or fill it afterwards.
+
+    Args:
+        model: Not yet sharded.
+        mesh: As for `from_pretrained`.
+        plan: As for `from_pretrained`.
+        example_inputs: As for `from_pretrained`.
+        mp_policy: As for `from_pretrained`.
+        microbatches: As for `from_pretrained`.
+
+    Raises:
+        ShardingError: The mesh or the plan cannot shard the model.
+    """
+    mesh = as_mesh(mesh)
+    parts, root, pipeline = parts_of(mesh), model, None
+    policy = mp_policy or MixedPrecisionPolicy()
+    vars(model)[MESH] = mesh
+    if parts.stages is not None:
+        from dtensor.huggingface._pipeline.pipeline import Pipeline  # Other meshes need none of it.
+
+        dtype = None if parts.data is None else policy.param_dtype
+        pipeline = vars(model)[PIPELINE] = Pipeline(model, mesh, microbatches, dtype)
+        parts, root = parts_of(pipeline.mesh), pipeline.stage
+    styles = {}
+    if parts.tensor is not None:
+        styles = plan_for(model, parts.tensor.size(), plan, example_inputs)
+    if parts.experts is not None:
+        styles = with_experts(styles, experts_of(model, example_inputs), parts.experts)
+    if styles:
+        parallelize_module(model, parts.tensor or parts.experts, styles)
+    if parts.tensor is not None and pipeline is None:
+        prepare_to_serve(model, parts.tensor)
+    if parts.data is not None:
+        for unit in (*blocks_of(model), root):
+            fully_shard(unit, mesh=parts.data, mp_policy=policy)
+    if pipeline is not None:
+        pipeline.install()
+    model.save_pretrained = functools.partial(save_pretrained, model, mesh.ranks)
+    return model
+
+
+def found_in(model: nn.Module, attribute: str) -> Any:
+    """The `MESH` or the `PIPELINE` of a model, or of the one that it wraps."""
+    return next(
+        (vars(each)[attribute] for each in model.modules() if attribute in vars(each)), None
+    )
