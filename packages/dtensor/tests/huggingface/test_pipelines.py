@@ -242,6 +242,27 @@ def test_a_run_resumes_under_other_stages_and_saves_the_whole_model(
     assert_close((history, weights), expected, **CLOSE)
 
 
+def test_plain_moments_are_saved_by_the_stage_that_has_them(folder_of, tmp_path):
+    def stepped(model):
+        optimizer = transformers.Adafactor(
+            model.parameters(), 0.1, relative_step=False, scale_parameter=False
+        )
+        for parameter in model.parameters():
+            parameter.grad = parameter.detach().clone()
+        optimizer.step()
+        return optimizer
+
+    def rank():
+        checkpoint.save({"optimizer": stepped(from_pretrained(folder, mesh_of(PP)))}, tmp_path)
+
+    folder = folder_of("llama")
+    funcol.simulate(rank, 2)
+    expected = stepped(plain(folder))
+    found = transformers.Adafactor(plain(folder).parameters())
+    checkpoint.load({"optimizer": found}, tmp_path)
+    assert_close(found.state_dict()["state"], expected.state_dict()["state"], **CLOSE)
+
+
 def own_tied_weight(folder):
     model = from_pretrained(folder, mesh := mesh_of(PP))
     train(model, mesh, range(2))

@@ -172,6 +172,8 @@ def _require_mapping(state_dict: Any, kind: type) -> None:
 def _expanded(value: Any) -> Any:
     if isinstance(value, torch.Generator):
         return value.get_state()
+    if isinstance(value, torch.optim.Optimizer):
+        return _expanded(_own_state(value))
     if is_stateful(value):
         return _expanded(uncompiled(value).state_dict())
     if isinstance(value, Mapping):
@@ -180,6 +182,20 @@ def _expanded(value: Any) -> Any:
     if type(value) is list or (isinstance(value, list | tuple) and _must_be_opened(value)):
         return [_expanded(item) for item in value]
     return value
+
+
+def _own_state(optimizer: torch.optim.Optimizer) -> dict[str, Any]:
+    """A rank outside a parameter's mesh cannot update plain moments, so others save them."""
+    saved = optimizer.state_dict()
+    keys = (key for group in saved.get("param_groups", ()) for key in group.get("params", ()))
+    parameters = (parameter for group in optimizer.param_groups for parameter in group["params"])
+    state = dict(saved.get("state", {}))
+    for key, parameter in zip(keys, parameters, strict=False):
+        is_apart = isinstance(parameter, DTensor) and parameter.device_mesh.get_coordinate() is None
+        if is_apart and key in state:
+            fields = state[key].items()
+            state[key] = {n: x for n, x in fields if type(x) is not torch.Tensor or n == "step"}
+    return {**saved, "state": state} if state else saved
 
 
 def _must_be_opened(value: Any) -> bool:
