@@ -311,3 +311,27 @@ def test_causal_shard_balances_tokens_and_work(length, ways):
 def test_causal_shard_refuses_other_sizes(sizes):
     with pytest.raises(ShardingError, match="number of tokens"):
         causal_shard(1, *sizes)
+
+
+@torch.library.custom_op("test_ring::distances", mutates_args=())
+def distances(points: torch.Tensor, others: torch.Tensor) -> torch.Tensor:
+    return (points[:, None] - others).abs().sum(1)
+
+
+distances.register_fake(lambda points, others: torch.empty_like(points))
+
+
+def distances_in_a_ring(share, points, others):
+    total = distances(points, others)
+    for runs in share.ring_positions("s")[1:]:
+        others = share.start_passing(others.contiguous(), sum(b - a for a, b in runs), "s")()
+        total = total + distances(points, others)
+    return total
+
+
+def test_a_users_rule_with_a_ring():
+    with pytest.raises(ShardingError, match="Name two factors"):
+        dtensor.rule(distances, "l, s -> l", ring="l s")
+    dtensor.rule(distances, "l, s -> l", ring="l s", local=distances_in_a_ring)
+    tensors = [here(torch.randn(length, dtype=torch.float64)) for length in (7, 11)]
+    assert check(distances, *tensors, mesh_shape=(3,), placements=[S0, S0], grad=False) == (S0,)

@@ -35,7 +35,8 @@ def _attention(onward: Onward, *args: Any, **kwargs: Any) -> Any:
         return onward(*args, **kwargs)
     query, key, value, mask, rate, is_causal, scale, _ = (given[name] for name in _NAMES)
     is_fused = has_fused_attention(**given)
-    keeps_rows = not (is_fused and rate)  # A kernel that draws needs all the queries.
+    # There is no ring for a kernel that draws, nor for symbolic sizes.
+    keeps_rows = not (is_fused and rate) and is_static(*query.shape, *key.shape)
     if keeps_rows and mask is not None and mask.dtype == torch.bool and mask.size(-2) > 1:
         mask = mask[(None,) * (4 - mask.ndim)]
         if not _has_split_rows(mask):
@@ -61,7 +62,7 @@ def _is_well_formed(given: dict[str, Any]) -> bool:
     tensors = [x for x in (query, key, value, mask) if x is not None]
     if not all(is_usual(x) or not x.requires_grad for x in tensors):
         return False
-    if not all(is_static(*x.shape) and x.numel() and x.device == query.device for x in tensors):
+    if any(0 in x.shape or x.device != query.device for x in tensors):
         return False
     if key.ndim != 4 or key.shape[:3] != value.shape[:-1] or not 0 <= given["dropout_p"] < 1:
         return False
