@@ -1,4 +1,4 @@
-"""Training a Llama of 55 million parameters in 2 stages with 8 micro-batches, against one process.
+"""Training a Llama of 33 million parameters in 2 stages with 8 micro-batches, against one process.
 
 Each round makes one step with each form of the model, in turn and on the same batch: the loss, its
 gradients, clipping and AdamW. Their losses are compared. All have one thread.
@@ -17,14 +17,14 @@ import dtensor
 import funcol
 from dtensor.huggingface import parallelize
 
-VOCABULARY, MICROBATCHES = 2048, 8
+VOCABULARY, MICROBATCHES = 1024, 8
 STAGES, ACCUMULATING = "stages", "one process, in the same micro-batches"
 
 
 def build():
     torch.manual_seed(0)
     widths = {"hidden_size": 512, "intermediate_size": 1408, "vocab_size": VOCABULARY}
-    config = LlamaConfig(num_hidden_layers=16, num_attention_heads=8, use_cache=False, **widths)
+    config = LlamaConfig(num_hidden_layers=10, num_attention_heads=8, use_cache=False, **widths)
     return LlamaForCausalLM(config)
 
 
@@ -68,9 +68,9 @@ def measure(rounds, batch, length):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=4)
+    parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--batch", type=int, default=8)
-    parser.add_argument("--length", type=int, default=192)
+    parser.add_argument("--length", type=int, default=256)
     options = parser.parse_args()
     if options.rounds < 2:
         parser.error("--rounds must be at least 2")

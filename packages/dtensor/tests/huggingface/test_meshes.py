@@ -51,6 +51,7 @@ def test_twenty_steps_give_the_losses_of_one_process(request, folder_of, kind, s
     else:
         found = funcol.simulate(sharded, ranks, args=(folder, sizes))
     assert sum(share for _, share in found) < 1.3, "the ranks hold the weights about once"
+    assert max(share for _, share in found) < 2 / ranks, "and each has about its share"
     for history, _ in found:
         assert_close([loss for loss, _ in history], [x for x, _ in expected], rtol=0, atol=1e-4)
         assert_close(history, expected, rtol=1e-3, atol=0)

@@ -52,7 +52,7 @@ def gradients(model):
 def compare(on_ranks, program, folder, sizes, *args, **tolerances):
     expected = program(folder, None, *args)
     for found in on_ranks(program, folder, sizes, *args, size=ranks_of(sizes)):
-        assert_close(found, expected, **CLOSE | tolerances)
+        assert_close(found, expected, check_device=False, **CLOSE | tolerances)
 
 
 def one_pass(folder, sizes, microbatches):

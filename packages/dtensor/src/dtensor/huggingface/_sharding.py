@@ -7,6 +7,7 @@ from typing import Any
 from torch import nn
 
 from dtensor._layout.mesh_sources import as_mesh
+from dtensor._layout.placement import Shard
 from dtensor.huggingface._meshes import MESH, parts_of
 from dtensor.huggingface._plans import blocks_of, experts_of, plan_for, with_experts
 from dtensor.huggingface._saving import save_pretrained
@@ -62,12 +63,20 @@ def parallelize(
     if parts.tensor is not None and pipeline is None:
         prepare_to_serve(model, parts.tensor)
     if parts.data is not None:
+        ranks = parts.data.shape[-1] * (1 if parts.tensor is None else parts.tensor.size())
+        choose = functools.partial(_placement_of, ranks)
         for unit in (*blocks_of(model), root):
-            fully_shard(unit, mesh=parts.data, mp_policy=policy)
+            fully_shard(unit, mesh=parts.data, shard_placement_fn=choose, mp_policy=policy)
     if pipeline is not None:
         pipeline.install()
     model.save_pretrained = functools.partial(save_pretrained, model, mesh.ranks)
     return model
+
+
+def _placement_of(ranks: int, parameter: nn.Parameter) -> Shard | None:
+    """Split by its first dimension, a stack of few experts would leave some ranks nothing."""
+    is_stack = parameter.ndim == 3 and parameter.shape[1] > parameter.shape[0]
+    return Shard(1) if is_stack and parameter.shape[0] % ranks else None
 
 
 def found_in(model: nn.Module, attribute: str) -> Any:
