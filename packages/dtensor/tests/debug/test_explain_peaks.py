@@ -218,7 +218,7 @@ def test_the_allocator_has_the_same_peak():
         model(x).square().sum().backward()
 
     predicted = explain(step).peak.bytes
-    with profile(profile_memory=True) as run:
+    with profile(profile_memory=True, acc_events=True) as run:
         step()
     events = sorted(run.profiler.kineto_results.events(), key=lambda event: event.start_ns())
     rise = max(itertools.accumulate(e.nbytes() for e in events if e.name() == "[memory]"))

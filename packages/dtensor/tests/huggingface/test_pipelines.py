@@ -391,6 +391,22 @@ def llama(kind=transformers.LlamaForCausalLM, **settings):
     return kind(transformers.LlamaConfig(**MODELS["llama"][1] | settings))
 
 
+@pytest.mark.parametrize("sizes", [PP, {"pp": 2, "dp": 2}], ids=str)
+def test_stages_that_were_built_with_other_seeds_get_the_first_ranks_values(sizes):
+    def built(seed):
+        torch.manual_seed(seed)
+        return llama(tie_word_embeddings=True)
+
+    def rank():
+        model = parallelize(built(funcol.get_rank()), mesh_of(sizes))
+        return weights_of(model), model.lm_head.weight.full_tensor()
+
+    expected = built(0).state_dict()
+    for weights, tied in funcol.simulate(rank, ranks_of(sizes)):
+        assert_close(weights, dict(expected), rtol=0, atol=0)
+        assert torch.equal(tied, expected["lm_head.weight"])
+
+
 def test_a_large_head_leaves_the_last_stage_fewer_blocks():
     assert blocks_held(lambda: llama(num_hidden_layers=6, vocab_size=10), 2) == [3, 3]
     assert blocks_held(lambda: llama(num_hidden_layers=6, vocab_size=700), 2) == [5, 1]

@@ -214,7 +214,9 @@ def largest_allocation(kind):
     placed = [place(x, mesh, causal_shard(2, length, 2)) for x in operands(length, 1, dtype=None)]
     mask = torch.ones(length, length, dtype=torch.bool).tril() if kind == "mask" else None
     fn = functools.partial(attend, attn_mask=mask, is_causal=mask is None)
-    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as recording:
+    with profile(
+        activities=[ProfilerActivity.CPU], profile_memory=True, acc_events=True
+    ) as recording:
         found = with_gradients(functools.partial(fn, dropout_p=0.1 * (kind == "dropout")), *placed)
     if kind != "dropout":
         expected = with_gradients(fn, *(x.full_tensor() for x in placed))

@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import nn
 
+from dtensor._api.replicas import make_alike, plain_tensors
 from dtensor._layout.mesh_sources import as_mesh
 from dtensor._layout.placement import Shard
 from dtensor.huggingface._meshes import MESH, parts_of
@@ -30,7 +31,7 @@ def parallelize(
     """Shard a Transformers model in place as `from_pretrained` does, and return it.
 
     It is for a model that has no files yet, or one on the meta device that `debug.explain` is to
-    run. The ranks along "pp" must have built it with the same values, or fill it afterwards.
+    run. All ranks get the first rank's values.
 
     Args:
         model: Not yet sharded.
@@ -50,6 +51,7 @@ def parallelize(
     if parts.stages is not None:
         from dtensor.huggingface._pipeline.pipeline import Pipeline  # Other meshes need none of it.
 
+        make_alike(plain_tensors(model), parts.stages, 0)
         dtype = None if parts.data is None else policy.param_dtype
         pipeline = vars(model)[PIPELINE] = Pipeline(model, mesh, microbatches, dtype)
         parts, root = parts_of(pipeline.mesh), pipeline.stage
