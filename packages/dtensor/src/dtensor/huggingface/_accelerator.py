@@ -17,7 +17,7 @@ from dtensor._layout.mesh import DeviceMesh
 from dtensor._layout.meshes import root_of
 from dtensor._tensor import DTensor
 from dtensor.huggingface._libraries import require
-from dtensor.huggingface._meshes import DATA_DIMS, MESH, dealt, rows_of, sequence_of
+from dtensor.huggingface._meshes import DATA_DIMS, MESH, dealt, rows_of, sequence_of, whole_tensor
 from dtensor.huggingface._sharding import found_in
 
 accelerate = require("accelerate")
@@ -57,7 +57,7 @@ def meshes_of(model: nn.Module) -> Meshes:
 
 
 def whole(values: Any) -> Any:
-    return _apply(lambda x: x.full_tensor() if isinstance(x, DTensor) else x, values)
+    return _apply(whole_tensor, values)
 
 
 class _DealingLoader(_Loader):  # type: ignore[misc]

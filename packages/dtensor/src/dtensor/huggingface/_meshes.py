@@ -125,5 +125,5 @@ def dealt(batch: Any, rows: DeviceMesh | None, sequence: DeviceMesh | None = Non
     return deal(batch, True)
 
 
-def whole(tensor: Any) -> Any:
+def whole_tensor(tensor: Any) -> Any:
     return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor

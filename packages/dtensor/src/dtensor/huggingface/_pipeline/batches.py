@@ -11,7 +11,7 @@ from dtensor._conversion.own import is_own
 from dtensor._errors import ShardingError
 from dtensor._layout.mesh import DeviceMesh
 from dtensor._planning.call import flattened
-from dtensor.huggingface._meshes import dealt, rows_of, sequence_of, whole
+from dtensor.huggingface._meshes import dealt, rows_of, sequence_of, whole_tensor
 from dtensor.huggingface._pipeline.cutting import RECORDINGS, Cut
 
 _TOKENS = ("input_ids", "inputs_embeds")
@@ -94,7 +94,7 @@ class Batch(NamedTuple):
         rows = rows_of(stage)
         if rows is not None and is_own(tokens_of(inputs), rows):
             rows = None
-        plain = {name: whole(value) for name, value in inputs.items()}
+        plain = {name: whole_tensor(value) for name, value in inputs.items()}
         moved = {n: x.to(stage.device_type) for n, x in plain.items() if isinstance(x, Tensor)}
         return Batch(plain | moved, rows, sequence_of(stage))
 
