@@ -22,6 +22,12 @@ PyObject* configure(PyObject*, PyObject* objects) {
     return nullptr;                                                    \
   }
   CONFIGURED(READ)
+#define FIND(type, identifier)                    \
+  if (!identifier##_of.find(type, #identifier)) { \
+    programs = nullptr;                           \
+    return nullptr;                               \
+  }
+  SLOTS(FIND)
   reinterpret_cast<PyTypeObject*>(sharded_class)->tp_as_mapping->mp_subscript = indexed;
   return Py_NewRef(Py_None);
 }
@@ -35,6 +41,14 @@ PyObject* class_of(PyObject*, PyObject* tensor) {
   const bool is_near = programs && (caller.rfind("torch.distributed.", 0) == 0 ||
                                     caller == "peft.utils.save_and_load");
   return is_near ? call(apparent_class, {tensor}).release() : Py_NewRef(Py_TYPE(tensor));
+}
+
+// `Sharded._wrap`.
+PyObject* wrap_local(PyObject*, PyObject* const* given, Py_ssize_t count) {
+  if (count != 2 || !programs || !is_layout(given[1])) {
+    return PyErr_Format(PyExc_TypeError, "expected (local, layout), after configure()");
+  }
+  return filled(shell(given[1], given[0]), given[0], given[1], nullptr).release();
 }
 
 // Whether `containers` hold just the objects in `expected`. See `items_of` in proxy_trace.
@@ -75,6 +89,7 @@ PyMethodDef methods[] = {
     {"run", erased(run<Entry::kRun>), METH_FASTCALL, nullptr},
     {"enter", erased(run<Entry::kEnter>), METH_FASTCALL, nullptr},
     {"shortcut", erased(run<Entry::kShortcut>), METH_FASTCALL, nullptr},
+    {"wrap", erased(wrap_local), METH_FASTCALL, nullptr},
     {"wrap_method", wrap_method, METH_VARARGS, nullptr},
     {},
 };

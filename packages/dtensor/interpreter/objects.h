@@ -3,6 +3,7 @@
 #pragma once
 
 #include <Python.h>
+#include <structmember.h>
 
 #include <initializer_list>
 #include <utility>
@@ -55,23 +56,53 @@ class Refs {
 // What `configure` is given, by these names. They live as long as the process.
 #define CONFIGURED(X)                                                                           \
   X(programs) X(records) X(sharded_class) X(tensor_class) X(parameter_class) X(layout_class)    \
-  X(generator_class) X(strided) X(make_shell) X(share_storage) X(as_subclass) X(subscript)      \
-  X(increment_versions) X(is_ordinary) X(default_dtype) X(grad_enabled) X(inference_enabled)    \
-  X(skips_versions) X(only_views) X(listeners) X(count_modes) X(forward_ad) X(learn)            \
-  X(keep_gradient_plain) X(apparent_class) X(here) X(as_strided)
+  X(record_class) X(generator_class) X(strided) X(make_shell) X(share_storage) X(as_subclass)   \
+  X(subscript) X(increment_versions) X(is_ordinary) X(default_dtype) X(grad_enabled)            \
+  X(inference_enabled) X(skips_versions) X(only_views) X(listeners) X(count_modes)              \
+  X(forward_ad) X(learn) X(keep_gradient_plain) X(apparent_class) X(here) X(as_strided)         \
+  X(function_mode)
 
 #define ATTRIBUTES(X)                                                                           \
   X(_local_tensor) X(_layout) X(_mirror) X(_memory) X(_data_mesh) X(_shared_memory)             \
-  X(_note_write) X(_current_level) X(exposed_mirrors) X(handler) X(is_pointwise) X(shape)       \
-  X(stride) X(offset) X(dtype) X(device) X(requires_grad) X(is_inference) X(is_cpu) X(_base)    \
-  X(hex) X(__name__) X(__enter__) X(__exit__) X(_label) X(_path) X(_is_doubted) X(label)        \
-  X(ledger) X(rank) X(is_on) X(subject) X(claim)
+  X(_note_write) X(_current_level) X(exposed_mirrors) X(shape) X(stride) X(dtype) X(device)     \
+  X(requires_grad) X(is_inference) X(is_cpu) X(_base) X(hex) X(__name__) X(__enter__)           \
+  X(__exit__) X(_label) X(_path) X(_is_doubted) X(label) X(ledger) X(rank) X(is_on) X(subject)  \
+  X(claim)
 
 #define DECLARE(identifier) PyObject* identifier;
 CONFIGURED(DECLARE)
 namespace name {
 ATTRIBUTES(DECLARE)
 }
+
+// A member of a class's `__slots__`, which is read with no search for its name.
+class Slot {
+ public:
+  bool find(PyObject* type, const char* text) {
+    const Ref member = PyObject_GetAttrString(type, text);
+    if (member && !Py_IS_TYPE(member.get(), &PyMemberDescr_Type)) {
+      PyErr_Format(PyExc_TypeError, "%s is no slot", text);
+    }
+    if (PyErr_Occurred()) return false;
+    offset_ = reinterpret_cast<PyMemberDescrObject*>(member.get())->d_member->offset;
+    return true;
+  }
+
+  // Borrowed. The object must be a complete instance of that class.
+  PyObject* operator()(PyObject* object) const {
+    return *reinterpret_cast<PyObject**>(reinterpret_cast<char*>(object) + offset_);
+  }
+
+ private:
+  Py_ssize_t offset_;
+};
+
+#define SLOTS(X)                                                                                \
+  X(layout_class, shape) X(layout_class, stride) X(layout_class, offset) X(layout_class, dtype) \
+  X(record_class, handler) X(record_class, is_pointwise)
+
+#define DECLARE_SLOT(type, identifier) Slot identifier##_of;
+SLOTS(DECLARE_SLOT)
 
 // Each of these gives null if an argument is null, so that a failure passes through a chain.
 
@@ -93,6 +124,10 @@ Ref call_method(PyObject* object, PyObject* key) {
 
 bool is_a(PyObject* object, PyObject* type) {
   return Py_IS_TYPE(object, reinterpret_cast<PyTypeObject*>(type));
+}
+
+bool is_layout(PyObject* object) {
+  return PyObject_TypeCheck(object, reinterpret_cast<PyTypeObject*>(layout_class));
 }
 
 // A field of a DTensor. Null if it has its class's default, which is None.

@@ -99,14 +99,22 @@ struct Witness {
 };
 thread_local Witness* witness = nullptr;
 
-// Whether anything but autograd would see a call on its way through the dispatcher.
-bool is_observed() {
+// Whether a call may skip the dispatcher: nothing would see it there, and autograd has no work for
+// its first operand. With gradients on, `refuses_grad` is set, for a look at the others.
+bool may_skip_dispatcher(PyObject* args, bool& refuses_grad) {
+  // A function mode would see the questions too.
+  if (PyTuple_GET_SIZE(args) == 0 || call(function_mode, {}) != Py_False) return false;
+  PyObject* first = PyTuple_GET_ITEM(args, 0);
+  refuses_grad = call(grad_enabled, {}) != Py_False;
+  if (refuses_grad && is_a(first, sharded_class)) {
+    if (attribute(first, name::requires_grad) != Py_False) return false;
+  }
   for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(listeners); ++i) {
     Ref answer = call(PyTuple_GET_ITEM(listeners, i), {});
-    if (!answer || PyObject_IsTrue(answer)) return true;
+    if (!answer || PyObject_IsTrue(answer)) return false;
   }
   Ref level = attribute(forward_ad, name::_current_level);
-  return !level || PyLong_AsLong(level) >= 0;
+  return level && PyLong_AsLong(level) < 0;
 }
 
 enum class Entry { kRun, kEnter, kShortcut };
@@ -120,15 +128,15 @@ PyObject* run(PyObject*, PyObject* const* given, Py_ssize_t count) {
   PyObject *args = given[1], *kwargs = given[2];
   Witness* const watching = witness;
   if (watching && kEntry != Entry::kRun) ++watching->calls;
-  if (kEntry == Entry::kShortcut && is_observed()) return declined();
+  bool refuses_grad = false;
+  if (kEntry == Entry::kShortcut && !may_skip_dispatcher(args, refuses_grad)) return declined();
   Ref record = look_up(records, Ref(PyLong_FromVoidPtr(given[0])));
-  if (!record) return declined();
-  if (kEntry != Entry::kRun && attribute(record, name::handler) != Py_None) {
+  if (!record || !is_a(record, record_class)) return declined();
+  if (kEntry != Entry::kRun && handler_of(record) != Py_None) {
     if (watching) ++watching->calls;  // What a handler runs is not all that it does.
     return declined();
   }
-  const bool refuses_grad = kEntry == Entry::kShortcut && call(grad_enabled, {}) != Py_False;
-  Call local(record, attribute(record, name::is_pointwise) == Py_True, refuses_grad, args, kwargs);
+  Call local(record, is_pointwise_of(record) == Py_True, refuses_grad, args, kwargs);
   if (kEntry != Entry::kRun && local.has_data_mesh) return declined();
   Ref program = look_up(programs, local.key());
   PyObject* result = execute(program, local, args, kwargs, kEntry != Entry::kShortcut);

@@ -13,8 +13,8 @@ PyObject* call_with_shortcut(PyObject* method, bool is_pointwise, PyObject* args
                              PyObject* kwargs) {
   if (witness) witness->calls += 2;  // A method that calls another is no operator's.
   Ref key;
-  if (PyTuple_GET_SIZE(args) && is_a(PyTuple_GET_ITEM(args, 0), sharded_class) && !is_observed()) {
-    const bool refuses_grad = call(grad_enabled, {}) != Py_False;
+  bool refuses_grad = false;
+  if (may_skip_dispatcher(args, refuses_grad) && is_a(PyTuple_GET_ITEM(args, 0), sharded_class)) {
     Call local(method, is_pointwise, refuses_grad, args, kwargs);
     key = local.key(true);
     if (Ref program = look_up(programs, key)) {

@@ -27,18 +27,17 @@ Ref filled(Ref shell, PyObject* local, PyObject* layout, PyObject* base) {
 Ref shell_of_view(PyObject* tensor, PyObject* layout) {
   Ref base = attribute(tensor, name::_base);
   if (base == Py_None) base = Py_NewRef(tensor);
-  if (!base || !is_a(base, sharded_class)) return {};
+  if (!base || !is_a(base, sharded_class) || !is_layout(layout)) return {};
   if (base != tensor) {  // It may have been given other memory since, or have another dtype.
     const Ref own = PyObject_GenericGetDict(tensor, nullptr);
     const Ref its = PyObject_GenericGetDict(base, nullptr);
     if (field(own, name::_memory).get() != field(its, name::_memory).get()) return {};
-    if (attribute(layout, name::dtype).get() != attribute(base, name::dtype).get()) return {};
+    if (dtype_of(layout) != attribute(base, name::dtype).get()) return {};
   }
   static PyObject* spare = nullptr;  // Making a guard takes longer than using it.
   Ref guard = spare ? Ref(std::exchange(spare, nullptr)) : call(only_views, {});
   if (!call_method(guard, name::__enter__)) return {};
-  Ref view = call(as_strided, {base, attribute(layout, name::shape),
-                               attribute(layout, name::stride), attribute(layout, name::offset)});
+  Ref view = call(as_strided, {base, shape_of(layout), stride_of(layout), offset_of(layout)});
   view = call(as_subclass, {view, sharded_class});
   if (!view) PyErr_Clear();  // The dispatcher takes the call.
   PyObject* leaving[] = {guard, Py_None, Py_None, Py_None};
@@ -64,12 +63,13 @@ bool is_row_major(PyObject* shape, PyObject* stride) {
 }
 
 Ref shell(PyObject* layout, PyObject* local) {
-  Ref shape = attribute(layout, name::shape), stride = attribute(layout, name::stride);
-  Ref offset = attribute(layout, name::offset), dtype = attribute(layout, name::dtype);
-  if (!dtype) return {};
+  PyObject *shape = shape_of(layout), *stride = stride_of(layout);
+  PyObject *offset = offset_of(layout), *dtype = dtype_of(layout);
   // PyTorch takes a third of its time to read what it would take by default.
-  const bool is_default = PyObject_Not(offset) == 1 && is_row_major(shape, stride);
+  const bool is_default =
+      PyLong_CheckExact(offset) && PyObject_Not(offset) && is_row_major(shape, stride);
   if (is_default && attribute(local, name::is_cpu) == Py_True) {
+    if (call(default_dtype, {}) == dtype) return call(make_shell, {sharded_class, shape});
     return call(make_shell, {sharded_class, shape, Py_None, Py_None, Py_None, dtype});
   }
   Ref device = attribute(local, name::device);
@@ -89,9 +89,7 @@ Ref wrap(PyObject* local, PyObject* layouts, PyObject* base) {
     }
     return results;
   }
-  if (!PyObject_TypeCheck(layouts, reinterpret_cast<PyTypeObject*>(layout_class))) {
-    return Py_NewRef(layouts);
-  }
+  if (!is_layout(layouts)) return Py_NewRef(layouts);
   if (local == Py_None) return Py_NewRef(local);
   Ref result = shell(layouts, local);
   if (base && !call(share_storage, {result, base})) return {};

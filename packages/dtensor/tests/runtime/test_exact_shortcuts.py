@@ -6,9 +6,12 @@ from oracle import device_type, here, on_every_device
 from torch import Tensor, nn
 from torch.autograd import forward_ad
 from torch.testing import assert_close
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import funcol
 from dtensor import Shard, distribute_tensor, init_device_mesh
+from dtensor._planning.record import record_of
+from dtensor._runtime.lowering import own_kernel
 from dtensor.parallel import ColwiseParallel, parallelize_module
 
 pytestmark = on_every_device
@@ -128,3 +131,36 @@ def test_a_layer_whose_bias_is_computed_takes_no_other_layers_shortcut():
             assert_close(layer(x).full_tensor(), bare + layer.bias)
 
     funcol.simulate(run, 2)
+
+
+class FirstCall(TorchDispatchMode):
+    """Ends a call as it reaches the dispatcher, with the operator and the arguments."""
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        raise StopIteration(func, args, kwargs or {})
+
+
+def dispatched(function, args, kwargs):
+    with torch.inference_mode(), FirstCall(), pytest.raises(StopIteration) as stopped:
+        function(*args, **kwargs)
+    return repr(stopped.value.args)
+
+
+def test_the_builtin_for_a_pointwise_operator_makes_that_very_call():
+    names = {name[6:].partition(".")[0] for name in torch._C._dispatch_get_all_op_names()}
+    packets = [getattr(torch.ops.aten, name, None) for name in sorted(names)]
+    ops = [getattr(packet, each) for packet in packets if packet for each in packet.overloads()]
+    samples = {"number": 0.25, "float": 0.25, "int": 2, "bool": True, "str": "tanh"}
+    samples["MemoryFormat"] = torch.contiguous_format
+    tried = []
+    for op in (op for op in ops if torch.Tag.pointwise in op.tags):
+        args, kwargs = [], {}
+        for argument in op._schema.arguments:
+            kind = str(argument.real_type).removeprefix("Optional[").removesuffix("]")
+            value = samples.get(kind) if kind != "Tensor" else torch.rand(2)
+            kwargs.update({argument.name: value}) if argument.kwarg_only else args.append(value)
+        if (kernel := own_kernel(record_of(op), args, kwargs)) is not op._op:
+            tried.append(op)
+            assert dispatched(kernel, args, kwargs) == dispatched(op, args, kwargs)
+    aten = torch.ops.aten
+    assert {aten.silu.default, aten.gelu.default, aten.rsqrt.default, aten.add.Tensor} < {*tried}

@@ -1,5 +1,6 @@
 """The call check: whether the ranks' calls fit together, and what to say when they do not."""
 
+import functools
 import os
 import sys
 import threading
@@ -51,9 +52,14 @@ def report(call: object, frame: FrameType | None = None) -> str:
     return f"{call}    {origin.line or user_line(frame)}"
 
 
+@functools.lru_cache(maxsize=4096)
+def _is_library(module: str) -> bool:
+    return module.partition(".")[0] in _LIBRARIES
+
+
 def user_line(frame: FrameType | None = None) -> str:
     frame = frame or sys._getframe()
-    while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] in _LIBRARIES:
+    while frame.f_back and _is_library(frame.f_globals.get("__name__", "")):
         frame = frame.f_back
     return f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}"
 
@@ -63,7 +69,7 @@ def user_lines() -> list[int]:
     lines = []
     frame: FrameType | None = sys._getframe()
     while frame is not None:
-        if frame.f_globals.get("__name__", "").partition(".")[0] not in _LIBRARIES:
+        if not _is_library(frame.f_globals.get("__name__", "")):
             lines.append(frame.f_lineno)
         frame = frame.f_back
     return lines

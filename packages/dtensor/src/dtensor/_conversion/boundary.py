@@ -6,6 +6,7 @@ forward pass's input lay, apart from pending reductions: a sum's terms all get t
 
 import math
 from collections.abc import Sequence
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -19,7 +20,7 @@ from dtensor._conversion.transforms import LinearMap, innermost, layout_of
 from dtensor._errors import ShardingError
 from dtensor._layout.launch import get_rank
 from dtensor._layout.layout import Layout
-from dtensor._layout.placement import REPLICATE, Partial, Placement, Shard
+from dtensor._layout.placement import REPLICATE, Partial, Placement, Replicate, Shard
 from dtensor._moves.control import Control
 from dtensor._moves.moves import Move, mover
 from dtensor._moves.runs import run_of
@@ -27,7 +28,7 @@ from dtensor._runtime.claims import claim_replicas, sending
 from dtensor._runtime.labels import label_of, relabel
 from dtensor._runtime.sharded import Sharded, replicated_layout
 from dtensor._torch import bare_apply, is_differentiated, is_transformed
-from funcol._internals import GRADIENT, derive
+from funcol._internals import ANONYMOUS, GRADIENT, derive
 from subclass_core import skip_dynamo
 
 _Placements = Sequence[Placement] | None
@@ -50,7 +51,7 @@ def sharing(local: Tensor, layout: Layout) -> Any:
     """A leaf in the memory of `local`, which the program keeps."""
     tensor = Sharded._wrap(local.detach(), layout)
     tensor._is_exposed = True
-    if REPLICATE in layout.placements:
+    if Replicate in map(type, layout.placements):
         tensor._is_doubted = True
     return tensor
 
@@ -196,6 +197,8 @@ class _Redistribute(LinearMap):
 
 
 class _FromLocal(LinearMap):
+    note = attrgetter("shape")
+
     @staticmethod
     def compute(local: Tensor, layout: Layout, grad_placements: _Placements) -> Any:
         return sharing(local, layout)
@@ -229,7 +232,7 @@ class _FromLocal(LinearMap):
             target = target.placed(_as_sums(grad_placements), layout.order)
         local = _part_under(sharded, target, terms, False)
         if layout.mesh.get_coordinate() is None:
-            return local.new_zeros(ctx.shape), None, None
+            return local.new_zeros(ctx.source), None, None
         ways = _averaged_over(layout)
         return local if ways == scale else local / (ways / scale), None, None
 
@@ -250,6 +253,12 @@ def _check_batch_sizes(batch: Tensor, layout: Layout) -> None:
 
 
 class _ToLocal(LinearMap):
+    @staticmethod
+    def note(tensor: Tensor) -> Any:
+        if isinstance(tensor, Sharded):
+            return tensor._layout, tensor._data_mesh, label_of(tensor)
+        return layout_of(tensor), None, ANONYMOUS
+
     @staticmethod
     def compute(tensor: Sharded, target: Layout, grad_placements: _Placements, copy: bool) -> Any:
         local = tensor._current()
@@ -273,26 +282,26 @@ class _ToLocal(LinearMap):
     @staticmethod
     @skip_dynamo
     def backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
-        target, grad_placements, copy = ctx.options
+        (target, grad_placements, copy), (source, data_mesh, label) = ctx.options, ctx.source
         grad = as_plain(grad)  # The local tensor may have gone on to meet a DTensor.
         if grad_placements is None and (ways := _averaged_over(target)) > 1:
             grad = grad * ways
         placements = list(grad_placements or target.reduced().placements)
-        if grad_placements is None and ctx.data_mesh is not None:
+        if grad_placements is None and data_mesh is not None:
             # Each rank's copy of a fully sharded parameter may have met a batch of its own.
-            for m in dims_within(target.mesh, ctx.data_mesh, get_rank()):
+            for m in dims_within(target.mesh, data_mesh, get_rank()):
                 if target.placements[m].is_replicate():
                     placements[m], grad = Partial(), grad / target.mesh.shape[m]
         layout = Layout.of(target.mesh, placements, target.shape, grad.dtype, order=target.order)
         terms = _second_derivative_of_terms(target, layout) if is_differentiated(grad) else None
         sharded = from_local(grad.resolve_conj().resolve_neg(), layout, terms)
         if isinstance(sharded, Sharded):
-            relabel(sharded, derive(1, ctx.label))
+            relabel(sharded, derive(1, label))
             claim_replicas(sharded, GRADIENT)
         if copy:
-            sharded = like_gradient_of(ctx.source, sharded)
-        if ctx.data_mesh is not None:
-            sharded._data_mesh = ctx.data_mesh
+            sharded = like_gradient_of(source, sharded)
+        if data_mesh is not None:
+            sharded._data_mesh = data_mesh
         return sharded, None, None, None
 
 

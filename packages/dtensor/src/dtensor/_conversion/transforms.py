@@ -15,7 +15,6 @@ import funcol
 from dtensor._errors import ShardingError
 from dtensor._layout.layout import Layout
 from dtensor._layout.placement import REPLICATE, Shard
-from dtensor._runtime.labels import label_of
 from dtensor._runtime.sharded import Sharded
 from dtensor._torch import (
     bare_apply,
@@ -27,7 +26,6 @@ from dtensor._torch import (
     unwrapped,
     with_tangents,
 )
-from funcol._internals import ANONYMOUS
 from subclass_core import skip_dynamo
 
 
@@ -74,8 +72,7 @@ def refuse_if_transformed() -> None:
 class LinearMap(torch.autograd.Function):
     """A Function of one tensor and some options, linear in the tensor.
 
-    Its context has those `options`, and the tensor's `shape`, `source` layout, `data_mesh` and
-    `label`.
+    Its context has those `options`, and in `source` what `note` has said of the tensor.
     """
 
     compute: ClassVar[Callable[..., Any]]
@@ -84,11 +81,16 @@ class LinearMap(torch.autograd.Function):
     """The result's tangent. The tensor's may lie in any way, or be plain."""
     of_batch: ClassVar[Callable[..., Any]]
     """The results for the samples along the first dimension, from the options for one sample."""
+    note: ClassVar[Callable[..., Any]] = staticmethod(layout_of)
+    _apply: ClassVar[Callable[..., Any]]
+
+    def __init_subclass__(cls) -> None:
+        cls._apply = bare_apply(cls)
 
     @classmethod
     def run(cls, tensor: Tensor, *options: Any) -> Any:
         if not is_transformed():
-            return bare_apply(cls)(tensor, *options)
+            return cls._apply(tensor, *options)
         if getattr(innermost(tensor), "_data_mesh", None) is not None:
             refuse_if_transformed()
         return _Transformed.apply(tensor, cls, *options)  # type: ignore[no-untyped-call]
@@ -96,7 +98,7 @@ class LinearMap(torch.autograd.Function):
     @classmethod
     @skip_dynamo
     def forward(cls, ctx: Any, tensor: Tensor, *options: Any) -> Any:
-        _note(ctx, tensor, options)
+        ctx.options, ctx.source = options, cls.note(tensor)
         return cls.compute(tensor, *options)
 
     @staticmethod
@@ -104,12 +106,6 @@ class LinearMap(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
         """By default the result stands for the tensor, which gets its gradient."""
         return grad, *[None] * len(ctx.options)
-
-
-def _note(ctx: Any, tensor: Tensor, options: Any) -> None:
-    ctx.options, ctx.shape, ctx.source = options, tensor.shape, layout_of(tensor)
-    ctx.data_mesh = getattr(tensor, "_data_mesh", None)
-    ctx.label = label_of(tensor) if isinstance(tensor, Sharded) else ANONYMOUS
 
 
 class _Transformed(torch.autograd.Function):
@@ -122,8 +118,8 @@ class _Transformed(torch.autograd.Function):
     @staticmethod
     @skip_dynamo
     def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
-        tensor, ctx.function, *options = inputs
-        _note(ctx, tensor, options)
+        tensor, ctx.function, *ctx.options = inputs
+        ctx.source = ctx.function.note(tensor)
 
     @staticmethod
     @skip_dynamo

@@ -71,10 +71,8 @@ def _enter(
 
 
 def _has_dtensor(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-    kinds = {*map(type, args), *map(type, kwargs.values())}
-    if list in kinds:
-        kinds.update(map(type, flattened((args, kwargs))))
-    return Sharded._public in kinds
+    cls = Sharded._public
+    return cls in map(type, args) or cls in map(type, flattened((args, kwargs)))
 
 
 @ahead_of_autograd(aten.one_hot.default)

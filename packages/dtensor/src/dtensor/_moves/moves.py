@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable
+from operator import methodcaller
 
 import torch
 from torch import Tensor
@@ -13,7 +14,7 @@ from dtensor._layout.launch import get_rank
 from dtensor._layout.layout import Layout
 from dtensor._layout.mesh import Coordinate
 from dtensor._layout.placement import Partial, Shard
-from dtensor._layout.positions import Formula, Positions, chained, total
+from dtensor._layout.positions import Formula, Positions, as_range, chained, total
 from dtensor._layout.strides import memory_order
 from dtensor._moves.events import CommEvent, announce
 from dtensor._moves.exchange import bind_exchange
@@ -53,7 +54,7 @@ def mover(source: Layout, target: Layout, rank: int, copy: bool = False) -> Move
     hops = route(source, target)
     steps = [unpacked] * copy + [_bind(hop, rank) for hop in hops]
     if copy and all(hop.kind in (Kind.SLICE, Kind.SPLIT_INTO_TERMS) for hop in hops):
-        steps.append(lambda local: local.clone(memory_format=torch.contiguous_format))
+        steps.append(methodcaller("clone", memory_format=torch.contiguous_format))
     if len(steps) == 1:
         return steps[0]
 
@@ -118,8 +119,10 @@ def _by_rank(dim: int, dealt: list[Positions]) -> dict[int, Positions]:
 
 def _slice(hop: Hop, coordinate: Coordinate) -> Move:
     dim, dealt = _deal(hop, coordinate)
-    own = {dim: dealt[coordinate[hop.mesh_dims[0]]]}
-    return lambda local: take(local, own)
+    own = dealt[coordinate[hop.mesh_dims[0]]]
+    if (bounds := as_range(own)) is not None:
+        return methodcaller("narrow", dim, bounds[0], bounds[1] - bounds[0])
+    return lambda local: take(local, {dim: own})
 
 
 def _pad(hop: Hop, coordinate: Coordinate) -> Move:

@@ -56,7 +56,8 @@ class Record:
     kernel: Callable[..., Callable[..., Any] | None] | None = None
     """From a call's arguments to a quicker function that does the operator's local work."""
     binding: str | None = None
-    """The overload whose arguments `torch.<name>` takes too, and reads in half the time."""
+    """The overload whose arguments `torch.<name>` takes too, and reads in half the time. A
+    pointwise operator that has only one need not say so."""
     trusts_strides: bool = False
     """Whether its kernel may take an operand to be dense, which a slice of a replica is not."""
     methods: tuple[str, ...] = ()

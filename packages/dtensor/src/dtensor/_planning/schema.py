@@ -56,6 +56,15 @@ def describe(op: Operator) -> Schema:
     )
 
 
+@functools.cache
+def is_sole(op: Operator) -> bool:
+    """Whether it is ATen's, and the only one of its name that takes tensors and writes to none."""
+    packet = op.overloadpacket
+    schemas = {each: describe(each) for each in (getattr(packet, n) for n in packet.overloads())}
+    rivals = [each for each, schema in schemas.items() if schema.tensors and not schema.written]
+    return op.namespace == "aten" and rivals == [op]
+
+
 def overloads(names: str, *, outs: bool = False) -> list[Operator]:
     """Those with no `out=`, or those with one, of the ATen operators that this PyTorch has."""
     packets = filter(None, (getattr(torch.ops.aten, name, None) for name in names.split()))

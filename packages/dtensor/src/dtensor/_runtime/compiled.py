@@ -63,6 +63,7 @@ def configure() -> None:
                 "tensor_class": Tensor,
                 "parameter_class": torch.nn.Parameter,
                 "layout_class": Layout,
+                "record_class": Record,
                 "generator_class": torch.Generator,
                 "strided": torch.strided,
                 "make_shell": make_shell,
@@ -79,6 +80,7 @@ def configure() -> None:
                 "grad_enabled": torch.is_grad_enabled,
                 "inference_enabled": torch.is_inference_mode_enabled,
                 "skips_versions": _torch.skips_versions,
+                "function_mode": _torch.function_mode_enabled,
                 "listeners": _torch.LISTENERS,
                 "forward_ad": _torch.forward_ad,
                 "keep_gradient_plain": keep_gradient_plain,
@@ -86,6 +88,7 @@ def configure() -> None:
                 "apparent_class": apparent_class,
             }
         )
+        Sharded._wrap = _interpreter.wrap  # type: ignore[method-assign, assignment]
 
 
 def add_shortcuts(record: Record) -> None:

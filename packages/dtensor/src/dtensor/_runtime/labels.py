@@ -40,11 +40,12 @@ def relabel(tensor: Sharded, label: Label) -> None:
 
 def born(tensor: _T, *numbers: Any) -> _T:
     """Give a DTensor that comes from no other, or only from `numbers`, a label of its own."""
-    is_real = isinstance(tensor, Sharded) and type(vars(tensor).get("_local_tensor")) in _REAL
-    if isinstance(tensor, Sharded) and is_real and (ledger := active_ledger()) is not None:
+    if not isinstance(tensor, Sharded) or (ledger := active_ledger()) is None:
+        return tensor
+    if type(tensor.__dict__.get("_local_tensor")) in _REAL:
         label, ranks = ledger.new_label(*_kind_and_salt(tensor._layout)), tensor._layout.mesh.ranks
-        for number in numbers if len(ranks) > 1 and ledger.rank in ranks else ():
-            if isinstance(number, int | float):
+        for number in numbers:
+            if isinstance(number, int | float) and len(ranks) > 1 and ledger.rank in ranks:
                 label = ledger.expect_equal(float(number), ranks, "dtensor.full", label)
         relabel(tensor, label)
     return tensor

@@ -4,7 +4,6 @@ import functools
 from collections.abc import Sequence
 from typing import Any, final
 
-import torch
 from torch import Tensor
 
 from dtensor._layout.layout import Layout
@@ -21,6 +20,7 @@ from dtensor._planning.metadata import Unknown
 from dtensor._planning.plan import Plan
 from dtensor._planning.record import Record
 from dtensor._planning.route import communicates, route
+from dtensor._planning.schema import is_sole
 from dtensor._runtime import view_chains
 from dtensor._runtime.kernel import (
     Kernel,
@@ -32,7 +32,7 @@ from dtensor._runtime.kernel import (
 from dtensor._runtime.program import Effect, Program, refuse_sparse, unwrap, view, wrap
 from dtensor._runtime.sharded import Sharded, replicated_layout
 from dtensor._runtime.views import mirror_of, restrided
-from dtensor._torch import kernel_of
+from dtensor._torch import binding_of, kernel_of
 from dtensor._torch.frames import blocking_stager_copies
 
 
@@ -57,9 +57,11 @@ def lower(
 def own_kernel(record: Record, args: Sequence[Any], kwargs: dict[str, Any]) -> Kernel:
     """What does the operator's own work on local tensors. The global arguments choose it."""
     name, _, overload = record.op.__name__.partition(".")
-    if overload == record.binding:
-        return getattr(torch, name)  # type: ignore[no-any-return]
-    return (record.kernel and record.kernel(*args, **kwargs)) or kernel_of(record.op)
+    own = record.kernel and record.kernel(*args, **kwargs)
+    if not own and (overload == record.binding or (record.is_pointwise and is_sole(record.op))):
+        has_self = record.schema.names[0] == "self" and isinstance(args[0], Tensor)
+        own = binding_of(name, record.is_pointwise and has_self)
+    return own or kernel_of(record.op)
 
 
 def _program(plan: Plan, kernel: Kernel, rank: int) -> Program:

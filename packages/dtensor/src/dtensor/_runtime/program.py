@@ -143,10 +143,10 @@ def view(
     return wrap(views, program.results, lambda *view: base._view(*view, mirror or base._mirror))
 
 
-def wrap(local: Any, layouts: Any, make: Callable[..., Any] = Sharded._wrap) -> Any:
+def wrap(local: Any, layouts: Any, make: Callable[..., Any] | None = None) -> Any:
     """A result that is no tensor stands in `layouts` itself."""
     if isinstance(layouts, Layout):
-        return None if local is None else make(local, layouts)
+        return None if local is None else (make or Sharded._wrap)(local, layouts)
     if isinstance(layouts, list | tuple):
         return type(layouts)([wrap(*pair, make) for pair in zip(local, layouts, strict=True)])
     return layouts

@@ -31,6 +31,7 @@ from subclass_core._internals import OperatorPacket as OperatorPacket
 from subclass_core._internals import accumulation_hooks as accumulation_hooks
 from subclass_core._internals import count_dispatch_modes as count_dispatch_modes
 from subclass_core._internals import default_store as default_store
+from subclass_core._internals import function_mode_enabled as function_mode_enabled
 from subclass_core._internals import gradient_hooks as gradient_hooks
 from subclass_core._internals import honouring_conjugates as honouring_conjugates
 from subclass_core._internals import in_backward_pass as in_backward_pass
@@ -68,6 +69,12 @@ def kernel_of(op: Operator) -> Callable[..., Any]:
     """What `op(...)` calls, without its Python frame (2.0+)."""
     kernel: Callable[..., Any] = op._op
     return kernel
+
+
+def binding_of(name: str, as_method: bool) -> Any:
+    """The builtin for the ATen operator `name`, or None. A method has fewer overloads (2.2+)."""
+    homes = [torch._C.TensorBase] * as_method + [torch._C._VariableFunctions, torch._C._nn]
+    return next((getattr(home, name) for home in homes if hasattr(home, name)), None)
 
 
 def custom_overload(definition: CustomOpDef) -> Operator:
@@ -114,12 +121,11 @@ def asking_subclasses() -> Iterator[None]:
 
 autocast_enabled = torch._C._is_any_autocast_enabled
 
-# Forward-mode autograd listens too, while `forward_ad._current_level` is not negative. The last is
-# set while Dynamo would compile any Python frame that starts (2.6+).
+# Function modes listen too, and forward-mode autograd while `forward_ad._current_level` is not
+# negative. The last is set while Dynamo would compile any Python frame that starts (2.6+).
 LISTENERS = (
     transforms_active,
     _internals.count_dispatch_modes,
-    _internals.function_mode_enabled,
     autocast_enabled,
     torch._C._dynamo.eval_frame.get_eval_frame_callback,
 )

@@ -1,9 +1,10 @@
 """A rank's claims that values are equal on some ranks, kept until a collective compares them."""
 
 import ctypes
+import itertools
 import threading
-from collections import Counter, deque
-from collections.abc import Hashable
+from collections import Counter, defaultdict, deque
+from collections.abc import Hashable, Iterator
 from typing import Any, final
 
 import torch
@@ -100,7 +101,7 @@ class Ledger(ctypes.Structure):
         self.drifts: Counter[frozenset[int]] = Counter()
         # By line: how many reads to let pass after the next unanswered roll call, and at present.
         self.lone_lines: dict[str, tuple[int, int]] = {}
-        self._births: Counter[Hashable] = Counter()
+        self._births: dict[Hashable, Iterator[int]] = defaultdict(itertools.count)
         terms = self, self.accounts, self.expect_equal, summaries.EXCHANGE, Tensor, _PLACED, KEPT
         self.claim = (engine and engine.claimer(*terms)) or self.expect_equal
         """`expect_equal` of four arguments, which `engine/ledger.cpp` speeds up."""
@@ -108,9 +109,8 @@ class Ledger(ctypes.Structure):
     def new_label(self, kind: Hashable, salt: int) -> Label:
         """For a tensor that comes from no other. `salt` is a hash of what all ranks know of it."""
         births, place = self._births, hash((torch.is_grad_enabled(), *user_lines()))
-        births[kind] += 1
-        births[kind, place] += 1
-        by_order, by_place = hash((salt, births[kind])), hash((salt, place, births[kind, place]))
+        by_order = hash((salt, next(births[kind])))
+        by_place = hash((salt, place, next(births[kind, place])))
         return pack(by_order % 2**32, 0, by_place % 2**32, 0, 0)
 
     def expect_equal(
