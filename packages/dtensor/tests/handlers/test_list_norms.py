@@ -91,6 +91,7 @@ def test_meshes_of_different_ranks_share_one_all_reduce(order):
     def rank():
         homes = [([0, 1], S0), ([2], R), ([2, 1], R), ([1, 2], S0)]
         values = [noise(at, 1 + at, 2) for at in range(len(homes))]
+        values[1] = values[1] * (1 + 2j)
         tensors = [
             distribute_tensor(value, DeviceMesh(device_type(), ranks), [where])
             for value, (ranks, where) in zip(values, homes, strict=True)

@@ -6,7 +6,6 @@ a slot for each set of those, so that no set's total meets another's. So do tens
 of different ranks, such as a pipeline's stages, whose norms all those ranks then have.
 """
 
-import functools
 import math
 from collections import defaultdict
 from collections.abc import Sequence
@@ -54,11 +53,7 @@ def list_norms(
         else:
             norms[index] = torch.linalg.vector_norm(tensor, ord, dtype=dtype)
     for batch in batches.values():
-        totals = _norms(list(batch.values()), ord, dtype)
-        for (index, tensor), total in zip(batch.items(), totals, strict=True):
-            layout = _scalar_on(tensor._layout.mesh, dtype or tensor._layout.dtype)
-            norms[index] = norm = tensor._wrap(total.to(layout.dtype, copy=True), layout)
-            norm._label = derive(1, label_of(tensor))
+        norms |= _norms(batch, ord, dtype)
     return [norms[index] for index in range(len(tensors))]
 
 
@@ -77,29 +72,14 @@ def _across_meshes(
     common, members = common_mesh(meshes), list(found.values())
     if common.get_coordinate() is None or not all(_is_usual(x._layout, dtype) for x in members):
         return {}
-    kinds = [dtype or tensor._layout.dtype for tensor in members]
-    wide = functools.reduce(torch.promote_types, set(kinds), torch.float32)
-    if wide.is_complex:
-        return {}
-    parts = [tensor._current() for tensor in members]
-    parts = [
-        x if _counts(t._layout) else x.new_empty(0) for x, t in zip(parts, members, strict=True)
-    ]
-    terms, is_power = _terms(parts, ord, wide), ord not in (0, 1, *_EXTREMES)
-    terms = terms.pow(ord) if is_power else terms
-    totals = _all_reduce(terms, _EXTREMES.get(ord, "sum"), common.ranks, members)
-    totals, norms = totals.pow(1 / ord) if is_power else totals, dict[int, Tensor]()
-    for (index, tensor), kind, total in zip(found.items(), kinds, totals.unbind(), strict=True):
-        norms[index] = norm = tensor._wrap(total.to(kind, copy=True), _scalar_on(common, kind))
-        norm._label = derive(1, label_of(tensor))
-    return norms
+    return _norms(found, ord, dtype, _Split(common, tuple(range(common.ndim))))
 
 
-def _counts(layout: Layout) -> bool:
-    """Whether this rank is the first of those that have its part."""
-    if (here := layout.mesh.get_coordinate()) is None:
-        return False
-    return not any(at for at, p in zip(here, layout.placements, strict=True) if p.is_replicate())
+def _counted_part(tensor: Sharded) -> Tensor:
+    """This rank's part, or nothing unless it is the first of the ranks that have that part."""
+    local, layout = tensor._current(), tensor._layout
+    pairs = zip(layout.mesh.get_coordinate() or (), layout.placements, strict=False)
+    return local.new_empty(0) if any(at for at, p in pairs if p.is_replicate()) else local
 
 
 def _joins(layout: Layout, dtype: torch.dtype | None) -> bool:
@@ -151,25 +131,32 @@ def _group(splits: tuple[_Split, ...], rank: int) -> tuple[tuple[int, ...], list
     return tuple(member for member in splits[0].root.ranks if member in members), slots
 
 
-def _norms(tensors: list[Sharded], ord: float, dtype: torch.dtype | None) -> list[Tensor]:
+def _norms(
+    tensors: dict[int, Sharded], ord: float, dtype: torch.dtype | None, across: _Split | None = None
+) -> dict[int, Tensor]:
+    """By index. With `across`, each counts as split over that whole mesh, where its norm lies."""
     kinds: dict[tuple[_Split, torch.dtype], list[int]] = defaultdict(list)
-    for index, tensor in enumerate(tensors):
+    for index, tensor in tensors.items():
         wide = torch.promote_types(dtype or tensor._layout.dtype, torch.float32)
-        kinds[_split_of(tensor._layout), wide].append(index)
+        kinds[across or _split_of(tensor._layout), wide].append(index)
     ranks, slots = _group(tuple(split for split, _ in kinds), get_rank())
     neutral, is_power = math.inf if ord == -math.inf else 0.0, ord not in (0, 1, *_EXTREMES)
-    rows = []
+    part_of, rows = _counted_part if across else Sharded._current, []
     for ((_, wide), indices), (slot, count) in zip(kinds.items(), slots, strict=True):
-        terms = _terms([tensors[index]._current() for index in indices], ord, wide)
+        terms = _terms([part_of(tensors[index]) for index in indices], ord, wide)
         terms = terms.pow(ord) if is_power else terms
         margins = slot * len(indices), (count - 1 - slot) * len(indices)
         rows.append(torch.nn.functional.pad(terms, margins, value=neutral))
-    totals = _all_reduce(torch.cat(rows), _EXTREMES.get(ord, "sum"), ranks, tensors)
+    totals = _all_reduce(torch.cat(rows), _EXTREMES.get(ord, "sum"), ranks, [*tensors.values()])
     blocks = (totals.pow(1 / ord) if is_power else totals).split([len(row) for row in rows])
     norms: dict[int, Tensor] = {}
     for indices, (slot, count), block in zip(kinds.values(), slots, blocks, strict=True):
-        norms |= zip(indices, block.view(count, -1)[slot].unbind(), strict=True)
-    return [norms[index] for index in range(len(tensors))]
+        for index, total in zip(indices, block.view(count, -1)[slot].unbind(), strict=True):
+            own = tensors[index]._layout
+            layout = _scalar_on(across.root if across else own.mesh, dtype or own.dtype)
+            norms[index] = norm = Sharded._wrap(total.to(layout.dtype, copy=True), layout)
+            norm._label = derive(1, label_of(tensors[index]))
+    return norms
 
 
 def _terms(parts: Sequence[Tensor], ord: float, wide: torch.dtype) -> Tensor:
