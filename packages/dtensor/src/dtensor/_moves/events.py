@@ -3,14 +3,14 @@
 import contextlib
 import math
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
 from dtensor._errors import GatherWarning, ShardingError
 from dtensor._layout.layout import Layout
-from dtensor._torch import get_thread_state, set_thread_state
+from dtensor._torch import changed_thread_state, get_thread_state
 from dtensor._torch.symbols import size_hint
 
 _LISTENERS = "dtensor.listeners"
@@ -43,22 +43,12 @@ Event = CommEvent | ControlCollective
 
 def listening(listener: Callable[[Event], None]) -> contextlib.AbstractContextManager[None]:
     """Call `listener` for this thread's events, those of its backward passes included."""
-    return _listeners(lambda before: (*before, listener))
+    return changed_thread_state(_LISTENERS, lambda before: (*(before or ()), listener))
 
 
 def asked_for() -> contextlib.AbstractContextManager[None]:
     """Let operators communicate in strict mode, on behalf of a call that plainly asks for it."""
-    return _listeners(lambda before: tuple(x for x in before if x is not _refuse))
-
-
-@contextlib.contextmanager
-def _listeners(change: Callable[[tuple[Any, ...]], tuple[Any, ...]]) -> Iterator[None]:
-    before = get_thread_state(_LISTENERS)
-    set_thread_state(_LISTENERS, change(before or ()))
-    try:
-        yield
-    finally:
-        set_thread_state(_LISTENERS, before)
+    return changed_thread_state(_LISTENERS, lambda old: [x for x in old or () if x is not _refuse])
 
 
 def announce(event: Event) -> None:

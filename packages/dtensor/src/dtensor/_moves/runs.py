@@ -11,11 +11,11 @@ from torch import Tensor
 
 from dtensor._torch import (
     FakeTensor,
+    changed_thread_state,
     get_thread_state,
     is_fake,
     is_faking,
     is_traced,
-    set_thread_state,
 )
 from funcol._internals import user_line
 
@@ -73,15 +73,9 @@ def is_bare(tensor: Any) -> bool:
     )
 
 
-@contextlib.contextmanager
-def predicting() -> Iterator[None]:
+def predicting() -> contextlib.AbstractContextManager[None]:
     """Take this thread's fake tensors for `Run.PREDICTED`."""
-    before = get_thread_state(_PREDICTING)
-    set_thread_state(_PREDICTING, True)
-    try:
-        yield
-    finally:
-        set_thread_state(_PREDICTING, before)
+    return changed_thread_state(_PREDICTING, lambda _: True)
 
 
 @dataclass(eq=False)
@@ -101,12 +95,9 @@ def capturing() -> Iterator[Capturing]:
     """For a captured call that is not replayed. Other ranks may be replaying it, so it must make a
     graph's collectives even where it is not traced.
     """
-    outer = present_capture()
-    set_thread_state(_CAPTURING, notes := outer or Capturing())
-    try:
+    notes = present_capture() or Capturing()
+    with changed_thread_state(_CAPTURING, lambda _: notes):
         yield notes
-    finally:
-        set_thread_state(_CAPTURING, outer)
 
 
 def present_capture() -> Capturing | None:

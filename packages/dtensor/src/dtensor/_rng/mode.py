@@ -14,7 +14,7 @@ from dtensor._errors import ShardingError
 from dtensor._layout.launch import get_rank
 from dtensor._rng.generators import default_generator, reseeded
 from dtensor._rng.library import define
-from dtensor._torch import get_thread_state, in_backward_pass, set_thread_state, unrecorded
+from dtensor._torch import changed_thread_state, get_thread_state, in_backward_pass, unrecorded
 from subclass_core import skip_dynamo, wrap_compiled_graph
 
 _COUNTER_BASED = "dtensor.counter_based"
@@ -78,8 +78,7 @@ def _entered(seed: int | None) -> contextlib.ExitStack:
             stack.enter_context(reseeded(torch.default_generator, seed))
             if torch.cuda.is_available():
                 stack.enter_context(reseeded(default_generator(torch.device("cuda")), seed))
-        stack.callback(set_thread_state, _COUNTER_BASED, get_thread_state(_COUNTER_BASED))
-        set_thread_state(_COUNTER_BASED, True)
+        stack.enter_context(changed_thread_state(_COUNTER_BASED, lambda _: True))
         return stack.pop_all()
 
 

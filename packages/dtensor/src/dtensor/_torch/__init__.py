@@ -339,6 +339,17 @@ def set_thread_state(key: str, value: Any) -> None:
     torch._C._stash_obj_in_tls(key, value)
 
 
+@contextlib.contextmanager
+def changed_thread_state(key: str, change: Callable[[Any], Any]) -> Iterator[None]:
+    """For a while, the state is what `change` makes of the present one."""
+    before = get_thread_state(key)
+    set_thread_state(key, change(before))
+    try:
+        yield
+    finally:
+        set_thread_state(key, before)
+
+
 # Autograd's records in a tensor
 
 
