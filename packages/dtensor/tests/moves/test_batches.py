@@ -58,19 +58,19 @@ HOLDERS = {
 @pytest.mark.parametrize("holder", HOLDERS)
 def test_a_buffer_is_used_again_only_once_nothing_holds_it(holder):
     buffers = Buffers()
-    first = buffers.empty((2**16,), torch.float32, is_exact=True).fill_(7)
+    first = buffers.allocate(torch.empty(0), (2**16,)).fill_(7)
     address, held = first.data_ptr(), HOLDERS[holder](first)
     del first
-    second = buffers.empty((2**16,), torch.float32, is_exact=True).fill_(3)
+    second = buffers.allocate(torch.empty(0), (2**16,)).fill_(3)
     assert second.data_ptr() != address
     del second, held
-    assert buffers.empty((2, 2**15), torch.float32, is_exact=True).eq(3).all()
+    assert buffers.allocate(torch.empty(0), (2, 2**15)).eq(3).all()
 
 
 def test_buffers_of_ever_new_sizes_do_not_add_up():
     buffers = Buffers()
     for length in range(2**16, 2**16 + 50):
-        buffers.empty((length,), torch.float32, is_exact=True)
-    many = [buffers.empty((2**16,), torch.float32, is_exact=True) for _ in range(50)]
+        buffers.allocate(torch.empty(0), (length,))
+    many = [buffers.allocate(torch.empty(0), (2**16,)) for _ in range(50)]
     del many
     assert sum(each.nbytes for each in buffers._kept) <= 6 * 4 * length

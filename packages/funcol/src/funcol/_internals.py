@@ -29,7 +29,7 @@ from funcol._starting import start_all_reduce as start_all_reduce
 from funcol._starting import start_all_to_all as start_all_to_all
 from funcol._starting import start_reduce_scatter as start_reduce_scatter
 from funcol._transports.results import SMALLEST_KEPT_BYTES as SMALLEST_KEPT_BYTES
-from funcol._transports.results import Kept as Kept
+from funcol._transports.results import Pool as Pool
 from funcol._world import errands
 from funcol._world.context import current_world, is_initialized, thread
 from funcol._world.flights import Flight as Flight

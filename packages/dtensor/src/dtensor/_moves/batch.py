@@ -28,6 +28,7 @@ from funcol._internals import Flight, start_all_gather, start_all_reduce, start_
 
 # Only equal blocks travel in the background. Padding may add this share, or this many elements.
 _PADDING, _FREE_PADDING = 1 / 8, 4096
+_SLACK = 1.25  # A kept storage serves a buffer that is this much smaller.
 
 
 class Deal(NamedTuple):
@@ -190,7 +191,8 @@ class Batch:
         if is_packed(like):
             like = torch.empty(0, device=like.device)
         if like.is_cpu and _is_unobserved(like):
-            return buffers.empty(shape, self.dtype, is_exact=is_exact)
+            like = like if like.dtype == self.dtype else like.new_empty(0, dtype=self.dtype)
+            return buffers.allocate(like, shape, 1 if is_exact else _SLACK)
         return like.new_empty(shape, dtype=self.dtype)
 
     def _each_piece(

@@ -5,18 +5,9 @@ So storages are kept, and one is used again once nothing else refers to it. An a
 allocator does as much by itself.
 """
 
-import math
-import threading
-from collections.abc import Sequence
 from typing import final
 
-import torch
-from torch import Tensor
-
-from dtensor._layout.strides import contiguous_strides
-from funcol._internals import SMALLEST_KEPT_BYTES, Kept
-
-_SLACK = 1.25
+from funcol._internals import Pool
 
 
 def most_kept(busiest: int, largest: int) -> int:
@@ -28,38 +19,12 @@ def most_kept(busiest: int, largest: int) -> int:
 
 
 @final
-class Buffers:
-    def __init__(self) -> None:
-        self._kept: list[Kept] = []  # The latest first: it is the likeliest to be in the cache.
-        self._busiest = self._largest = 0
-        self._lock = threading.Lock()
-
-    def empty(self, shape: Sequence[int], dtype: torch.dtype, *, is_exact: bool) -> Tensor:
-        """A contiguous tensor. Unless `is_exact`, its storage may be somewhat larger."""
-        nbytes = math.prod(shape) * dtype.itemsize
-        if nbytes < SMALLEST_KEPT_BYTES:
-            return torch.empty(shape, dtype=dtype, device="cpu")
-        with self._lock:
-            if (kept := self._take(nbytes, nbytes * (1 if is_exact else _SLACK))) is None:
-                has_room = self._make_room(nbytes)
-                kept = Kept.of(torch.empty(shape, dtype=dtype, device="cpu"))
-            else:
-                has_room = True
-            if has_room:
-                self._kept.insert(0, kept)
-            blank = torch.empty(0, dtype=dtype, device="cpu")
-            return blank.set_(kept.storage, 0, shape, contiguous_strides(shape))
+class Buffers(Pool):
+    _busiest = _largest = 0
 
     def clear(self) -> None:
-        """It takes no lock, since the garbage collector may call it inside `empty`."""
+        """It takes no lock, since the garbage collector may call it inside `allocate`."""
         self._kept, self._busiest, self._largest = [], 0, 0
-
-    def _take(self, least: int, most: float) -> Kept | None:
-        fitting = (each for each in self._kept if least <= each.nbytes <= most and each.is_unused())
-        if (found := min(fitting, key=lambda each: each.nbytes, default=None)) is None:
-            return None
-        self._kept = [each for each in self._kept if each is not found]
-        return found if found.is_unchanged() else None
 
     def _make_room(self, nbytes: int) -> bool:
         kept = self._kept

@@ -5,6 +5,7 @@ collective that fills it. So the storages of recent large results are kept, and 
 once nothing else refers to it. They are PyTorch's own, so a result can be resized like any tensor.
 """
 
+import abc
 import functools
 import math
 import sys
@@ -59,44 +60,56 @@ class Kept(NamedTuple):
 _UNUSED = Kept(UntypedStorage(0, device="cpu"), 0, 0).count_references()
 
 
-@final
-class ResultMemory:
+class Pool(abc.ABC):
+    """Kept storages, within a bound that a subclass sets."""
+
     def __init__(self) -> None:
         self._kept: list[Kept] = []  # The latest first: it is the likeliest to be in the cache.
         self._lock = threading.Lock()
 
-    def allocate(self, like: Tensor, shape: tuple[int, ...]) -> Tensor:
-        """Return `like.new_empty(shape)`, in memory that is mapped already if there is some."""
+    def allocate(self, like: Tensor, shape: tuple[int, ...], slack: float = 1) -> Tensor:
+        """Return `like.new_empty(shape)`, in memory that is mapped already if there is some.
+
+        Its storage may have up to `slack` times its size.
+        """
         nbytes = math.prod(shape) * like.element_size()
         # A wait for the lock would never end in a signal handler, or in a forked child.
         if nbytes < SMALLEST_KEPT_BYTES or not self._lock.acquire(blocking=False):
             return like.new_empty(shape)
         try:
-            if kept := self._take(nbytes):
+            if kept := self._take(nbytes, nbytes * slack):
                 self._kept.insert(0, kept)
                 return empty_on_cpu((0,), (1,), like.dtype).set_(kept.storage).resize_(shape)
-            self._make_room(nbytes)
+            has_room = self._make_room(nbytes)
             kept = Kept.of(result := like.new_empty(shape))
-            if nbytes <= _MOST_KEPT_BYTES:
+            if has_room:
                 self._kept.insert(0, kept)
             return result
         finally:
             self._lock.release()
 
-    def _take(self, nbytes: int) -> Kept | None:
-        for index, kept in enumerate(self._kept):
-            if kept.nbytes == nbytes and kept.is_unused():
-                del self._kept[index]
-                return kept if kept.is_unchanged() else None
-        return None
+    def _take(self, least: int, most: float) -> Kept | None:
+        best, kept = None, self._kept
+        for index, each in enumerate(kept):
+            if least <= each.nbytes <= most and each.is_unused():
+                best, most = index, each.nbytes - 1
+        return found if best is not None and (found := kept.pop(best)).is_unchanged() else None
 
-    def _make_room(self, nbytes: int) -> None:
+    @abc.abstractmethod
+    def _make_room(self, nbytes: int) -> bool:
+        """Let go of storages, and tell whether one of this size may then be kept."""
+
+
+@final
+class ResultMemory(Pool):
+    def _make_room(self, nbytes: int) -> bool:
         # A storage that has grown counts at its present size.
         while self._kept and (
             len(self._kept) >= _MOST_KEPT_STORAGES
             or nbytes + sum(kept.storage.nbytes() for kept in self._kept) > _MOST_KEPT_BYTES
         ):
             self._kept.pop()
+        return nbytes <= _MOST_KEPT_BYTES
 
 
 # One for the process, so that the bound does not grow with the number of groups.
