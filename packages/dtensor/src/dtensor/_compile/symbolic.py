@@ -14,7 +14,7 @@ from dtensor._compile import view_chains
 from dtensor._layout.layout import Layout, read_placement, spell
 from dtensor._layout.placement import Shard
 from dtensor._layout.sizes import is_static, known
-from dtensor._moves.pieces import blank
+from dtensor._moves.pieces import blank_part
 from dtensor._planning.call import flattened, map_nested
 from dtensor._runtime.sharded import Sharded
 from dtensor._torch import usable
@@ -101,8 +101,4 @@ def with_plain_shards(tensor: Sharded) -> Sharded:
         return tensor
     placements = [Shard(p.dim) if _is_open(p) else p for p in layout.placements]  # type: ignore[attr-defined]
     layout = layout.placed(placements, layout.order)
-    coordinate = layout.mesh.get_coordinate()
-    if coordinate is None:
-        return tensor._wrap(tensor._local_tensor, layout)
-    local = blank(tensor._local_tensor, layout.local_shape(coordinate), layout.stride)
-    return tensor._wrap(local, layout)
+    return tensor._wrap(blank_part(tensor._local_tensor, layout), layout)

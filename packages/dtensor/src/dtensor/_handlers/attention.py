@@ -16,6 +16,7 @@ from dtensor._handlers.layers import is_usual
 from dtensor._layout.layout import Layout
 from dtensor._layout.placement import REPLICATE, Shard
 from dtensor._layout.sizes import is_static
+from dtensor._moves.pieces import blank_part
 from dtensor._planning.schema import describe
 from dtensor._rules.attention import ATTENTION, ATTENTION_BACKWARD, plain_attention
 from dtensor._runtime.sharded import Sharded
@@ -88,9 +89,7 @@ def _like_scores(query: Sharded, shape: Any, dtype: torch.dtype) -> Sharded:
         for p in like.placements
     ]
     layout = Layout.of(like.mesh, placements, shape, dtype, order=like.order)
-    coordinate = like.mesh.get_coordinate()
-    local = (0,) if coordinate is None else layout.local_shape(coordinate)
-    return Sharded._wrap(query._local_tensor.new_empty(local, dtype=dtype), layout)
+    return Sharded._wrap(blank_part(query._local_tensor, layout), layout)
 
 
 def _draw(query: Sharded, keys: int, rate: float) -> Tensor:

@@ -16,7 +16,7 @@ from dtensor._layout.layout import Layout
 from dtensor._layout.placement import REPLICATE, Partial
 from dtensor._layout.positions import Positions
 from dtensor._moves.moves import move
-from dtensor._moves.pieces import blank, take
+from dtensor._moves.pieces import blank_part, take
 from dtensor._planning.call import flattened, map_nested
 from dtensor._planning.declaring import rule
 from dtensor._planning.plan import make_plan
@@ -113,10 +113,7 @@ class _Heads:
         stride = like.stride if len(shape) == like.ndim else None
         layout = Layout.of(like.mesh, placements, shape, dtype, stride=stride, order=like.order)
         layout = layout.dense()
-        size = (0,) if self.coordinate is None else layout.local_shape(self.coordinate)
-        if self.is_idle:
-            local = blank(local, size, layout.stride[: len(size)], dtype).zero_()
-        return Sharded._wrap(local, layout)
+        return Sharded._wrap(blank_part(local, layout).zero_() if self.is_idle else local, layout)
 
     @property
     def is_idle(self) -> bool:

@@ -10,6 +10,7 @@ from torch import Tensor
 from dtensor._errors import ShardingError
 from dtensor._layout.layout import Layout
 from dtensor._layout.strides import may_overlap, span
+from dtensor._moves.pieces import blank_part
 from dtensor._moves.runs import is_bare
 from dtensor._planning.declaring import declare
 from dtensor._planning.metadata import Unknown, infer
@@ -81,8 +82,7 @@ def _grown(tensor: Sharded, length: int) -> Sharded:
     layout = tensor._layout
     known = reach(tensor._shared_memory().layout) // layout.dtype.itemsize
     whole = layout.replicated().resized((length,), (1,))
-    inside = layout.mesh.get_coordinate() is not None
-    grown = tensor._wrap(tensor._local_tensor.new_empty(length if inside else 0), whole)
+    grown = tensor._wrap(blank_part(tensor._local_tensor, whole), whole)
     if known:
         grown[:known].copy_(aten.as_strided.default(tensor, [known], [1], 0))
     return grown

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor
 
+from dtensor._layout.layout import Layout
 from dtensor._layout.positions import Positions, as_range, indices
 from dtensor._layout.sizes import known
 from dtensor._layout.strides import dense_strides
@@ -66,6 +67,13 @@ def blank(
 ) -> Tensor:
     """An uninitialised local tensor, in the memory order of the global strides `stride`."""
     return like.new_empty_strided(shape, dense_strides(shape, stride), dtype=dtype)
+
+
+def blank_part(like: Tensor, layout: Layout) -> Tensor:
+    """The caller's uninitialised part under `layout`: outside the mesh, an empty vector."""
+    if (coordinate := layout.mesh.get_coordinate()) is None:
+        return like.new_empty(0, dtype=layout.dtype)
+    return blank(like, layout.local_shape(coordinate), layout.stride, layout.dtype)
 
 
 def fill_with_identity(tensor: Tensor, reduction: str) -> Tensor:

@@ -11,7 +11,7 @@ from dtensor._layout.mesh import rebuild_mesh
 from dtensor._layout.placement import REPLICATE
 from dtensor._layout.strides import memory_order, strides_in_order
 from dtensor._moves.moves import move
-from dtensor._moves.pieces import put, take
+from dtensor._moves.pieces import blank_part, put, take
 from dtensor._moves.runs import Run, run_of
 from dtensor._rng import fused
 from dtensor._rng.blocks import PIECE
@@ -57,11 +57,8 @@ def _eager(weights: Sharded, count: int, replacement: bool, generator: Generator
     counter_based = is_counter_based(adopt(layout.mesh, generator, local, condition))
 
     def noise(like: Layout, distribution: Distribution) -> Tensor:
-        shape = (0,) if coordinate is None else like.local_shape(coordinate)
-        fill_part(
-            blank := local.new_empty(shape, dtype=like.dtype), like, distribution, counter_based
-        )
-        return blank.view(-1, like.shape[1])
+        fill_part(part := blank_part(local, like), like, distribution, counter_based)
+        return part.view(-1, like.shape[1])
 
     result = Layout.of(
         layout.mesh, layout.placements, (rows, count), torch.int64, order=layout.order

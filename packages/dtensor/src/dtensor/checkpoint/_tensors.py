@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from dtensor._conversion.boxes import Region, boxes, cut, local_part, region_at
 from dtensor._moves.packed import unpacked
-from dtensor._moves.pieces import blank
+from dtensor._moves.pieces import blank_part
 from dtensor._tensor import DTensor
 
 
@@ -29,11 +29,7 @@ def allocated(like: Tensor, dtype: torch.dtype | None = None, device: str = "cpu
     layout, local = like._layout.reduced().dense(dtype), unpacked(like._local_tensor)
     if local.is_meta:
         local = torch.empty(0, device=layout.mesh.device_type)
-    coordinate = layout.mesh.get_coordinate()
-    if coordinate is None:
-        return DTensor._wrap(local.new_empty(0, dtype=layout.dtype), layout)
-    part = blank(local, layout.local_shape(coordinate), layout.stride, layout.dtype)
-    return DTensor._wrap(part, layout)
+    return DTensor._wrap(blank_part(local, layout), layout)
 
 
 def parts(tensor: Tensor) -> list[tuple[Region, Tensor]]:
