@@ -179,7 +179,7 @@ class Share:
         """
         if not (mesh_dims := self._mesh_dims(factors)) or self.is_alone:
             return tensor
-        return self._run(funcol.all_reduce, tensor, reduction, self._group(mesh_dims))
+        return funcol.wait_tensor(funcol.all_reduce(tensor, reduction, self._group(mesh_dims)))
 
     def all_gather(self, tensor: Tensor, dim: int, *factors: Factor) -> Tensor:
         """Join the tensors of the ranks that divide `factors`. The rule must say `communicates`.
@@ -193,7 +193,7 @@ class Share:
             return tensor
         if self.is_alone:
             return torch.cat([tensor] * len(self._group(mesh_dims)), dim)
-        return self._run(funcol.all_gather_tensor, tensor, dim, self._group(mesh_dims))
+        return funcol.wait_tensor(funcol.all_gather_tensor(tensor, dim, self._group(mesh_dims)))
 
     def ring_positions(self, factor: Factor) -> list[Positions]:
         """The `positions` of this rank, of the one that passes to it, and so on round the ring.
@@ -233,9 +233,6 @@ class Share:
 
     def _place_among(self, ranks: tuple[int, ...]) -> int:
         return [self._mesh.coordinate_of(rank) for rank in ranks].index(self.coordinate)
-
-    def _run(self, collective: Callable[..., Tensor], tensor: Tensor, *args: object) -> Tensor:
-        return funcol.wait_tensor(collective(tensor, *args))
 
     def _group(self, mesh_dims: list[int]) -> tuple[int, ...]:
         if self.before_collective is not None:
