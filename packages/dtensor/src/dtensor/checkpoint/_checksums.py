@@ -7,13 +7,13 @@ import os
 import socket
 import threading
 from abc import abstractmethod
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
 from io import FileIO
-from itertools import chain, groupby
+from itertools import groupby
 from pathlib import Path
 from typing import NamedTuple, Self, final
 
@@ -156,19 +156,16 @@ def own_share(needed: dict[Digest, Saved], team: Team) -> dict[Digest, Saved]:
     if team.size == 1:
         return needed
     host = socket.gethostname()
-    places = {(s.file.identity, d.rest.start, len(d.rest)): d for d, s in needed.items()}
-    own = [place for place in places if place[2] > _FEW_BYTES]
-    gathered = enumerate(team.gather((host, own)))
-    wanted = {rank: set(theirs) for rank, (other, theirs) in gathered if other == host}
-    readers = Counter(chain.from_iterable(wanted.values()))
-    work = {rank: sum(p[2] for p in theirs if readers[p] == 1) for rank, theirs in wanted.items()}
-    share = dict(needed)
-    for place in sorted(place for place, count in readers.items() if count > 1):
-        rank = min((rank for rank in wanted if place in wanted[rank]), key=work.__getitem__)
-        work[rank] += place[2]
-        if rank != team.rank and place in places:
-            del share[places[place]]
-    return share
+    own = {d: (s.file.identity, d.rest) for d, s in needed.items() if len(d.rest) > _FEW_BYTES}
+    readers = defaultdict(list)
+    for rank, (other, places) in enumerate(team.gather((host, list(own.values())))):
+        for place in places if other == host else ():
+            readers[place].append(rank)
+    work, chosen = [0] * team.size, {}
+    for place, ranks in sorted(readers.items(), key=lambda item: len(item[1])):
+        chosen[place] = rank = min(ranks, key=work.__getitem__)
+        work[rank] += len(place[1])
+    return {d: s for d, s in needed.items() if d not in own or chosen[own[d]] == team.rank}
 
 
 def _identity(status: os.stat_result) -> tuple[int, int, int]:
