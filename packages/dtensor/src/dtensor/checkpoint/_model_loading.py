@@ -83,7 +83,6 @@ def load_files(
     model = uncompiled(model)
     tensors, others = split_state(model)
     activity = f"load {source}"
-    team.gather(None)  # Another rank may still be writing the files.
     with team.together(activity, UNCHANGED):
         files = _sources.find(source, revision)
         loads, unmatched = _matched(model, tensors, files, skips_misfits)
