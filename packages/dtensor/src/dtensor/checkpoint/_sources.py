@@ -51,7 +51,7 @@ def find(source: Any, revision: str | None) -> Source:
         if not isinstance(source, str) or not _HUB_NAME.fullmatch(source):
             raise MissingFileError(f"There is no file or folder {path}.")
         return _from_hub(source, revision)
-    return _opened(path, lambda name: None)
+    return opened(path)
 
 
 def _listing_in(folder: Path) -> Path:
@@ -68,7 +68,7 @@ def _listing_in(folder: Path) -> Path:
     raise MissingFileError(f"{folder} has neither {SINGLE} nor {INDEX}.{hint}")
 
 
-def _opened(listing: Path, fetch: Callable[[str], Any]) -> Source:
+def opened(listing: Path, fetch: Callable[[str], Any] = lambda name: None) -> Source:
     if listing.suffix != ".json":
         header = read_header(listing)
         return Source(listing, header.tensors, [header], fetch)
@@ -142,4 +142,4 @@ def _from_hub(repository: str, revision: str | None) -> Source:
         with suppress(EntryNotFoundError):
             download(name)
 
-    return _opened(listing, fetch)
+    return opened(listing, fetch)

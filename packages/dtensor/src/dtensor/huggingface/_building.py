@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import json
 import math
 import os
 import re
@@ -58,7 +57,7 @@ class Request:
         self._generation = options.pop("generation_config", None)
         self._others = options  # Settings of the configuration, or arguments of the model's class.
 
-    def fetch(self) -> Path:
+    def fetch(self) -> _sources.Source:
         """The file of the weights, or their index with its files beside it."""
         stem = ".".join(filter(None, ("model", self._variant, "safetensors")))
         index = ".".join(filter(None, ("model.safetensors.index", self._variant, "json")))
@@ -71,10 +70,9 @@ class Request:
                 f"{self.name!r} has no {stem}, and no index of such files. For weights in another "
                 "format, load them with Transformers once, and call save_pretrained."
             )
-        if listing.suffix == ".json" and not os.path.isdir(self.name):
-            for name in sorted(set(json.loads(listing.read_bytes())["weight_map"].values())):
-                self._file(name)
-        return listing
+        if os.path.isdir(self.name):
+            return _sources.opened(listing)
+        return _sources.opened(listing, self._file)
 
     def configuration(self) -> Any:
         transformers, hub = self._transformers, self._hub

@@ -10,7 +10,7 @@ from dtensor._api.replicas import share_generators
 from dtensor._errors import CaptureWarning
 from dtensor._layout.launch import is_launched
 from dtensor._layout.mesh_sources import as_mesh, default_mesh
-from dtensor.checkpoint import _meta, _sources
+from dtensor.checkpoint import _meta
 from dtensor.checkpoint._errors import listed
 from dtensor.checkpoint._model_loading import load_files
 from dtensor.checkpoint._team import Team
@@ -88,16 +88,15 @@ def from_pretrained(
     ranks = mesh and mesh.ranks
     team = Team(ranks)
     with team.together(f"load {request.name}"):
-        config, weights = request.configuration(), request.fetch()
-        stored = _sources.find(weights, None).tensors
-    model = request.empty_model(config, [x.dtype for x in stored.values()], auto_class)
-    untie_what_differs(model, stored)
+        config, files = request.configuration(), request.fetch()
+    model = request.empty_model(config, [x.dtype for x in files.tensors.values()], auto_class)
+    untie_what_differs(model, files.tensors)
 
     if any(parts):
         how: Any = {"plan": plan, "example_inputs": example_inputs, "mp_policy": mp_policy}
         parallelize(model, mesh, microbatches=microbatches, **how)
     missing, unexpected = load_files(
-        model, weights, team, strict=False, skips_misfits=skips_misfits
+        model, files.listing, team, strict=False, skips_misfits=skips_misfits
     )
     if mesh is not None:
         share_generators(mesh)
