@@ -128,10 +128,7 @@ class Trainer(_Base):  # type: ignore[misc]
         """
         folder = Path(output_dir or self.args.output_dir)
         model = self.accelerator.unwrap_model(self.model, keep_torch_compile=False)
-        if has_adapters(model):
-            save_pretrained(model, None, folder)
-        else:
-            checkpoint.save_safetensors(model, folder)
+        save_pretrained(model, None, folder)
         if self.args.should_save:
             tokenizer = self.processing_class or getattr(self.data_collator, "tokenizer", None)
             if tokenizer is not None:

@@ -14,8 +14,8 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from dtensor._planning.call import map_nested
-from dtensor._tensor import DTensor
 from dtensor.huggingface._decoding import Decoding, Step, cache_in, say_eager
+from dtensor.huggingface._meshes import whole_tensor
 from dtensor.huggingface._plans import example_for
 from funcol import CollectiveError
 
@@ -112,11 +112,7 @@ def _encoded(model: Any, tokens: Tensor, example: Mapping[str, Any] | None) -> d
 
 def _require_close(found: Tensor, expected: Tensor) -> None:
     share = torch.finfo(expected.dtype).eps ** 0.5
-    found, expected = (_whole(x).float() for x in (found, expected))
+    found, expected = (whole_tensor(x).float() for x in (found, expected))
     spread = (expected - expected.mean(-1, keepdim=True)).norm()
     if found.shape != expected.shape or not (found - expected).norm() <= share * spread:
         raise NotImplementedError("a cache with room to spare changes its results")
-
-
-def _whole(tensor: Tensor) -> Tensor:
-    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
