@@ -20,7 +20,7 @@ MESH = "_shardwise_mesh"
 _REPLICAS, _SHARDS = "dp_replicate", ("dp", "dp_shard", "fsdp")
 DATA_DIMS = (_REPLICAS, *_SHARDS)
 _ROWS = (*DATA_DIMS, "ep")
-_TOKENS = ("input_ids", "inputs_embeds")
+TOKENS = ("input_ids", "inputs_embeds")
 
 
 class Parts(NamedTuple):
@@ -106,7 +106,7 @@ def dealt(batch: Any, rows: DeviceMesh | None, sequence: DeviceMesh | None = Non
 
     def deal(value: Any, is_tokens: bool) -> Any:
         if isinstance(value, Mapping):
-            items = {name: deal(item, name in _TOKENS) for name, item in value.items()}
+            items = {name: deal(item, name in TOKENS) for name, item in value.items()}
             return type(value)(items)  # type: ignore[call-arg]
         if isinstance(value, list | tuple):
             return getattr(value, "_make", type(value))([deal(item, False) for item in value])

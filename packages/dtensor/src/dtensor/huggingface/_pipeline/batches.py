@@ -11,11 +11,10 @@ from dtensor._conversion.own import is_own
 from dtensor._errors import ShardingError
 from dtensor._layout.mesh import DeviceMesh
 from dtensor._planning.call import flattened
-from dtensor.huggingface._meshes import dealt, rows_of, sequence_of, whole_tensor
+from dtensor.huggingface._meshes import TOKENS, dealt, rows_of, sequence_of, whole_tensor
 from dtensor.huggingface._pipeline.cutting import RECORDINGS, Cut
 
-_TOKENS = ("input_ids", "inputs_embeds")
-_BY_ROW = (*_TOKENS, "attention_mask", "position_ids", "token_type_ids", "labels", "shift_labels")
+_BY_ROW = (*TOKENS, "attention_mask", "position_ids", "token_type_ids", "labels", "shift_labels")
 _COUNT = "num_items_in_batch"
 _IGNORED = -100
 _MOST_FOR_A_STAGE = 4  # Micro-batches, by default. A stage then idles for less than a fifth.
@@ -57,7 +56,7 @@ def keywords(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[
 
 
 def tokens_of(inputs: dict[str, Any]) -> Any:
-    return next((inputs[name] for name in _TOKENS if name in inputs), None)
+    return next((inputs[name] for name in TOKENS if name in inputs), None)
 
 
 def check_count(microbatches: Any) -> None:

@@ -25,6 +25,7 @@ from dtensor._tensor import DTensor
 from dtensor._torch import buffers_of, parameters_of
 from dtensor.checkpoint._torch import unsaved_buffers
 from dtensor.huggingface._pipeline.cutting import Cut
+from dtensor.parallel._experts.calls import standing_in
 from funcol._internals import derive
 
 _COPIES = "copies"
@@ -182,13 +183,10 @@ class Parameters:
 @contextlib.contextmanager
 def _holding(slot: Slot, used: Tensor) -> Iterator[None]:
     module, name = slot
-    table = parameters_of(module) if name in parameters_of(module) else buffers_of(module)
-    at_rest, table[name] = table[name], used
-    try:
+    with standing_in(module, {name: used}):
         yield
-    finally:
-        latest, table[name] = table[name], at_rest
-    if latest is not used and not isinstance(latest, nn.Parameter):  # A buffer was assigned to.
+        latest = buffers_of(module).get(name, used)
+    if latest is not used:  # A buffer was assigned to.
         used.copy_(boundary.as_plain(latest.detach()))
 
 

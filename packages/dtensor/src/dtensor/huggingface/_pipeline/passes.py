@@ -14,7 +14,6 @@ from torch import Tensor, nn
 from dtensor._conversion import boundary
 from dtensor._layout.layout import Layout
 from dtensor._tensor import DTensor
-from dtensor._torch import autocast_enabled
 from dtensor.huggingface._pipeline.balancing import Balance, WithTerm
 from dtensor.huggingface._pipeline.batches import Microbatch, tokens_of
 from dtensor.huggingface._pipeline.cutting import Handover
@@ -62,7 +61,8 @@ class Pass(nn.Module):
         schedule = kind(stage, count, _its_own_loss if self.trains else None, scale_grads=False)
         # The schedule wants tensors to divide, but each stage has the batch already.
         nothing = torch.zeros(count, device=self.device)
-        with self._outside_autocast(), _unwrapping():
+        # The backward passes run in here too.
+        with torch.autocast(self.device.type, enabled=False), _unwrapping():
             schedule.step(*([] if index else [nothing]), target=nothing, return_outputs=False)
 
     def rehearse(self) -> None:
@@ -72,7 +72,7 @@ class Pass(nn.Module):
         # The schedule has a buffer for each message that it will receive.
         received = [self._blank(index) for _ in self.job.microbatches]
         grads = [self._blank(index + 1).detach() for _ in received if self.trains]
-        with self._outside_autocast():
+        with torch.autocast(self.device.type, enabled=False):
             for given in received:
                 waiting.append(self(given))
                 while waiting and (len(waiting) == most or given is received[-1]):
@@ -156,12 +156,6 @@ class Pass(nn.Module):
         layout, dtype = self._layout(stage), self._dtype(stage)
         shape = layout.local_shape(layout.mesh._own_coordinate()) if layout else self._shape(stage)
         return torch.empty(shape, dtype=dtype, device=self.device, requires_grad=self.trains)
-
-    def _outside_autocast(self) -> Any:
-        """The backward passes run here too."""
-        if not autocast_enabled():
-            return contextlib.nullcontext()
-        return torch.autocast(self.device.type, enabled=False)
 
 
 def _its_own_loss(loss: Tensor, target: Tensor) -> Tensor:

@@ -42,23 +42,18 @@ class Pipeline:
         self, model: Any, mesh: DeviceMesh, microbatches: int | None, dtype: torch.dtype | None
     ) -> None:
         check_count(microbatches)
-        self.model, self.microbatches, self._dtype, self._everyone = (
-            model,
-            microbatches,
-            dtype,
-            mesh,
-        )
+        self.model, self.microbatches = model, microbatches
+        self._dtype, self._everyone = dtype, mesh
         names, index = mesh.mesh_dim_names or (), mesh.get_local_rank("pp")
-        along = names.index("pp")
-        others = [dim for dim in range(mesh.ndim) if dim != along]
-        corners = ([at * (m == along) for m in range(mesh.ndim)] for at in range(mesh.shape[along]))
-        stages = [mesh.ranks_along(tuple(corner), others) for corner in corners]
+        others = [dim for dim, name in enumerate(names) if name != "pp"]
+        line = mesh["pp"]
+        stages = [mesh.ranks_along(mesh.coordinate_of(rank) or (), others) for rank in line.ranks]
         shape, kept = tuple(mesh.shape[m] for m in others), tuple(names[m] for m in others)
         # A sub-mesh would not do: its tensors count as replicated along "pp".
         self.mesh = rebuild_mesh(mesh.device_type, stages[index], shape or (1,), kept or ("dp",))
         self.stage = Stage(model, cut(model, len(stages)), index, mesh.device_type)
         self._parameters = Parameters(model, self.stage.cut, stages, self.mesh)
-        self._line = Line(mesh["pp"], self.stage, self._parameters)
+        self._line = Line(line, self.stage, self._parameters)
 
     def install(self) -> None:
         self._parameters.settle()

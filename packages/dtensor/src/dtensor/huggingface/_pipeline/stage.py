@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from dtensor._errors import ShardingError
 from dtensor._moves.control import digest
 from dtensor._planning.call import flattened, map_nested
-from dtensor._rng.generators import default_generator
+from dtensor._rng.generators import default_generator, reseeded
 from dtensor._torch import children_of, unrecorded
 from dtensor.huggingface._pipeline.balancing import SWITCH
 from dtensor.huggingface._pipeline.cutting import Cut
@@ -49,19 +49,15 @@ class Stage(nn.Module):
         """Put a gate in the place of each block. The default generators are then put back."""
         blocks = children_of(self.model.get_submodule(self.cut.path))
         before = dict(blocks)
-        with unrecorded():
-            states = [(each, each.get_state()) for each in self.generators()]
         blocks.update({key: _Gate(self, at, before[key]) for at, key in enumerate(before)})
         self.has_drawn = False
         _entered.append(self)
-        try:
+        with contextlib.ExitStack() as stack:
+            stack.callback(blocks.update, before)
+            stack.callback(_entered.remove, self)
+            for generator in self.generators():
+                stack.enter_context(reseeded(generator, 0))
             yield
-        finally:
-            _entered.remove(self)
-            blocks.update(before)
-            with unrecorded():
-                for generator, state in states:
-                    generator.set_state(state)
 
     def generators(self) -> list[torch.Generator]:
         kinds = dict.fromkeys(("cpu", self.device_type))
