@@ -27,11 +27,7 @@ from dtensor.debug._explaining.stand_ins import StandIns
 from dtensor.debug._explaining.uses import Uses
 from dtensor.debug._origins import Origin, Origins, locals_of
 from dtensor.debug._report import Collective
-from dtensor.debug._torch import (
-    GROUPED_MM,
-    READ_VALUE,
-    ranks_of_boxed_group,
-)
+from dtensor.debug._torch import GROUPED_MM, READ_VALUE, ranks_of_boxed_group
 from subclass_core._internals import NEEDS_DATA
 
 _FUNCOL = ("funcol_native", "funcol_legacy")
@@ -97,9 +93,7 @@ class Recorder(DispatchMode):
             self.meshes.update((root_of(tensor.device_mesh), None) for tensor in tensors)
             return NotImplemented  # The DTensor then runs with this mode still on.
         if func.namespace in (*_FUNCOL, "c10d"):
-            self._note_collective(
-                func, dict(zip(describe(func).names, args, strict=False)) | kwargs
-            )
+            self._note_collective(func, describe(func).named(args, kwargs))
         try:
             kernel = _fake_grouped_mm if is_faked and func is GROUPED_MM else func
             result = kernel(*args, **kwargs)
