@@ -133,6 +133,24 @@ def test_a_region_without_gradients():
     assert_gradients(programs, model, x, shards)
 
 
+@torch.library.custom_op("exporting::new_squares", mutates_args=())
+def new_squares(x: torch.Tensor) -> torch.Tensor:
+    return x * x
+
+
+new_squares.register_fake(torch.empty_like)
+new_squares.register_autograd(
+    lambda ctx, grad: 2 * ctx.saved_tensors[0] * grad,
+    setup_context=lambda ctx, inputs, output: ctx.save_for_backward(*inputs),
+)
+
+
+def test_an_operator_that_is_only_named_like_a_factory_passes_gradients():
+    model, x = Around(lambda m, x: m.down(new_squares(m.up(x)))), torch.randn(5, 6)
+    shards = {"up.weight": Shard(0), "up.bias": Shard(0), "down.weight": S1}
+    assert_gradients(transformed(exported(model, x), AROUND), model, x, shards)
+
+
 def test_dropout_draws_the_numbers_of_one_device():
     model, x = Around(lambda m, x: m.down(functional.dropout(m.up(x)))), torch.randn(5, 6)
 

@@ -12,6 +12,8 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 
+from dtensor._planning.record import record_of
+from dtensor._torch import Operator
 from dtensor.export._fragments import add_call
 
 aten = torch.ops.aten
@@ -25,8 +27,9 @@ def is_inexact(value: Any) -> bool:
 
 def passes_gradient(target: Any) -> bool:
     """False for an operator that detaches its operand, or reads only its metadata."""
-    name = getattr(target, "overloadpacket", target).__name__
-    return not (name.startswith(("new_", "detach")) or name.endswith("_like"))
+    if not isinstance(target, Operator):
+        return True
+    return not (record_of(target).is_blank or str(target).startswith("aten.detach"))
 
 
 def connect(graph: Graph) -> None:
