@@ -1,9 +1,11 @@
-"""The forms of the model that `decode.py` and `train.py` compare, and the report on them."""
+"""The forms of a model that the benchmarks compare, their timing, and the report on them."""
 
 import sys
+import time
 from pathlib import Path
 
 import blocks
+import torch
 import torch.distributed as dist
 import torch.distributed.tensor.parallel as theirs
 from torch.distributed.device_mesh import init_device_mesh as their_mesh
@@ -40,6 +42,27 @@ def models(rotary):
     if dist.get_rank() == 0:
         found[ALONE] = blocks.build(rotary)
     return found
+
+
+def step_times(step, names, batches, warm_up, shared):
+    """By name, the seconds of `step(name, batch)` for each batch but the first `warm_up`.
+
+    It returns a loss, which must be the same for all names. All ranks make the steps whose names
+    are in `shared`, and those end with the slowest rank.
+    """
+    times = {name: [] for name in names}
+    for batch in batches:
+        losses = []
+        for name in names:
+            if name in shared:
+                dist.barrier()
+            start = time.perf_counter()
+            losses.append(step(name, batch))
+            if name in shared:
+                dist.barrier()
+            times[name].append(time.perf_counter() - start)
+        torch.testing.assert_close(losses, losses[-1:] * len(losses), rtol=1e-4, atol=0)
+    return {name: each[warm_up:] for name, each in times.items()}
 
 
 def report(times, work, targets):

@@ -5,7 +5,6 @@ their losses are compared. All have one thread.
 """
 
 import argparse
-import time
 
 import contenders
 import torch
@@ -67,21 +66,15 @@ def measure(rounds, batch, length):
     torch.set_num_threads(1)
     mesh, forms = models()
     optimizers = {name: torch.optim.AdamW(m.parameters(), lr=1e-5) for name, m in forms.items()}
-    generator, times = torch.Generator().manual_seed(1), {name: [] for name in forms}
-    for number in range(-2, rounds):  # Two rounds warm up.
-        ids, losses = torch.randint(VOCABULARY, (batch, length), generator=generator), []
-        split = dtensor.distribute_tensor(ids, mesh, [dtensor.Shard(0)])
-        for name, model in forms.items():
-            if name != contenders.ALONE:
-                dist.barrier()
-            start = time.perf_counter()
-            losses.append(step(model, optimizers[name], split if name == TRAVELLING else ids))
-            if name != contenders.ALONE:
-                dist.barrier()
-            if number >= 0:
-                times[name].append(time.perf_counter() - start)
-        torch.testing.assert_close(losses, losses[-1:] * len(losses), rtol=1e-4, atol=0)
-    return times
+
+    def train(name, both):
+        ids, split = both
+        return step(forms[name], optimizers[name], split if name == TRAVELLING else ids)
+
+    generator = torch.Generator().manual_seed(1)
+    wholes = torch.randint(VOCABULARY, (2 + rounds, batch, length), generator=generator)
+    batches = [(ids, dtensor.distribute_tensor(ids, mesh, [dtensor.Shard(0)])) for ids in wholes]
+    return contenders.step_times(train, forms, batches, warm_up=2, shared={REPLICATED, TRAVELLING})
 
 
 def main():

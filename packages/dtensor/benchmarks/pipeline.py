@@ -5,7 +5,6 @@ gradients, clipping and AdamW. Their losses are compared. All have one thread.
 """
 
 import argparse
-import time
 
 import contenders
 import torch
@@ -49,21 +48,13 @@ def measure(rounds, batch, length):
     optimizers = {
         n: torch.optim.AdamW(m.parameters(), lr=1e-5, fused=True) for n, m in forms.items()
     }
-    generator, times = torch.Generator().manual_seed(1), {name: [] for name in forms}
-    for number in range(-1, rounds):  # One round warms up.
-        ids, losses = torch.randint(VOCABULARY, (batch, length), generator=generator), []
-        for name, model in forms.items():
-            if name == STAGES:
-                dist.barrier()
-            start = time.perf_counter()
-            parts = MICROBATCHES if name == ACCUMULATING else 1
-            losses.append(step(model, optimizers[name], ids, parts))
-            if name == STAGES:
-                dist.barrier()
-            if number >= 0:
-                times[name].append(time.perf_counter() - start)
-        torch.testing.assert_close(losses, losses[-1:] * len(losses), rtol=1e-4, atol=0)
-    return times
+
+    def train(name, ids):
+        return step(forms[name], optimizers[name], ids, MICROBATCHES if name == ACCUMULATING else 1)
+
+    generator = torch.Generator().manual_seed(1)
+    batches = torch.randint(VOCABULARY, (1 + rounds, batch, length), generator=generator)
+    return contenders.step_times(train, forms, batches, warm_up=1, shared={STAGES})
 
 
 def main():
