@@ -78,7 +78,7 @@ class Control(NamedTuple):
             parts = self.send(_GATHER, torch.frombuffer(data, dtype=torch.uint8), sizes).split(
                 sizes
             )
-        return [pickle.loads(_memory_of(part)) for part in parts]
+        return [pickle.loads(as_bytes(part)) for part in parts]
 
     def differ(self, number: int) -> bool:
         """Whether any two ranks have different numbers."""
@@ -102,9 +102,10 @@ def digest(description: object, tensors: Iterable[Tensor] = ()) -> int:
     number = zlib.crc32(repr(description).encode())
     for tensor in tensors:
         values = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()
-        number = zlib.crc32(_memory_of(values), number)
+        number = zlib.crc32(as_bytes(values), number)
     return number
 
 
-def _memory_of(tensor: Tensor) -> Any:
-    return (ctypes.c_char * tensor.nbytes).from_address(tensor.data_ptr())
+def as_bytes(tensor: Tensor) -> memoryview:
+    """The memory of a contiguous CPU tensor, which must outlive the result. It needs no NumPy."""
+    return memoryview((ctypes.c_ubyte * tensor.nbytes).from_address(tensor.data_ptr())).cast("B")

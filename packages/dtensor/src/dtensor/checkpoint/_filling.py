@@ -12,6 +12,7 @@ from torch import Tensor
 from dtensor._conversion.boxes import Region, is_held_packed, local_part
 from dtensor._conversion.checkpoint_hooks import is_partial
 from dtensor._errors import CheckpointError
+from dtensor._moves.control import as_bytes
 from dtensor._moves.packed import is_nf4
 from dtensor._runtime.labels import born
 from dtensor._tensor import DTensor
@@ -20,7 +21,7 @@ from dtensor.checkpoint._checksums import Digest, Saved, own_share, saved_in, ve
 from dtensor.checkpoint._errors import HALF_LOADED, UNCHANGED
 from dtensor.checkpoint._lazy import Lazy, halves, leaves, volume
 from dtensor.checkpoint._team import Team
-from dtensor.checkpoint._tensors import allocated, as_bytes, parts
+from dtensor.checkpoint._tensors import allocated, parts
 
 
 class Read(NamedTuple):

@@ -25,10 +25,10 @@ from torch import Tensor
 from dtensor._conversion.boxes import Region
 from dtensor._errors import CheckpointError
 from dtensor._layout.strides import contiguous_strides
+from dtensor._moves.control import as_bytes
 from dtensor.checkpoint._checksums import BLOCK_BYTES, Digest, File, Saved, checksum_of, read_at
 from dtensor.checkpoint._errors import listed, require_few_dimensions
 from dtensor.checkpoint._lazy import Lazy, volume
-from dtensor.checkpoint._tensors import as_bytes
 
 DTYPES = {
     "BOOL": torch.bool,

@@ -8,6 +8,7 @@ from typing import Any, final
 from torch import Tensor
 
 from dtensor._errors import CheckpointError
+from dtensor._moves.control import as_bytes
 from dtensor.checkpoint._checksums import BLOCK_BYTES, checksum_of
 from dtensor.checkpoint._lazy import Lazy
 from dtensor.checkpoint._safetensors import (
@@ -20,7 +21,6 @@ from dtensor.checkpoint._safetensors import (
     seed_of,
     size_of,
 )
-from dtensor.checkpoint._tensors import as_bytes
 
 _BLANK = checksum_of(b"")
 _CODES = {dtype: code for code, dtype in DTYPES.items()}

@@ -1,6 +1,5 @@
 """Making a tensor ready for its local part to be read from, or written to, directly."""
 
-import ctypes
 from typing import Any
 
 import torch
@@ -49,8 +48,3 @@ def parts(tensor: Tensor) -> list[tuple[Region, Tensor]]:
         for number, chunk in enumerate(foreign.__create_chunk_list__())
         if 0 not in chunk.sizes
     ]
-
-
-def as_bytes(tensor: Tensor) -> memoryview:
-    """The memory of a contiguous CPU tensor, which must outlive the result. It needs no NumPy."""
-    return memoryview((ctypes.c_ubyte * tensor.nbytes).from_address(tensor.data_ptr())).cast("B")
