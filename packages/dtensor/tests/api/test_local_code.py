@@ -96,6 +96,30 @@ def test_equal_replicas_pass_uncounted():
     assert on_mesh(run, (2, 2)) == [0] * 4
 
 
+@pytest.mark.parametrize(
+    "call",
+    [
+        torch.rand_like,
+        lambda x: x.new_ones(2),
+        lambda x: x.zero_(),
+        lambda x: x.fill_(1),
+        lambda x: x.normal_(),
+        lambda x: x.random_(3),
+        lambda x: x.exponential_(),
+        lambda x: x.bernoulli_(torch.full((2, 2), 0.5)),
+        lambda x: x.addmm(torch.ones(2, 2), torch.ones(2, 2), beta=0),
+    ],
+)
+def test_replicas_may_differ_where_they_are_not_read(call):
+    def run(mesh):
+        x = dtensor.empty(2, 2, device_mesh=mesh)
+        x._local_tensor.fill_(funcol.get_rank())
+        with check_replicas():
+            call(x)
+
+    on_mesh(run, (2,))
+
+
 @pytest.mark.parametrize("kind", ["plain tensor", "replicated DTensor"])
 def test_unequal_replicas_raise_on_every_rank(kind):
     def run(mesh):

@@ -100,6 +100,7 @@ def _filling(
 def _distribution(fill: Operator, from_bits: Any, *others: Any) -> None:
     """Declare a fill, with its functional variant and the `others` that are made of it."""
     declare(fill, from_bits=from_bits)
+    declare(fill.overloadpacket, overwrites=True)
     ops: list[Any] = [fill, functional_variant(fill) or [], *others]
     declare(ops, handler=functools.partial(_filling, fill))
 

@@ -46,7 +46,7 @@ pointwise(aten.clone, linear="self", commutes=REDUCTIONS)
 pointwise(aten.copy, linear="self src", commutes=REDUCTIONS, overwrites=True)
 pointwise(aten.fill, overwrites=True)
 pointwise(aten.where, linear="self other", commutes=REDUCTIONS)
-pointwise(aten.zero, linear="self", commutes=REDUCTIONS)
+pointwise(aten.zero, linear="self", commutes=REDUCTIONS, overwrites=True)
 
 pointwise(
     [

@@ -78,7 +78,7 @@ def _claimed(record: Record, args: Sequence[Any], kwargs: dict[str, Any]) -> lis
     if record.schema.is_view:
         return []
     cls, found = Sharded._public, []
-    unread = (*record.schema.written, *_unread(record, kwargs))
+    unread = (*record.schema.written, *unread_in(record, kwargs))
     for name, given in (*zip(record.schema.names, args, strict=False), *kwargs.items()):
         if isinstance(given, (list, tuple)) and given and type(given[0]) is float:
             found.append(sum(given, 0.0))  # An optimizer has a step size for each parameter.
@@ -88,7 +88,7 @@ def _claimed(record: Record, args: Sequence[Any], kwargs: dict[str, Any]) -> lis
     return found
 
 
-def _unread(record: Record, kwargs: dict[str, Any]) -> tuple[str, ...]:
+def unread_in(record: Record, kwargs: dict[str, Any]) -> tuple[str, ...]:
     """The arguments that may hold anything, as those from `torch.empty` do."""
     is_ignored = record.overwrites or record.is_blank or kwargs.get("beta") == 0
     return (*record.ignores, *record.schema.outs, *record.schema.names[:is_ignored])
@@ -121,7 +121,7 @@ def label_call(
 
 def _is_read(tensor: Sharded, record: Record, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
     """What is written to may be filled piece by piece, and is looked at when it is next read."""
-    given, unread = record.schema.named(args, kwargs), _unread(record, kwargs)
+    given, unread = record.schema.named(args, kwargs), unread_in(record, kwargs)
     spared = flattened([given.get(name) for name in (*unread, *record.schema.written)])
     return not record.schema.is_view and not any(tensor is each for each in spared)
 

@@ -3,14 +3,14 @@
 from collections.abc import Sequence
 from typing import Any, final
 
-import torch
 from torch import Tensor
 
 from dtensor._errors import ShardingError
 from dtensor._layout.meshes import common_mesh
 from dtensor._moves.control import Control, digest
 from dtensor._planning.call import flattened
-from dtensor._planning.schema import describe
+from dtensor._planning.record import record_of
+from dtensor._runtime.steps import unread_in
 from dtensor._tensor import DTensor
 from dtensor._torch import DispatchMode, Operator, unrecorded
 
@@ -53,27 +53,16 @@ class _ReplicaCheck(DispatchMode):
     ) -> Any:
         kwargs = kwargs or {}
         if DTensor in types:
-            schema = describe(func)
+            schema, unread = record_of(func).schema, unread_in(record_of(func), kwargs)
             given = dict(zip(schema.names, args, strict=False)) | kwargs
             meshes = [t.device_mesh for t in flattened(given) if isinstance(t, DTensor)]
             mesh = common_mesh(meshes)
-            # What these overwrite may be uninitialised.
-            unread = schema.outs + (("self",) if func.overloadpacket in _OVERWRITING else ())
             if mesh.get_coordinate() is not None and not schema.is_view:
                 for name, value in given.items():
                     for tensor in flattened(value) if name not in unread else ():
                         if isinstance(tensor, Tensor):
                             _compare(tensor, mesh, f"argument {name!r} of {func}")
         return func(*args, **kwargs)
-
-
-_OVERWRITING = {
-    getattr(torch.ops.aten, name)
-    for name in (
-        *("copy_", "fill_", "zero_", "normal_", "uniform_", "bernoulli_", "random_"),
-        *("empty_like", "zeros_like", "ones_like", "full_like", "new_empty", "new_zeros"),
-    )
-}
 
 
 def _compare(tensor: Tensor, mesh: Any, what: str) -> None:
