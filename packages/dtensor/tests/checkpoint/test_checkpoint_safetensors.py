@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import weakref
 
 import pytest
 import torch
@@ -261,6 +262,25 @@ def test_a_meta_buffer_stays_the_same_object(tmp_path):
     save_safetensors(holding({"x": WHOLE}), tmp_path)
     load_safetensors(holding({"x": (buffer := WHOLE.to("meta"))}), tmp_path)
     assert torch.equal(buffer, WHOLE)
+
+
+@pytest.mark.parametrize("is_pinned", [False, True])
+@pytest.mark.parametrize("is_sharded", [False, True])
+def test_a_meta_parameter_keeps_its_hooks(tmp_path, is_sharded, is_pinned):
+    save_safetensors(nn.Linear(4, 4), tmp_path)
+
+    def rank():
+        layer, calls = nn.Linear(4, 4, device="meta"), []
+        if is_sharded:
+            parallelize_module(layer, init_device_mesh("cpu", (2,)), ColwiseParallel())
+        layer.weight.register_hook(lambda grad: calls.append("gradient"))
+        layer.weight.register_post_accumulate_grad_hook(lambda _: calls.append("accumulated"))
+        _pin = weakref.ref(layer.weight) if is_pinned else None
+        load_safetensors(layer, tmp_path)
+        layer(torch.ones(2, 4)).sum().backward()
+        return calls
+
+    assert funcol.simulate(rank, 2) == [["gradient", "accumulated"]] * 2
 
 
 def test_a_meta_buffer_that_nothing_computes_is_reported(tmp_path):

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from dtensor._conversion.boxes import cut
 from dtensor._errors import CheckpointError
 from dtensor._tensor import DTensor
+from dtensor._torch import accumulation_hooks, gradient_hooks, set_hook_tables
 from dtensor.checkpoint._tensors import allocated, parts
 from dtensor.checkpoint._torch import meta_double, unsaved_buffers
 
@@ -22,7 +23,7 @@ def device_of(model: nn.Module) -> str:
 
 
 def materialize(model: nn.Module, values: list[tuple[Tensor, Tensor]]) -> None:
-    """Turn each meta tensor into its partner. Ties, and an optimizer's references, stay good."""
+    """Turn each meta tensor into its partner. Ties, hooks and an optimizer's references stay."""
     for old, new in values:
         if isinstance(old, nn.Parameter):
             new = nn.Parameter(new, old.requires_grad)
@@ -36,6 +37,10 @@ def materialize(model: nn.Module, values: list[tuple[Tensor, Tensor]]) -> None:
                 for path in [path for path, held in named(remove_duplicate=False) if held is old]:
                     owner, _, name = path.rpartition(".")
                     setattr(model.get_submodule(owner), name, new)
+        else:
+            new = old
+        # Even after a swap, autograd would run the hooks only for the former content.
+        set_hook_tables(new, gradient_hooks(old), accumulation_hooks(old))
 
 
 def rebuilt_buffers(model: nn.Module) -> list[tuple[Tensor, Tensor]]:
