@@ -4,7 +4,7 @@ from collections import defaultdict
 
 import pytest
 
-_FEW = 4
+_FEW = 2
 
 
 def pytest_addoption(parser):

@@ -8,6 +8,7 @@ import pytest
 import torch
 from compiling import GPU_NOTICES, resident_jobs
 from hypothesis import HealthCheck, settings
+from sampling import mark_other_cases
 
 import funcol
 
@@ -41,7 +42,8 @@ def pytest_configure(config):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
-    """Under `--dist loadgroup`, only one worker starts real ranks and loads their compilers."""
+    mark_other_cases(items)
+    # Under `--dist loadgroup`, only one worker starts real ranks and loads their compilers.
     if config.pluginmanager.hasplugin("xdist"):
         for item in items:
             if "on_ranks" in item.fixturenames:

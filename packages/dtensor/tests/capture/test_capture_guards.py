@@ -166,6 +166,7 @@ def test_each_change_is_noticed(name):
 
 
 @pytest.mark.parametrize("seed", range(20))
+@pytest.mark.sampled(8)
 def test_no_history_of_changes_gives_a_stale_result(seed):
     torch.manual_seed(seed)
     choose = random.Random(seed)
@@ -174,6 +175,7 @@ def test_no_history_of_changes_gives_a_stale_result(seed):
 
 
 @pytest.mark.parametrize("seed", range(8))
+@pytest.mark.sampled(3)
 def test_nor_does_one_of_a_sharded_model(seed):
     def rank():
         mesh, choose, world = (

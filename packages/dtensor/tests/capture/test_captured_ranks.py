@@ -75,6 +75,7 @@ FUNCTIONS = {
 
 @pytest.mark.parametrize("backend", ["native", "legacy"])
 @pytest.mark.parametrize("name", FUNCTIONS)
+@pytest.mark.sampled
 def test_a_replay_has_one_devices_results_and_writes(name, backend):
     function = FUNCTIONS[name]
     captured = capture(function)  # The ranks share it.

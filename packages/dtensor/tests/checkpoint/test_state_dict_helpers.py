@@ -81,5 +81,6 @@ def _round_trips(shape, names):
 @pytest.mark.parametrize(
     ("shape", "names"), [((2,), ("dp",)), ((2,), ("tp",)), ((2, 2), ("dp", "tp"))]
 )
+@pytest.mark.sampled(2)
 def test_every_option_gives_the_plain_models_state_and_loads_into_shards(on_ranks, shape, names):
     on_ranks(_round_trips, shape, names, size=torch.Size(shape).numel())

@@ -311,6 +311,7 @@ def test_at_the_boundary(on_ranks, scenario, compiler, backend):
 
 @compilers("eager", "inductor")
 @pytest.mark.parametrize("scenario", ALSO_ON_INDUCTOR)
+@pytest.mark.sampled
 def test_the_constructor(on_ranks, scenario, compiler, backend):
     on_ranks(scenario, compiler, backend=backend)
 

@@ -102,6 +102,7 @@ def folder(tmp_path_factory):
     ],
     ids=["partial", "columns", "units", "sub-mesh", "three ranks", "legacy", "region"],
 )
+@pytest.mark.sampled(3)
 def test_another_job_misses_once(folder, change):
     assert hits(job(folder, **change)) == 0
     again = job(folder, **change)

@@ -167,6 +167,7 @@ def test_a_decoder_trains_as_on_one_device(on_ranks, compiler, backend):
         distributed_module_with_buffers,
     ],
 )
+@pytest.mark.sampled
 def test_modules(on_ranks, scenario, compiler, backend):
     on_ranks(scenario, compiler, backend=backend)
 

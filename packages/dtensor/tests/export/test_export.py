@@ -52,6 +52,7 @@ TABLE = {
 @on_every_device
 @both_forms
 @pytest.mark.parametrize("case", TABLE)
+@pytest.mark.sampled
 def test_collectives_and_outputs(case, decomposed):
     make, shape, strategies, counts = TABLE[case]
     model = here(make())
@@ -76,6 +77,7 @@ def test_the_namespace_is_that_of_the_back_end(backend):
 @on_every_device
 @both_forms
 @pytest.mark.parametrize(("hidden", "ranks"), [(8, 1), (7, 2), (2, 3)])
+@pytest.mark.sampled
 def test_gradients_with_uneven_and_empty_shards(hidden, ranks, decomposed):
     model = here(nn.Sequential(nn.LayerNorm(6), mlp(6, hidden), mlp(6, hidden)))
     x = here(torch.randn(2, 3, 6))

@@ -181,6 +181,7 @@ def test_a_decomposed_program_refuses_gradients_of_a_bare_local_tensor(view):
 
 
 @pytest.mark.parametrize("token", [6, -1])
+@pytest.mark.sampled(1)
 def test_a_token_that_no_rank_has_raises_in_graphs(token):
     model, example = nn.Sequential(nn.Embedding(6, 4)), torch.tensor([1, 5])
     plan = {"0": RowwiseParallel}

@@ -45,6 +45,7 @@ def test_one_hot_refuses_a_class_out_of_range_on_every_rank(shift, count, mode):
 @pytest.mark.parametrize(
     "options", [{}, {"tol": 2.0}, {"tol": torch.tensor(2.0)}, {"atol": torch.tensor(2.0)}], ids=str
 )
+@pytest.mark.sampled
 def test_matrix_rank_writes_its_output(options, length, mode):
     def rank_into(matrices, out):
         assert torch.linalg.matrix_rank(matrices, **options, out=out) is out

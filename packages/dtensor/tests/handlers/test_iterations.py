@@ -28,6 +28,7 @@ class Traffic(TorchDispatchMode):
 
 @pytest.mark.parametrize("shape", [(64, 64), (192, 64), (64, 192), (16, 512)], ids=str)
 @pytest.mark.parametrize("placements", [[S0, R], [S1, R], [S0, S0], [S0, S1]], ids=str)
+@pytest.mark.sampled
 def test_muon_sends_about_its_matrix_once(shape, placements):
     # Whole numbers, so that the first norm does not depend on the order of its sum.
     grad = torch.randint(-2, 3, shape, generator=torch.Generator().manual_seed(0)).float()

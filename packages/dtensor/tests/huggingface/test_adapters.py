@@ -81,6 +81,7 @@ def trained(model, mesh=None):
 @pytest.mark.parametrize("is_dora", [False, True], ids=["LoRA", "DoRA"])
 @pytest.mark.parametrize("order", ["before", "after"])
 @pytest.mark.parametrize(("kind", "sizes"), [*(("llama", m) for m in MESHES), ("gpt2", "tp")])
+@pytest.mark.sampled
 def test_an_adapter_trains_saves_loads_and_merges(folder_of, tmp_path, kind, sizes, order, is_dora):
     folder, expected = folder_of(kind), adapted(plain(folder_of(kind)), is_dora)
     losses = trained(expected)
@@ -106,6 +107,7 @@ def test_an_adapter_trains_saves_loads_and_merges(folder_of, tmp_path, kind, siz
 
 @pytest.mark.parametrize("is_dora", [False, True], ids=["LoRA", "DoRA"])
 @pytest.mark.parametrize("sizes", ["tp", "dp x tp"])
+@pytest.mark.sampled(1)
 def test_either_order_sends_the_same(folder_of, sizes, is_dora):
     def rank(order):
         model = sharded(folder_of("llama"), mesh := mesh_of(MESHES[sizes]), is_dora, order)
@@ -126,6 +128,7 @@ def test_either_order_sends_the_same(folder_of, sizes, is_dora):
 
 
 @pytest.mark.parametrize("is_dora", [False, True], ids=["LoRA", "DoRA"])
+@pytest.mark.sampled(1)
 def test_a_second_adapter_is_sharded_too(folder_of, is_dora):
     losses = trained(adapted(adapted(plain(folder_of("llama")), False), is_dora, "second"))
 

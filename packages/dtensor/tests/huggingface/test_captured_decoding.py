@@ -74,6 +74,7 @@ def states_of(cache):
         for i, kind in enumerate(TYPES.split())
     ],
 )
+@pytest.mark.sampled(3)
 def test_each_architecture_has_one_processs_tokens_on_two_ranks(kind):
     assert captured_types.verdict(CLASSES["causal"][kind], 2) == ("captured", "")
 
@@ -89,6 +90,7 @@ def test_each_architecture_has_one_processs_tokens_on_two_ranks(kind):
         ("mistral", "beams"),
     ],
 )
+@pytest.mark.sampled(4)
 def test_generate_has_the_same_tokens_scores_and_cache(folder_of, kind, mode):
     expected = generate(plain(folder_of(kind)), **MODES[mode])
 
@@ -115,6 +117,7 @@ def test_a_rank_with_no_key_head_replays_too(folder_of):
 
 
 @pytest.mark.parametrize("kind", ["llama", "mistral", "t5"])
+@pytest.mark.sampled(2)
 def test_any_prompt_and_a_cache_that_grows_take_few_traces(folder_of, kind):
     options = {} if kind == "t5" else {"max_position_embeddings": 2048}
     model, theirs = (

@@ -51,6 +51,7 @@ def refusals(ranks, error, load):
     ],
     ids=str,
 )
+@pytest.mark.sampled(3)
 def test_a_model_comes_in_shards_and_goes_back_whole(folder_of, tmp_path, kind, sizes):
     expected = plain(folder_of(kind))
 
@@ -81,6 +82,7 @@ def test_all_ranks_share_each_layer_by_default_and_one_process_shards_nothing(fo
 
 
 @pytest.mark.parametrize("kind", ["llama", "gpt2", "t5"])
+@pytest.mark.sampled(1)
 def test_tracing_one_block_of_each_kind_gives_the_plan_of_the_whole(folder_of, kind):
     def rank():
         mesh, whole = mesh_of({"tp": 2}), plain(folder_of(kind))
@@ -126,6 +128,7 @@ def generated(model, way, folder_of):
         *((kind, "tp", way) for kind in ("mistral", "t5") for way in ("sampling", "static")),
     ],
 )
+@pytest.mark.sampled(5)
 def test_generate_gives_the_tokens_of_one_process(folder_of, kind, mesh, way):
     expected = generated(plain(folder_of(kind)), way, folder_of)
 
@@ -136,6 +139,7 @@ def test_generate_gives_the_tokens_of_one_process(folder_of, kind, mesh, way):
 
 
 @pytest.mark.parametrize("kind", ["llama", "mistral"])
+@pytest.mark.sampled(1)
 def test_a_static_cache_is_split_by_heads_and_costs_no_more_collectives(folder_of, kind):
     def rank():
         model, counts = from_pretrained(folder_of(kind), mesh_of({"tp": 2})), []

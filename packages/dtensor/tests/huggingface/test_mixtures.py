@@ -34,6 +34,7 @@ def generated(model, **options):
     ],
     ids=str,
 )
+@pytest.mark.sampled(3)
 def test_it_loads_trains_generates_and_saves(folder_of, tmp_path, kind, sizes, most):
     options = {} if kind == "mamba" else {"output_router_logits": True}
 
@@ -57,6 +58,7 @@ def test_it_loads_trains_generates_and_saves(folder_of, tmp_path, kind, sizes, m
 
 @pytest.mark.parametrize("ranks", [2, 3, 4])
 @pytest.mark.parametrize("kind", ["mixtral", "gpt_oss"])
+@pytest.mark.sampled(2)
 def test_captured_steps_follow_the_routing(folder_of, kind, ranks):
     def rank():
         model = from_pretrained(folder_of(kind), capture=True)
@@ -69,6 +71,7 @@ def test_captured_steps_follow_the_routing(folder_of, kind, ranks):
 
 @pytest.mark.parametrize("cache", ["dynamic", "static"])
 @pytest.mark.parametrize("ranks", [2, 4])
+@pytest.mark.sampled
 def test_a_block_takes_two_all_reduces_a_token(folder_of, ranks, cache):
     def rank():
         model = from_pretrained(folder_of("mixtral"))

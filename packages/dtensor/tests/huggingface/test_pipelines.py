@@ -392,6 +392,7 @@ def llama(kind=transformers.LlamaForCausalLM, **settings):
 
 
 @pytest.mark.parametrize("sizes", [PP, {"pp": 2, "dp": 2}], ids=str)
+@pytest.mark.sampled(1)
 def test_stages_that_were_built_with_other_seeds_get_the_first_ranks_values(sizes):
     def built(seed):
         torch.manual_seed(seed)

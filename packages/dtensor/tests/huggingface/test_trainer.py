@@ -123,6 +123,7 @@ USUAL = [("all weights", "tp"), ("all weights", "dp"), ("LoRA", "dp x tp")]
         for mesh in MESHES
     ],
 )
+@pytest.mark.sampled(2)
 def test_it_logs_and_saves_what_one_process_does(on_ranks, folder_of, tmp_path, case, mesh):
     (kind, options), sizes = CASES[case], MESHES[mesh]
     folder = folder_of(kind)
@@ -147,6 +148,7 @@ def test_it_logs_and_saves_what_one_process_does(on_ranks, folder_of, tmp_path, 
         pytest.param("llama", True, "dp x tp", "dp x tp", marks=pytest.mark.exhaustive),
     ],
 )
+@pytest.mark.sampled(1)
 def test_a_run_resumes_on_any_mesh(on_ranks, folder_of, tmp_path, kind, adapts, before, after):
     folder, options = folder_of(kind), {"adapts": adapts}
     history, weights, _ = trained(folder, None, tmp_path / "alone", options)

@@ -106,6 +106,7 @@ WAYS = {
 
 @pytest.mark.parametrize("is_global", [True, False], ids=["one batch", "own batches"])
 @pytest.mark.parametrize("way", WAYS)
+@pytest.mark.sampled
 def test_training_on_them_sends_what_it_does_on_one_mesh(way, is_global):
     usual = on_mesh(lambda m: trained(m["tp"], m["dp"], is_global), (4, 2), ("dp", "tp"))
     assert on_mesh(lambda m: trained(*WAYS[way](m), is_global), (2, 2, 2), NAMES) == usual

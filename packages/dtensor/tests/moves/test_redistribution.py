@@ -124,6 +124,7 @@ def arranged(draw, shape, mesh_shape):
 )
 @settings(max_examples=15)
 @given(data=st.data())
+@pytest.mark.sampled(1)
 def test_random_pairs_on_a_grid(mesh_shape, data):
     x = sample(*data.draw(st.sampled_from(SHAPES)))
     stops = data.draw(st.lists(arranged(x.shape, mesh_shape), min_size=7, max_size=7))

@@ -75,6 +75,7 @@ def test_add_without_communication(left, right, result):
         (torch.addcmul, [(4,), (2, 4), (2, 1)]),
     ],
 )
+@pytest.mark.sampled
 def test_any_placements_give_the_plain_result(fn, shapes, mesh_shape):
     tensors = [sample(*shape) for shape in shapes]
     check_all(fn, *tensors, mesh_shape=mesh_shape, reductions=("sum", "avg", "max"), limit=20)

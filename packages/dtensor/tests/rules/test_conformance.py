@@ -70,6 +70,11 @@ def sabotaged(folder, *arguments):
     return done, [json.loads(line) for line in log.read_text().splitlines()]
 
 
+@pytest.mark.parametrize(
+    "device",
+    ["cpu", pytest.param("cuda", marks=[pytest.mark.gpu, pytest.mark.exhaustive])],
+    indirect=True,
+)
 def test_a_seeded_slice_gives_the_plain_results(device):
     done = python(
         "-m", "conformance", "--pick=70", "--samples=1", "--no-peer", f"--device={device}"

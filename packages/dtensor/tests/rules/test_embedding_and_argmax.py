@@ -76,6 +76,7 @@ VALUES = {
 
 @pytest.mark.parametrize("mesh_shape", [(3,), (2, 2)], ids=str)
 @pytest.mark.parametrize("x", VALUES.values(), ids=VALUES)
+@pytest.mark.sampled
 def test_the_first_extreme_wins_and_nan_beats_all(x, mesh_shape):
     def extremes(x):
         positions = x.argmax(), x.argmin(keepdim=True), x.argmax(1), x.argmin(0, keepdim=True)

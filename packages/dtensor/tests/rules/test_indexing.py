@@ -82,6 +82,7 @@ def made(case):
 @pytest.mark.filterwarnings("ignore:index_reduce")
 @pytest.mark.parametrize("mesh_shape", [(4,), (2, 2)], ids=str)
 @pytest.mark.parametrize("case", CASES.values(), ids=CASES)
+@pytest.mark.sampled
 def test_any_placements_give_the_plain_result(case, mesh_shape):
     check_all(*made(case), mesh_shape=mesh_shape, limit=LIMIT)
 

@@ -62,6 +62,7 @@ NORMS = {
 @pytest.mark.parametrize(
     ("shard", "ways"), [(S0, 2), (Shard(0, unit=2), 2), (Shard(0, period=3), 2), (S0, 4)], ids=str
 )
+@pytest.mark.sampled
 def test_each_direction_sends_one_collective_of_statistics(name, shard, ways):
     (norm, kind), tensors = NORMS[name], (sample(2, 3, 6), sample(6), sample(6))
     placements = [shard.along(2), shard, shard]

@@ -81,6 +81,7 @@ def test_products_are_exact_at_every_edge_of_a_tile(first, second, calls):
     [((2, 64), 256, 384), ((5,), 203, 331), ((3, 1, 7), 9, 4001), ((4,), 20_000, 2)],
     ids=["whole tiles", "uneven", "narrow", "an empty shard"],
 )
+@pytest.mark.sampled
 def test_layers_and_their_gradients_are_exact(tokens, width, hidden, bias, calls):
     def run():
         plain, model = plain_and_sharded(width, hidden, bias)

@@ -61,6 +61,7 @@ MOVES = {
 
 @pytest.mark.parametrize("mesh_shape", [(3,), (2, 2)], ids=str)
 @pytest.mark.parametrize("fn", MOVES.values(), ids=MOVES)
+@pytest.mark.sampled
 def test_moving_elements_about(fn, mesh_shape):
     check_all(fn, sample(5, 6), mesh_shape=mesh_shape, reductions=("sum", "max"), limit=14)
 

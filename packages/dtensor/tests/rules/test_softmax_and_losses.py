@@ -81,6 +81,7 @@ BY_ELEMENT = {
 
 @pytest.mark.parametrize("name", BY_ELEMENT)
 @pytest.mark.parametrize("reduction", REDUCTIONS)
+@pytest.mark.sampled
 def test_losses_by_element(name, reduction):
     fn = functools.partial(BY_ELEMENT[name], reduction=reduction)
     tensors = torch.rand(2, 5, 6, dtype=torch.float64)
@@ -104,6 +105,7 @@ def test_margin_losses(reduction):
 @pytest.mark.parametrize("reduction", REDUCTIONS)
 @pytest.mark.parametrize("weight", [None, WEIGHT], ids=["unweighted", "weighted"])
 @pytest.mark.parametrize("smoothing", [0, 0.1])
+@pytest.mark.sampled
 def test_cross_entropy_in_any_placement(reduction, weight, smoothing):
     weight = weight if weight is None else here(weight)
     fn = functools.partial(

@@ -46,6 +46,7 @@ def test_a_reduction_of_whole_rows_needs_no_communication(name):
 
 @pytest.mark.parametrize("name", OVER_DIMS)
 @pytest.mark.parametrize("mesh_shape", [(3,), (2, 2)], ids=str)
+@pytest.mark.sampled
 def test_reductions_in_any_placement(name, mesh_shape):
     def reduce(x):
         return OVER_DIMS[name](x, dim=(0, -1), keepdim=mesh_shape == (3,))

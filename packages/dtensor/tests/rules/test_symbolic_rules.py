@@ -170,6 +170,7 @@ def combinations(names, splits):
 
 
 @pytest.mark.parametrize(("name", "split"), list(combinations(CASES, ON_ONE_DIMENSION)))
+@pytest.mark.sampled(3)
 def test_one_trace_serves_all_sizes(name, split):
     # Only an uneven batch has rows to send in that move, and PyTorch treats an empty message apart.
     traces = 2 if (name, split) == ("periodic_to_plain", "batch") else 1

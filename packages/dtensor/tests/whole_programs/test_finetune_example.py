@@ -173,6 +173,7 @@ def test_one_process_is_an_ordinary_loop_with_dropout_and_clipping(files, alone)
         pytest.param("neox", 2, 2, marks=pytest.mark.exhaustive),
     ],
 )
+@pytest.mark.sampled(2)
 def test_a_mesh_gives_the_losses_and_the_model_of_one_process(
     example, files, alone, tmp_path, kind, dp, tp
 ):
@@ -404,6 +405,7 @@ def test_a_checkpoint_of_another_run_is_refused_and_kept(example, files, alone, 
     assert "cannot resume from" in refusal(example, arguments(files, tmp_path / "out"))
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("device", [pytest.param("cuda", marks=pytest.mark.gpu)], indirect=True)
 def test_torchrun_trains_on_gpus(example, files, tmp_path, device):
     options = ["--device", device, "--steps", 3]

@@ -198,6 +198,7 @@ EVENTS = [
 
 @pytest.mark.parametrize("way", WAYS)
 @pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.sampled
 def test_a_history_gives_the_plain_models_results(seed, way, tmp_path):
     (shape, own), choices = WAYS[way], f"{way} {seed}"
     model = Model(Recomputing(), Recomputing()).double()

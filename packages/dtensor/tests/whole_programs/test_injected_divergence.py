@@ -96,6 +96,7 @@ def test_one_divergence_is_caught_at_once(kind, seed):
 
 
 @pytest.mark.parametrize("seed", cases(2, 18))
+@pytest.mark.sampled(1)
 def test_a_thousand_steps_with_noise_in_the_last_bits_raise_nothing(seed):
     """With one batch the loss converges, and the gradients become differences of equal numbers."""
     options = [{}, {"batches": 1}, {"dtype": torch.bfloat16}][(seed + seed // 3) % 3]

@@ -85,6 +85,7 @@ def job(device):
 
 
 @pytest.mark.parametrize("backend", ["native", "legacy"])
+@pytest.mark.sampled(1)
 def test_three_processes(on_ranks, backend, device):
     native, tensors = zip(*on_ranks(job, device, size=3, backend=backend), strict=True)
     assert native == (backend == "native",) * 3

@@ -147,6 +147,7 @@ def test_the_cache_is_sharded_by_key_head(on_processes):
 )
 @pytest.mark.parametrize("attention", ["sdpa", "eager"])
 @pytest.mark.parametrize("prompt", [PROMPT, PADDED_BATCH], ids=["single", "padded"])
+@pytest.mark.sampled
 def test_the_same_holds_for_other_ways_to_decode(prompt, attention, context, ranks):
     args = (small_llama(attention), prompt, context)
     results = funcol.simulate(decode_sharded, ranks, args=args)

@@ -110,6 +110,7 @@ def error(actual, expected):
 @on_every_device
 @pytest.mark.parametrize("parameters", ["plain", "replicated"])
 @pytest.mark.parametrize("name", MODELS)
+@pytest.mark.sampled
 def test_a_sharded_batch_gives_one_process_outputs_and_gradients(name, parameters):
     model, batch = here(build(name)), {key: here(x) for key, x in batch_for(name).items()}
     tolerance = 1e-5

@@ -48,6 +48,7 @@ def check(layer, setup, given):
         for (i, kind), (j, setup) in itertools.product(enumerate(KINDS), enumerate(SETUPS))
     ],
 )
+@pytest.mark.sampled(8)
 def test_results_and_gradients_are_one_devices(kind, setup):
     """Of 3 ranks the last has none of the 4 experts, and some ranks have none of 1 token."""
     layer = layer_of(kind)
@@ -82,6 +83,7 @@ def sent(report, phase):
     "setup",
     ["replicated on 2", "replicated on 3", "hidden on 2", "hidden on 3", "both, replicated"],
 )
+@pytest.mark.sampled
 def test_replicated_tokens_take_one_all_reduce(setup, kind, routing):
     layer, setup = layer_of(kind), SETUPS[setup]
     call = call_of(layer, routing)
@@ -101,6 +103,7 @@ def test_replicated_tokens_take_one_all_reduce(setup, kind, routing):
 @pytest.mark.parametrize("routing", ["mixed", 0])
 @pytest.mark.parametrize("kind", ["mixtral grouped_mm", "gpt_oss eager", "sorted grouped_mm"])
 @pytest.mark.parametrize("setup", ["sharded on 2", "sharded on 3", "both, sharded"])
+@pytest.mark.sampled
 def test_sharded_tokens_travel_once_each_way(setup, kind, routing):
     layer, setup = layer_of(kind), SETUPS[setup]
     call = call_of(layer, routing)

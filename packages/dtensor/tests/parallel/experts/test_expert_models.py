@@ -93,6 +93,7 @@ def train(model, batches_at, **arguments):
 
 @pytest.mark.parametrize("is_normed", [False, pytest.param(True, marks=pytest.mark.exhaustive)])
 @pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.sampled(4)
 def test_fully_shard_with_own_batches(layout, is_normed):
     check_own_batches(layout, mixture(is_normed=is_normed))
 
@@ -143,6 +144,7 @@ def check_own_batches(layout, model, prepare=shard):
         *((layout, False) for layout in ("same of 3", "other dimension", "beside tp")),
     ],
 )
+@pytest.mark.sampled(3)
 def test_a_batch_that_is_one_dtensor(layout, is_fully_sharded):
     (shape, names, data_of), model = LAYOUTS[layout], mixture()
     expected = list(train(copy.deepcopy(model), lambda step: [batches(2, step).flatten(0, 1)]))

@@ -58,6 +58,7 @@ BYPASSES = {"itself": lambda x: x, "scaled": lambda x: x * 2, "zeros": torch.zer
 @pytest.mark.parametrize("mesh", ["2", "tp"])
 @pytest.mark.parametrize("case", ["usual", "first", "frozen", "recomputed", "no root"])
 @pytest.mark.parametrize("bypass", BYPASSES)
+@pytest.mark.sampled
 def test_a_rank_may_use_none_of_a_units_parameters(bypass, case, mesh):
     class Skipping(Block):
         def forward(self, x):

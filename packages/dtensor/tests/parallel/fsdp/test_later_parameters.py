@@ -50,6 +50,7 @@ CHANGES = {
 
 @pytest.mark.parametrize("mesh", ["2", "tp"])
 @pytest.mark.parametrize("change", CHANGES)
+@pytest.mark.sampled
 def test_parameters_that_come_later_are_taken_in(change, mesh):
     train_alike(Model(), loss, mesh, change=CHANGES[change])
 

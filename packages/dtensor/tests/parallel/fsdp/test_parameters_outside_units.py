@@ -90,6 +90,7 @@ LOSSES = {
 
 @pytest.mark.parametrize("mesh", ["2", "tp"])
 @pytest.mark.parametrize("loss", LOSSES)
+@pytest.mark.sampled
 def test_any_use_gives_the_mean_gradient(loss, mesh):
     train_alike(Model(), LOSSES[loss], mesh)
 

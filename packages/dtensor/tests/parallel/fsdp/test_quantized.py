@@ -71,6 +71,7 @@ def gradients(model, batch):
 @pytest.mark.parametrize("is_global", [True, False], ids=["one batch", "own batches"])
 @pytest.mark.parametrize("shape", [(2,), (4,), (2, 2)], ids=str)
 @pytest.mark.parametrize("build", [qlora, int8])
+@pytest.mark.sampled
 def test_quantized_weights_stay_packed_and_give_one_devices_gradients(build, shape, is_global):
     batch = BATCH if is_global else BATCH[:4]
     expected, (loss, grads) = build(), gradients(build(), batch)

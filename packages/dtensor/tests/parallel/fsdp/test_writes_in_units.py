@@ -33,6 +33,7 @@ WRITES = {
 
 @pytest.mark.parametrize("mesh", ["3", "tp"])
 @pytest.mark.parametrize("write", WRITES)
+@pytest.mark.sampled
 def test_writes_in_a_forward_pass_are_kept(write, mesh):
     class Clamping(Block):
         def forward(self, x):

@@ -101,6 +101,7 @@ def check(model, ranks, least_share=0.9):
 
 @pytest.mark.parametrize("name", NAMED)
 @pytest.mark.parametrize("ranks", [pytest.param(2, marks=pytest.mark.exhaustive), 3])
+@pytest.mark.sampled(3)
 def test_outputs_gradients_and_collectives(name, ranks):
     kind, published, settings = NAMED[name]
     cls = getattr(transformers, kind)
@@ -140,6 +141,7 @@ def test_other_causal_models(name, attention):
         ("bart", 2, 2),
     ],
 )
+@pytest.mark.sampled(3)
 def test_todays_models(kind, ranks, collectives):
     outcome = outcome_of(kind, ranks)
     assert outcome.verdict == "passed", outcome.note

@@ -228,6 +228,7 @@ def test_with_sequence_parallelism(deal, length):
 
 @pytest.mark.parametrize(("key_heads", "ways"), [(1, 2), (2, 4)])
 @pytest.mark.parametrize("form", ["gqa", "eager"])
+@pytest.mark.sampled
 def test_beside_a_sharded_batch(key_heads, ways, form):
     model = Attention(key_heads=key_heads, form=form)
     forward, backward = train(model, model.plan(), (2, ways), [S0, R])
@@ -374,6 +375,7 @@ def test_a_large_batch_takes_no_other_collectives(autocast):
     ("attention", "cache"),
     [("sdpa", "dynamic"), ("sdpa", "padded"), ("eager", "dynamic"), ("sdpa", "static")],
 )
+@pytest.mark.sampled
 def test_decoding_keeps_the_cache_sharded_and_plans_nothing(monkeypatch, build, attention, cache):
     (model, plan), tokens = build(attention), torch.randint(2, 11, (2, 9))
     mask, planned, make_plan = torch.ones(2, 9, dtype=torch.long), [], calls.make_plan

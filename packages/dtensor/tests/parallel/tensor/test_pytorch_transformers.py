@@ -236,6 +236,7 @@ def train(model, plan, call, *inputs, ways=2):
 @pytest.mark.parametrize("batch_first", [False, True])
 @pytest.mark.parametrize("sources", [(0, 0, 0), (0, 1, 1), (0, 1, 2)], ids=str)
 @pytest.mark.parametrize(("need_weights", "ways"), [(False, 2), (True, 3)])
+@pytest.mark.sampled
 def test_attention_trains_by_head(batch_first, sources, need_weights, ways):
     model = randomized(nn.MultiheadAttention(WIDTH, HEADS, 0.3, batch_first=batch_first))
     inputs = [sequences(4 if i < max(sources) and not i else 5, batch_first) for i in {*sources}]
@@ -249,6 +250,7 @@ def test_attention_trains_by_head(batch_first, sources, need_weights, ways):
 
 
 @pytest.mark.parametrize("batch_first", [False, True])
+@pytest.mark.sampled(1)
 def test_a_whole_transformer(batch_first):
     model = randomized(nn.Transformer(WIDTH, HEADS, 1, 2, 7, batch_first=batch_first))
     source, target = sequences(LENGTH, batch_first), sequences(4, batch_first)

@@ -75,6 +75,7 @@ CONVERSIONS = {
 @every_way
 @pytest.mark.parametrize("early", [False, True])
 @pytest.mark.parametrize("conversion", CONVERSIONS)
+@pytest.mark.sampled
 def test_hooks_and_ties_stay(conversion, early, way):
     def program(model, shard):
         calls = []

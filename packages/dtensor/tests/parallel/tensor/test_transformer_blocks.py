@@ -225,6 +225,7 @@ def llama(output):
 @pytest.mark.parametrize("autocast", [False, True])
 @pytest.mark.parametrize("layout", [None, S1], ids=["tensor", "sequence"])
 @pytest.mark.parametrize("build", [gpt2, llama])
+@pytest.mark.sampled
 def test_two_blocks_of_a_transformers_model_with_dropout(build, layout, autocast):
     batch = 1200 if autocast else 2  # Sizes count in the planner's choices.
     (model, plan, norms), (x, seed) = build(layout), here(torch.randn(2, batch, 5, 6))
