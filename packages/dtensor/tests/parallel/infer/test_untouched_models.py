@@ -109,3 +109,15 @@ def test_a_sharded_model_and_its_cache_are_explained_alike_each_time():
     assert [c.bytes for c in first.collectives] == [c.bytes for c in second.collectives] != []
     assert len(second.output.hidden_states) == 3
     assert cache.get_seq_length() == 0
+
+
+def test_a_filled_cache_is_left_as_it_was():
+    model, inputs = llama()
+    with torch.no_grad():
+        cache = model(**inputs, use_cache=True).past_key_values
+    keys = [layer.keys for layer in cache.layers]
+    before = copy.deepcopy(keys)
+    plan = infer_plan(model, 2, (), inputs | {"past_key_values": cache})
+    assert repr(plan) == repr(infer_plan(model, 2, (), inputs))
+    assert all(layer.keys is held for layer, held in zip(cache.layers, keys, strict=True))
+    torch.testing.assert_close(keys, before)

@@ -3,14 +3,12 @@
 On the meta device, attention would be taken apart, and Transformers would read values.
 """
 
-import copy
 import functools
 from typing import Any, final
 
 import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
-from torch.overrides import TorchFunctionMode
 
 from dtensor._planning.call import map_nested
 from dtensor._torch import FakeTensor, FakeTensorMode, Operator, fake_tensor, unrecorded
@@ -25,6 +23,10 @@ class Fakes:
         self._made: dict[int, tuple[Tensor, Tensor]] = {}
 
     def of(self, tensor: Tensor) -> Tensor:
+        """`tensor`, or its fake if it is a dense tensor that has not come from here."""
+        is_own = type(tensor) is FakeTensor and tensor.fake_mode is self.mode
+        if is_own or tensor.layout != torch.strided or is_lazy(tensor):
+            return tensor
         if id(tensor) not in self._made:
             self._made[id(tensor)] = tensor, self.like(tensor).requires_grad_(tensor.requires_grad)
         return self._made[id(tensor)][1]
@@ -43,29 +45,3 @@ class Fakes:
             meta = torch.empty(2**56, dtype=dtype, device="meta").as_strided(*geometry)
             views = op(meta, *args, **kwargs)
         return map_nested(functools.partial(fake_tensor, self.mode), views)
-
-    def copied(self, value: Any) -> Any:
-        """A deep copy that holds fakes; or `value` itself, if it cannot be copied."""
-        try:
-            with _CopyingTo(self):
-                return copy.deepcopy(value)
-        except Exception:
-            return value
-
-    def in_place_of(self, tensor: Tensor) -> Tensor:
-        """`tensor`, or its fake if it is a dense tensor that has not come from here."""
-        is_own = type(tensor) is FakeTensor and tensor.fake_mode is self.mode
-        is_kept = is_own or tensor.layout != torch.strided or is_lazy(tensor)
-        return tensor if is_kept else self.of(tensor)
-
-
-@final
-class _CopyingTo(TorchFunctionMode):
-    def __init__(self, fakes: Fakes) -> None:
-        super().__init__()
-        self._fakes = fakes
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is Tensor.__deepcopy__:
-            return self._fakes.of(args[0])
-        return func(*args, **(kwargs or {}))

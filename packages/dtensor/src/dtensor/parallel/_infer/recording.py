@@ -45,7 +45,7 @@ class Recorder(DispatchMode):
 
     def stand_in(self, tensor: Tensor) -> Tensor:
         """The fake of one of the caller's tensors."""
-        if (fake := self._fakes.in_place_of(tensor)) is not tensor:
+        if (fake := self._fakes.of(tensor)) is not tensor:
             if isinstance(tensor, nn.Parameter):
                 self.value_of(fake.requires_grad_(fake.is_floating_point())).parameter = tensor
             else:

@@ -26,17 +26,16 @@ class UntraceableError(ShardingError, TraceError):
 def trace(model: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Trace:
     """Run `model` in evaluation mode on fake CPU tensors. It is left as it was."""
     recorder = Recorder(model, fakes := Fakes())
+    stand_in = functools.partial(substituted, recorder.stand_in)
     leaves, structure = tree_flatten((tuple(args), dict(kwargs)))
     # With no gradient to compute, some modules call a fused operator, not their layers.
     with warnings.catch_warnings(action="ignore"), torch.enable_grad():
-        # The model may write to an argument, such as a key-value cache.
-        leaves = [
-            recorder.stand_in(x) if isinstance(x, Tensor) else fakes.copied(x) for x in leaves
-        ]
+        leaves = list(map(stand_in, leaves))
         recorder.trace.arguments = [recorder.value_of(x) for x in leaves if isinstance(x, Tensor)]
         args, kwargs = tree_unflatten(leaves, structure)
+        # The model may write to an argument, such as a key-value cache.
         with PythonState(model, *(x for x in leaves if not isinstance(x, Tensor))) as state:
-            state.replace(functools.partial(substituted, recorder.stand_in))
+            state.replace(stand_in)
             for name, part in model.named_modules():
                 forward = functools.partial(recorder.forward, name, part, part.forward)
                 vars(forward)["__wrapped__"] = part.forward  # Callers may look at its signature.
