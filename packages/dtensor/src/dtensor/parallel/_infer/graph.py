@@ -38,8 +38,7 @@ class ModuleCall:
     module: nn.Module
     parent: ModuleCall | None
     input: Value | None = None
-    output: Value | None = None
-    """These two are set only for single tensors."""
+    """Its first argument, if that is a tensor."""
     result: Any = None
     """All that it returned, with a `Value` for each tensor."""
     end: int = 0
@@ -48,6 +47,10 @@ class ModuleCall:
     """This call or one around it, if that takes tokens and their routing."""
     doubt: str | None = None
     """Why the trace cannot tell what its own layers do, from some point on."""
+
+    @property
+    def output(self) -> Value | None:
+        return self.result if isinstance(self.result, Value) else None
 
     def outwards(self) -> Iterator[ModuleCall]:
         call: ModuleCall | None = self

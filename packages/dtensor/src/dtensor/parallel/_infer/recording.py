@@ -89,7 +89,6 @@ class Recorder(DispatchMode):
         finally:
             self._call = outer
         call.result, call.end = map_nested(self.value_of, output), len(self.trace.nodes)
-        call.output = call.result if isinstance(output, Tensor) else None
         return output
 
     def __torch_dispatch__(
