@@ -23,6 +23,7 @@ from dtensor.parallel._experts.hidden import on_mesh
 from dtensor.parallel._experts.setting import Setting, setting_of
 from dtensor.parallel._experts.trial import refusing_draws, try_experts
 from dtensor.parallel._experts.window import Window
+from dtensor.parallel._tensor.style import StyledForward
 from subclass_core import skip_dynamo
 
 _TRAVELS = "Its tokens travel to their experts, in numbers that depend on all ranks' routing."
@@ -32,8 +33,8 @@ _tried: weakref.WeakKeyDictionary[nn.Module, set[Any]] = weakref.WeakKeyDictiona
 
 
 @final
-class ExpertForward:
-    """Its method `forward` is the module's. Unlike a closure, it can be copied and pickled.
+class ExpertForward(StyledForward):
+    """What `ExpertParallel` gives a module.
 
     Attributes:
         experts: The 1-D mesh that splits the experts, if any does.
@@ -48,14 +49,14 @@ class ExpertForward:
     def __init__(
         self,
         module: nn.Module,
-        style: Any,
         experts: DeviceMesh | None,
         hidden: DeviceMesh | None,
         stacks: tuple[str, ...],
         is_apart: bool,
     ) -> None:
-        self.module, self.style, self.experts, self.hidden = module, style, experts, hidden
-        self.stacks, self.is_apart, self.inner = stacks, is_apart, vars(module).get("forward")
+        super().__init__(module)
+        self.module, self.experts, self.hidden = module, experts, hidden
+        self.stacks, self.is_apart = stacks, is_apart
 
     @skip_dynamo
     def forward(self, *args: Any, **kwargs: Any) -> Any:
@@ -94,8 +95,7 @@ class ExpertForward:
                 "[experts]). Apply it to the module that is called so, or leave this one out of "
                 "the plan."
             )
-        forward = self.inner or functools.partial(type(module).forward, module)
-        return ExpertCall(forward, args, kwargs, form, experts)
+        return ExpertCall(functools.partial(self.unstyled, module), args, kwargs, form, experts)
 
     def _part(self, name: str, parameter: Tensor, setting: Setting, is_own: bool) -> Any:
         part = setting.parameter(parameter, name in self.stacks)
@@ -131,12 +131,6 @@ class ExpertForward:
         if key not in (tried := _tried.setdefault(module, set())):
             try_experts(module, call, shown, device)
             tried.add(key)
-
-
-def forward_of(module: nn.Module) -> ExpertForward | None:
-    """What `ExpertParallel` has given `module`, if anything."""
-    found = getattr(vars(module).get("forward"), "__self__", None)
-    return found if isinstance(found, ExpertForward) else None
 
 
 def _routed(

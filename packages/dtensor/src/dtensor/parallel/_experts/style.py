@@ -13,7 +13,7 @@ from dtensor._layout.mesh import DeviceMesh
 from dtensor._layout.meshes import root_dims, root_of
 from dtensor._layout.placement import REPLICATE, Placement, Shard
 from dtensor._tensor import DTensor
-from dtensor.parallel._experts.forward import ExpertForward, forward_of
+from dtensor.parallel._experts.forward import ExpertForward
 from dtensor.parallel._experts.grid import Along, laid, position_in
 from dtensor.parallel._experts.stacks import guess_hidden_splits, stacks_of
 from dtensor.parallel._tensor.style import ParallelStyle
@@ -157,13 +157,9 @@ class ExpertParallel(ParallelStyle):
             setattr(module.get_submodule(owner), name, heirs[id(stack)])
         if layout.mesh != device_mesh:
             make_alike(plain_tensors(module), layout.mesh, source)
-        if (earlier := forward_of(module)) is not None:
-            del module.forward  # This style replaces the earlier one.
-            if earlier.inner is not None:
-                module.forward = earlier.inner
         is_apart = self.input_layouts == Shard(0)
         meshes = self._meshes(device_mesh)
-        module.forward = ExpertForward(module, self, *meshes, tuple(placements), is_apart).forward
+        module.forward = ExpertForward(module, *meshes, tuple(placements), is_apart).forward
         return module
 
     def __repr__(self) -> str:

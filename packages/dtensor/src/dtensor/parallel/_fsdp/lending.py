@@ -14,7 +14,7 @@ from dtensor._errors import ShardingError
 from dtensor._layout.launch import get_rank
 from dtensor._layout.mesh import DeviceMesh
 from dtensor._layout.meshes import root_dims, root_of
-from dtensor.parallel._experts.forward import ExpertForward, forward_of
+from dtensor.parallel._experts.forward import ExpertForward
 
 
 class Loan(NamedTuple):
@@ -29,7 +29,7 @@ class Loan(NamedTuple):
 
 def loans_in(modules: Sequence[nn.Module], data: DeviceMesh) -> Iterator[Loan]:
     for layer in dict.fromkeys(layer for module in modules for layer in module.modules()):
-        forward = forward_of(layer)
+        forward = ExpertForward.of(layer)
         if forward is None or forward.is_lent or (lent := forward.experts) is None:
             continue
         if set(lent.ranks) <= set(data.ranks) and (lent.size() > 1 or lent == data):

@@ -67,7 +67,7 @@ def _watch_registrations() -> None:
 def _follow(module: nn.Module) -> None:
     if _FOLLOWS in vars(module) or (base := adapted_layer(module)) is None:
         return
-    if (styled := _forward_of(base)) is None:
+    if (styled := LayerForward.of(base)) is None:
         return
     style, mesh = styled.style, styled.mesh
     vars(module)[_FOLLOWS] = True
@@ -80,15 +80,10 @@ def _follow(module: nn.Module) -> None:
             _place(adapter, role, style, mesh)
 
 
-def _forward_of(layer: nn.Module) -> LayerForward | None:
-    owner = getattr(vars(layer).get("forward"), "__self__", None)
-    return owner if isinstance(owner, LayerForward) else None
-
-
 def _place(adapter: nn.Module, role: str, style: Any, mesh: DeviceMesh) -> None:
     is_column = isinstance(style, ColwiseParallel)
     before = dict(adapter.named_parameters(recurse=False))
-    if "weight" not in before or _forward_of(adapter) is not None:
+    if "weight" not in before or LayerForward.of(adapter) is not None:
         return
     style = copy.copy(style)
     style.src_data_rank = 0

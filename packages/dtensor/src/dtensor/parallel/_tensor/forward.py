@@ -16,14 +16,13 @@ from dtensor._runtime import compiled
 from dtensor._tensor import DTensor
 from dtensor._torch import parameters_of
 from dtensor.parallel._tensor.inputs import first_argument, output_layout, placed_along
+from dtensor.parallel._tensor.style import StyledForward
 
 _LINEAR, _LINEAR_FORWARD = torch.ops.aten.linear.default, nn.Linear.forward
 
 
 @final
-class LayerForward:
-    """Its method `forward` is the layer's. Unlike a closure, it can be copied and pickled."""
-
+class LayerForward(StyledForward):
     group: tuple[Any, ...] = ()
     """As for `placed_along`."""
 
@@ -41,9 +40,10 @@ class LayerForward:
         local_output: bool,
         *group: Any,
     ) -> None:
+        super().__init__(layer)
         self.layer, self.mesh, self.prepare = layer, mesh, prepare
         self.output, self.local_output, self.group = output, local_output, group
-        self.inner, self.keyword = vars(layer).get("forward"), first_argument(layer)
+        self.keyword = first_argument(layer)
 
     @property
     def style(self) -> Any:
@@ -62,9 +62,7 @@ class LayerForward:
             if kind is self._ready and (output := self._shortcut(args, kwargs)) is not None:
                 return output
         if args and is_ragged(args[0]):  # Its result is whole too.
-            return (
-                self.inner(*args, **kwargs) if self.inner else forward(self.layer, *args, **kwargs)
-            )
+            return self.unstyled(self.layer, *args, **kwargs)
         if args:
             args = (self.prepare(args[0]), *args[1:])
         elif self.keyword in kwargs:
@@ -73,11 +71,7 @@ class LayerForward:
             if args[0] is given:
                 self._ready = kind
             return output
-        if self.inner is not None:
-            output = self.inner(*args, **kwargs)
-        else:
-            output = forward(self.layer, *args, **kwargs)
-        return self.placed(output)
+        return self.placed(self.unstyled(self.layer, *args, **kwargs))
 
     def placed(self, output: Tensor) -> Any:
         return placed_along(output, self.mesh, self.output, self.local_output, *self.group)

@@ -13,9 +13,7 @@ from dtensor._layout.mesh import DeviceMesh
 from dtensor._layout.placement import REPLICATE, Placement, Shard
 from dtensor.parallel._tensor.forward import LayerForward
 from dtensor.parallel._tensor.groups import checked_size, in_groups, split_of_units
-from dtensor.parallel._tensor.inputs import (
-    one_placement,
-)
+from dtensor.parallel._tensor.inputs import one_placement
 from dtensor.parallel._tensor.style import ParallelStyle
 
 Sizes = int | tuple[int, ...]
@@ -139,11 +137,6 @@ class LayerStyle(ParallelStyle):
         for path, dim in self._parameters(module).items():
             owner, _, name = path.rpartition(".")
             self._shard_features(module.get_submodule(owner), name, device_mesh, dim)
-        earlier = getattr(vars(module).get("forward"), "__self__", None)
-        if isinstance(earlier, LayerForward):
-            del module.forward  # This style replaces the earlier one.
-            if earlier.inner is not None:
-                module.forward = earlier.inner
         prepare = functools.partial(self._input, module, device_mesh)
         output: Any = (self.output_layouts[0], self.use_local_output, *self._output_group)
         module.forward = LayerForward(module, device_mesh, prepare, *output).forward

@@ -182,9 +182,9 @@ def _first_ranks(tensor: Tensor, mesh: DeviceMesh) -> Any:
 
 def follow_tied_weight(embedding: nn.Embedding, mesh: DeviceMesh) -> None:
     """Give its style to an embedding that was sharded only by way of a layer that it is tied to."""
-    weight, forward = embedding.weight, vars(embedding).get("forward")
-    if isinstance(getattr(forward, "__self__", None), LayerForward):
+    if LayerForward.of(embedding) is not None:
         return
+    weight = embedding.weight
     if isinstance(weight, DTensor) and isinstance(shard := weight.placements[0], Shard):
         style = RowwiseParallel if shard.dim == 0 else ColwiseParallel
         style(output_layouts=REPLICATE, unit=shard.unit, period=shard.period)._apply(

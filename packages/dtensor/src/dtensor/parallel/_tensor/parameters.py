@@ -13,7 +13,7 @@ from dtensor._layout.mesh import DeviceMesh
 from dtensor._layout.placement import REPLICATE, Placement, Replicate, Shard
 from dtensor.parallel._tensor.groups import checked_size, in_groups
 from dtensor.parallel._tensor.inputs import one_placement, placed_along
-from dtensor.parallel._tensor.style import ParallelStyle
+from dtensor.parallel._tensor.style import ParallelStyle, StyledForward
 
 
 @final
@@ -127,19 +127,15 @@ class ShardParameters(ParallelStyle):
 
 
 @final
-class PlacingForward:
-    """Its method `forward` is the module's. A hook would turn PyTorch's fused layers off."""
+class PlacingForward(StyledForward):
+    """Places the outputs. A hook would turn PyTorch's fused layers off."""
 
     def __init__(self, module: nn.Module, mesh: DeviceMesh, output: Placement) -> None:
+        super().__init__(module)
         self.module, self.mesh, self.output = module, mesh, output
-        self.inner: Any = vars(module).get("forward")
-        if isinstance(earlier := getattr(self.inner, "__self__", None), PlacingForward):
-            self.inner = earlier.inner
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        if self.inner is not None:
-            return self._placed(self.inner(*args, **kwargs))
-        return self._placed(type(self.module).forward(self.module, *args, **kwargs))
+        return self._placed(self.unstyled(self.module, *args, **kwargs))
 
     def _placed(self, output: Any) -> Any:
         if isinstance(output, tuple | list):

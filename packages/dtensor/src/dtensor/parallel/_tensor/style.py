@@ -1,6 +1,7 @@
 """What all parallel styles have in common."""
 
 import abc
+from typing import Any, Self
 
 from torch import nn
 
@@ -44,3 +45,30 @@ class ParallelStyle(abc.ABC):
         if isinstance(parameter, DTensor) and sharded._layout is parameter._layout:
             return
         setattr(module, name, nn.Parameter(sharded, parameter.requires_grad))
+
+
+class StyledForward(abc.ABC):
+    """Its method `forward` is a module's. Unlike a closure, it can be copied and pickled.
+
+    A later style of the same kind replaces it. Any other `forward` of the instance runs inside it.
+    """
+
+    def __init__(self, module: nn.Module) -> None:
+        earlier = self.of(module)
+        self.inner: Any = vars(module).get("forward") if earlier is None else earlier.inner
+
+    @classmethod
+    def of(cls, module: nn.Module) -> Self | None:
+        """The one that `module` has, if any."""
+        found = getattr(vars(module).get("forward"), "__self__", None)
+        return found if isinstance(found, cls) else None
+
+    @abc.abstractmethod
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        """What the module now does."""
+
+    def unstyled(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        """What it did before."""
+        if self.inner is not None:
+            return self.inner(*args, **kwargs)
+        return type(module).forward(module, *args, **kwargs)
