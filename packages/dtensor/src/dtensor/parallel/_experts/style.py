@@ -5,10 +5,10 @@ from typing import final
 
 from torch import nn
 
-from dtensor._api.distribute import distribute_tensor
 from dtensor._api.replicas import make_alike, plain_tensors
 from dtensor._errors import ShardingError
 from dtensor._layout.checks import check_fit
+from dtensor._layout.layout import Layout
 from dtensor._layout.mesh import DeviceMesh
 from dtensor._layout.meshes import root_dims, root_of
 from dtensor._layout.placement import REPLICATE, Placement, Shard
@@ -16,7 +16,7 @@ from dtensor._tensor import DTensor
 from dtensor.parallel._experts.forward import ExpertForward
 from dtensor.parallel._experts.grid import Along, laid, position_in
 from dtensor.parallel._experts.stacks import guess_hidden_splits, stacks_of
-from dtensor.parallel._tensor.style import ParallelStyle
+from dtensor.parallel._tensor.style import ParallelStyle, shard_parameters
 
 
 @final
@@ -113,7 +113,8 @@ class ExpertParallel(ParallelStyle):
             )
         return experts, hidden
 
-    def _placements(self, module: nn.Module, given: DeviceMesh) -> dict[str, Along]:
+    def _layouts(self, module: nn.Module, given: DeviceMesh) -> dict[str, Layout]:
+        """Those of the stacks, all on one mesh."""
         (experts, hidden), stacks = self._meshes(given), stacks_of(module)
         splits = self.hidden_splits
         if splits is None:
@@ -125,41 +126,33 @@ class ExpertParallel(ParallelStyle):
                     "dimension after that of the experts."
                 )
             check_fit([split], None, stacks[name].shape, stacks[name].dtype)
-        found: dict[str, Along] = {name: {} for name in stacks}
-        for name, placements in found.items():
-            if experts is not None:
-                placements[root_dims(experts)[0]] = Shard(0)
+        found = {}
+        for name, stack in stacks.items():
+            placements: Along = {} if experts is None else {root_dims(experts)[0]: Shard(0)}
             if hidden is not None:
                 placements[root_dims(hidden)[0]] = (
-                    splits[name].along(splits[name].dim % stacks[name].ndim)
+                    splits[name].along(splits[name].dim % stack.ndim)
                     if name in splits
                     else REPLICATE
                 )
+            found[name] = laid(root_of(given), placements, stack.shape, stack.dtype)
         return found
 
     def _check(self, module: nn.Module, device_mesh: DeviceMesh) -> None:
-        self._placements(module, device_mesh)
+        self._layouts(module, device_mesh)
         if any(isinstance(p, DTensor) and p._data_mesh is not None for p in module.parameters()):
             raise ShardingError("fully_shard has taken it. Call parallelize_module first.")
 
     def _apply(self, module: nn.Module, device_mesh: DeviceMesh) -> nn.Module:
-        root, placements = root_of(device_mesh), self._placements(module, device_mesh)
-        stacks, heirs = stacks_of(module), dict[int, nn.Parameter]()
-        for path, stack in stacks.items():
-            layout = laid(root, placements[path], stack.shape, stack.dtype)
-            source = position_in(layout.mesh, device_mesh, self.src_data_rank)
-            if id(stack) not in heirs:
-                sharded = distribute_tensor(
-                    stack.detach(), layout.mesh, layout.placements, src_data_rank=source
-                )
-                heirs[id(stack)] = nn.Parameter(sharded, stack.requires_grad)
-            owner, _, name = path.rpartition(".")
-            setattr(module.get_submodule(owner), name, heirs[id(stack)])
-        if layout.mesh != device_mesh:
-            make_alike(plain_tensors(module), layout.mesh, source)
+        layouts = self._layouts(module, device_mesh)
+        mesh = next(iter(layouts.values())).mesh
+        source = position_in(mesh, device_mesh, self.src_data_rank)
+        shard_parameters(module, mesh, {name: x.placements for name, x in layouts.items()}, source)
+        if mesh != device_mesh:
+            make_alike(plain_tensors(module), mesh, source)
         is_apart = self.input_layouts == Shard(0)
         meshes = self._meshes(device_mesh)
-        module.forward = ExpertForward(module, *meshes, tuple(placements), is_apart).forward
+        module.forward = ExpertForward(module, *meshes, tuple(layouts), is_apart).forward
         return module
 
     def __repr__(self) -> str:

@@ -90,7 +90,7 @@ def _place(adapter: nn.Module, role: str, style: Any, mesh: DeviceMesh) -> None:
     if role == _MAGNITUDE:
         if isinstance(weight := before["weight"], DTensor):  # It comes from the sharded weight.
             adapter.weight = nn.Parameter(weight.detach().full_tensor(), weight.requires_grad)
-        style._shard_features(adapter, "weight", mesh, 0 if is_column else None)
+        style._shard(adapter, mesh, {"weight": 0 if is_column else None})
     elif role == (_UP if is_column else _DOWN) and isinstance(adapter, nn.Linear):
         if is_column:
             style.input_layouts = None

@@ -14,7 +14,7 @@ from dtensor._layout.placement import REPLICATE, Placement, Shard
 from dtensor.parallel._tensor.forward import LayerForward
 from dtensor.parallel._tensor.groups import checked_size, in_groups, split_of_units
 from dtensor.parallel._tensor.inputs import one_placement
-from dtensor.parallel._tensor.style import ParallelStyle
+from dtensor.parallel._tensor.style import ParallelStyle, shard_parameters
 
 Sizes = int | tuple[int, ...]
 _SOURCES = ("parametrizations.weight.original", "weight_")
@@ -121,11 +121,10 @@ class LayerStyle(ParallelStyle):
         ]
         return pair if self.group_size > 1 else pair[:1]
 
-    def _shard_features(
-        self, owner: nn.Module, name: str, mesh: DeviceMesh, dim: int | None
-    ) -> None:
+    def _shard(self, module: nn.Module, mesh: DeviceMesh, dims: dict[str, int | None]) -> None:
         mesh = in_groups(mesh, self.group_size)
-        self._shard(owner, name, mesh, *dealt_to_groups(mesh, self._placements(dim)))
+        placed = {name: dealt_to_groups(mesh, self._placements(dim)) for name, dim in dims.items()}
+        shard_parameters(module, mesh, placed, self.src_data_rank)
 
     def _check(self, module: nn.Module, device_mesh: DeviceMesh) -> None:
         in_groups(device_mesh, self.group_size)
@@ -134,9 +133,7 @@ class LayerStyle(ParallelStyle):
             check_fit(self._placements(dim), None, parameter.shape, parameter.dtype)
 
     def _apply(self, module: nn.Module, device_mesh: DeviceMesh) -> nn.Module:
-        for path, dim in self._parameters(module).items():
-            owner, _, name = path.rpartition(".")
-            self._shard_features(module.get_submodule(owner), name, device_mesh, dim)
+        self._shard(module, device_mesh, self._parameters(module))
         prepare = functools.partial(self._input, module, device_mesh)
         output: Any = (self.output_layouts[0], self.use_local_output, *self._output_group)
         module.forward = LayerForward(module, device_mesh, prepare, *output).forward

@@ -13,7 +13,7 @@ from dtensor._layout.mesh import DeviceMesh
 from dtensor._layout.placement import REPLICATE, Placement, Replicate, Shard
 from dtensor.parallel._tensor.groups import checked_size, in_groups
 from dtensor.parallel._tensor.inputs import one_placement, placed_along
-from dtensor.parallel._tensor.style import ParallelStyle, StyledForward
+from dtensor.parallel._tensor.style import ParallelStyle, StyledForward, shard_parameters
 
 
 @final
@@ -107,14 +107,8 @@ class ShardParameters(ParallelStyle):
 
     def _apply(self, module: nn.Module, device_mesh: DeviceMesh) -> nn.Module:
         mesh = in_groups(device_mesh, self.group_size)
-        present, done = dict(module.named_parameters(remove_duplicate=False)), set()
-        # Sharding communicates, so it goes in the module's order. `parallelize_module` keeps ties.
-        for path, parameter in present.items():
-            if path in self.placements and id(parameter) not in done:
-                done.add(id(parameter))
-                owner, _, name = path.rpartition(".")
-                placements = dealt_to_groups(mesh, self._parameters()[path])
-                self._shard(module.get_submodule(owner), name, mesh, *placements)
+        placed = {name: dealt_to_groups(mesh, given) for name, given in self._parameters().items()}
+        shard_parameters(module, mesh, placed, self.src_data_rank)
         if self.output_layouts is not None:
             module.forward = PlacingForward(module, device_mesh, self.output_layouts[0]).forward
         return module

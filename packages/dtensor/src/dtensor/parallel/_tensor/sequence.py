@@ -16,7 +16,7 @@ from dtensor.parallel._tensor.inputs import (
     placed_along,
     sharing_its_gather,
 )
-from dtensor.parallel._tensor.style import ParallelStyle
+from dtensor.parallel._tensor.style import ParallelStyle, shard_parameters
 
 
 @final
@@ -51,14 +51,9 @@ class SequenceParallel(ParallelStyle):
         self.use_local_output = use_local_output
 
     def _apply(self, module: nn.Module, device_mesh: DeviceMesh) -> nn.Module:
-        replicas: dict[Tensor, Tensor] = {}
-        for owner in module.modules():
-            for name, weight in list(owner.named_parameters(recurse=False, remove_duplicate=False)):
-                if weight in replicas:
-                    setattr(owner, name, replicas[weight])
-                elif not isinstance(weight, DTensor):
-                    self._shard(owner, name, device_mesh, REPLICATE)
-                    replicas[weight] = getattr(owner, name)
+        named = module.named_parameters(remove_duplicate=False)
+        placed = {name: [REPLICATE] for name, weight in named if not isinstance(weight, DTensor)}
+        shard_parameters(module, device_mesh, placed, self.src_data_rank)
         before = functools.partial(self._before, device_mesh, first_argument(module))
         module.register_forward_pre_hook(before, with_kwargs=True)
         module.register_forward_hook(functools.partial(self._after, device_mesh))

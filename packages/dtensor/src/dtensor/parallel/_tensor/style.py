@@ -1,6 +1,7 @@
 """What all parallel styles have in common."""
 
 import abc
+from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
 from torch import nn
@@ -36,15 +37,22 @@ class ParallelStyle(abc.ABC):
     def _check(self, module: nn.Module, device_mesh: DeviceMesh) -> None:  # noqa: B027
         """Raise if `_apply` would, before any module of the plan has changed."""
 
-    def _shard(self, module: nn.Module, name: str, mesh: DeviceMesh, *placed: Placement) -> None:
-        """Replace the parameter `name` of `module` by a DTensor."""
-        parameter = getattr(module, name)
-        sharded = distribute_tensor(
-            parameter.detach(), mesh, placed, src_data_rank=self.src_data_rank
-        )
-        if isinstance(parameter, DTensor) and sharded._layout is parameter._layout:
-            return
-        setattr(module, name, nn.Parameter(sharded, parameter.requires_grad))
+
+def shard_parameters(
+    module: nn.Module, mesh: DeviceMesh, placed: Mapping[str, Sequence[Placement]], source: Any
+) -> None:
+    """Replace the parameters of these names by DTensors. `source` is a `src_data_rank`."""
+    heirs: dict[nn.Parameter, nn.Parameter] = {}  # Those that are tied get the same one.
+    # Sharding communicates, so it goes in the module's order.
+    for path, given in list(module.named_parameters(remove_duplicate=False)):
+        if path not in placed:
+            continue
+        if given not in heirs:
+            sharded = distribute_tensor(given.detach(), mesh, placed[path], src_data_rank=source)
+            is_kept = isinstance(given, DTensor) and sharded._layout is given._layout
+            heirs[given] = given if is_kept else nn.Parameter(sharded, given.requires_grad)
+        owner, _, name = path.rpartition(".")
+        setattr(module.get_submodule(owner), name, heirs[given])
 
 
 class StyledForward(abc.ABC):
