@@ -4,7 +4,6 @@ import contextlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor, nn
 
 from dtensor._errors import ShardingError
@@ -66,31 +65,9 @@ def standing_in(module: nn.Module, values: Mapping[str, Any]) -> Iterator[None]:
             table[name] = value
 
 
-def after(result: Tensor, sources: Sequence[Tensor | None]) -> Any:
-    """`result`, whose backward pass reaches `sources` whether it depends on them or not.
-
-    A rank whose experts got no token must still take part in their gradients' collectives.
-    """
-    tracked = [source for source in sources if source is not None and source.requires_grad]
-    is_needed = tracked and torch.is_grad_enabled()
-    return _After.apply([result.detach()], result, *tracked) if is_needed else result
-
-
 def averaging(tensor: Tensor, ways: int) -> Tensor:
     """A view of `tensor`, whose gradient is divided by `ways`."""
     view = tensor.view_as(tensor)
     if view.requires_grad:
         view.register_hook(lambda grad: None if grad is None else grad / ways)
     return view
-
-
-class _After(torch.autograd.Function):
-    apply: Callable[..., Any]
-
-    @staticmethod
-    def forward(ctx: Any, value: list[Tensor], result: Tensor, *sources: Tensor) -> Tensor:
-        return value.pop()  # Autograd would take an input for a view, and refuse writes to it.
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return None, grad, *[None] * (len(ctx.needs_input_grad) - 2)

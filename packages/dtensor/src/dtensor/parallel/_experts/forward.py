@@ -8,6 +8,7 @@ from typing import Any, final
 import torch
 from torch import Tensor, nn
 
+from dtensor._api.anchors import anchored
 from dtensor._conversion.data_mesh import lies_across
 from dtensor._conversion.transforms import layout_of
 from dtensor._errors import EagerOnlyError, ShardingError
@@ -17,7 +18,7 @@ from dtensor._moves.runs import Run, present_capture, refuse_capture, run_of
 from dtensor._torch import is_making_graph, is_transformed
 from dtensor._torch.dynamo import leave_graph
 from dtensor.parallel._experts import routing
-from dtensor.parallel._experts.calls import Compute, ExpertCall, after, averaging, standing_in
+from dtensor.parallel._experts.calls import Compute, ExpertCall, averaging, standing_in
 from dtensor.parallel._experts.forms import form_of
 from dtensor.parallel._experts.hidden import on_mesh
 from dtensor.parallel._experts.setting import Setting, setting_of
@@ -120,7 +121,10 @@ class ExpertForward(StyledForward):
                 if is_split and run is Run.REAL and self.module.training:
                     checks.enter_context(refusing_draws(self.module, rows.device))
                 result = compute(rows, ids, weights)
-            return after(result, [rows, weights, *parts.values()])
+            # A rank whose experts got no token must still join their gradients' collectives.
+            sources = (rows, weights, *parts.values())
+            tracked = [source for source in sources if source is not None and source.requires_grad]
+            return anchored([result], tracked)[0] if tracked and torch.is_grad_enabled() else result
 
         return _routed(own_experts, rows, ids, weights, setting, deal, run)
 

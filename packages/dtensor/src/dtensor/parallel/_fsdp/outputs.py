@@ -5,15 +5,15 @@ in reducing their gradients. Autograd sees to that, in the right order, once an 
 """
 
 import heapq
-from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, ClassVar
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
+from dtensor._api.anchors import anchored
 from dtensor._torch import node_number
 from dtensor.parallel._fsdp.arguments import change_held, tensors_held, tensors_in
-from subclass_core import skip_dynamo
 
 if TYPE_CHECKING:
     from dtensor.parallel._fsdp.passes import Pass
@@ -58,7 +58,7 @@ def _without_history(
     if not use.grad_modes and (is_passed_on or not has_direct):
         return inexact
     if use.grad_modes != {False} and (enclosing := use.unit.enclosing_pass()) is not None:
-        (marker,) = _Join.apply(1, torch.empty(0, device=anchors[0].device), *anchors)
+        (marker,) = anchored([torch.empty(0, device=anchors[0].device)], anchors)
         marker.grad_fn.register_prehook(use.begin_backward)
         enclosing.markers.append(marker)
     return []
@@ -94,24 +94,6 @@ def _leads(output: Tensor, trained: list[Tensor], first_node: int) -> bool:
 
 def _joined(output: Any, inputs: Any, tensors: Sequence[Tensor], anchors: Sequence[Tensor]) -> Any:
     """`output`, with aliases of its `tensors` whose backward pass also visits the `anchors`."""
-    distinct = list({id(tensor): tensor for tensor in tensors}.values())
-    aliases = _Join.apply(len(distinct), *distinct, *anchors)
-    by_identity = dict(zip(map(id, distinct), aliases, strict=True))
-    return change_held(output, lambda tensor: by_identity.get(id(tensor), tensor), inputs)
-
-
-class _Join(torch.autograd.Function):
-    apply: ClassVar[Callable[..., Any]]
-
-    @staticmethod
-    @skip_dynamo
-    def forward(ctx: Any, count: int, *tensors: Tensor) -> Any:
-        ctx.set_materialize_grads(False)
-        ctx.anchors = len(tensors) - count
-        # As a view, autograd would refuse a write to it.
-        return tuple(tensor.detach() for tensor in tensors[:count])
-
-    @staticmethod
-    @skip_dynamo
-    def backward(ctx: Any, *grads: Tensor | None) -> Any:
-        return None, *grads, *[None] * ctx.anchors
+    distinct = {id(tensor): tensor for tensor in tensors}
+    aliases = dict(zip(distinct, anchored([*distinct.values()], anchors), strict=True))
+    return change_held(output, lambda tensor: aliases.get(id(tensor), tensor), inputs)
