@@ -4,13 +4,14 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, final
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
 import funcol
 from dtensor._api.parameters import Slot
 from dtensor._conversion.data_mesh import in_use
 from dtensor._conversion.gradients import has_own_hooks
+from dtensor._conversion.own import is_own
 from dtensor._layout.mesh import DeviceMesh
 from dtensor._layout.meshes import root_of, shared_root, unflattened
 from dtensor._moves.packed import has_own_gather
@@ -24,6 +25,8 @@ from dtensor._torch import (
     when_backward_ends,
 )
 from dtensor.parallel._fsdp.gathering import Gathered
+from dtensor.parallel._fsdp.layers import LENT
+from dtensor.parallel._fsdp.members import is_sharded
 from dtensor.parallel._fsdp.outputs import led_through, nodes_since
 from dtensor.parallel._fsdp.prefetching import Schedule
 from subclass_core import skip_dynamo
@@ -36,11 +39,11 @@ if TYPE_CHECKING:
 class Pass:
     """The graph keeps this object, so it holds no tensor with a history between its passes."""
 
-    def __init__(
-        self, unit: "Unit", slots: dict[Slot, int], gathered: Gathered, is_global: bool
-    ) -> None:
-        self.unit, self.slots, self.gathered, self.is_global = unit, slots, gathered, is_global
-        self.batch: DeviceMesh | None = None  # Where a batch that is one DTensor lies.
+    def __init__(self, unit: "Unit", slots: Sequence[Slot], inputs: Sequence[Tensor]) -> None:
+        self.unit = unit
+        self.gathered, self.slots = _to_gather(unit, slots)
+        self.batch = _mesh_of_batch(unit, inputs)
+        self.is_global = self.batch is not None
         self._begun = self._ended = -1
         self.grad_modes: set[bool] = set()  # Those in which the unit's layers have been called.
         self.markers: list[Tensor] = []  # Of units inside this call, for its outputs to lead to.
@@ -124,6 +127,36 @@ class Pass:
     def _finish(self) -> None:
         self.end_backward()
         self.unit.finish_backward()
+
+
+def _to_gather(unit: "Unit", slots: Sequence[Slot]) -> tuple[Gathered, dict[Slot, int]]:
+    """The distinct parameters in `slots`, and which of them each slot has."""
+    places: dict[int, int] = {}
+    found: dict[Slot, int] = {}
+    parameters: list[DTensor] = []
+    owners: list[nn.Module] = []
+    dtypes: list[torch.dtype] = []
+    for slot in slots:
+        if (parameter := unit.at_rest(slot)) is None or LENT in vars(slot[0]):
+            continue
+        if id(parameter) not in places:
+            places[id(parameter)] = len(parameters)
+            parameters.append(parameter)
+            owners.append(slot[0])
+            dtype = unit.dtypes[slot] if parameter.is_floating_point() else None
+            dtypes.append(dtype or parameter.dtype)
+        found[slot] = places[id(parameter)]
+    return Gathered(parameters, owners, dtypes, unit.data, unit.precision), found
+
+
+def _mesh_of_batch(unit: "Unit", inputs: Sequence[Tensor]) -> DeviceMesh | None:
+    """Where it lies, if it is one DTensor. An input that comes from a parameter does not tell."""
+    across: list[Any] = [tensor for tensor in inputs if not is_own(tensor, unit.data)]
+    if not across or unit.data.size() == 1:
+        return None
+    around = unit.enclosing_pass()
+    is_global = not all(map(is_sharded, across)) or (around is not None and around.is_global)
+    return across[0].device_mesh if is_global else None
 
 
 class _Receive(torch.autograd.Function):

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor, nn
 
 from dtensor._api.parameters import Slot
-from dtensor._conversion.own import is_own
 from dtensor._conversion.transforms import innermost, refuse_if_transformed
 from dtensor._errors import ShardingError
 from dtensor._layout.mesh import DeviceMesh
@@ -176,7 +175,7 @@ class Unit:
         with outside_transforms():
             if not self.running:
                 self._settle()
-            use = self._new_pass(self.slots, list(map(innermost, tensors_in(inputs))))
+            use = Pass(self, self.slots, list(map(innermost, tensors_in(inputs))))
             self.show(use, use.tensors(ends_backward=False))
         self.running += 1
         try:
@@ -237,7 +236,7 @@ class Unit:
     def _pass_for(
         self, module: nn.Module, inputs: list[Tensor], top: "Unit"
     ) -> tuple[Pass, list[Tensor], bool]:
-        use = self._new_pass(self.slots, inputs)
+        use = Pass(self, self.slots, inputs)
         if not in_backward_pass():  # A recomputation follows the backward pass's schedule.
             use.schedule, use.outer = top._schedules.of(top, self.data), self.enclosing_pass()
             use.schedule.forward(self, use.gathered)
@@ -259,37 +258,10 @@ class Unit:
             self._shared[0].gathered.drop()
         self._shared = None
 
-    def _new_pass(self, slots: Sequence[Slot], inputs: Sequence[Tensor]) -> Pass:
-        places: dict[int, int] = {}
-        found: dict[Slot, int] = {}
-        parameters: list[DTensor] = []
-        owners: list[nn.Module] = []
-        dtypes: list[torch.dtype] = []
-        for slot in slots:
-            hidden = self._hidden.get(slot)
-            parameter = parameters_of(slot[0]).get(slot[1]) if hidden is None else hidden[0]
-            if parameter is None or LENT in vars(slot[0]):
-                continue
-            if id(parameter) not in places:
-                places[id(parameter)] = len(parameters)
-                parameters.append(parameter)
-                owners.append(slot[0])
-                dtype = self.dtypes[slot] if parameter.is_floating_point() else None
-                dtypes.append(dtype or parameter.dtype)
-            found[slot] = places[id(parameter)]
-        gathered = Gathered(parameters, owners, dtypes, self.data, self.precision)
-        use = Pass(self, found, gathered, self.data.size() > 1 and self._is_global(inputs))
-        if use.is_global:
-            use.batch = next(x for x in inputs if not is_own(x, self.data)).device_mesh  # type: ignore[attr-defined]
-        return use
-
-    def _is_global(self, inputs: Sequence[Tensor]) -> bool:
-        """Whether the batch is one DTensor. An input that comes from a parameter does not tell."""
-        across = [tensor for tensor in inputs if not is_own(tensor, self.data)]
-        if not all(map(is_sharded, across)):
-            return True
-        around = self.enclosing_pass()
-        return bool(across) and around is not None and around.is_global
+    def at_rest(self, slot: Slot) -> Any:
+        """The sharded parameter of `slot`, whatever stands there now; None if it is gone."""
+        hidden = self._hidden.get(slot)
+        return parameters_of(slot[0]).get(slot[1]) if hidden is None else hidden[0]
 
     def has_at_hand(self, gathered: Gathered) -> bool:
         """Whether `gathered` needs no further collective, after borrowing what it can."""
@@ -310,7 +282,7 @@ class Unit:
         """Begin a gather for its next use, unless none is needed or it would be out of date."""
         if self.early is not None or self._shown or not all(map(self._is_ready, self.slots)):
             return False
-        early = self._new_pass(self.slots, ()).gathered
+        early = Pass(self, self.slots, ()).gathered
         if self.has_at_hand(early) or (in_use is not None and early.overlaps(in_use)):
             return False
         early.start_early()
@@ -392,7 +364,7 @@ class Unit:
     def unshard(self) -> None:
         if not self._shown:
             self.update()
-            use = self._new_pass(self.slots, ())
+            use = Pass(self, self.slots, ())
             with torch.enable_grad():
                 tensors = use.tensors(ends_backward=False)
             self._unsharded = use, StandIns(self, tensors, use.gathered.parameters)
@@ -439,7 +411,7 @@ class Unit:
         self.update()
         # The layer may have left the model.
         prepare(self, (slot for slot in hooks.slots if slot not in self._hidden))
-        use = self._new_pass(hooks.slots, list(tensors_in(inputs)))
+        use = Pass(self, hooks.slots, list(tensors_in(inputs)))
         with self._showing(use, use.tensors(ends_backward=False)):
             yield
         use.gathered.drop()  # The graph keeps what it needs.
