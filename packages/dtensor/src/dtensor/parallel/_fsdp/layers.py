@@ -102,7 +102,7 @@ class LayerHooks:
         self.open.append(stack := contextlib.ExitStack())
         if self.unit.running:
             self.unit.note_layer_call()
-        elif not self.unit.is_gathered(self.slots[0]):
+        elif not self.unit.display.is_gathered(self.slots[0]):
             stack.enter_context(self.unit.alone(self, (args, kwargs)))
 
     @skip_dynamo

@@ -70,7 +70,8 @@ def prepare(unit: "Unit", slots: Iterable[Slot]) -> None:
     """Shard the parameters in `slots` that are new, and give all of them the unit's settings."""
     scale = unit.data.size() * unit.lent_ways / unit.reducer.divisor
     for owner, name in slots:
-        if (parameter := parameters_of(owner).get(name)) is None:
+        parameter = parameters_of(owner).get(name)
+        if parameter is None or (owner, name) in unit.display.hidden:
             continue
         if (owner, name) not in unit.dtypes:
             unit.dtypes[owner, name] = chosen_dtype(unit.precision, parameter)
@@ -81,6 +82,17 @@ def prepare(unit: "Unit", slots: Iterable[Slot]) -> None:
         parameter._compute_dtype = unit.dtypes[owner, name]
         if scale != 1 or GRADIENT_SCALE in vars(parameter):
             vars(parameter)[GRADIENT_SCALE] = scale
+
+
+def is_prepared(unit: "Unit") -> bool:
+    """Whether `prepare` would leave the unit's slots as they are."""
+    for owner, name in unit.slots:
+        if (parameter := parameters_of(owner).get(name)) is None or LENT in vars(owner):
+            continue
+        is_taken = (owner, name) in unit.dtypes and is_sharded(parameter)
+        if not (is_taken and is_at_rest(parameter._layout, unit.data)):
+            return False
+    return True
 
 
 def _layers_of(modules: Sequence[nn.Module]) -> Iterator[nn.Module]:

@@ -112,7 +112,7 @@ class Pass:
         self.schedule.backward(self.unit, self.gathered, self.following)
         # Activation checkpointing runs parts of the module again.
         with torch.enable_grad():
-            self.unit.show(self, self.tensors(ends_backward=False))
+            self.unit.display.show(self, self.tensors(ends_backward=False))
 
     @torch.utils.hooks.unserializable_hook  # type: ignore[untyped-decorator]
     @skip_dynamo
@@ -137,7 +137,7 @@ def _to_gather(unit: "Unit", slots: Sequence[Slot]) -> tuple[Gathered, dict[Slot
     owners: list[nn.Module] = []
     dtypes: list[torch.dtype] = []
     for slot in slots:
-        if (parameter := unit.at_rest(slot)) is None or LENT in vars(slot[0]):
+        if (parameter := unit.display.at_rest(slot)) is None or LENT in vars(slot[0]):
             continue
         if id(parameter) not in places:
             places[id(parameter)] = len(parameters)
@@ -205,7 +205,7 @@ class _Gather(torch.autograd.Function):
         use: Pass = ctx.use
         if ctx.ends_backward:
             use.end_backward()
-        if use.unit.is_unsharded(use):
+        if use is use.unit.display.unsharded:
             when_backward_ends(use.unit.finish_backward)
         ((receiver, _),) = ctx.next_functions
         fates = {

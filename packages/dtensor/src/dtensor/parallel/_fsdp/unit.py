@@ -13,28 +13,24 @@ from dtensor._errors import ShardingError
 from dtensor._layout.mesh import DeviceMesh
 from dtensor._moves.buffers import buffers
 from dtensor._moves.runs import refuse_capture
-from dtensor._tensor import DTensor
 from dtensor._torch import (
     in_backward_pass,
     is_checkpointing,
     is_wrapper,
     next_node_number,
     outside_transforms,
-    parameters_of,
     transforms_active,
-    version_of,
 )
 from dtensor.parallel._fsdp.arguments import tensors_held, tensors_in
 from dtensor.parallel._fsdp.gathering import Gathered
-from dtensor.parallel._fsdp.layers import LENT, LayerHooks, equip
-from dtensor.parallel._fsdp.members import is_sharded, members_of, prepare
+from dtensor.parallel._fsdp.layers import LayerHooks, equip
+from dtensor.parallel._fsdp.members import is_prepared, members_of, prepare
 from dtensor.parallel._fsdp.passes import Pass
-from dtensor.parallel._fsdp.placing import is_at_rest
 from dtensor.parallel._fsdp.policies import MixedPrecisionPolicy
 from dtensor.parallel._fsdp.prefetching import Schedules
 from dtensor.parallel._fsdp.reducing import Reducer
 from dtensor.parallel._fsdp.saving import Saving
-from dtensor.parallel._fsdp.unsharding import StandIns
+from dtensor.parallel._fsdp.showing import Display
 
 __all__ = ["LayerHooks", "Unit"]  # Pickled modules name both here.
 
@@ -45,7 +41,6 @@ _IS_STATEFUL = "It runs a module under fully_shard, which decides at each call w
 class Unit:
     """Its modules are searched at each use, so parameters may come and go between uses."""
 
-    _unsharded: tuple[Pass, StandIns] | None = None
     _saving: Saving | None = None
     _request: object = None  # Stands for the `unshard(async_op=True)` that is under way.
     _is_searched = False  # Whether a unit around it does that at the start of its own call.
@@ -68,23 +63,20 @@ class Unit:
         self.reshards_after_forward: bool | None = None
         self.reshards_after_backward = True
         self.running = 0
-        # The tensors that stand in the slots for a while, the latest on top, with their versions.
-        self._shown: dict[Pass, tuple[list[Tensor], list[int]]] = {}
-        # For each such slot: the parameter at rest, and what stands there now.
-        self._hidden: dict[Slot, tuple[DTensor, Tensor]] = {}
+        self.display = Display()
         self._kept: Gathered | None = None
         # For several modules: the pass that they share, and those that have yet to run.
         self._shared: tuple[Pass, list[Tensor], set[nn.Module], bool] | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         """A block is copied without the model around it, which finds its units again."""
-        left_out = ("_schedules", "_request", "early", "forward_prefetch", "backward_prefetch")
-        return {name: x for name, x in vars(self).items() if name not in left_out} | {
-            "parent": None
-        }
+        left_out = ["_schedules", "_request", "early", "forward_prefetch", "backward_prefetch"]
+        left_out += [] if self.display.passes else ["display"]  # So files need not name its class.
+        kept = {name: x for name, x in vars(self).items() if name not in left_out}
+        return kept | {"parent": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update({"dtypes": {}, "_schedules": Schedules()} | state)
+        vars(self).update({"dtypes": {}, "_schedules": Schedules(), "display": Display()} | state)
 
     def __del__(self) -> None:
         buffers.clear()
@@ -98,13 +90,13 @@ class Unit:
 
     def update(self, *, search: bool = True) -> None:
         """Shard parameters that are new. Without `search`, only those that have replaced others."""
-        if search and not self._shown:
+        if search and not self.display.passes:
             slots, self.nested = members_of(self)
             if slots != self.slots:
                 self.slots = slots
                 self.dtypes = {slot: self.dtypes[slot] for slot in slots if slot in self.dtypes}
                 equip(self)
-        prepare(self, (slot for slot in self.slots if slot not in self._hidden))
+        prepare(self, self.slots)
 
     @contextlib.contextmanager
     def forward(self, module: nn.Module, inputs: Any) -> Iterator[Callable[[Any], Any]]:
@@ -151,7 +143,7 @@ class Unit:
         self.running += 1
         try:
             with (
-                self._showing(use, tensors),
+                self.display.showing(use, tensors),
                 saving.hooks() if saving else contextlib.nullcontext(),
             ):
                 yield finish
@@ -176,29 +168,29 @@ class Unit:
             if not self.running:
                 self._settle()
             use = Pass(self, self.slots, list(map(innermost, tensors_in(inputs))))
-            self.show(use, use.tensors(ends_backward=False))
+            self.display.show(use, use.tensors(ends_backward=False))
         self.running += 1
         try:
             yield
         finally:
             self.running -= 1
             with outside_transforms():
-                self._hide(use)
+                self.display.hide(use)
             use.gathered.drop()
 
     def _settle(self) -> None:
         """Before a use: put back what `unshard()`, or a backward pass that raised, has left."""
         # What an enclosing forward pass adds is found after its backward pass, like the unit's own.
         is_searched = self._is_searched and self.enclosing_pass() is not None
-        if self._unsharded is not None:
-            self._keep(self._unsharded[0])
-        self._hide_all()
+        if (unsharded := self.display.unsharded) is not None:
+            self._keep(unsharded)
+        self.display.hide_all()
         self.update(search=not is_searched)
         if is_searched:
             return
         for unit in self.nested:  # It may read their parameters before it calls them.
             unit.update()
-            unit._is_searched = not unit._shown
+            unit._is_searched = not unit.display.passes
         # The model's `forward` may have been called directly, or may never be.
         unit = self
         while (parent := unit.parent) is not None and not parent.running:
@@ -209,7 +201,7 @@ class Unit:
         unit = self.parent
         while unit is not None and not unit.running:
             unit = unit.parent
-        return None if unit is None else next(reversed(unit._shown), None)
+        return None if unit is None else next(reversed(unit.display.passes), None)
 
     def _outermost_running(self) -> "Unit | None":
         found: Unit | None = None
@@ -219,7 +211,7 @@ class Unit:
         return found
 
     def note_layer_call(self) -> None:
-        for use in self._shown:
+        for use in self.display.passes:
             use.grad_modes.add(torch.is_grad_enabled())
 
     def note_layer_output(self, output: Any) -> None:
@@ -258,15 +250,10 @@ class Unit:
             self._shared[0].gathered.drop()
         self._shared = None
 
-    def at_rest(self, slot: Slot) -> Any:
-        """The sharded parameter of `slot`, whatever stands there now; None if it is gone."""
-        hidden = self._hidden.get(slot)
-        return parameters_of(slot[0]).get(slot[1]) if hidden is None else hidden[0]
-
     def has_at_hand(self, gathered: Gathered) -> bool:
         """Whether `gathered` needs no further collective, after borrowing what it can."""
         shared = () if self._shared is None else self._shared[:1]
-        for other in (self._kept, *(use.gathered for use in (*self._shown, *shared))):
+        for other in (self._kept, *(use.gathered for use in (*self.display.passes, *shared))):
             if other is not None:
                 gathered.borrow(other)
         return gathered.is_started
@@ -280,7 +267,7 @@ class Unit:
 
     def prefetch(self, in_use: Gathered | None = None) -> bool:
         """Begin a gather for its next use, unless none is needed or it would be out of date."""
-        if self.early is not None or self._shown or not all(map(self._is_ready, self.slots)):
+        if self.early is not None or self.display.passes or not is_prepared(self):
             return False
         early = Pass(self, self.slots, ()).gathered
         if self.has_at_hand(early) or (in_use is not None and early.overlaps(in_use)):
@@ -289,55 +276,10 @@ class Unit:
         self.early = early
         return True
 
-    def _is_ready(self, slot: Slot) -> bool:
-        """Whether `update` would leave `slot` as it is."""
-        if (parameter := parameters_of(slot[0]).get(slot[1])) is None or LENT in vars(slot[0]):
-            return True
-        is_taken = slot in self.dtypes and is_sharded(parameter)
-        return is_taken and is_at_rest(parameter._layout, self.data)
-
     def forget_early(self) -> None:
         if (early := self.early) is not None:
             self.early = None
             early.drop()
-
-    @contextlib.contextmanager
-    def _showing(self, use: Pass, tensors: list[Tensor]) -> Iterator[None]:
-        self.show(use, tensors)
-        try:
-            yield
-        finally:
-            self._hide(use)
-
-    def show(self, use: Pass, tensors: list[Tensor]) -> None:
-        """Put `tensors` in place of the sharded parameters."""
-        self._shown[use] = tensors, list(map(version_of, tensors))
-        self._fill_slots(use, tensors)
-
-    def _fill_slots(self, use: Pass, tensors: list[Tensor]) -> None:
-        for (owner, name), index in use.slots.items():
-            table = parameters_of(owner)
-            rest, shown = self._hidden.get((owner, name), (use.gathered.parameters[index],) * 2)
-            if table.get(name) is shown:  # Else the program has replaced or removed it.
-                table[name] = tensors[index]
-                self._hidden[owner, name] = rest, tensors[index]
-
-    def _hide(self, use: Pass) -> None:
-        if use not in self._shown:
-            return
-        tensors, versions = self._shown.pop(use)
-        while self._hidden:
-            (owner, name), (parameter, shown) = self._hidden.popitem()
-            if parameters_of(owner).get(name) is shown:
-                parameters_of(owner)[name] = parameter
-        for other, (others, _) in self._shown.items():
-            self._fill_slots(other, others)
-        use.gathered.write_back(tensors, versions, use.is_global)
-
-    def _hide_all(self) -> None:
-        self.end_unsharding()
-        for use in list(self._shown):
-            self._hide(use)
 
     def _keep(self, use: Pass) -> None:
         used = use.gathered
@@ -345,7 +287,7 @@ class Unit:
         self._kept.borrow(used)
 
     def after_backward(self, use: Pass) -> None:
-        self._hide(use)
+        self.display.hide(use)
         self._end_sharing()
         if not self.reshards_after_backward and use.gathered.values is not None:
             self._keep(use)
@@ -353,7 +295,7 @@ class Unit:
 
     def finish_backward(self) -> None:
         """Once a backward pass is over, the modules hold the parameters that have its gradients."""
-        self.end_unsharding()
+        self.display.end_unsharding()
         # A parameter that the forward pass has made must get the mean gradient before a step.
         with contextlib.suppress(ShardingError):  # The next call raises it.
             self.update()
@@ -362,35 +304,23 @@ class Unit:
                 unit.reducer.flush()
 
     def unshard(self) -> None:
-        if not self._shown:
+        if not self.display.passes:
             self.update()
             use = Pass(self, self.slots, ())
             with torch.enable_grad():
-                tensors = use.tensors(ends_backward=False)
-            self._unsharded = use, StandIns(self, tensors, use.gathered.parameters)
-            self.show(use, tensors)
+                self.display.unshard(use, use.tensors(ends_backward=False))
 
     def begin_unsharding(self) -> Callable[[], None]:
         """Return what does the rest of `unshard`, unless a call or `reshard` comes first."""
-        if not self._shown:
+        if not self.display.passes:
             self.update()
             self.prefetch()
         self._request = request = object()
         return lambda: self.unshard() if self._request is request else None
 
-    def is_unsharded(self, use: Pass) -> bool:
-        """Whether `use` is what `unshard()` shows."""
-        return self._unsharded is not None and self._unsharded[0] is use
-
-    def end_unsharding(self) -> None:
-        if self._unsharded is not None:
-            (use, stand_ins), self._unsharded = self._unsharded, None
-            self._hide(use)
-            stand_ins.hand_back()
-
     def reshard(self, *hook_arguments: object) -> None:
         if not self.running:
-            self._hide_all()
+            self.display.hide_all()
             self._end_sharing()
             self._kept = self._request = None
             self._schedules.abandon()
@@ -404,18 +334,13 @@ class Unit:
             with self._transformed(inputs):
                 yield
             return
-        if self._unsharded is not None:  # It may have been written to.
-            tensors, _ = self._shown[earlier := self._unsharded[0]]
-            self._hide(earlier)
-            self.show(earlier, tensors)
+        if (earlier := self.display.unsharded) is not None:  # It may have been written to.
+            tensors, _ = self.display.passes[earlier]
+            self.display.hide(earlier)
+            self.display.show(earlier, tensors)
         self.update()
-        # The layer may have left the model.
-        prepare(self, (slot for slot in hooks.slots if slot not in self._hidden))
+        prepare(self, hooks.slots)  # The layer may have left the model.
         use = Pass(self, hooks.slots, list(tensors_in(inputs)))
-        with self._showing(use, use.tensors(ends_backward=False)):
+        with self.display.showing(use, use.tensors(ends_backward=False)):
             yield
         use.gathered.drop()  # The graph keeps what it needs.
-
-    def is_gathered(self, slot: Slot) -> bool:
-        """Whether a pass stands in `slot`. What `unshard()` shows is not made for any batch."""
-        return any(slot in use.slots for use in self._shown if not self.is_unsharded(use))
