@@ -34,11 +34,7 @@ class Sharding(NamedTuple):
 
 def checked(region: Region, splits: Mapping[Product, Split], planner: Planner) -> Sharding:
     """Plan each operator as a DTensor would. Only a norm may communicate."""
-    layouts, placed = {}, {}
-    for product, split in splits.items():
-        placed[product.node, id(product.parameter)] = placed_weight(
-            product, split, product in region.rows, planner
-        )
+    layouts, placed = {}, dict(unchecked(splits, region.rows, planner).placed)
     for column in region.columns:
         side, split = region.side(column), splits[column]
         layouts[side.tensor] = planner.placed(side.tensor, split.of_tensor(side.dim))
@@ -61,12 +57,17 @@ def checked(region: Region, splits: Mapping[Product, Split], planner: Planner) -
     return Sharding(splits, region.rows, placed, region)
 
 
-def placed_weight(product: Product, split: Split, is_row: bool, planner: Planner) -> Placements:
-    side = product.inner if is_row else product.outer
-    assert side is not None, "a region has found features on that side"
-    if (found := _at_its_source(product.weight, split.of_weight(side.weight_dim), planner)) is None:
-        raise Unshardable(f"{product.name} computes its weight in a way that no split follows")
-    return found
+def unchecked(splits: Mapping[Product, Split], rows: list[Product], planner: Planner) -> Sharding:
+    """Place only the weights. After a gather, nothing is left that could have to communicate."""
+    placed = {}
+    for product, split in splits.items():
+        side = product.inner if product in rows else product.outer
+        assert side is not None, "a region has found features on that side"
+        found = _at_its_source(product.weight, split.of_weight(side.weight_dim), planner)
+        if found is None:
+            raise Unshardable(f"{product.name} computes its weight in a way that no split follows")
+        placed[product.node, id(product.parameter)] = found
+    return Sharding(splits, rows, placed)
 
 
 def _beside(

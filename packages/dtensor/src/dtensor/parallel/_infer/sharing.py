@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from dtensor._layout.placement import Shard
 from dtensor.parallel._infer.graph import Node, Value, reached
 from dtensor.parallel._infer.pairs import Pairs
-from dtensor.parallel._infer.placing import Sharding, checked, placed_weight
+from dtensor.parallel._infer.placing import Sharding, checked, unchecked
 from dtensor.parallel._infer.planner import Planner
 from dtensor.parallel._infer.products import Product, Split, scaling
 from dtensor.parallel._infer.regions import Region, Unshardable
@@ -45,7 +45,7 @@ def share(pairs: Pairs, total_bytes: int) -> None:
         sizes = {id(product.parameter): product.parameter.nbytes for product in products}
         for product in products if sum(sizes.values()) >= _LONE_SHARE * total_bytes else ():
             with contextlib.suppress(Unshardable):
-                pairs.add(_unchecked({product: _GATHERED}, [], planners[1]))
+                pairs.add(unchecked({product: _GATHERED}, [], planners[1]))
     pairs.drop_conflicts()
 
 
@@ -105,7 +105,7 @@ def _gather_for_a_row(pairs: Pairs, column: Product, planners: _Planners) -> Non
     for source in filter(None, (scaling(node, fit) for node, fit in fits if fit)):
         with contextlib.suppress(Unshardable):
             pairs.add(pairs.solved([source], may_reduce=True))
-            pairs.add(_unchecked({column: _GATHERED}, [], planners[1]))
+            pairs.add(unchecked({column: _GATHERED}, [], planners[1]))
             return
     # With no parameter for each head, it is for attention to divide the queries within one group.
     if row.layer is not None and (head := _head_size(row)) < row.inner.size:
@@ -113,15 +113,4 @@ def _gather_for_a_row(pairs: Pairs, column: Product, planners: _Planners) -> Non
             column: Split(Shard(-1, unit=column.outer.size), ranks, is_gathered=True),
             row: Split(Shard(-1, unit=row.inner.size), ranks, head),
         }
-        pairs.add(_unchecked(splits, rows, planners[ranks]))
-
-
-def _unchecked(splits: dict[Product, Split], rows: list[Product], planner: Planner) -> Sharding:
-    """After a gather, nothing is left that could have to communicate."""
-    placed = {
-        (product.node, id(product.parameter)): placed_weight(
-            product, split, product in rows, planner
-        )
-        for product, split in splits.items()
-    }
-    return Sharding(splits, rows, placed)
+        pairs.add(unchecked(splits, rows, planners[ranks]))
