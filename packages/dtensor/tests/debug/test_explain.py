@@ -122,7 +122,7 @@ def slow(*values, id):
         slow(training, "legacy", id="training-legacy"),
         slow(operators, "native", id="operators"),
         slow(functools.partial(training, global_batch=False), "native", id="own-batches"),
-        slow(functools.partial(training, data_parallel=False), "native", id="no-fully-shard"),
+        pytest.param(functools.partial(training, data_parallel=False), "native", id="mixed"),
         slow(functools.partial(training, recompute=True), "native", id="recomputed"),
     ],
 )

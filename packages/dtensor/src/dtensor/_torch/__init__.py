@@ -382,10 +382,17 @@ def leaf_being_reached() -> Any:
 # Optimizers
 
 
-def allow_foreach(cls: type[torch.Tensor]) -> None:
-    """Optimizers, and clipping, take lists by default only for the classes in these (2.3+)."""
+def allow_foreach(cls: type[torch.Tensor]) -> contextlib.ExitStack:
+    """Optimizers, and clipping, take lists by default only for the classes in these (2.3+).
+
+    Closing the result takes `cls` out again.
+    """
+    undo = contextlib.ExitStack()
     for module in ("torch.optim.optimizer", "torch.utils._foreach_utils"):
-        getattr(importlib.import_module(module), "_foreach_supported_types", []).append(cls)
+        classes = getattr(importlib.import_module(module), "_foreach_supported_types", [])
+        classes.append(cls)
+        undo.callback(classes.remove, cls)
+    return undo
 
 
 # Modules and meshes

@@ -18,7 +18,7 @@ from dtensor._layout.meshes import root_of
 from dtensor._moves.events import listening
 from dtensor._moves.runs import predicting, run_of
 from dtensor._tensor import DTensor
-from dtensor._torch import is_faking
+from dtensor._torch import FakeTensor, allow_foreach, is_faking
 from dtensor.debug._explaining.holdings import bytes_by_rank, models_in_use, module_paths
 from dtensor.debug._explaining.peaks import peak_by_rank
 from dtensor.debug._explaining.recorder import Recorder
@@ -127,6 +127,7 @@ def _predicting(meshes: Sequence[DeviceMesh]) -> Iterator[StandIns]:
                 "Make the mesh with the device type 'cpu'."
             )
         stack.enter_context(predicting())
+        stack.enter_context(allow_foreach(FakeTensor))  # As the plain tensors that they stand for.
         yield StandIns(stack.enter_context(faking()), device_type)
 
 
