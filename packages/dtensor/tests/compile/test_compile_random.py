@@ -78,11 +78,14 @@ def test_draws_give_the_numbers_of_one_device(on_ranks, compiler, backend):
     on_ranks(matches_one_device, fills, compiler, ways, backend=backend)
 
 
+def on_one_device(program, compiler):
+    """PyTorch's "eager" back end draws anew when it recomputes, for plain tensors too."""
+    return compiled(program, compiler) if compiler == "eager" else program
+
+
 def survives_checkpointing(compiler):
-    # PyTorch's "eager" back end draws anew when it recomputes, for plain tensors too.
-    reference = compiled(checkpointed, compiler) if compiler == "eager" else checkpointed
     got = outcome(compiled(checkpointed, compiler), Shard(0))
-    torch.testing.assert_close(got, outcome(reference, None))
+    torch.testing.assert_close(got, outcome(on_one_device(checkpointed, compiler), None))
 
 
 @compilers("eager", "aot_eager", cuda=("aot_eager", "inductor"))
@@ -101,7 +104,8 @@ def checkpointed_attention(x):
 def attends_as_one_device(compiler):
     for placement in (Replicate(), Shard(0)):
         got = outcome(compiled(checkpointed_attention, compiler), placement, rows=4)
-        torch.testing.assert_close(got, outcome(checkpointed_attention, None, rows=4))
+        reference = on_one_device(checkpointed_attention, compiler)
+        torch.testing.assert_close(got, outcome(reference, None, rows=4))
 
 
 @compilers(cuda=("aot_eager", "inductor"))
