@@ -106,7 +106,7 @@ def measure_peaks(heads, length):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=15)
     parser.add_argument("--heads", type=int, default=8)
     parser.add_argument("--length", type=int, default=8192)
     options = parser.parse_args()
