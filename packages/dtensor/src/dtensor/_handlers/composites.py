@@ -71,8 +71,10 @@ def _enter(
 
 
 def _has_dtensor(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-    cls = Sharded._public
-    return cls in map(type, args) or cls in map(type, flattened((args, kwargs)))
+    kinds = {*map(type, args), *map(type, kwargs.values())}
+    if list in kinds:
+        kinds.update(map(type, flattened((args, kwargs))))
+    return Sharded._public in kinds
 
 
 @ahead_of_autograd(aten.one_hot.default)

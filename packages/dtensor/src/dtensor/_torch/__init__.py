@@ -71,6 +71,7 @@ def kernel_of(op: Operator) -> Callable[..., Any]:
     return kernel
 
 
+@functools.cache
 def binding_of(name: str, as_method: bool) -> Any:
     """The builtin for the ATen operator `name`, or None. A method has fewer overloads (2.2+)."""
     homes = [torch._C.TensorBase] * as_method + [torch._C._VariableFunctions, torch._C._nn]
