@@ -53,11 +53,11 @@ class _ReplicaCheck(DispatchMode):
     ) -> Any:
         kwargs = kwargs or {}
         if DTensor in types:
-            schema, unread = record_of(func).schema, unread_in(record_of(func), kwargs)
-            given = dict(zip(schema.names, args, strict=False)) | kwargs
+            record = record_of(func)
+            given, unread = record.schema.named(args, kwargs), unread_in(record, kwargs)
             meshes = [t.device_mesh for t in flattened(given) if isinstance(t, DTensor)]
             mesh = common_mesh(meshes)
-            if mesh.get_coordinate() is not None and not schema.is_view:
+            if mesh.get_coordinate() is not None and not record.schema.is_view:
                 for name, value in given.items():
                     for tensor in flattened(value) if name not in unread else ():
                         if isinstance(tensor, Tensor):

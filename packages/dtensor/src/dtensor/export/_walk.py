@@ -36,11 +36,8 @@ class Walk:
     def __init__(self, builder: Builder, outline: nn.Module) -> None:
         self.builder = builder
         self.attributes: dict[str, Any] = {}
-        forwards = {
-            path: getattr(vars(module).get("forward"), "__self__", None)
-            for path, module in outline.named_modules()
-        }
-        self._layers = {path: f for path, f in forwards.items() if isinstance(f, LayerForward)}
+        forwards = {path: LayerForward.of(module) for path, module in outline.named_modules()}
+        self._layers = {path: found for path, found in forwards.items() if found is not None}
         self._moved: dict[tuple[Part, Any], Any] = {}
 
     def run(self, module: GraphModule, inputs: list[Any]) -> Any:
